@@ -1,0 +1,1 @@
+"""Checkpoints for pipeline-parallel training in MindSpore."""

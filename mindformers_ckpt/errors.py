@@ -1,0 +1,51 @@
+"""Every failure of a save or a load is one of these, so that callers can catch them as one."""
+
+
+class CheckpointError(Exception):
+    """The root of all errors that this library raises."""
+
+
+class InvalidArgumentError(CheckpointError, ValueError):
+    """An argument or a setting cannot be used. Nothing was changed."""
+
+
+class LayoutError(CheckpointError):
+    """The ranks' tensors do not add up to whole, distinct global tensors."""
+
+
+class CheckpointNotFoundError(CheckpointError):
+    """The path holds no checkpoint."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """Stored bytes are missing or wrong. The only error that makes `resume` try an older step."""
+
+
+class UnsupportedFormatError(CheckpointError):
+    """The files may be intact, but this release cannot read them."""
+
+
+class MismatchError(CheckpointError):
+    """The checkpoint is intact, but does not fit the model, the optimizer or the layout."""
+
+
+class StorageError(CheckpointError):
+    """The file system refused an operation, or ranks do not see the same folder."""
+
+
+class RootInUseError(CheckpointError):
+    """Another job is writing to the root, or another run's checkpoints are in it."""
+
+
+class SaveFailedError(CheckpointError):
+    """A save did not commit. Earlier checkpoints are intact, and the next save may succeed."""
+
+
+class CommunicationError(CheckpointError):
+    """A collective failed, usually because a rank has died."""
+
+
+def some_of(items: "list[str] | list[int]", limit: int = 8) -> str:
+    """The first few items, for a message that must stay short when thousands are at fault."""
+    shown = ", ".join(map(repr, items[:limit]))
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"

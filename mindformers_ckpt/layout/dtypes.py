@@ -1,0 +1,57 @@
+"""The one table of element types: those that MindSpore has and safetensors can hold.
+
+Everywhere else a dtype is its NumPy name, such as "bfloat16".
+"""
+
+from math import prod
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+Array = np.ndarray[Any, Any]
+
+
+class DType(NamedTuple):
+    numpy: np.dtype[Any]
+    safetensors: str
+    mindspore: str
+
+    @property
+    def is_float(self) -> bool:
+        return "Float" in self.mindspore
+
+
+DTYPES = {
+    np.dtype(scalar).name: DType(np.dtype(scalar), safetensors, mindspore)
+    for scalar, safetensors, mindspore in [
+        (np.bool_, "BOOL", "Bool"),
+        (np.int8, "I8", "Int8"),
+        (np.int16, "I16", "Int16"),
+        (np.int32, "I32", "Int32"),
+        (np.int64, "I64", "Int64"),
+        (np.uint8, "U8", "UInt8"),
+        (np.uint16, "U16", "UInt16"),
+        (np.uint32, "U32", "UInt32"),
+        (np.uint64, "U64", "UInt64"),
+        (ml_dtypes.float8_e4m3fn, "F8_E4M3", "Float8E4M3FN"),
+        (ml_dtypes.float8_e5m2, "F8_E5M2", "Float8E5M2"),
+        (ml_dtypes.bfloat16, "BF16", "BFloat16"),
+        (np.float16, "F16", "Float16"),
+        (np.float32, "F32", "Float32"),
+        (np.float64, "F64", "Float64"),
+        (np.complex64, "C64", "Complex64"),
+    ]
+}
+ITEMSIZE = {name: dtype.numpy.itemsize for name, dtype in DTYPES.items()}
+FROM_SAFETENSORS = {dtype.safetensors: name for name, dtype in DTYPES.items()}
+FROM_MINDSPORE = {dtype.mindspore: name for name, dtype in DTYPES.items()}
+
+
+def count_bytes(dtype: str, shape: tuple[int, ...]) -> int:
+    return ITEMSIZE[dtype] * prod(shape)
+
+
+def as_bytes(array: Array) -> Array:
+    """A flat byte view; a copy only if the array is not contiguous."""
+    return array.ravel().view(np.uint8)

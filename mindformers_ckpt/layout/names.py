@@ -1,0 +1,41 @@
+"""What tensor names mean in MindSpore and MindFormers."""
+
+from collections.abc import Container, Iterator
+
+STEP_COUNTER = "global_step"
+MASTER_PREFIXES = ("main_param", "fp32_params", "fp32_param", "master_weight", "master")
+
+# Last components of names. The optional ones may be absent from the model or from the checkpoint.
+OPTIONAL_SCRATCH = frozenset({"tokens_per_expert", "global_tokens_per_expert", "ga_steps", "max_logits_val"})
+SCRATCH = OPTIONAL_SCRATCH | {"moving_mean", "moving_variance", "running_mean", "running_var", "num_batches_tracked"}
+# Frozen, yet changed by training, so a trainable-only checkpoint needs them too.
+UPDATED_WHILE_FROZEN = frozenset({"expert_bias"})
+
+
+def leaf(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def suffixes(name: str) -> Iterator[str]:
+    """What follows each dot, longest first."""
+    while name := name.partition(".")[2]:
+        yield name
+
+
+def weight_of(state_name: str, weights: Container[str]) -> str | None:
+    """The weight that optimizer state such as `adam_m.layers.0.weight` belongs to."""
+    return next((suffix for suffix in suffixes(state_name) if suffix in weights), None)
+
+
+def mastered_weight(name: str) -> str | None:
+    prefix, _, weight = name.partition(".")
+    return weight if prefix in MASTER_PREFIXES and weight else None
+
+
+def is_learning_rate(name: str) -> bool:
+    return name == "learning_rate" or name.startswith("learning_rate_group_")
+
+
+def is_placeholder(name: str) -> bool:
+    """Graph-mode Muon stores these in place of state that it does not have."""
+    return ".placeholder." in name

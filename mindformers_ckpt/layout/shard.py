@@ -1,0 +1,26 @@
+"""The shard record: all that the library knows about one tensor on one rank."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from mindformers_ckpt.layout.box import Box, Shape
+from mindformers_ckpt.layout.packing import Packing
+from mindformers_ckpt.layout.sharding import Placement
+
+Role = Literal["model", "optimizer"]
+MODEL: Role = "model"
+OPTIMIZER: Role = "optimizer"
+
+
+class Shard(Struct, frozen=True, gc=False):
+    name: str
+    dtype: str
+    global_shape: Shape
+    box: Box
+    role: Role = MODEL
+    placement: Placement | None = None  # None: the rank holds the whole tensor and declares no peers
+    packing: Packing | None = None
+    scratch: bool = False  # copies may differ between ranks without a warning
+    buffer: bool = False  # not a Parameter, so MindFormers would not have saved it
+    trainable: bool = False

@@ -1,0 +1,113 @@
+"""From a device mesh to boxes."""
+
+import operator
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate
+from math import prod
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from mindformers_ckpt.errors import LayoutError
+from mindformers_ckpt.layout.box import Grid, Shape
+from mindformers_ckpt.layout.dtypes import Array
+
+MAX_DIMS = 16
+MAX_RANKS = 1 << 20
+
+TensorMap = Sequence[int | Sequence[int]]
+
+
+class Sharding(Struct, frozen=True, array_like=True, cache_hash=True):
+    """How a mesh cuts a tensor, whichever ranks are on the mesh.
+
+    `axes` lists for each leading tensor dim the mesh axes that cut it, counted from the left,
+    outermost cut first. Mesh axes that cut nothing hold replicas.
+    """
+
+    mesh_shape: Shape
+    axes: tuple[Shape, ...]
+
+    def __post_init__(self) -> None:
+        used = self.cutting_axes
+        if len(self.mesh_shape) > MAX_DIMS or min(self.mesh_shape, default=1) < 1 or prod(self.mesh_shape) > MAX_RANKS:
+            raise ValueError(f"mesh shape {self.mesh_shape} is empty or too large")
+        if len(set(used)) < len(used) or not all(0 <= axis < len(self.mesh_shape) for axis in used):
+            raise ValueError(f"each axis of mesh {self.mesh_shape} may cut at most once, and no other")
+
+    @property
+    def cutting_axes(self) -> list[int]:
+        return [axis for entry in self.axes for axis in entry]
+
+    @property
+    def piece_count(self) -> int:
+        return prod(self.mesh_shape[axis] for axis in self.cutting_axes)
+
+    def grid(self, shape: Shape) -> Grid:
+        return _grid(self, shape)
+
+    def arrange(self, meshes: Sequence[Sequence[int]]) -> Array:
+        """Rank lists as an array indexed [mesh, piece, replica]."""
+        cutting = self.cutting_axes
+        order = cutting + [axis for axis in range(len(self.mesh_shape)) if axis not in cutting]
+        ranks = np.array(meshes, np.int32).reshape(len(meshes), *self.mesh_shape)
+        return ranks.transpose(0, *(axis + 1 for axis in order)).reshape(len(meshes), self.piece_count, -1)
+
+    def tensor_map(self, ndim: int) -> tuple[int | Shape, ...]:
+        """In hyper-parallel's notation, which counts mesh axes from the right."""
+        entries = [tuple(len(self.mesh_shape) - 1 - axis for axis in entry) or (-1,) for entry in self.axes]
+        entries += [(-1,)] * (ndim - len(entries))
+        return tuple(entry if len(entry) > 1 else entry[0] for entry in entries)
+
+
+UNSHARDED = Sharding((), ())
+
+
+class Placement(Struct, frozen=True, array_like=True, cache_hash=True):
+    """A sharding on particular ranks, listed row-major over the mesh."""
+
+    sharding: Sharding
+    ranks: Shape
+
+    def piece_of(self, rank: int) -> int:
+        if rank not in self.ranks:
+            raise LayoutError(f"rank {rank} holds it but is not in its rank_list")
+        return int(np.argwhere(self.sharding.arrange([self.ranks])[0] == rank)[0, 0])
+
+
+def place(mesh_shape: Sequence[int], tensor_map: TensorMap, rank_list: Sequence[int] | None = None) -> Placement:
+    """Read hyper-parallel's description of a layout. Ranks default to 0, 1, 2..."""
+    try:
+        mesh = _integers(mesh_shape)
+        axes = [
+            tuple(len(mesh) - 1 - axis for axis in _integers(np.atleast_1d(entry)) if axis != -1)
+            for entry in tensor_map
+        ]
+        while axes and not axes[-1]:
+            axes.pop()
+        sharding = Sharding(mesh, tuple(axes))
+        ranks = _integers(range(prod(mesh)) if rank_list is None else rank_list)
+    except (TypeError, ValueError) as error:
+        raise LayoutError(f"tensor_map {tensor_map!r} on mesh {mesh_shape!r} is not valid: {error}") from None
+    if len(ranks) != prod(mesh) or len(set(ranks)) != len(ranks) or min(ranks) < 0:
+        raise LayoutError(f"rank_list must name {prod(mesh)} different ranks, one for each place of mesh {mesh}")
+    return Placement(sharding, ranks)
+
+
+def _integers(values: Any) -> Shape:
+    return tuple(map(operator.index, values))
+
+
+@lru_cache(maxsize=1024)
+def _grid(sharding: Sharding, shape: Shape) -> Grid:
+    edges = []
+    for dim, length in enumerate(shape):
+        lengths = [length]
+        for axis in sharding.axes[dim] if dim < len(sharding.axes) else ():
+            ways = sharding.mesh_shape[axis]
+            # The balanced rule: the first `n % ways` parts get one more.
+            lengths = [n // ways + (part < n % ways) for n in lengths for part in range(ways)]
+        edges.append((0, *accumulate(lengths)))
+    return Grid(tuple(edges))

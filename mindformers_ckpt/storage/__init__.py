@@ -1,0 +1,1 @@
+"""Tensor files, the manifest, the readers of each format, commit and retention."""

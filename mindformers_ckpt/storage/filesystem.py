@@ -1,0 +1,200 @@
+"""The one small interface that all file access passes through. Methods raise OSError."""
+
+import errno
+import fcntl
+import mmap
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+
+from mindformers_ckpt.errors import CheckpointError, DamagedCheckpointError, StorageError
+from mindformers_ckpt.layout.dtypes import Array
+
+ALIGNMENT = 4096  # of memory, offsets and lengths in direct I/O
+MAX_BUFFERS_PER_READ = 1024
+
+Buffer = Array | memoryview | bytes | bytearray
+
+# No access for others, as in MindFormers. The umask may narrow these.
+_FILE_MODE = 0o660
+_FOLDER_MODE = 0o770
+
+
+def align_up(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def aligned_buffer(nbytes: int) -> Array:
+    """Page-aligned bytes that data loader workers do not inherit, so a fork costs no second copy."""
+    memory = mmap.mmap(-1, align_up(max(nbytes, 1)), flags=mmap.MAP_PRIVATE)
+    for advice in (mmap.MADV_DONTFORK, mmap.MADV_HUGEPAGE):
+        with suppress(OSError):
+            memory.madvise(advice)
+    return np.frombuffer(memory, np.uint8)[:nbytes]
+
+
+class File:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def size(self) -> int:
+        return os.fstat(self._descriptor).st_size
+
+    def read_into(self, buffers: Sequence[Buffer], offset: int) -> int:
+        """Fill flat byte buffers in turn. The count is short only at the end of the file."""
+        pending, total = list(buffers), 0
+        while pending and (count := os.preadv(self._descriptor, pending, offset + total)):  # type: ignore[arg-type]
+            total += count
+            filled = 0
+            while filled < len(pending) and count >= len(pending[filled]):
+                count -= len(pending[filled])
+                filled += 1
+            pending = pending[filled:]
+            if count:
+                pending[0] = memoryview(pending[0])[count:]  # type: ignore[arg-type]
+        return total
+
+    def read(self, offset: int, nbytes: int) -> bytearray:
+        data = bytearray(nbytes)
+        del data[self.read_into([data], offset) :]
+        return data
+
+    def write(self, data: Buffer, offset: int) -> None:
+        view = memoryview(data)  # type: ignore[arg-type]
+        while view:
+            try:
+                count = os.pwrite(self._descriptor, view, offset)
+            except OSError as error:
+                # Some file systems accept the flag and then refuse the write.
+                if error.errno != errno.EINVAL or not self.set_direct(False):
+                    raise
+                continue
+            view, offset = view[count:], offset + count
+
+    def set_direct(self, direct: bool) -> bool:
+        """Bypass the page cache, where the file system can. Returns whether anything changed."""
+        flags = fcntl.fcntl(self._descriptor, fcntl.F_GETFL)
+        if bool(flags & os.O_DIRECT) == direct:
+            return False
+        try:
+            fcntl.fcntl(self._descriptor, fcntl.F_SETFL, flags ^ os.O_DIRECT)
+        except OSError:
+            return False
+        return True
+
+    def resize(self, nbytes: int) -> None:
+        os.ftruncate(self._descriptor, nbytes)
+
+    def sync(self) -> None:
+        os.fsync(self._descriptor)
+
+    def lock(self) -> None:
+        """Raises BlockingIOError if another holder has the lock."""
+        fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    def is_at(self, path: Path) -> bool:
+        return path.exists() and os.path.samestat(os.fstat(self._descriptor), path.stat())
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+class FileSystem:
+    """POSIX, local or shared. Tests subclass it to inject faults."""
+
+    def open(self, path: Path) -> File:
+        # Non-blocking, so that a named pipe in a checkpoint cannot hang the reader.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            os.close(descriptor)
+            raise OSError(errno.EISDIR, "Not a regular file", str(path))
+        return File(descriptor)
+
+    def create(self, path: Path, *, exclusive: bool = True) -> File:
+        """Open for writing. An existing file is an error if `exclusive`, and is never truncated."""
+        return File(os.open(path, os.O_RDWR | os.O_CREAT | (os.O_EXCL if exclusive else 0), _FILE_MODE))
+
+    def list_folder(self, path: Path) -> list[str]:
+        return os.listdir(path)
+
+    def is_folder(self, path: Path) -> bool:
+        return path.is_dir()
+
+    def exists(self, path: Path) -> bool:
+        return os.path.lexists(path)
+
+    def make_folder(self, path: Path) -> None:
+        os.mkdir(path, _FOLDER_MODE)
+
+    def sync_folder(self, path: Path) -> None:
+        with closing(File(os.open(path, os.O_RDONLY | os.O_DIRECTORY))) as folder:
+            try:
+                folder.sync()
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # mounts with no such call
+                    raise
+
+    def rename(self, source: Path, target: Path) -> None:
+        os.replace(source, target)
+
+    def remove(self, path: Path) -> None:
+        """A file, a link or an empty folder."""
+        (os.rmdir if stat.S_ISDIR(os.lstat(path).st_mode) else os.unlink)(path)
+
+    # The rest is built on the calls above.
+
+    def remove_tree(self, path: Path) -> None:
+        """Never follows a link. A missing path is fine."""
+        with suppress(FileNotFoundError):
+            if self.is_folder(path) and not path.is_symlink():
+                for name in self.list_folder(path):
+                    self.remove_tree(path / name)
+            self.remove(path)
+
+    def make_durable_folder(self, path: Path) -> None:
+        if not self.is_folder(path):
+            self.make_durable_folder(path.parent)
+            with suppress(FileExistsError):
+                self.make_folder(path)
+            self.sync_folder(path.parent)
+
+    def read_bytes(self, path: Path, limit: int) -> bytearray:
+        with closing(self.open(path)) as file:
+            if (size := file.size()) > limit:
+                raise DamagedCheckpointError(f"{path} has {size} bytes, more than the limit of {limit}")
+            return file.read(0, size)
+
+    def read_chunks(self, path: Path, chunk_bytes: int = 4 << 20) -> Iterator[bytearray]:
+        with closing(self.open(path)) as file:
+            for offset in range(0, file.size(), chunk_bytes):
+                yield file.read(offset, chunk_bytes)
+
+    def write_bytes(self, path: Path, data: bytes, *, durable: bool) -> None:
+        with closing(self.create(path)) as file:
+            file.write(data, 0)
+            if durable:
+                file.sync()
+
+
+LOCAL = FileSystem()
+
+_SIGNS_OF_DAMAGE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EIO)
+
+
+def read_failure(path: Path, error: OSError, tensor: str | None = None) -> CheckpointError:
+    """A lost file is damage. A permission or a limit of the process says nothing about the checkpoint."""
+    kind = DamagedCheckpointError if error.errno in _SIGNS_OF_DAMAGE else StorageError
+    what = path if tensor is None else f"{tensor!r} in {path}"
+    return kind(f"cannot read {what}: {error.strerror or error}")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise read_failure(path, error) from error

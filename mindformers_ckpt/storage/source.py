@@ -1,0 +1,141 @@
+"""What every readable checkpoint offers, whatever its format: named global tensors, by the box."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from mindformers_ckpt.errors import InvalidArgumentError, MismatchError
+from mindformers_ckpt.layout.box import Box, Grid, Shape
+from mindformers_ckpt.layout.dtypes import DTYPES, Array, count_bytes
+from mindformers_ckpt.layout.packing import Packing
+from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Role
+from mindformers_ckpt.planning.reads import ReadItem, Request, plan_reads, to_packed
+from mindformers_ckpt.storage.tensor_reader import TensorFiles
+
+
+class TensorInfo(Struct, frozen=True, gc=False):
+    dtype: str
+    shape: Shape  # as stored, so packed if there is a packing
+    role: Role = MODEL
+    packing: Packing | None = None
+
+    @property
+    def plain_shape(self) -> Shape:
+        return self.packing.plain_shape(self.shape) if self.packing else self.shape
+
+    @property
+    def nbytes(self) -> int:
+        return count_bytes(self.dtype, self.shape)
+
+
+class Source(ABC):
+    """A checkpoint, or a renamed, converted or layered view of one. It holds no file open."""
+
+    format: str  # "mindformers_ckpt", "mindformers" or "huggingface"
+    path: Path
+    tensors: Mapping[str, TensorInfo]
+    step: int | None = None
+    consumed_samples: int | None = None
+    global_batch_size: int | None = None
+
+    @abstractmethod
+    def fill(self, requests: Iterable[Request]) -> None:
+        """Carry out requests for boxes of the tensors as stored. Pass many at once: reads are merged."""
+
+    @property
+    @abstractmethod
+    def bytes_read(self) -> int: ...
+
+    @abstractmethod
+    def weights_digest(self) -> str:
+        """Identifies the weights by content, wherever they are copied to."""
+
+    @property
+    def has_optimizer(self) -> bool:
+        return any(info.role == OPTIMIZER for info in self.tensors.values())
+
+    def names(self) -> list[str]:
+        return sorted(self.tensors)
+
+    def fragments(self, name: str) -> Shape:
+        """How many pieces the job that saved it had along each dim."""
+        return (1,) * len(self.tensors[name].shape)
+
+    def as_stored(self, request: Request) -> Iterable[Request]:
+        """Restate a request for a box of the plain tensor, with no padding and no per-rank fusing."""
+        packing = self.tensors[request.name].packing
+        return to_packed(request, packing) if packing else (request,)
+
+    def read(self, name: str, box: Box | None = None, *, rank: int | None = None) -> Array:
+        """The plain tensor, or a box of it. Where copies differ between ranks, `rank` says whose."""
+        if name not in self.tensors:
+            raise MismatchError(f"{self.path} has no tensor named {name!r}; see names()")
+        info = self.tensors[name]
+        whole = Box.whole(info.plain_shape)
+        box = box or whole
+        if len(box.shape) != len(whole.shape) or (box.size and whole.intersect(box) != box):
+            raise InvalidArgumentError(f"{box} is not within {name!r}, whose shape is {whole.shape}")
+        try:
+            out = np.empty(box.shape, DTYPES[info.dtype].numpy)
+        except (MemoryError, ValueError):
+            raise InvalidArgumentError(f"{name!r} {box.shape} does not fit in memory; read it by the box") from None
+        self.fill(self.as_stored(Request(name, box, out, rank)))
+        return out
+
+    def __enter__(self) -> "Source":
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        return None
+
+
+class FileSource(Source):
+    """A source whose tensors are grids of pieces in safetensors files."""
+
+    files: TensorFiles
+
+    @abstractmethod
+    def pieces(self, name: str, rank: int | None = None) -> tuple[Grid | None, Sequence[str]]:
+        """How a tensor is cut (None if it is stored whole), and the file of each piece."""
+
+    @abstractmethod
+    def file_names(self) -> list[str]:
+        """All the tensor files that belong to the checkpoint."""
+
+    @property
+    def bytes_read(self) -> int:
+        return self.files.bytes_read
+
+    def fragments(self, name: str) -> Shape:
+        grid, _ = self.pieces(name)
+        return grid.fragments if grid else super().fragments(name)
+
+    def plan(self, requests: Iterable[Request]) -> dict[str, list[ReadItem]]:
+        items: dict[str, list[ReadItem]] = defaultdict(list)
+        for request in requests:
+            if not request.out.size:
+                continue
+            info = self.tensors[request.name]
+            grid, files = self.pieces(request.name, request.rank)
+            if grid is None:
+                items[files[0]].append(ReadItem(request.name, info.dtype, info.shape, request.box, request.out))
+                continue
+            for piece, item in plan_reads(request, info.dtype, grid):
+                items[files[piece]].append(item)
+        return items
+
+    def fill(self, requests: Iterable[Request]) -> None:
+        self.files.read(self.plan(requests))
+
+
+class ForeignSource(FileSource):
+    """A checkpoint that others wrote. It has no checksums, so only its structure can be checked."""
+
+    def weights_digest(self) -> str:
+        weights = (name for name, info in self.tensors.items() if info.role == MODEL)
+        return self.files.digest_contents(sorted({file for name in weights for file in self.pieces(name)[1]}))

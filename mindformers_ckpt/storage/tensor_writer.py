@@ -1,0 +1,158 @@
+"""Writing safetensors files durably, past the page cache, while their checksums are computed."""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing
+from pathlib import Path
+from types import TracebackType
+from typing import NamedTuple
+
+import numpy as np
+
+from mindformers_ckpt.layout.dtypes import Array, as_bytes
+from mindformers_ckpt.storage import checksums
+from mindformers_ckpt.storage.filesystem import File, FileSystem, align_up, aligned_buffer
+from mindformers_ckpt.storage.header import ATTEMPT, FileLayout
+
+_IMAGE_WRITE_BYTES = 64 << 20
+_STREAM_BUFFERS = 4
+_STREAM_BUFFER_BYTES = 8 << 20
+
+
+class WrittenFile(NamedTuple):
+    digest: str  # of the header, which holds the checksums of the data
+    content: str  # equal for files with equal tensors
+    nbytes: int
+    sums: list[bytes]  # of each tensor's blocks
+
+
+def stamp(attempt: str) -> dict[str, str]:
+    """The metadata of a checkpoint's tensor file. Only files that have it carry checksums."""
+    return {"format": "ms", ATTEMPT: attempt}
+
+
+def write_image(
+    fs: FileSystem,
+    path: Path,
+    layout: FileLayout,
+    metadata: dict[str, str],
+    image: Array,
+    submit: Callable[[Callable[[], None]], Future[None]],
+) -> WrittenFile:
+    """Write a file whose data lies ready in `image`, aligned and padded. `submit` lends a thread."""
+    start = layout.data_start(metadata)
+    with closing(_create(fs, path, start + len(image))) as file:
+
+        def write_data() -> None:
+            for offset in range(0, len(image), _IMAGE_WRITE_BYTES):
+                file.write(image[offset : offset + _IMAGE_WRITE_BYTES], start + offset)
+
+        writing = submit(write_data)
+        try:
+            view = image.data
+            sums = [
+                checksums.block_sums(view[slice(*entry.data_offsets)], block)
+                for entry, block in zip(layout.entries.values(), layout.blocks, strict=True)
+            ]
+        finally:
+            wait([writing])
+        writing.result()
+        return _finish(file, layout, metadata, sums)
+
+
+class StreamWriter:
+    """Writes a file of any size through a few small buffers. Call `append` in file order, then `finish`."""
+
+    def __init__(self, fs: FileSystem, path: Path, layout: FileLayout, metadata: dict[str, str]) -> None:
+        self._layout = layout
+        self._metadata = metadata
+        self._offset = layout.data_start(metadata)
+        self._buffer_bytes = min(_STREAM_BUFFER_BYTES, align_up(layout.data_bytes))
+        self._buffer = aligned_buffer(self._buffer_bytes)
+        self._filled = 0
+        self._in_flight: deque[tuple[Future[None], Array]] = deque()
+        self._sums: list[list[bytes]] = [[] for _ in layout.sizes]
+        self._tensor, self._remaining, self._partial_block = -1, 0, b""
+        self._file = _create(fs, path, self._offset + align_up(layout.data_bytes))
+        self._threads = ThreadPoolExecutor(2, "mfckpt-write")
+
+    def __enter__(self) -> "StreamWriter":
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        self._file.close()
+
+    def append(self, array: Array) -> None:
+        """The next tensor, or the next part of one. The array may be reused on return."""
+        data = as_bytes(array)
+        while len(data):
+            while not self._remaining:
+                self._tensor += 1
+                self._remaining = self._layout.sizes[self._tensor]
+            count = min(len(data), self._remaining, self._buffer_bytes - self._filled)
+            staged = self._buffer[self._filled : self._filled + count]
+            staged[:] = data[:count]
+            data = data[count:]
+            self._filled += count
+            self._remaining -= count
+            if ATTEMPT in self._metadata:
+                self._hash(staged.data)
+            if self._filled == self._buffer_bytes:
+                self._flush()
+
+    def finish(self) -> WrittenFile:
+        if self._remaining or any(self._layout.sizes[self._tensor + 1 :]):
+            raise ValueError("fewer bytes were appended than the file's tensors hold")
+        if self._filled:
+            self._flush()
+        for writing, _ in self._in_flight:
+            writing.result()
+        return _finish(self._file, self._layout, self._metadata, [b"".join(parts) for parts in self._sums])
+
+    def _hash(self, data: memoryview) -> None:
+        block, sums = self._layout.blocks[self._tensor], self._sums[self._tensor]
+        if self._partial_block:
+            missing = block - len(self._partial_block)
+            self._partial_block += data[:missing]
+            data = data[missing:]
+            if len(self._partial_block) < block and self._remaining:
+                return
+            sums.append(checksums.block_sums(self._partial_block, block))
+        complete = len(data) - len(data) % block if self._remaining else len(data)
+        sums.append(checksums.block_sums(data[:complete], block))
+        self._partial_block = bytes(data[complete:])
+
+    def _flush(self) -> None:
+        data = self._buffer[: align_up(self._filled)]
+        self._in_flight.append((self._threads.submit(self._file.write, data, self._offset), self._buffer))
+        self._offset += self._filled
+        self._filled = 0
+        if len(self._in_flight) < _STREAM_BUFFERS:
+            self._buffer = aligned_buffer(self._buffer_bytes)
+        else:
+            writing, self._buffer = self._in_flight.popleft()
+            writing.result()
+
+
+def _create(fs: FileSystem, path: Path, padded_size: int) -> File:
+    file = fs.create(path)
+    try:
+        file.set_direct(True)
+        file.resize(padded_size)  # direct writes that extend a file cannot run side by side
+    except BaseException:
+        file.close()
+        raise
+    return file
+
+
+def _finish(file: File, layout: FileLayout, metadata: dict[str, str], sums: list[bytes]) -> WrittenFile:
+    header, content = layout.header(metadata, sums)
+    aligned = aligned_buffer(len(header))
+    aligned[:] = np.frombuffer(header, np.uint8)
+    file.write(aligned, 0)
+    size = len(header) + layout.data_bytes
+    file.resize(size)
+    file.sync()
+    return WrittenFile(checksums.digest(header), content, size, sums)
