@@ -1,1 +1,73 @@
-"""Checkpoints for pipeline-parallel training in MindSpore."""
+"""Checkpoints for pipeline-parallel training in MindSpore.
+
+Names are imported on first use, so that reading a checkpoint never loads MindSpore.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mindformers_ckpt.checkpointer import Checkpointer as Checkpointer
+    from mindformers_ckpt.common_info import CommonInfo as CommonInfo
+    from mindformers_ckpt.data import batch_indices as batch_indices
+    from mindformers_ckpt.data import skip_samples as skip_samples
+    from mindformers_ckpt.engine.async_manager import AsyncSaveManager as AsyncSaveManager
+    from mindformers_ckpt.engine.group import SingleProcess as SingleProcess
+    from mindformers_ckpt.engine.handle import SaveHandle as SaveHandle
+    from mindformers_ckpt.engine.report import LoadReport as LoadReport
+    from mindformers_ckpt.errors import *  # noqa: F403
+    from mindformers_ckpt.functions import load_checkpoint as load_checkpoint
+    from mindformers_ckpt.functions import save_checkpoint as save_checkpoint
+    from mindformers_ckpt.layout.box import Box as Box
+    from mindformers_ckpt.reader import get_checkpoint_path as get_checkpoint_path
+    from mindformers_ckpt.reader import open_checkpoint as open_checkpoint
+    from mindformers_ckpt.runtime.cells import renumber_layers as renumber_layers
+    from mindformers_ckpt.runtime.marks import mark_fused as mark_fused
+    from mindformers_ckpt.runtime.marks import mark_padded as mark_padded
+    from mindformers_ckpt.runtime.marks import mark_sharded as mark_sharded
+    from mindformers_ckpt.storage.retention import KeepBest as KeepBest
+    from mindformers_ckpt.storage.retention import KeepEvery as KeepEvery
+    from mindformers_ckpt.storage.retention import KeepLast as KeepLast
+    from mindformers_ckpt.storage.retention import KeepPolicy as KeepPolicy
+    from mindformers_ckpt.storage.retention import KeepSteps as KeepSteps
+
+_NAMES_BY_MODULE = {
+    "checkpointer": ["Checkpointer"],
+    "common_info": ["CommonInfo"],
+    "data": ["batch_indices", "skip_samples"],
+    "engine.async_manager": ["AsyncSaveManager"],
+    "engine.group": ["SingleProcess"],
+    "engine.handle": ["SaveHandle"],
+    "engine.report": ["LoadReport"],
+    "errors": [
+        "CheckpointError",
+        "CheckpointNotFoundError",
+        "CommunicationError",
+        "DamagedCheckpointError",
+        "InvalidArgumentError",
+        "LayoutError",
+        "MismatchError",
+        "RootInUseError",
+        "SaveFailedError",
+        "StorageError",
+        "UnsupportedFormatError",
+    ],
+    "functions": ["load_checkpoint", "save_checkpoint"],
+    "layout.box": ["Box"],
+    "reader": ["get_checkpoint_path", "open_checkpoint"],
+    "runtime.cells": ["renumber_layers"],
+    "runtime.marks": ["mark_fused", "mark_padded", "mark_sharded"],
+    "storage.retention": ["KeepBest", "KeepEvery", "KeepLast", "KeepPolicy", "KeepSteps"],
+}
+_MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_MODULE_OF)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

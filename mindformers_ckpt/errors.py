@@ -1,5 +1,8 @@
 """Every failure of a save or a load is one of these, so that callers can catch them as one."""
 
+import difflib
+from collections.abc import Iterable, Sequence
+
 
 class CheckpointError(Exception):
     """The root of all errors that this library raises."""
@@ -45,7 +48,13 @@ class CommunicationError(CheckpointError):
     """A collective failed, usually because a rank has died."""
 
 
-def some_of(items: "list[str] | list[int]", limit: int = 8) -> str:
+def some_of(items: Sequence[object], limit: int = 8) -> str:
     """The first few items, for a message that must stay short when thousands are at fault."""
     shown = ", ".join(map(repr, items[:limit]))
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
+    """A message that names the nearest valid spelling."""
+    nearest = difflib.get_close_matches(str(name).lower(), list(known), n=1, cutoff=0)
+    return f"unknown {kind} {name!r}" + (f"; the nearest valid one is {nearest[0]!r}" if nearest else "")

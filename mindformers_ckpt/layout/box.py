@@ -39,7 +39,7 @@ class Box(NamedTuple):
         return Box(with_dim(self.offset, dim, start), with_dim(self.shape, dim, length))
 
     @property
-    def index(self) -> tuple[Any, ...]:  # type: ignore[override]
+    def slices(self) -> tuple[Any, ...]:
         """For NumPy. The ellipsis keeps the result a view when the array is a scalar."""
         return (*(slice(start, start + length) for start, length in zip(*self, strict=True)), ...)
 

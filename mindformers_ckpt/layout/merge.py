@@ -69,7 +69,8 @@ def describe(shards: Iterable[Shard]) -> list[bytes]:
         for s in shards
     ]
     meshes: dict[Shape, int] = {}
-    table = _Table([cut and (cut.sharding, meshes.setdefault(cut.ranks, len(meshes) + 1)) for cut in cuts], tensors)
+    numbered = [(cut.sharding, meshes.setdefault(cut.ranks, len(meshes) + 1)) if cut else None for cut in cuts]
+    table = _Table(numbered, tensors)
     return [msgspec.msgpack.encode(blob) for blob in (table, *meshes)]
 
 

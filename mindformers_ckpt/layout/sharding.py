@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate
 from math import prod
@@ -45,6 +46,10 @@ class Sharding(Struct, frozen=True, array_like=True, cache_hash=True):
     def piece_count(self) -> int:
         return prod(self.mesh_shape[axis] for axis in self.cutting_axes)
 
+    def fragments(self, ndim: int) -> Shape:
+        cut = tuple(prod(self.mesh_shape[axis] for axis in entry) for entry in self.axes)
+        return cut + (1,) * (ndim - len(cut))
+
     def grid(self, shape: Shape) -> Grid:
         return _grid(self, shape)
 
@@ -77,8 +82,8 @@ class Placement(Struct, frozen=True, array_like=True, cache_hash=True):
         return int(np.argwhere(self.sharding.arrange([self.ranks])[0] == rank)[0, 0])
 
 
-def place(mesh_shape: Sequence[int], tensor_map: TensorMap, rank_list: Sequence[int] | None = None) -> Placement:
-    """Read hyper-parallel's description of a layout. Ranks default to 0, 1, 2..."""
+def read_sharding(mesh_shape: Sequence[int], tensor_map: TensorMap) -> Sharding:
+    """From hyper-parallel's notation."""
     try:
         mesh = _integers(mesh_shape)
         axes = [
@@ -87,13 +92,20 @@ def place(mesh_shape: Sequence[int], tensor_map: TensorMap, rank_list: Sequence[
         ]
         while axes and not axes[-1]:
             axes.pop()
-        sharding = Sharding(mesh, tuple(axes))
-        ranks = _integers(range(prod(mesh)) if rank_list is None else rank_list)
+        return Sharding(mesh, tuple(axes))
     except (TypeError, ValueError) as error:
         raise LayoutError(f"tensor_map {tensor_map!r} on mesh {mesh_shape!r} is not valid: {error}") from None
-    if len(ranks) != prod(mesh) or len(set(ranks)) != len(ranks) or min(ranks) < 0:
-        raise LayoutError(f"rank_list must name {prod(mesh)} different ranks, one for each place of mesh {mesh}")
-    return Placement(sharding, ranks)
+
+
+def place(mesh_shape: Sequence[int], tensor_map: TensorMap, rank_list: Sequence[int] | None = None) -> Placement:
+    """Ranks default to 0, 1, 2..."""
+    sharding = read_sharding(mesh_shape, tensor_map)
+    size = prod(sharding.mesh_shape)
+    with suppress(TypeError):
+        ranks = _integers(range(size) if rank_list is None else rank_list)
+        if len(ranks) == len(set(ranks)) == size and min(ranks) >= 0:
+            return Placement(sharding, ranks)
+    raise LayoutError(f"rank_list must name {size} different ranks, one for each place of mesh {sharding.mesh_shape}")
 
 
 def _integers(values: Any) -> Shape:

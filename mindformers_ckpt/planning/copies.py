@@ -53,7 +53,7 @@ def _cut_independent_sum(item: WriteItem, data: Array) -> int:
     total = 0
     for slab in item.box.slabs(_SLAB_ELEMENTS):
         mixed = _scramble(
-            _scramble(_positions(slab, item.tensor.shape)) ^ elements[slab.relative_to(item.box).index].ravel()
+            _scramble(_positions(slab, item.tensor.shape)) ^ elements[slab.relative_to(item.box).slices].ravel()
         )
         total += int(mixed.sum())
     return total % (1 << 64)

@@ -23,7 +23,7 @@ class Request(Struct, frozen=True, gc=False):
 
     def part(self, box: Box, renamed: str | None = None, at: Box | None = None) -> "Request":
         """The request for `box`, which lies within this one, to be read from `renamed` at `at`."""
-        return Request(renamed or self.name, at or box, self.out[box.relative_to(self.box).index], self.rank)
+        return Request(renamed or self.name, at or box, self.out[box.relative_to(self.box).slices], self.rank)
 
 
 class ReadItem(Struct, frozen=True, gc=False):
@@ -41,7 +41,7 @@ def plan_reads(request: Request, dtype: str, grid: Grid) -> Iterator[tuple[int, 
     for piece in grid.pieces_touching(request.box):
         stored = grid.box(piece)
         if overlap := stored.intersect(request.box):
-            out = request.out[overlap.relative_to(request.box).index]
+            out = request.out[overlap.relative_to(request.box).slices]
             yield piece, ReadItem(request.name, dtype, stored.shape, overlap.relative_to(stored), out)
 
 

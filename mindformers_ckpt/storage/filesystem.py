@@ -4,6 +4,7 @@ import errno
 import fcntl
 import mmap
 import os
+import secrets
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -178,6 +179,13 @@ class FileSystem:
             file.write(data, 0)
             if durable:
                 file.sync()
+
+    def replace_file(self, path: Path, data: bytes) -> None:
+        """Atomically and durably."""
+        draft = path.with_name(f".{path.name}.{secrets.token_hex(8)}")
+        self.write_bytes(draft, data, durable=True)
+        self.rename(draft, path)
+        self.sync_folder(path.parent)
 
 
 LOCAL = FileSystem()

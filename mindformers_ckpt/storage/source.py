@@ -12,10 +12,12 @@ from msgspec import Struct
 from mindformers_ckpt.errors import InvalidArgumentError, MismatchError
 from mindformers_ckpt.layout.box import Box, Grid, Shape
 from mindformers_ckpt.layout.dtypes import DTYPES, Array, count_bytes
+from mindformers_ckpt.layout.merge import JobLayout
 from mindformers_ckpt.layout.packing import Packing
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Role
 from mindformers_ckpt.planning.reads import ReadItem, Request, plan_reads, to_packed
 from mindformers_ckpt.storage.tensor_reader import TensorFiles
+from mindformers_ckpt.storage.values import decode_value
 
 
 class TensorInfo(Struct, frozen=True, gc=False):
@@ -42,6 +44,26 @@ class Source(ABC):
     step: int | None = None
     consumed_samples: int | None = None
     global_batch_size: int | None = None
+    job: JobLayout | None = None  # of the job that saved it, where the format records that
+    differing: frozenset[str] = frozenset()  # tensors whose copies differ between ranks
+    spare: frozenset[str] = frozenset()  # tensors that a model need not ask for
+    differing_extra: frozenset[str] = frozenset()
+
+    @abstractmethod
+    def check_files(self, *, optimizer: bool = True, part: int = 0, parts: int = 1) -> None:
+        """Check the header and size of every file, or of one share of them, without reading data."""
+
+    def extra_blobs(self, rank: int | None = None) -> dict[str, bytes]:
+        """The encoded `extra` as `rank` saved it; by default as the lowest rank did."""
+        return {}
+
+    def random_state_blob(self, rank: int) -> bytes | None:
+        return None
+
+    @property
+    def extra(self) -> dict[str, Any]:
+        """The user's `extra`; the lowest rank's for the keys in `differing_extra`."""
+        return {key: decode_value(blob, key) for key, blob in self.extra_blobs().items()}
 
     @abstractmethod
     def fill(self, requests: Iterable[Request]) -> None:
@@ -104,8 +126,12 @@ class FileSource(Source):
         """How a tensor is cut (None if it is stored whole), and the file of each piece."""
 
     @abstractmethod
-    def file_names(self) -> list[str]:
-        """All the tensor files that belong to the checkpoint."""
+    def file_names(self, *, optimizer: bool = True) -> list[str]:
+        """The tensor files that belong to the checkpoint."""
+
+    def check_files(self, *, optimizer: bool = True, part: int = 0, parts: int = 1) -> None:
+        for name in self.file_names(optimizer=optimizer)[part::parts]:
+            self.files.header(name)
 
     @property
     def bytes_read(self) -> int:
@@ -136,6 +162,9 @@ class FileSource(Source):
 class ForeignSource(FileSource):
     """A checkpoint that others wrote. It has no checksums, so only its structure can be checked."""
 
+    def file_names(self, *, optimizer: bool = True) -> list[str]:
+        names = (name for name, info in self.tensors.items() if optimizer or info.role == MODEL)
+        return sorted({file for name in names for file in self.pieces(name)[1]})
+
     def weights_digest(self) -> str:
-        weights = (name for name, info in self.tensors.items() if info.role == MODEL)
-        return self.files.digest_contents(sorted({file for name in weights for file in self.pieces(name)[1]}))
+        return self.files.digest_contents(self.file_names(optimizer=False))

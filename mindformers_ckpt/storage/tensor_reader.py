@@ -171,7 +171,7 @@ class _FileReader:
         # Slabs share their edge blocks, so make them much larger than a block.
         for slab in item.region.slabs(max(_TASK_BYTES, 8 * tensor.block) // dtype.itemsize, item.piece_shape):
             start = sum(map(mul, slab.offset, byte_steps))
-            target = out[slab.relative_to(item.region).index]
+            target = out[slab.relative_to(item.region).slices]
             yield partial(self._read_and_copy, tensor, start, dtype, byte_steps, target)
 
     def _contiguous_parts(self, tensor: _Stored, start: int, out: Array) -> Iterator[_Extent | _Task]:

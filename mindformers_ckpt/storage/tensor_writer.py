@@ -27,9 +27,9 @@ class WrittenFile(NamedTuple):
     sums: list[bytes]  # of each tensor's blocks
 
 
-def stamp(attempt: str) -> dict[str, str]:
+def stamp(attempt: str, rank: int) -> dict[str, str]:
     """The metadata of a checkpoint's tensor file. Only files that have it carry checksums."""
-    return {"format": "ms", ATTEMPT: attempt}
+    return {"format": "ms", ATTEMPT: f"{attempt}/{rank}"}
 
 
 def write_image(

@@ -1,0 +1,189 @@
+"""The main entry point."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.engine.handle import SaveHandle
+from mindformers_ckpt.engine.lifetime import Safeguard
+from mindformers_ckpt.engine.loader import Loader, LoadRequest
+from mindformers_ckpt.engine.meeting import together
+from mindformers_ckpt.engine.options import load_options
+from mindformers_ckpt.engine.report import LoadReport
+from mindformers_ckpt.engine.resume import resume_from
+from mindformers_ckpt.engine.savable import open_base
+from mindformers_ckpt.engine.saver import Saver
+from mindformers_ckpt.engine.settings import DEFAULT_TIMEOUT, SaveRequest, SaveSettings, as_list
+from mindformers_ckpt.engine.state import LocalState
+from mindformers_ckpt.runtime.adapter import StateAdapter
+from mindformers_ckpt.runtime.fence import OptimizerFence
+from mindformers_ckpt.runtime.group import can_meet, world
+from mindformers_ckpt.storage.filesystem import LOCAL, FileSystem
+from mindformers_ckpt.storage.paths import PathLike, as_path
+from mindformers_ckpt.storage.retention import KeepLast, KeepPolicy
+
+
+class Checkpointer:
+    """Saves to one root and resumes from it. Owns the plan, the host buffers and the writer.
+
+    Construction proves that every rank can write to the root, and locks it against other jobs.
+    Every rank makes the same calls in the same order; an error on one is raised on all.
+    `docs/api.md` describes the options.
+    """
+
+    # Those that `save_checkpoint` opened. One that the user opens on the same root takes over.
+    implicit: ClassVar[dict[tuple[Path, int], "Checkpointer"]] = {}
+
+    def __init__(
+        self,
+        root: PathLike,
+        *,
+        keep_last: int | None = None,
+        keep: KeepPolicy | Sequence[KeepPolicy] = (),
+        prefix: str | None = "checkpoint",
+        remove_redundancy: bool = True,
+        overlap: bool = False,
+        overwrite: bool = False,
+        base: PathLike | None = None,
+        scratch: str | Sequence[str] = (),
+        mindformers_metadata: bool = True,
+        timeout: float = DEFAULT_TIMEOUT,
+        group: Group | None = None,
+        filesystem: FileSystem = LOCAL,
+    ) -> None:
+        self.group = group or world()
+
+        def check() -> tuple[Path, Path | None, SaveSettings, StateAdapter]:
+            policies = as_list("keep", keep, KeepPolicy) + ([] if keep_last is None else [KeepLast(keep_last)])
+            settings = SaveSettings(
+                policies, prefix, remove_redundancy, overlap, overwrite, mindformers_metadata, timeout
+            )
+            adapter = StateAdapter(self.group.rank, as_list("scratch", scratch, str))
+            return as_path(root), None if base is None else as_path(base), settings, adapter
+
+        self.root, self._base, settings, self.adapter = together(self.group, check)
+        self._fs = filesystem
+        if predecessor := self.implicit.pop((self.root.resolve(), self.group.rank), None):
+            predecessor.close()
+        base_weights = open_base(filesystem, self._base, self.group) if self._base else None
+        self.saver = Saver(filesystem, self.root, self.group, settings, base_weights)
+        self._fence = OptimizerFence(self.saver.fence)
+        self._safeguard = Safeguard(self, self.saver)
+
+    def __enter__(self) -> "Checkpointer":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.close(after_error=kind is not None)
+
+    def resume(
+        self,
+        stages: Any,
+        optimizer: Any = None,
+        *,
+        extra: Mapping[str, Any] | None = None,
+        global_batch_size: int | None = None,
+        path: PathLike | None = None,
+        **options: Any,
+    ) -> LoadReport | None:
+        """Load the newest intact step, on any layout. Returns None only if the root holds no checkpoint.
+
+        `path` names another root, or one step, and must exist. `options` are the load options.
+        """
+        self.saver.check_open()
+        if pending := self.saver.pending:
+            pending.wait()
+
+        def collect() -> LoadRequest:
+            return LoadRequest(
+                self.root if path is None else as_path(path),
+                self.adapter.state(stages, optimizer, for_load=True),
+                load_options(options),
+                base=self._base,
+                resuming=True,
+                extra={} if extra is None else extra,
+                global_batch_size=global_batch_size,
+            )
+
+        loader = Loader(self._fs, self.group, collect)
+        report = resume_from(loader, may_be_empty=path is None)
+        if loader.continued:
+            self.saver.continue_from(*loader.continued)
+        return report
+
+    def save(
+        self,
+        step: int,
+        stages: Any,
+        optimizer: Any = None,
+        *,
+        consumed_samples: int | None = None,
+        global_batch_size: int | None = None,
+        extra: Mapping[str, Any] | None = None,
+        metrics: Mapping[str, Any] | None = None,
+        pin: bool = False,
+        trainable_only: bool = False,
+        blocking: bool = False,
+        common: Mapping[str, Any] | None = None,
+    ) -> SaveHandle:
+        """Copy the state, and write it in the background. Waits for the last save, and raises if it failed.
+
+        With `blocking`, write straight from the tensors, with no copy, and return once committed.
+        """
+
+        def collect() -> tuple[SaveRequest, LocalState]:
+            request = SaveRequest(
+                step,
+                consumed_samples,
+                global_batch_size,
+                {} if extra is None else extra,
+                metrics or {},
+                common or {},
+                pin,
+                trainable_only,
+                blocking,
+            )
+            return request, self._state(stages, optimizer)
+
+        return self.saver.save(collect)
+
+    def prepare(
+        self, stages: Any, optimizer: Any = None, *, trainable_only: bool = False, blocking: bool = False
+    ) -> None:
+        """Before training: raise what the first save would, and make that save as quick as later ones."""
+        self.saver.prepare(
+            lambda: (SaveRequest(0, trainable_only=trainable_only, blocking=blocking), self._state(stages, optimizer))
+        )
+
+    def fence(self) -> None:
+        """With `overlap=True`, wait until weights and optimizer state may change again.
+
+        An eager optimizer does this by itself; call it before a compiled step.
+        """
+        self.saver.fence()
+
+    def failed(self) -> bool:
+        """Whether the next `save` or `wait` will raise. Never blocks, and is not a collective."""
+        pending = self.saver.pending
+        return pending is not None and pending.failed()
+
+    def wait(self) -> None:
+        """Return once the save under way, if any, is committed, or raise."""
+        if pending := self.saver.pending:
+            pending.wait()
+
+    def close(self, *, after_error: bool = False) -> None:
+        """Finish the save under way, free the buffers and unlock the root.
+
+        `after_error` uses no collective, since the other ranks may not be closing.
+        """
+        self._safeguard.dismiss()
+        self._fence.remove()
+        self.saver.close(meet=not after_error and can_meet(self.group))
+
+    def _state(self, stages: Any, optimizer: Any) -> LocalState:
+        state = self.adapter.state(stages, optimizer)
+        if self.saver.settings.overlap:
+            self._fence.guard(optimizer)
+        return state

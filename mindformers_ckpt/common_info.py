@@ -1,0 +1,30 @@
+"""MindFormers' record of training progress, as in common.json."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from mindformers_ckpt.storage.filesystem import LOCAL
+from mindformers_ckpt.storage.mindformers_reader import MAX_COMMON_BYTES, read_json
+from mindformers_ckpt.storage.paths import PathLike
+
+
+@dataclass
+class CommonInfo:
+    epoch_num: int | None = None
+    step_num: int | None = None
+    global_step: int | None = None
+    loss_scale: float | None = None
+    global_batch_size: int | None = None
+    consumed_samples: int | None = None
+    ckpt_status: int | None = None
+
+    @classmethod
+    def load_common(cls, common_filename: PathLike) -> "CommonInfo":
+        info = read_json(LOCAL, Path(common_filename), cls, MAX_COMMON_BYTES)
+        if info.consumed_samples is None and info.global_step is not None and info.global_batch_size:
+            info.consumed_samples = info.global_step * info.global_batch_size
+        return info
+
+    def save_common(self, common_filename: PathLike) -> None:
+        LOCAL.replace_file(Path(common_filename), json.dumps(asdict(self), indent=4).encode())

@@ -1,0 +1,1 @@
+"""Saving and loading across ranks, over small interfaces for collectives and for tensors."""

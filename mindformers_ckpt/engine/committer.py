@@ -1,0 +1,152 @@
+"""Rank 0's care of the root: the lock, the run's lineage, the commit and the pruning."""
+
+import logging
+import secrets
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from mindformers_ckpt.engine.protocol import Gathered, Leader, Outcome
+from mindformers_ckpt.engine.rank_files import RankFiles
+from mindformers_ckpt.engine.settings import SaveSettings
+from mindformers_ckpt.errors import RootInUseError, StorageError, some_of
+from mindformers_ckpt.layout.ownership import Assignment
+from mindformers_ckpt.storage import commit, paths
+from mindformers_ckpt.storage.catalog import Catalog, Entry, read_catalog
+from mindformers_ckpt.storage.filesystem import FileSystem
+from mindformers_ckpt.storage.index_writer import IndexWriter
+from mindformers_ckpt.storage.lock import RootLock
+from mindformers_ckpt.storage.manifest import Lineage, Progress
+from mindformers_ckpt.storage.retention import steps_to_prune
+
+logger = logging.getLogger("mindformers_ckpt")
+
+
+class Committer:
+    def __init__(self, fs: FileSystem, root: Path) -> None:
+        self._fs = fs
+        self._root = root
+        self._lock = RootLock(fs, root)
+        self._parent = Lineage(secrets.token_hex(8), 0)
+        self._owns_root = False
+        self._sequence = 0
+        self._index: tuple[tuple[Assignment, str | None, bool], IndexWriter] | None = None
+        self._warned: set[str] = set()
+
+    def claim(self, keep: tuple[str, ...] = ()) -> None:
+        """Take the lock, and tidy up after whatever ran before."""
+        try:
+            self._lock.acquire()
+            commit.settle_replaced_steps(self._fs, self._root)
+            commit.clear_leftovers(self._fs, self._root, keep)
+        except OSError as error:
+            raise StorageError(f"cannot write to {self._root}: {error}") from error
+
+    def release(self, keep: tuple[str, ...] = ()) -> None:
+        with suppress(OSError):
+            if self._lock.is_held():
+                commit.clear_leftovers(self._fs, self._root, keep)
+        self._lock.release()
+
+    def continue_from(self, folder: Path, lineage: Lineage | None) -> None:
+        """Make the next checkpoint the child of one that was loaded in full. MindFormers' have no lineage."""
+        is_here = folder.parent.resolve() == self._root.resolve()
+        self._owns_root |= is_here
+        if is_here:
+            self._parent = lineage or replace(self._parent, sequence=0, adopted_step=paths.step_of(folder.name))
+        elif lineage and not self._owns_root:
+            self._parent = Lineage(lineage.run_id, 0)
+
+    def check_ownership(self, *, overwrite: bool) -> None:
+        if not self._owns_root and not overwrite and (steps := list(read_catalog(self._fs, self._root).entries)):
+            raise RootInUseError(
+                f"{self._root} holds checkpoints that this job did not resume from (step {some_of(steps)}). "
+                "Call resume() first, choose another folder, or pass overwrite=True."
+            )
+        self._owns_root = True
+
+    def lead(self, own: RankFiles, progress: Progress, common: Mapping[str, Any], settings: SaveSettings) -> Outcome:
+        """Rank 0's part in one save."""
+        attempt, folder = own.attempt, self._root / paths.step_folder(progress.step)
+        catalog: Catalog
+        entry: Entry
+
+        def prepare() -> None:
+            nonlocal catalog
+            self.claim(keep=(attempt.id,))
+            catalog = read_catalog(self._fs, self._root)
+            _check_is_no_base(catalog, progress)
+
+        def seal(gathered: Gathered) -> int:
+            nonlocal entry
+            self._sequence = max(self._sequence, self._parent.sequence, catalog.last_sequence) + 1
+            summary = self._index_writer(own.plan.assignment, settings).write(
+                attempt.data,
+                folder,
+                replace(progress, metrics=gathered.metrics),
+                self._parent.child(self._sequence),
+                attempt.id,
+                gathered.files,
+                differing=gathered.differing,
+                extra=gathered.extra,
+                common=common,
+            )
+            entry = Entry(progress.step, folder, summary)
+            self._warn_of_copies(own.plan.assignment, gathered)
+            return summary.nbytes
+
+        def publish() -> None:
+            if not self._lock.is_held():
+                raise RootInUseError(f"this job has lost its lock on {self._root}")
+            commit.publish(self._fs, self._root, progress.step, attempt.data, catalog.tracked_step)
+            self._parent = self._parent.child(self._sequence)
+
+        leader = Leader(own, settings.timeout)
+        outcome = leader.run(prepare, seal, publish)
+        if outcome.failure:
+            with suppress(OSError):
+                self._fs.remove_tree(attempt.data)
+        outcome = leader.announce(outcome)
+        if not outcome.failure:
+            self._prune(catalog.after_commit(entry), entry, settings)
+        return outcome
+
+    def _index_writer(self, assignment: Assignment, settings: SaveSettings) -> IndexWriter:
+        key = assignment, settings.prefix, settings.mindformers_metadata
+        if self._index is None or self._index[0] != key:
+            self._index = key, IndexWriter(self._fs, assignment, key[1], metadata=key[2])
+        return self._index[1]
+
+    def _prune(self, catalog: Catalog, latest: Entry, settings: SaveSettings) -> None:
+        try:
+            commit.settle_replaced_steps(self._fs, self._root)
+            doomed = steps_to_prune(catalog, latest, settings.keep)
+            commit.remove_steps(self._fs, self._root, [entry.folder for entry in doomed])
+        except Exception as error:
+            logger.warning("Step %d is committed, but older steps could not be removed: %s", latest.step, error)
+
+    def _warn_of_copies(self, assignment: Assignment, gathered: Gathered) -> None:
+        differing = set(gathered.differing) - self._warned
+        names = [t.name for t in assignment.job.tensors if t.name in differing and not t.scratch] if differing else []
+        keys = [f"extra.{key}" for key, ranks in gathered.extra.items() if len(ranks) > 1]
+        if names := names + [key for key in keys if key not in self._warned]:
+            logger.warning(
+                "Ranks hold different values of %s. All are kept, and each rank gets its own back on the same "
+                "layout; another layout will be refused. If these are shards, declare them with mark_sharded; if "
+                "they are different layers, see renumber_layers.",
+                some_of(names),
+            )
+        self._warned.update(differing, keys)
+
+
+def _check_is_no_base(catalog: Catalog, progress: Progress) -> None:
+    """Saving a step again must not destroy the weights that trainable-only checkpoints rest on."""
+    if (replaced := catalog.entries.get(progress.step)) is None:
+        return
+    others = [entry.summary.progress for entry in catalog.entries.values() if entry.summary and entry is not replaced]
+    for user in (progress, *others):
+        if user.base and Path(user.base.path).resolve() == replaced.folder.resolve():
+            raise RootInUseError(f"{replaced.folder} is the base of step {user.step}, so it cannot be replaced")

@@ -1,0 +1,30 @@
+"""The collectives that the engine needs. They run only on the training thread."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from mindformers_ckpt.layout.dtypes import Array
+
+
+class Group(Protocol):
+    rank: int
+    size: int
+
+    def all_reduce(self, values: Array) -> Array:
+        """The sum over all ranks of a flat int32 array."""
+
+    def broadcast(self, values: Array, source: int, ranks: Sequence[int]) -> None:
+        """Overwrite a flat int32 array with the source's. Only `ranks`, ascending, take part."""
+
+
+class SingleProcess:
+    """Also lets one rank of a larger job save or load on its own."""
+
+    rank = 0
+    size = 1
+
+    def all_reduce(self, values: Array) -> Array:
+        return values
+
+    def broadcast(self, values: Array, source: int, ranks: Sequence[int]) -> None:
+        return None

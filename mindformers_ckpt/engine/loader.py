@@ -1,0 +1,228 @@
+"""Loading one step into all of a job's ranks: check everything, then read."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from mindformers_ckpt.engine.extra import is_stateful, restore_objects, restore_random_state
+from mindformers_ckpt.engine.filling import fill, fill_twins
+from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.engine.matching import Match, match
+from mindformers_ckpt.engine.meeting import from_first_rank, gather, together
+from mindformers_ckpt.engine.options import LoadOptions
+from mindformers_ckpt.engine.plan import merge_ranks
+from mindformers_ckpt.engine.preflight import LONGEST_WAIT
+from mindformers_ckpt.engine.relay import Relay
+from mindformers_ckpt.engine.report import LoadReport
+from mindformers_ckpt.engine.settings import whole_number
+from mindformers_ckpt.engine.sources import native_part, open_source
+from mindformers_ckpt.engine.state import LocalState
+from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, MismatchError, some_of
+from mindformers_ckpt.layout.dtypes import DTYPES
+from mindformers_ckpt.layout.merge import describe
+from mindformers_ckpt.layout.names import STEP_COUNTER, is_learning_rate
+from mindformers_ckpt.layout.shard import OPTIMIZER
+from mindformers_ckpt.storage.attempt import polls
+from mindformers_ckpt.storage.filesystem import FileSystem
+from mindformers_ckpt.storage.manifest import Lineage
+from mindformers_ckpt.storage.opening import find_step
+from mindformers_ckpt.storage.source import Source
+from mindformers_ckpt.storage.values import decode_value
+
+logger = logging.getLogger("mindformers_ckpt")
+
+
+@dataclass
+class LoadRequest:
+    path: Path
+    state: LocalState
+    options: LoadOptions
+    base: Path | None = None  # where the base of a trainable-only step is now
+    resuming: bool = False  # the job is the whole model, and gets its random state back
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    global_batch_size: int | None = None  # from now on
+    step: int | None = None  # to carry on from, in place of the stored one
+
+    def __post_init__(self) -> None:
+        if self.global_batch_size is not None:
+            self.global_batch_size = whole_number("global_batch_size", self.global_batch_size, least=1)
+        if self.step is not None:
+            self.step = whole_number("global_step", self.step)
+        if not isinstance(self.extra, Mapping):
+            raise InvalidArgumentError("extra must be a mapping whose keys are text")
+
+
+@dataclass
+class _Checked:
+    source: Source
+    matches: dict[str, Match]
+    report: LoadReport
+    random_state: bytes | None = None
+
+
+class Loader:
+    """Construction and `load` are collective. `load` may be tried on one step after another."""
+
+    def __init__(self, fs: FileSystem, group: Group, collect: Callable[[], LoadRequest]) -> None:
+        self.fs = fs
+        self.group = group
+        self.request = together(group, collect)
+        self._state, self._options = self.request.state, self.request.options
+        self._job = merge_ranks(group, describe(self._state.shards))
+        self._configured_rates = self._learning_rates()
+        self.touched: set[str] = set()  # names that a failed load may have overwritten
+        self.continued: tuple[Path, Lineage | None] | None = None  # the step loaded, unless only weights were
+
+    def load_latest(self) -> LoadReport:
+        """The requested step, or the requested root's latest, with no fallback."""
+        path = self.request.path
+        folder = from_first_rank(self.group, lambda: str(find_step(self.fs, path).relative_to(path)), str)
+        try:
+            return self.load(path / folder)
+        except CheckpointError as error:
+            raise self.explain(error) from error.__cause__
+
+    def load(self, folder: Path) -> LoadReport:
+        checked = self._check_everywhere(folder)
+        matches, report = checked.matches, checked.report
+        if stale := sorted(self.touched.difference(matches)):
+            raise MismatchError(f"{report.path} lacks {some_of(stale)}, which a damaged newer step has overwritten.")
+        self.touched.update(matches)
+        group, state, budget = self.group, self._state, self._options.memory_budget
+        relay = Relay(self._job, state, matches, group) if self._options.balanced else None
+        together(group, lambda: fill(state, checked.source, relay.to_read if relay else matches, group.rank, budget))
+        together(group, lambda: self._finish(checked, relay))
+        self.touched.clear()
+        if not self._options.weights_only and (self.request.resuming or state.has_optimizer):
+            native = native_part(checked.source)
+            self.continued = report.path, native.manifest.summary.lineage if native else None
+        if group.rank == 0:
+            _log_surprises(report, self.request.resuming)
+        return report
+
+    def explain(self, error: CheckpointError) -> CheckpointError:
+        """Say so if the failure came after parameters had been written to."""
+        if not self.touched:
+            return error
+        explained = type(error)(f"{str(error).rstrip('.')}. The parameters are now undefined.")
+        explained.__cause__ = error.__cause__
+        return explained
+
+    def _check_everywhere(self, folder: Path) -> _Checked:
+        results = []
+
+        def check() -> list[int]:
+            for _ in polls(LONGEST_WAIT if self.group.rank else 0):  # rank 0 has seen it, but NFS may lag
+                if self.fs.exists(folder):
+                    break
+            source = open_source(self.fs, folder, self.request.base, check_base=self.group.rank == 0)
+            results.append(checked := self._check(source))
+            native = native_part(checked.source)
+            identity = native.manifest.summary.attempt if native else checked.source.step
+            return [xxhash.xxh3_64_intdigest(f"{identity} {len(checked.matches)} {self._options.balanced}".encode())]
+
+        digests = gather(self.group, check, 1)[:, 0]
+        if others := (digests != digests[0]).nonzero()[0].tolist():
+            raise InvalidArgumentError(
+                f"rank {some_of(others)} sees another checkpoint, or has other options, than rank 0"
+            )
+        return results[0]
+
+    def _check(self, source: Source) -> _Checked:
+        request, options, group = self.request, self._options, self.group
+        wants_optimizer = not options.weights_only and any(t.role == OPTIMIZER for t in self._job.tensors)
+        # Damage comes first: a step that is damaged should be passed over even if it would not have fitted.
+        source.check_files(optimizer=wants_optimizer, part=group.rank, parts=group.size)
+        checked = _Checked(source, *match(self._job, source, options, whole_model=request.resuming))
+        report = checked.report
+        if options.weights_only:
+            report.step, report.consumed_samples = 0, 0
+        elif request.resuming:
+            report.step = self._next_step(source)
+            report.extra = self._read_extra(source, report)
+            checked.random_state = source.random_state_blob(group.rank) if report.same_layout else None
+        elif request.step is not None:
+            report.step = request.step
+        return checked
+
+    def _next_step(self, source: Source) -> int:
+        """Samples are the truth: after a change of batch size, the step follows from them."""
+        if source.step is None:
+            raise MismatchError(f"{source.path} records no step, so it cannot be resumed; pass weights_only=True")
+        batch_size, saved_batch_size = self.request.global_batch_size, source.global_batch_size
+        if batch_size is None or saved_batch_size in (None, batch_size):
+            return source.step
+        return (source.consumed_samples or source.step * (saved_batch_size or 0)) // batch_size
+
+    def _read_extra(self, source: Source, report: LoadReport) -> dict[str, Any]:
+        def is_selected(key: str) -> bool:
+            return self._options.selects(f"extra.{key}")
+
+        if not report.same_layout and (keys := sorted(filter(is_selected, source.differing_extra))):
+            raise MismatchError(
+                f"the saved values of extra {some_of(keys)} differ between ranks, so they load only on the layout that "
+                f"saved them (or pass exclude='extra.{keys[0]}')"
+            )
+        blobs = source.extra_blobs(self.group.rank)
+        absent = [
+            k for k, value in self.request.extra.items() if is_stateful(value) and k not in blobs and is_selected(k)
+        ]
+        if absent and self._options.strict and source.job is not None:
+            raise MismatchError(
+                f"{source.path} has no state for extra {some_of(absent)} (see `exclude` and strict=False)"
+            )
+        report.missing += [f"extra.{key}" for key in absent]
+        to_tensor = self._state.transfer.to_tensor
+        return {key: decode_value(blob, key, to_tensor) for key, blob in blobs.items() if is_selected(key)}
+
+    def _finish(self, checked: _Checked, relay: Relay | None) -> None:
+        report = checked.report
+        if relay:
+            relay.pass_on(self._options.memory_budget)
+        fill_twins(self._state, checked.matches)
+        if not self._options.weights_only:
+            self._align_counter(report, is_loaded=STEP_COUNTER in checked.matches)
+        rates = self._learning_rates()
+        report.learning_rates = {n: (old, rates[n]) for n, old in self._configured_rates.items() if old != rates[n]}
+        report.extra = restore_objects(self.request.extra, report.extra)
+        if checked.random_state:
+            restore_random_state(checked.random_state, self._state.transfer)
+            report.rng_restored = True
+        report.bytes_read = checked.source.bytes_read
+
+    def _align_counter(self, report: LoadReport, *, is_loaded: bool) -> None:
+        """Keep the optimizer's counter, which drives the schedule, as far from the step as it was when saved."""
+        state = self._state
+        index = state.indexes.get(STEP_COUNTER)
+        if index is None or report.step is None or state.shards[index].role != OPTIMIZER:
+            return
+        if is_loaded and report.saved_step not in (None, report.step):
+            counter = state.read(index) + (report.step - (report.saved_step or 0))
+        elif not is_loaded and STEP_COUNTER in report.missing:
+            counter = np.full(state.shards[index].box.shape, report.step)
+            report.missing.remove(STEP_COUNTER)
+        else:
+            return
+        tensors = [state.tensors[index], *(twin.tensor for twin in state.twins if twin.index == index)]
+        state.transfer.copy_in(tensors, [np.array(counter, DTYPES[state.shards[index].dtype].numpy)] * len(tensors))
+
+    def _learning_rates(self) -> dict[str, float]:
+        shards = enumerate(self._state.shards)
+        rates = [(i, s) for i, s in shards if s.role == OPTIMIZER and is_learning_rate(s.name) and s.box.size == 1]
+        return {shard.name: float(self._state.read(index).item()) for index, shard in rates}
+
+
+def _log_surprises(report: LoadReport, resuming: bool) -> None:
+    if report.missing:
+        logger.warning("%s lacks %s, which kept their values", report.path, some_of(report.missing))
+    if report.unexpected:
+        logger.warning("%s also holds %s, which no rank asked for", report.path, some_of(report.unexpected))
+    for name, (configured, stored) in report.learning_rates.items():
+        logger.warning("The stored %s of %g replaces the configured %g", name, stored, configured)
+    if resuming and report.step and not report.rng_restored:
+        logger.info("The random generators were not restored: the layout has changed, or none were saved")

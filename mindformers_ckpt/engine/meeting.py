@@ -1,0 +1,131 @@
+"""Points where all ranks meet. If a rank brings an error, every rank leaves with it.
+
+Everything is built on one all-reduce in which each rank fills its own part of a zeroed array, so
+parts of any size cost no padding and the number of collectives is fixed.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import msgspec
+import numpy as np
+import xxhash
+
+from mindformers_ckpt import errors
+from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.errors import CheckpointError, CommunicationError, DamagedCheckpointError, StorageError, some_of
+from mindformers_ckpt.layout.dtypes import Array
+
+_T = TypeVar("_T")
+_KEY_BYTES = 20  # a blob's digest and length
+
+
+class Shared(NamedTuple):
+    blobs: list[bytes]  # each distinct one once
+    by_rank: list[list[int]]  # indexes into `blobs`
+
+
+def gather(group: Group, produce: Callable[[], Sequence[int]], width: int) -> Array:
+    """Each rank's `width` unsigned 64-bit numbers, as rows. One collective, unless a rank fails."""
+    table = np.zeros((group.size, width + 1), np.uint64)
+    failure = None
+    try:
+        table[group.rank, 1:] = produce()
+    except Exception as error:
+        failure = as_checkpoint_error(error)
+        table[group.rank, 0] = 1
+    table = _all_reduce(group, table)
+    if table[:, 0].any():
+        raise _common_error(group, failure)
+    return table[:, 1:]
+
+
+def together(group: Group, action: Callable[[], _T]) -> _T:
+    """Run `action` on every rank, and return its result only if it succeeded on all."""
+    results = []
+
+    def run() -> tuple[()]:
+        results.append(action())
+        return ()
+
+    gather(group, run, 0)
+    return results[0]
+
+
+def share(group: Group, produce: Callable[[], Sequence[bytes]]) -> Shared:
+    """Every rank's blobs, in three collectives: counts, digests, then each distinct blob once."""
+    own: list[bytes] = []
+
+    def count() -> list[int]:
+        own.extend(produce())
+        return [len(own)]
+
+    ends = np.cumsum(gather(group, count, 1)[:, 0], dtype=np.int64).tolist()
+    starts = [0, *ends[:-1]]
+    own_keys = [xxhash.xxh3_128_digest(blob) + len(blob).to_bytes(4, "little") for blob in own]
+    keys = _assemble(group, ends[-1] * _KEY_BYTES, {starts[group.rank] * _KEY_BYTES: b"".join(own_keys)})
+
+    numbers: dict[bytes, int] = {}
+    extents, sent, by_rank, total = [], {}, [], 0
+    for rank, (start, end) in enumerate(zip(starts, ends, strict=True)):
+        indexes = []
+        for position in range(start, end):
+            key = keys[position * _KEY_BYTES : (position + 1) * _KEY_BYTES]
+            if key not in numbers:
+                numbers[key] = len(numbers)
+                length = int.from_bytes(key[-4:], "little")
+                extents.append(slice(total, total + length))
+                if rank == group.rank:
+                    sent[total] = own[position - start]
+                total += -(-length // 4) * 4
+            indexes.append(numbers[key])
+        by_rank.append(indexes)
+    data = _assemble(group, total, sent)
+    return Shared([data[extent] for extent in extents], by_rank)
+
+
+def from_first_rank(group: Group, produce: Callable[[], _T], kind: type[_T]) -> _T:
+    shared = share(group, lambda: [] if group.rank else [msgspec.msgpack.encode(produce())])
+    return msgspec.msgpack.decode(shared.blobs[0], type=kind)
+
+
+def as_checkpoint_error(error: Exception) -> CheckpointError:
+    if isinstance(error, CheckpointError):
+        return error
+    wrapped = (
+        StorageError(str(error)) if isinstance(error, OSError) else CheckpointError(f"{type(error).__name__}: {error}")
+    )
+    wrapped.__cause__ = error
+    return wrapped
+
+
+def _assemble(group: Group, nbytes: int, parts: dict[int, bytes]) -> bytes:
+    whole = np.zeros(nbytes, np.uint8)
+    for offset, part in parts.items():
+        whole[offset : offset + len(part)] = np.frombuffer(part, np.uint8)
+    return _all_reduce(group, whole).tobytes() if nbytes else b""
+
+
+def _all_reduce(group: Group, array: Array) -> Array:
+    try:
+        return np.reshape(group.all_reduce(array.ravel().view(np.int32)).view(array.dtype), array.shape)
+    except Exception as error:
+        raise CommunicationError(f"rank {group.rank} lost contact with the other ranks: {error}") from error
+
+
+def _common_error(group: Group, failure: CheckpointError | None) -> CheckpointError:
+    if failure and group.size == 1:
+        return failure
+    own = [f"{type(failure).__name__} {failure}".encode(errors="replace")] if failure else []
+    shared = share(group, lambda: own)
+    reports = [blob.decode().split(" ", 1) for blob in shared.blobs]
+    # Damage leads to a fallback, so any other kind of error takes precedence.
+    chosen = min(range(len(reports)), key=lambda number: reports[number][0] == DamagedCheckpointError.__name__)
+    kind, message = reports[chosen]
+    ranks = [rank for rank, indexes in enumerate(shared.by_rank) if chosen in indexes]
+    others = [rank for rank, indexes in enumerate(shared.by_rank) if indexes and chosen not in indexes]
+    if len(ranks) < group.size:
+        message = f"on rank {some_of(ranks)}: {message}" + (f" (rank {some_of(others)} failed too)" if others else "")
+    error: CheckpointError = getattr(errors, kind, CheckpointError)(message)
+    error.__cause__ = failure and failure.__cause__
+    return error

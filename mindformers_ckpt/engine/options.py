@@ -1,0 +1,85 @@
+"""What a caller may ask of a load."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
+
+from mindformers_ckpt.engine.settings import as_list, check_flags, whole_number
+from mindformers_ckpt.errors import InvalidArgumentError, unknown_name
+from mindformers_ckpt.layout.names import suffixes
+from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Role
+
+DEFAULT_MEMORY_BUDGET = 256 << 20
+
+Patterns = str | Sequence[str]
+Rename = Mapping[str, str] | Callable[[str], str]
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    strict: bool = True  # False leaves what the checkpoint lacks as it is, and ignores what the model lacks
+    include: Patterns | None = None  # shell patterns over the model's names
+    exclude: Patterns = ()
+    rename: Rename | None = None  # from stored names to the model's
+    cast: bool = False  # between float dtypes
+    weights_only: bool = False
+    balanced: bool = False  # one replica reads, and the others receive
+    memory_budget: int = DEFAULT_MEMORY_BUDGET
+
+    def __post_init__(self) -> None:
+        check_flags(strict=self.strict, cast=self.cast, weights_only=self.weights_only, balanced=self.balanced)
+        whole_number("memory_budget", self.memory_budget, least=1)
+        _ = self._included, self._excluded, self.renamed
+
+    @property
+    def selects_all(self) -> bool:
+        return self.include is None and not self.exclude
+
+    def selects(self, name: str, role: Role = MODEL) -> bool:
+        """A pattern for a weight also takes in that weight's optimizer state."""
+        names = [name, *suffixes(name)][:2] if role == OPTIMIZER else [name]
+        return (self.include is None or any(map(self._included.match, names))) and not any(
+            map(self._excluded.match, names)
+        )
+
+    @cached_property
+    def renamed(self) -> Callable[[str], str]:
+        """A mapping's keys match whole dotted parts anywhere in a name, so optimizer state follows."""
+        if callable(self.rename):
+            return self.rename
+        if not self.rename:
+            return str
+        if not isinstance(self.rename, Mapping) or not _are_text([*self.rename, *self.rename.values()]):
+            raise InvalidArgumentError(f"rename must be a function, or map text to text, not {self.rename!r}")
+        table = {old.strip("."): new.strip(".") for old, new in self.rename.items()}
+        if "" in table:
+            raise InvalidArgumentError("rename cannot have an empty key; use a function to add a prefix")
+        longest_first = "|".join(map(re.escape, sorted(table, key=len, reverse=True)))
+        pattern = re.compile(rf"(?<![^.])({longest_first})(\.|$)")
+        return lambda name: pattern.sub(lambda found: table[found[1]] and table[found[1]] + found[2], name)
+
+    @cached_property
+    def _included(self) -> re.Pattern[str]:
+        return _compile("include", self.include or ())
+
+    @cached_property
+    def _excluded(self) -> re.Pattern[str]:
+        return _compile("exclude", self.exclude)
+
+
+def load_options(given: Mapping[str, Any]) -> LoadOptions:
+    known = [option.name for option in fields(LoadOptions)]
+    for name in given.keys() - known:
+        raise InvalidArgumentError(unknown_name("load option", name, known))
+    return LoadOptions(**given)
+
+
+def _are_text(values: Iterable[object]) -> bool:
+    return all(isinstance(value, str) for value in values)
+
+
+def _compile(name: str, patterns: Patterns) -> re.Pattern[str]:
+    return re.compile("|".join(map(fnmatch.translate, as_list(name, patterns, str))) or "(?!)")

@@ -1,0 +1,132 @@
+"""Where a save takes its bytes from: a copy in reused host buffers, or the live tensors."""
+
+import threading
+from collections.abc import Callable
+from itertools import accumulate
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from mindformers_ckpt.engine.plan import RankPlan
+from mindformers_ckpt.engine.state import LocalState, Transfer
+from mindformers_ckpt.engine.worker import Worker
+from mindformers_ckpt.errors import SaveFailedError
+from mindformers_ckpt.layout.dtypes import Array, as_bytes
+from mindformers_ckpt.layout.names import STEP_COUNTER
+from mindformers_ckpt.layout.shard import OPTIMIZER, Role
+from mindformers_ckpt.storage.filesystem import ALIGNMENT, FileSystem, align_up
+from mindformers_ckpt.storage.tensor_writer import StreamWriter, WrittenFile, write_image
+
+_SMALLEST_OVERLAPPED = 64 << 10  # below this, a copy is quicker than arranging for one
+
+
+class Payload(Protocol):
+    def complete(self) -> None:
+        """Finish what the training thread left undone."""
+
+    def write(self, fs: FileSystem, path: Path, role: Role, metadata: dict[str, str]) -> WrittenFile: ...
+
+    def bytes_of(self, name: str) -> Array: ...
+
+
+class LiveTensors:
+    """For a save that blocks: no snapshot, only a few small buffers."""
+
+    def __init__(self, plan: RankPlan, state: LocalState) -> None:
+        self._plan = plan
+        self._state = state
+
+    def complete(self) -> None:
+        return None
+
+    def write(self, fs: FileSystem, path: Path, role: Role, metadata: dict[str, str]) -> WrittenFile:
+        layout = self._plan.layouts[role]
+        with StreamWriter(fs, path, layout, metadata) as writer:
+            for name in layout.entries:
+                writer.append(self._state.read(self._plan.indexes[name]))
+            return writer.finish()
+
+    def bytes_of(self, name: str) -> Array:
+        return as_bytes(self._state.read(self._plan.indexes[name]))
+
+
+class Snapshot:
+    """One host buffer that holds the data of this rank's files exactly as it goes to disk."""
+
+    def __init__(self, plan: RankPlan, transfer: Transfer, helper: Worker) -> None:
+        self._plan = plan
+        self._helper = helper
+        sizes = [layout.data_bytes for layout in plan.layouts.values()]
+        starts = list(accumulate(map(align_up, sizes), initial=0))
+        extents = {
+            name: (start + entry.data_offsets[0], start + entry.data_offsets[1])
+            for start, layout in zip(starts, plan.layouts.values(), strict=False)
+            for name, entry in layout.entries.items()
+        }
+        end = starts[-1]
+        for item in plan.only_compared:
+            extents[item.tensor.name] = end, end + item.nbytes
+            end += -(-item.nbytes // 8) * 8
+        self._memory = transfer.allocate(end)
+        self._images = {role: self._memory[starts[n] : starts[n + 1]] for n, role in enumerate(plan.layouts)}
+        self._buffers = {name: self._memory[start:end] for name, (start, end) in extents.items()}
+        self._indexes = [plan.indexes[name] for name in extents]
+        self._unfinished: Callable[[], None] | None = None
+        self._copied = threading.Event()
+        self._copied.set()
+
+    def warm(self) -> None:
+        """Fault the pages in now, so that the first save does not have to."""
+        self._memory[::ALIGNMENT] = 0
+
+    def take(self, state: LocalState) -> None:
+        tensors = state.tensors
+        state.transfer.copy_out([tensors[index] for index in self._indexes], list(self._buffers.values()))
+
+    def start(self, state: LocalState) -> None:
+        """Copy what a forward pass may change now, and leave the rest to `complete`."""
+        now: tuple[list[object], list[Array]] = [], []
+        later: tuple[list[object], list[Array]] = [], []
+        for index, buffer in zip(self._indexes, self._buffers.values(), strict=True):
+            shard = state.shards[index]
+            may_wait = len(buffer) >= _SMALLEST_OVERLAPPED and (shard.trainable or shard.role == OPTIMIZER)
+            tensors, buffers = later if may_wait else now
+            tensors.append(state.tensors[index])
+            buffers.append(buffer)
+        state.transfer.copy_out(*now)
+        if not later[0]:
+            return
+        counter = state.tensors[self._plan.indexes[STEP_COUNTER]]
+        before = as_bytes(state.values_of(counter)).copy()
+        after = np.empty_like(before)
+        finish_copy = state.transfer.start_copy_out([*later[0], counter], [*later[1], after])
+
+        def finish() -> None:
+            finish_copy()
+            if not np.array_equal(before, after):
+                raise SaveFailedError(
+                    "the optimizer stepped while its state was still being copied. With overlap=True and a "
+                    "compiled step, call fence() before the optimizer runs."
+                )
+
+        self._unfinished = finish
+        self._copied.clear()
+
+    def complete(self) -> None:
+        finish, self._unfinished = self._unfinished, None
+        try:
+            if finish:
+                finish()
+        finally:
+            self._copied.set()
+
+    def wait_until_copied(self) -> bool:
+        """Returns whether there was anything to wait for."""
+        return not self._copied.is_set() and self._copied.wait()
+
+    def write(self, fs: FileSystem, path: Path, role: Role, metadata: dict[str, str]) -> WrittenFile:
+        return write_image(fs, path, self._plan.layouts[role], metadata, self._images[role], self._helper.submit)
+
+    def bytes_of(self, name: str) -> Array:
+        return self._buffers[name]

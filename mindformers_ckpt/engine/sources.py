@@ -1,0 +1,44 @@
+"""Opening a path as the tensors that a model should get from it."""
+
+from pathlib import Path
+
+from mindformers_ckpt.errors import CheckpointError, MismatchError
+from mindformers_ckpt.storage.filesystem import FileSystem
+from mindformers_ckpt.storage.layered import LayeredSource
+from mindformers_ckpt.storage.native import NativeCheckpoint
+from mindformers_ckpt.storage.opening import find_step, open_folder
+from mindformers_ckpt.storage.source import Source
+
+
+def open_source(fs: FileSystem, path: Path, base: Path | None = None, *, check_base: bool = True) -> Source:
+    """A root or a step. A trainable-only step comes on top of its base, found at `base` if it has moved.
+
+    Checking a base that has no checksums means reading all of it, so one rank does that for the job.
+    """
+    source = _open_step(fs, path)
+    if not isinstance(source, NativeCheckpoint) or (record := source.manifest.summary.progress.base) is None:
+        return source
+    # A root that was moved as a whole takes a base that it holds along.
+    sibling = source.path.parent / Path(record.path).name
+    is_moved = not fs.exists(Path(record.path)) and sibling != source.path and fs.exists(sibling)
+    base = base or (sibling if is_moved else Path(record.path))
+    try:
+        below = _open_step(fs, base)
+        is_same = not check_base or below.weights_digest() == record.digest
+    except CheckpointError as error:
+        raise MismatchError(
+            f"{source.path} holds only trainable weights, and its base cannot be read: {error}. If the base has "
+            "moved, pass `base`."
+        ) from error
+    if not is_same:
+        raise MismatchError(f"{source.path} was trained on other base weights than those in {below.path}")
+    return LayeredSource(source, below)
+
+
+def native_part(source: Source) -> NativeCheckpoint | None:
+    top = source.adapter if isinstance(source, LayeredSource) else source
+    return top if isinstance(top, NativeCheckpoint) else None
+
+
+def _open_step(fs: FileSystem, path: Path) -> Source:
+    return open_folder(fs, find_step(fs, path))

@@ -1,0 +1,131 @@
+"""MindFormers' functions, with its signatures, as thin calls into the same engine."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from mindformers_ckpt.checkpointer import Checkpointer
+from mindformers_ckpt.common_info import CommonInfo
+from mindformers_ckpt.engine.async_manager import AsyncSaveManager
+from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.engine.handle import SaveHandle
+from mindformers_ckpt.engine.loader import Loader, LoadRequest
+from mindformers_ckpt.engine.meeting import together
+from mindformers_ckpt.engine.options import load_options
+from mindformers_ckpt.engine.report import LoadReport
+from mindformers_ckpt.engine.settings import SaveRequest, SaveSettings
+from mindformers_ckpt.engine.state import LocalState
+from mindformers_ckpt.layout.shard import OPTIMIZER
+from mindformers_ckpt.runtime.adapter import StateAdapter
+from mindformers_ckpt.runtime.group import world
+from mindformers_ckpt.storage.filesystem import LOCAL
+from mindformers_ckpt.storage.manifest import Lineage
+from mindformers_ckpt.storage.paths import PathLike, as_path
+from mindformers_ckpt.storage.retention import KeepLast
+
+# Per rank, the step that was last loaded with its optimizer: the next save continues that run.
+_loaded: dict[int, tuple[Path, Lineage | None]] = {}
+
+
+def save_checkpoint(
+    iteration: int,
+    network: Any,
+    optimizer: Any = None,
+    async_save_manager: AsyncSaveManager | None = None,
+    common_info: CommonInfo | None = None,
+    keep_max_num: int | None = 5,
+    user_prefix: str | None = None,
+    save_checkpoint_path: PathLike | None = None,
+    sharded_tensor_metas: Any = None,
+    remove_redundancy: bool = True,
+    current_ckpt_step_list: list[str] | None = None,
+    balanced_plan_cache: Any = None,
+    global_model_keys: Any = None,
+    model_choice_func: Callable[[str], bool] | None = None,
+    *,
+    group: Group | None = None,
+) -> SaveHandle:
+    """Save a step, replacing it atomically if it exists. Blocks unless given an `AsyncSaveManager`.
+
+    The three caches are accepted and not needed: one Checkpointer per root keeps its own.
+    """
+    group = group or world()
+    if async_save_manager:
+        async_save_manager.prepare_before_save()
+
+    def check() -> tuple[Path, SaveSettings, SaveRequest]:
+        default_root = Path(os.environ.get("LOCAL_DEFAULT_PATH") or "output") / "checkpoint"
+        keep = [] if keep_max_num is None else [KeepLast(keep_max_num)]
+        common = vars(common_info or CommonInfo())
+        request = SaveRequest(
+            iteration,
+            common.get("consumed_samples"),
+            common.get("global_batch_size"),
+            common=common,
+            blocking=not (async_save_manager and async_save_manager.async_save),
+        )
+        settings = SaveSettings(keep, user_prefix, remove_redundancy, overwrite=True)
+        return as_path(save_checkpoint_path or default_root), settings, request
+
+    root, settings, request = together(group, check)
+    key = root.resolve(), group.rank
+    if key not in Checkpointer.implicit:
+        Checkpointer.implicit[key] = Checkpointer(root, group=group)
+    checkpointer = Checkpointer.implicit[key]
+    checkpointer.saver.settings = settings
+    if group.rank in _loaded:
+        checkpointer.wait()
+        checkpointer.saver.continue_from(*_loaded.pop(group.rank))
+
+    def collect() -> tuple[SaveRequest, LocalState]:
+        state = checkpointer.adapter.state(network, optimizer)
+        if model_choice_func:
+            state = state.select(lambda shard: shard.role == OPTIMIZER or model_choice_func(shard.name))
+        return request, state
+
+    handle = checkpointer.saver.save(collect)
+    if async_save_manager:
+        async_save_manager.track(handle, group)
+    if current_ckpt_step_list is not None:
+        current_ckpt_step_list.append(str(handle.path))
+        del current_ckpt_step_list[: -keep_max_num if keep_max_num else 0]
+    return handle
+
+
+def load_checkpoint(
+    checkpoint: PathLike,
+    network: Any,
+    optimizer: Any = None,
+    global_step: int | None = None,
+    balanced_load: bool = False,
+    reshard_worker_num: int = 1,
+    *,
+    base: PathLike | None = None,
+    group: Group | None = None,
+    **options: Any,
+) -> LoadReport:
+    """Load a step, or a root's latest, on any layout. Never falls back to an older step.
+
+    Stored tensors that no rank asks for are reported, since this may be called once per stage.
+    Reads are always parallel, so `reshard_worker_num` has no effect. `options` are the load options.
+    """
+    group = group or world()
+    for (_, rank), checkpointer in Checkpointer.implicit.items():
+        if rank == group.rank:
+            checkpointer.wait()
+
+    def collect() -> LoadRequest:
+        return LoadRequest(
+            as_path(checkpoint),
+            StateAdapter(group.rank).state(network, optimizer, for_load=True),
+            load_options({"balanced": balanced_load, **options}),
+            base=None if base is None else as_path(base),
+            step=global_step,
+        )
+
+    loader = Loader(LOCAL, group, collect)
+    report = loader.load_latest()
+    if loader.continued:
+        _loaded[group.rank] = loader.continued
+    return report

@@ -1,0 +1,116 @@
+"""Moving each tensor's bytes by the path that suits where it lives."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+
+from mindformers_ckpt.errors import LayoutError
+from mindformers_ckpt.layout.dtypes import Array, as_bytes
+from mindformers_ckpt.runtime import device_copies, host_memory
+
+
+class MindSporeTransfer:
+    """Takes MindSpore tensors, on any device, and NumPy arrays."""
+
+    def __init__(self) -> None:
+        self._zero_copy = host_memory.is_addressable()
+
+    def allocate(self, nbytes: int) -> Array:
+        return device_copies.allocate(nbytes)
+
+    def copy_out(self, tensors: Sequence[Any], buffers: Sequence[Array]) -> None:
+        remote_tensors, remote_buffers = [], []
+        for tensor, buffer in zip(tensors, buffers, strict=True):
+            if (memory := self._memory(tensor)) is None:
+                remote_tensors.append(_initialised(tensor))
+                remote_buffers.append(buffer)
+            else:
+                _copy(memory, buffer)
+        device_copies.copy_to_host(remote_tensors, remote_buffers)
+
+    def start_copy_out(self, tensors: Sequence[Any], buffers: Sequence[Array]) -> Callable[[], None]:
+        pairs = [
+            (_initialised(tensor), self._lasting_memory(tensor), buffer)
+            for tensor, buffer in zip(tensors, buffers, strict=True)
+        ]
+        remote = [(tensor, buffer) for tensor, memory, buffer in pairs if memory is None]
+        finish_remote = device_copies.start_copy_to_host([t for t, _ in remote], [buffer for _, buffer in remote])
+
+        def finish() -> None:
+            finish_remote()
+            for _, memory, buffer in pairs:
+                if memory is not None:
+                    _copy(memory, buffer)
+
+        return finish
+
+    def copy_in(self, tensors: Sequence[Any], arrays: Sequence[Array]) -> None:
+        remote_tensors, remote_arrays = [], []
+        for tensor, array in zip(tensors, arrays, strict=True):
+            if isinstance(tensor, ms.Parameter) and tensor.has_init and not device_copies.has_accelerator():
+                tensor.set_data(self.to_tensor(array))  # spares the initializer
+            elif (memory := self._memory(_initialised(tensor))) is not None:
+                np.copyto(memory, array)
+            elif tensor.device == "CPU" and (tensor.storage_offset() or not tensor.is_contiguous()):
+                np.copyto(host_memory.memory_of(tensor), array)  # `copy_` into such a view does nothing
+            elif array.size:
+                remote_tensors.append(tensor)
+                remote_arrays.append(array)
+        device_copies.copy_to_device(remote_tensors, remote_arrays)
+
+    def to_array(self, value: Any) -> Array | None:
+        if not isinstance(value, ms.Tensor | np.ndarray):
+            return None
+        if (memory := self._memory(_initialised(value))) is not None:
+            return memory
+        array = np.empty(value.shape, host_memory.NUMPY_DTYPES[value.dtype])
+        device_copies.copy_to_host([value], [as_bytes(array)])
+        return array
+
+    def to_tensor(self, array: Array) -> Any:
+        return device_copies.over(array.copy())
+
+    def alias(self, tensor: Any) -> Array | None:
+        return self._memory(tensor)
+
+    def storage_id(self, tensor: Any) -> Hashable:
+        if isinstance(tensor, np.ndarray):
+            return tensor.ctypes.data if tensor.size else (id(tensor),)
+        return (tensor.nbytes and tensor.data_ptr()) or (id(tensor),)
+
+    def random_state(self) -> Any:
+        return ms.get_rng_state().asnumpy()
+
+    def set_random_state(self, state: Any) -> None:
+        ms.set_rng_state(ms.Tensor(state))
+
+    def _memory(self, tensor: Any) -> Array | None:
+        if isinstance(tensor, np.ndarray):
+            return tensor
+        if self._zero_copy and tensor.device == "CPU" and not tensor.has_init and tensor.data_ptr():
+            return host_memory.memory_of(tensor)
+        return None
+
+    def _lasting_memory(self, tensor: Any) -> Array | None:
+        """Memory that stays valid even if the tensor is given other storage meanwhile."""
+        memory = self._memory(tensor)
+        if memory is None or memory is tensor:
+            return memory
+        if memory.itemsize == 1:  # float8 has no `asnumpy`
+            return memory.copy()
+        lasting: Array = tensor.asnumpy()
+        return lasting
+
+
+def _initialised(tensor: Any) -> Any:
+    if getattr(tensor, "has_init", False):
+        tensor.init_data()
+        if tensor.has_init:
+            raise LayoutError(f"{getattr(tensor, 'name', 'a tensor')} has no storage yet; call init_parameters_data()")
+    return tensor
+
+
+def _copy(memory: Array, buffer: Array) -> None:
+    np.copyto(np.ndarray(memory.shape, memory.dtype, buffer), memory)

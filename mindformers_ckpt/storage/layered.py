@@ -1,0 +1,47 @@
+"""A trainable-only checkpoint on top of its base, read as one."""
+
+from collections.abc import Iterable
+
+from mindformers_ckpt.layout.box import Shape
+from mindformers_ckpt.layout.shard import MODEL
+from mindformers_ckpt.planning.reads import Request
+from mindformers_ckpt.storage import checksums
+from mindformers_ckpt.storage.source import Source
+
+
+class LayeredSource(Source):
+    def __init__(self, adapter: Source, base: Source) -> None:
+        self.adapter = adapter
+        self.base = base
+        self.format, self.path, self.step, self.job = adapter.format, adapter.path, adapter.step, adapter.job
+        self.consumed_samples, self.global_batch_size = adapter.consumed_samples, adapter.global_batch_size
+        below = {n: info for n, info in base.tensors.items() if info.role == MODEL and n not in adapter.tensors}
+        self.tensors = {**below, **adapter.tensors}
+        self.spare = frozenset(below)
+        self.differing = adapter.differing | (base.differing & self.spare)
+        self.differing_extra = adapter.differing_extra
+
+    @property
+    def bytes_read(self) -> int:
+        return self.adapter.bytes_read + self.base.bytes_read
+
+    def fill(self, requests: Iterable[Request]) -> None:
+        requests = list(requests)
+        self.base.fill(request for request in requests if request.name in self.spare)
+        self.adapter.fill(request for request in requests if request.name not in self.spare)
+
+    def check_files(self, *, optimizer: bool = True, part: int = 0, parts: int = 1) -> None:
+        self.base.check_files(optimizer=False, part=part, parts=parts)
+        self.adapter.check_files(optimizer=optimizer, part=part, parts=parts)
+
+    def fragments(self, name: str) -> Shape:
+        return (self.base if name in self.spare else self.adapter).fragments(name)
+
+    def weights_digest(self) -> str:
+        return checksums.digest((self.base.weights_digest() + self.adapter.weights_digest()).encode())
+
+    def extra_blobs(self, rank: int | None = None) -> dict[str, bytes]:
+        return self.adapter.extra_blobs(rank)
+
+    def random_state_blob(self, rank: int) -> bytes | None:
+        return self.adapter.random_state_blob(rank)

@@ -1,0 +1,44 @@
+"""From a path to the reader of its format."""
+
+from pathlib import Path
+
+from mindformers_ckpt.errors import CheckpointNotFoundError, DamagedCheckpointError
+from mindformers_ckpt.storage import paths
+from mindformers_ckpt.storage.catalog import is_native, is_root, read_catalog
+from mindformers_ckpt.storage.filesystem import FileSystem, reading
+from mindformers_ckpt.storage.mindformers_reader import MindFormersCheckpoint
+from mindformers_ckpt.storage.native import NativeCheckpoint
+from mindformers_ckpt.storage.source import FileSource
+
+
+def list_existing(fs: FileSystem, path: Path) -> list[str]:
+    with reading(path):
+        if not fs.is_folder(path):
+            problem = "is not a folder" if fs.exists(path) else "does not exist"
+            raise CheckpointNotFoundError(f"{path} {problem}; give a checkpoint root or one of its steps")
+        return fs.list_folder(path)
+
+
+def find_step(fs: FileSystem, path: Path) -> Path:
+    """The latest step of a root, or `path` itself if it is not a root. Never an older step in silence."""
+    if not is_root(list_existing(fs, path)):
+        return path
+    catalog = read_catalog(fs, path)
+    if catalog.has_tracker and (problem := catalog.tracker_problem()):
+        raise DamagedCheckpointError(f"{problem}. Give the folder of a step, or mend it with `mfckpt rollback`.")
+    latest = catalog.resume_order()[0]
+    if latest.problem:
+        raise latest.problem
+    return latest.folder
+
+
+def open_folder(fs: FileSystem, folder: Path) -> FileSource:
+    """One step, as it is stored."""
+    listing = list_existing(fs, folder)
+    if is_native(listing):
+        return NativeCheckpoint(fs, folder)
+    if paths.METADATA in listing or any(name.endswith(".safetensors") for name in listing):
+        return MindFormersCheckpoint(fs, folder, listing)
+    if paths.step_of(folder.name) is not None:
+        raise DamagedCheckpointError(f"{folder} holds no tensor files")
+    raise CheckpointNotFoundError(f"{folder} holds no checkpoint: no steps and no safetensors files")

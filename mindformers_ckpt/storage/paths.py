@@ -1,0 +1,70 @@
+"""The names of everything in a root."""
+
+import os
+import re
+from pathlib import Path
+from typing import Literal, get_args
+
+from mindformers_ckpt.errors import InvalidArgumentError
+
+TRACKER = "latest_checkpointed_iteration.txt"
+WORK = ".mindformers_ckpt"  # locks, saves under way and trash: nothing in it is a checkpoint
+REPLACED = ".replaced-"  # before the name of a step that is being saved again
+MANIFEST = "manifest.json"
+METADATA = "metadata.json"
+COMMON = "common.json"
+STATE_SUFFIX = ".state"
+
+MAX_STEP = 2**63 - 1
+MAX_PREFIX_BYTES = 128
+
+FileKind = Literal["model", "optimizer", "state", "copies"]
+FILE_KINDS: tuple[FileKind, ...] = get_args(FileKind)
+PathLike = str | os.PathLike[str]
+
+_STEP_FOLDER = re.compile(r"iteration_([0-9]{8}|[1-9][0-9]{8,18})")
+
+
+def as_path(path: PathLike) -> Path:
+    """Absolute, so that a later change of directory cannot move a save under way."""
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
+        raise InvalidArgumentError(f"expected the path of a folder, got {path!r}")
+    return Path(os.path.expanduser(path)).absolute()
+
+
+def step_folder(step: int) -> str:
+    return f"iteration_{step:08d}"
+
+
+def step_of(folder_name: str) -> int | None:
+    match = _STEP_FOLDER.fullmatch(folder_name)
+    return int(match[1]) if match else None
+
+
+def check_prefix(prefix: str | None) -> None:
+    if prefix is not None and not (
+        isinstance(prefix, str)
+        and prefix.isprintable()
+        and not re.search(r"[/\\]|^\.", prefix)
+        and len(prefix.encode()) <= MAX_PREFIX_BYTES
+    ):
+        raise InvalidArgumentError(
+            f"prefix {prefix!r} must be printable text of at most {MAX_PREFIX_BYTES} bytes, "
+            "with no path separator and no leading dot"
+        )
+
+
+def rank_file(kind: FileKind, prefix: str | None, rank: int, world_size: int) -> str:
+    if kind in ("state", "copies"):
+        return f"rank-{rank:07d}.{kind}"
+    stem = f"{'model' if kind == 'model' else 'opt'}-{rank:07d}-{world_size:07d}.safetensors"
+    return f"{prefix}-{stem}" if prefix else stem
+
+
+def is_optimizer_file(name: str) -> bool:
+    return re.search(r"(^|-)opt-\d+-\d+\.safetensors$", name) is not None
+
+
+def is_one_of_several(name: str) -> bool:
+    match = re.search(r"(?:model|opt)-\d{7}-(\d{7})\.safetensors$", name)
+    return match is not None and int(match[1]) > 1

@@ -1,0 +1,99 @@
+"""What to keep. A step stays if any policy wants it."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from mindformers_ckpt.errors import InvalidArgumentError
+from mindformers_ckpt.storage.catalog import Catalog, Entry
+from mindformers_ckpt.storage.manifest import Summary
+
+
+class KeepPolicy(ABC):
+    @abstractmethod
+    def select(self, history: Sequence[Summary]) -> Iterable[Summary]:
+        """The checkpoints to keep, out of a history that runs from the newest to the oldest."""
+
+
+@dataclass(frozen=True)
+class KeepLast(KeepPolicy):
+    count: int
+
+    def __post_init__(self) -> None:
+        _check_positive("the number of checkpoints to keep", self.count)
+
+    def select(self, history: Sequence[Summary]) -> Iterable[Summary]:
+        return history[: self.count]
+
+
+@dataclass(frozen=True)
+class KeepEvery(KeepPolicy):
+    steps: int
+
+    def __post_init__(self) -> None:
+        _check_positive("KeepEvery's steps", self.steps)
+
+    def select(self, history: Sequence[Summary]) -> Iterable[Summary]:
+        return [summary for summary in history if summary.progress.step % self.steps == 0]
+
+
+@dataclass(frozen=True)
+class KeepBest(KeepPolicy):
+    """By a metric given to `save`. Steps without it, or where it is not finite, are never the best."""
+
+    metric: str
+    count: int = 1
+    mode: Literal["min", "max"] = "min"
+
+    def __post_init__(self) -> None:
+        _check_positive("KeepBest's count", self.count)
+        if self.mode not in ("min", "max"):
+            raise InvalidArgumentError(f"KeepBest's mode must be 'min' or 'max', not {self.mode!r}")
+
+    def select(self, history: Sequence[Summary]) -> Iterable[Summary]:
+        sign = 1 if self.mode == "min" else -1
+        scored = [
+            (sign * value, position)
+            for position, summary in enumerate(history)
+            if (value := summary.progress.metrics.get(self.metric)) is not None and math.isfinite(value)
+        ]
+        return [history[position] for _, position in sorted(scored)[: self.count]]
+
+
+@dataclass(frozen=True)
+class KeepSteps(KeepPolicy):
+    steps: Sequence[int]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.steps, list | tuple | set | range) or not all(type(s) is int for s in self.steps):
+            raise InvalidArgumentError(f"KeepSteps takes a list of step numbers, not {self.steps!r}")
+
+    def select(self, history: Sequence[Summary]) -> Iterable[Summary]:
+        return [summary for summary in history if summary.progress.step in self.steps]
+
+
+def steps_to_prune(catalog: Catalog, latest: Entry, policies: Sequence[KeepPolicy]) -> list[Entry]:
+    """Those of the latest step's run that nothing wants. With no policy, none. `latest` must be intact."""
+    if not policies or latest.summary is None:
+        return []
+    run_id = latest.summary.lineage.run_id
+    summaries = [entry.summary for entry in catalog.entries.values() if entry.summary]
+    run = sorted((s for s in summaries if s.lineage.run_id == run_id), key=lambda s: -s.lineage.sequence)
+    line = [latest.summary, *(entry.summary for entry in catalog.ancestors(latest) if entry.summary)]
+
+    kept = [latest.summary, *(summary for summary in run if summary.progress.pinned)]
+    kept += [summary for summary in line if summary.has_optimizer][:1]
+    # Asking about both makes steps left behind by a rollback age out, without displacing a fallback.
+    kept += [summary for policy in policies for history in (line, run) for summary in policy.select(history)]
+    kept += [summary for summary in summaries if summary.lineage.run_id != run_id]
+    kept_steps = {summary.progress.step for summary in kept}
+    bases = {summary.progress.base.digest for summary in kept if summary.progress.base}
+    doomed = [s for s in run if s.progress.step not in kept_steps and s.weights_digest not in bases]
+    return [catalog.entries[summary.progress.step] for summary in reversed(doomed)]
+
+
+def _check_positive(what: str, value: object) -> None:
+    if type(value) is not int or value < 1:
+        raise InvalidArgumentError(f"{what} must be a whole number of at least 1, not {value!r}")

@@ -1,0 +1,36 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["zero-copy", "device"])
+def transfer_path(request, monkeypatch):
+    """Runs a test through the CPU path, and through the path that an accelerator takes."""
+    from mindformers_ckpt.runtime import host_memory
+
+    if request.param == "device":
+        monkeypatch.setattr(host_memory, "is_addressable", lambda: False)
+    else:
+        assert host_memory.is_addressable()
+    return request.param
+
+
+@pytest.fixture
+def root(tmp_path):
+    return tmp_path / "ckpt"
+
+
+@pytest.fixture(autouse=True)
+def _forget_implicit_checkpointers():
+    """`save_checkpoint` keeps state for the life of the process."""
+    yield
+    import sys
+
+    if functions := sys.modules.get("mindformers_ckpt.functions"):
+        functions._loaded.clear()
+        while functions.Checkpointer.implicit:
+            functions.Checkpointer.implicit.popitem()[1].close(after_error=True)
