@@ -53,6 +53,8 @@ _NAMES_BY_MODULE = {
         "UnsupportedFormatError",
     ],
     "functions": ["load_checkpoint", "save_checkpoint"],
+    "huggingface": ["load_hf_checkpoint"],
+    "layout_adapter": ["LayoutAdapter", "ShardedTensor", "apply_balance_shard_strategy", "get_all_sharded_tensor"],
     "layout.box": ["Box"],
     "reader": ["get_checkpoint_path", "open_checkpoint"],
     "runtime.cells": ["renumber_layers"],
