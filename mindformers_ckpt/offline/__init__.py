@@ -1,0 +1,1 @@
+"""Reading, verifying, comparing and rewriting checkpoints with no model. Never imports MindSpore."""
