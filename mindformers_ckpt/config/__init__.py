@@ -1,0 +1,1 @@
+"""The typed YAML schema. Never imports MindSpore."""

@@ -1,0 +1,162 @@
+"""From YAML to typed Structs, with errors that name the file, the key and the nearest valid spelling."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import msgspec
+import yaml
+from msgspec import inspect
+
+from mindformers_ckpt.errors import DamagedCheckpointError, InvalidArgumentError, unknown_name
+from mindformers_ckpt.storage.filesystem import LOCAL
+from mindformers_ckpt.storage.paths import PathLike, as_path
+
+_T = TypeVar("_T")
+
+MAX_BYTES = 1 << 18
+MAX_DEPTH = 32
+MAX_VALUES = 100_000  # with every alias expanded
+
+_SCALARS: dict[type, tuple[type, str]] = {
+    inspect.IntType: (int, "a whole number"),
+    inspect.FloatType: (float, "a number"),
+    inspect.BoolType: (bool, "true or false"),
+    inspect.StrType: (str, "text (put it in quotes)"),
+}
+_NOT_DECIMAL = re.compile(r"^[-+]?0[0-9_]|:")  # YAML 1.1 reads 010 as 8, and 1:30 as 90
+
+
+def load_yaml(path: PathLike, kind: type[_T]) -> _T:
+    return convert(read_yaml(path), kind, str(path))
+
+
+def read_yaml(path: PathLike) -> Any:
+    """Plain data. An empty file is an empty mapping."""
+    try:
+        data = yaml.load(bytes(LOCAL.read_bytes(as_path(path), MAX_BYTES)), _Loader)
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot read {path}: {error.strerror or error}") from None
+    except DamagedCheckpointError as error:
+        raise InvalidArgumentError(str(error)) from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InvalidArgumentError(f"{path}{line}: {', '.join(filter(None, (error.context, error.problem)))}") from None
+    except yaml.reader.ReaderError as error:
+        raise InvalidArgumentError(f"{path} is not UTF-8 text: {error.reason} at position {error.position}") from None
+    except (ValueError, KeyError) as error:  # a scalar that does not fit its tag
+        raise InvalidArgumentError(f"{path} holds a value that is not valid YAML: {error}") from None
+    return {} if data is None else data
+
+
+def convert(data: Any, kind: type[_T], source: str) -> _T:
+    """Quoted numbers and booleans are fine. A key that a Struct lacks is always an error."""
+    try:
+        return msgspec.convert(_checked(data, inspect.type_info(kind), ""), kind, strict=False)
+    except (msgspec.ValidationError, InvalidArgumentError) as error:
+        raise InvalidArgumentError(f"{source}: {str(error).replace('`$.', '`')}") from None
+
+
+def _checked(data: Any, kind: inspect.Type, key: str) -> Any:
+    """Raises the errors that msgspec would word less helpfully, and leaves the rest to it."""
+    at = f" at `{key}`" if key else ""
+    if isinstance(kind, inspect.Metadata):
+        return _checked(data, kind.type, key)
+    if isinstance(kind, inspect.UnionType):
+        member = _member(data, kind, at)
+        return _checked(data, member, key) if member else data
+    if isinstance(kind, inspect.StructType) and isinstance(data, Mapping):
+        fields = {field.encode_name: field.type for field in kind.fields}
+        for name in data:
+            if name not in fields and name != kind.tag_field:
+                raise InvalidArgumentError(unknown_name("key", name, fields) + (f" (in `{key}`)" if key else ""))
+        return {n: _checked(value, fields.get(n, inspect.AnyType()), _below(key, n)) for n, value in data.items()}
+    if isinstance(kind, inspect.DictType) and isinstance(data, Mapping):
+        return {name: _checked(value, kind.value_type, _below(key, name)) for name, value in data.items()}
+    if isinstance(kind, inspect.CollectionType) and isinstance(data, list | tuple):
+        return [_checked(item, kind.item_type, f"{key}[{index}]") for index, item in enumerate(data)]
+    if isinstance(kind, inspect.LiteralType) and isinstance(data, str):
+        words = [value for value in kind.values if isinstance(value, str)]
+        if words and data not in words:
+            raise InvalidArgumentError(unknown_name("value", data, words) + f" (at `{key}`)")
+    if type(kind) in _SCALARS:
+        scalar, wanted = _SCALARS[type(kind)]
+        try:
+            return msgspec.convert(data, scalar, strict=False)
+        except msgspec.ValidationError:
+            raise InvalidArgumentError(f"expected {wanted}{at}, not {data!r:.80}") from None
+    return data
+
+
+def _member(data: Any, union: inspect.UnionType, at: str) -> inspect.Type | None:
+    """The one member of a union that `data` can be meant as, if that is clear."""
+    members = [member for member in union.types if not isinstance(member, inspect.NoneType)]
+    if isinstance(data, Mapping):
+        members = [member for member in members if isinstance(member, inspect.StructType | inspect.DictType)]
+        tagged = {str(m.tag): m for m in members if isinstance(m, inspect.StructType) and m.tag_field in data}
+        if tagged:
+            tag = data[next(iter(tagged.values())).tag_field]
+            if str(tag) not in tagged:
+                raise InvalidArgumentError(unknown_name("type", tag, tagged) + at)
+            return tagged[str(tag)]
+    elif isinstance(data, list | tuple):
+        members = [member for member in members if isinstance(member, inspect.CollectionType)]
+    return members[0] if len(members) == 1 and data is not None else None
+
+
+def _below(key: str, name: object) -> str:
+    return f"{key}.{name}" if key else str(name)
+
+
+class _Loader(yaml.SafeLoader):
+    """Measures each node as it is composed, so that aliases cannot multiply a small file."""
+
+    def __init__(self, stream: bytes) -> None:
+        super().__init__(stream)
+        self._depth = 0
+        self._extents: dict[int, tuple[int, int]] = {}  # by node: its values, and its levels
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        is_alias, mark = self.check_event(yaml.AliasEvent), self.get_mark()  # type: ignore[no-untyped-call]
+        self._depth += 1
+        if self._depth > MAX_DEPTH:
+            raise _refusal(f"values are nested more than {MAX_DEPTH} deep", mark)
+        node: Any = super().compose_node(parent, index)
+        self._depth -= 1
+        if not is_alias:
+            self._measure(node)
+        elif id(node) not in self._extents:
+            raise _refusal("an alias refers to the value that contains it", mark)
+        return node
+
+    def _measure(self, node: yaml.Node) -> None:
+        children = [] if isinstance(node, yaml.ScalarNode) else node.value
+        if isinstance(node, yaml.MappingNode):
+            _refuse_repeats([key for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
+            children = [part for pair in node.value for part in pair]
+        extents = [self._extents[id(child)] for child in children]
+        values, levels = 1 + sum(e[0] for e in extents), 1 + max((e[1] for e in extents), default=0)
+        if values > MAX_VALUES:
+            raise _refusal(f"there are more than {MAX_VALUES} values, once aliases are expanded", node.start_mark)
+        if levels > MAX_DEPTH:
+            raise _refusal(f"values are nested more than {MAX_DEPTH} deep", node.start_mark)
+        self._extents[id(node)] = values, levels
+
+    def construct_decimal(self, node: yaml.ScalarNode) -> int | str:
+        return str(node.value) if _NOT_DECIMAL.search(node.value) else int(self.construct_yaml_int(node))
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+
+
+def _refuse_repeats(keys: list[yaml.ScalarNode]) -> None:
+    lines: dict[str, int] = {}
+    for key in keys:
+        if key.value in lines:
+            raise _refusal(f"the key {key.value!r} is already on line {lines[key.value]}", key.start_mark)
+        lines[key.value] = key.start_mark.line + 1
+
+
+def _refusal(problem: str, mark: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
