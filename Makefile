@@ -1,0 +1,47 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+MINDFORMERS := 1.9.0 2.0.0 2.1.0
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test lint kill-test bench clean
+
+demo: $(VENV)/.project
+	@$(BIN)/python examples/demo.py
+
+test: $(VENV)/.judges
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/python tools/check_source.py
+
+kill-test: $(VENV)/.tools
+	KILLS=200 $(BIN)/python -m pytest -q -s tests/reliability/test_kills.py
+
+bench: $(VENV)/.judges
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info
+
+$(VENV)/.project: pyproject.toml setup.py
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -e .
+	@touch $@
+
+$(VENV)/.tools: $(VENV)/.project
+	$(BIN)/pip install -q -e ".[test,lint]"
+	@touch $@
+
+$(VENV)/.judges: $(VENV)/.tools requirements/mindformers.txt requirements/peers.txt
+	$(BIN)/pip install -q -e . -r requirements/mindformers.txt
+	rm -rf $(VENV)/mindformers
+	for version in $(MINDFORMERS); do \
+		$(BIN)/pip install -q --no-deps --target $(VENV)/mindformers/$$version mindformers==$$version mindpet==1.0.4 || exit; \
+	done
+	$(PYTHON) -m venv $(VENV)/peers
+	$(VENV)/peers/bin/pip install -q -r requirements/peers.txt
+	@touch $@
