@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
+from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.engine.settings import as_list, check_flags, whole_number
 from mindformers_ckpt.errors import InvalidArgumentError, unknown_name
 from mindformers_ckpt.layout.names import suffixes
@@ -28,10 +29,12 @@ class LoadOptions:
     weights_only: bool = False
     balanced: bool = False  # one replica reads, and the others receive
     memory_budget: int = DEFAULT_MEMORY_BUDGET
+    rules: Conversion | None = None  # for a Hugging Face folder
 
     def __post_init__(self) -> None:
         check_flags(strict=self.strict, cast=self.cast, weights_only=self.weights_only, balanced=self.balanced)
         whole_number("memory_budget", self.memory_budget, least=1)
+        checked_conversion(self.rules)
         _ = self._included, self._excluded, self.renamed
 
     @property

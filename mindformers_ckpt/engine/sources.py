@@ -2,20 +2,39 @@
 
 from pathlib import Path
 
+from mindformers_ckpt.convert.importing import FromHuggingFace, PackingOf
+from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.errors import CheckpointError, MismatchError
 from mindformers_ckpt.storage.filesystem import FileSystem
+from mindformers_ckpt.storage.huggingface import HuggingFaceFolder
 from mindformers_ckpt.storage.layered import LayeredSource
 from mindformers_ckpt.storage.native import NativeCheckpoint
 from mindformers_ckpt.storage.opening import find_step, open_folder
 from mindformers_ckpt.storage.source import Source
 
 
-def open_source(fs: FileSystem, path: Path, base: Path | None = None, *, check_base: bool = True) -> Source:
+def open_source(
+    fs: FileSystem,
+    path: Path,
+    base: Path | None = None,
+    *,
+    check_base: bool = True,
+    rules: Conversion | None = None,
+    packing_of: PackingOf | None = None,
+) -> Source:
     """A root or a step. A trainable-only step comes on top of its base, found at `base` if it has moved.
 
     Checking a base that has no checksums means reading all of it, so one rank does that for the job.
+    A Hugging Face folder, as the step or as its base, is converted by its family's table and `rules`.
     """
-    source = _open_step(fs, path)
+
+    def open_step(folder: Path) -> Source:
+        step = open_folder(fs, find_step(fs, folder))
+        if isinstance(step, HuggingFaceFolder):
+            return FromHuggingFace(step, checked_conversion(rules), packing_of)
+        return step
+
+    source = open_step(path)
     if not isinstance(source, NativeCheckpoint) or (record := source.manifest.summary.progress.base) is None:
         return source
     # A root that was moved as a whole takes a base that it holds along.
@@ -23,7 +42,7 @@ def open_source(fs: FileSystem, path: Path, base: Path | None = None, *, check_b
     is_moved = not fs.exists(Path(record.path)) and sibling != source.path and fs.exists(sibling)
     base = base or (sibling if is_moved else Path(record.path))
     try:
-        below = _open_step(fs, base)
+        below = open_step(base)
         is_same = not check_base or below.weights_digest() == record.digest
     except CheckpointError as error:
         raise MismatchError(
@@ -38,7 +57,3 @@ def open_source(fs: FileSystem, path: Path, base: Path | None = None, *, check_b
 def native_part(source: Source) -> NativeCheckpoint | None:
     top = source.adapter if isinstance(source, LayeredSource) else source
     return top if isinstance(top, NativeCheckpoint) else None
-
-
-def _open_step(fs: FileSystem, path: Path) -> Source:
-    return open_folder(fs, find_step(fs, path))

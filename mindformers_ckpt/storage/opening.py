@@ -6,6 +6,7 @@ from mindformers_ckpt.errors import CheckpointNotFoundError, DamagedCheckpointEr
 from mindformers_ckpt.storage import paths
 from mindformers_ckpt.storage.catalog import is_native, is_root, read_catalog
 from mindformers_ckpt.storage.filesystem import FileSystem, reading
+from mindformers_ckpt.storage.huggingface import HuggingFaceFolder, is_huggingface
 from mindformers_ckpt.storage.mindformers_reader import MindFormersCheckpoint
 from mindformers_ckpt.storage.native import NativeCheckpoint
 from mindformers_ckpt.storage.source import FileSource
@@ -37,8 +38,12 @@ def open_folder(fs: FileSystem, folder: Path) -> FileSource:
     listing = list_existing(fs, folder)
     if is_native(listing):
         return NativeCheckpoint(fs, folder)
+    if is_huggingface(listing):
+        return HuggingFaceFolder(fs, folder, listing)
     if paths.METADATA in listing or any(name.endswith(".safetensors") for name in listing):
         return MindFormersCheckpoint(fs, folder, listing)
     if paths.step_of(folder.name) is not None:
         raise DamagedCheckpointError(f"{folder} holds no tensor files")
+    if "snapshots" in listing and "blobs" in listing:
+        raise CheckpointNotFoundError(f"{folder} is a Hugging Face cache; give one of the folders in its `snapshots`")
     raise CheckpointNotFoundError(f"{folder} holds no checkpoint: no steps and no safetensors files")

@@ -1,0 +1,129 @@
+"""A checkpoint's weights, seen under Hugging Face's names and in its layouts."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+from msgspec.structs import replace
+
+from mindformers_ckpt.convert.links import Link, fused_parts
+from mindformers_ckpt.convert.table import Table
+from mindformers_ckpt.convert.view import SLAB_ELEMENTS, Derived, View, temporary
+from mindformers_ckpt.errors import MismatchError, some_of
+from mindformers_ckpt.layout.box import Box, Shape
+from mindformers_ckpt.layout.dtypes import ITEMSIZE, Array
+from mindformers_ckpt.layout.shard import MODEL
+from mindformers_ckpt.planning.reads import Request
+from mindformers_ckpt.storage.source import Source, TensorInfo
+
+
+class ToHuggingFace(View):
+    def __init__(self, inner: Source, table: Table) -> None:
+        super().__init__(inner)
+        self._config_path = table.config.path
+        self._places: dict[str, tuple[Link, int, int]] = {}  # with the expert and the part
+        self.tensors: dict[str, TensorInfo] = {}
+        weights = [name for name, info in inner.tensors.items() if info.role == MODEL]
+        links = table.select(self.path, weights, lambda link: [link.name])
+        if differing := sorted(inner.differing.intersection(link.name for link in links)):
+            raise MismatchError(
+                f"the copies of {some_of(differing)} in {self.path} differ between ranks, so there is no one model to "
+                "export. If they are shards, save them with mark_sharded."
+            )
+        for link in links:
+            if not link.tied_to:
+                self._add(link)
+        self._ties = [(link.name, link.tied_to) for link in links if link.tied_to]
+
+    def check_ties(self) -> None:
+        """Only one of two tied tensors is exported, so anything that the other has learnt would be lost."""
+        for name, original in self._ties:
+            if not self._are_equal(name, original):
+                raise MismatchError(
+                    f"{self._config_path} ties {name!r} to {original!r}, but they differ in {self.path}. Set "
+                    "tie_word_embeddings to false there, or in the `config` of `rules`."
+                )
+
+    def restate(self, request: Request) -> Iterator[Request | Derived]:
+        link, expert, part = self._places[request.name]
+        if not link.is_fused:
+            yield self._fused_request(link, expert, request.box, request.out)
+            return
+        for span in link.spans():
+            box = span.part == part and request.box.intersect(request.box.along(0, span.start, span.length))
+            if not box:
+                continue
+            for slab in [box] if span.step == 1 else box.slabs(SLAB_ELEMENTS):
+                start = span.fused_start + (slab.offset[0] - span.start) * span.step
+                fused, out = slab.along(0, start, (slab.shape[0] - 1) * span.step + 1), request.part(slab).out
+                if span.step == 1:
+                    yield self._fused_request(link, expert, fused, out)
+                else:
+                    rows = temporary(link.name, fused, out.dtype).out
+                    read = self._fused_request(link, expert, fused, rows)
+                    yield Derived([read], partial(_copy, out, rows[:: span.step]))
+
+    def _fused_request(self, link: Link, expert: int, box: Box, out: Array) -> Request:
+        """For a box of one expert's fused tensor, with dims in Hugging Face's order."""
+        if link.rule.transpose:
+            box, out = link.turned_box(box), out.swapaxes(-1, -2)
+        if not link.is_stacked:
+            return Request(link.name, box, out)
+        shape = self.inner.tensors[link.name].plain_shape
+        if len(shape) == len(box.shape):
+            return Request(link.name, box.along(0, expert * shape[0] // len(link.hf) + box.offset[0], len(out)), out)
+        return Request(link.name, Box((expert, *box.offset), (1, *box.shape)), out[np.newaxis])
+
+    def _add(self, link: Link) -> None:
+        info = self.inner.tensors[link.name]
+        shape = self._one_expert(link, info.plain_shape) if link.is_stacked else info.plain_shape
+        link.check(len(shape))
+        shape, count = link.turned(shape), len(link.hf[0])
+        link = replace(link, rows=link.rows or tuple(length // count for length in shape[:1]) * count)
+        if link.rows and shape[:1] not in ((sum(link.rows),), (link.padded_rows,)):
+            advice = ". If those are padding, declare it with mark_padded or `pad_vocab_to`" * link.rule.vocabulary
+            raise MismatchError(
+                f"{link.name!r} in {self.path} has shape {info.plain_shape}, but by {self._config_path} its parts have "
+                f"{' + '.join(map(str, link.rows))} rows{advice}"
+            )
+        if link.is_fused and info.packing and (parts := fused_parts(info.packing)):
+            if (info.packing.dim, parts) != (link.fused_dim(len(info.shape)), link.rows):
+                raise MismatchError(
+                    f"{link.name!r} in {self.path} was marked as fused from {parts} on dim {info.packing.dim}, but by "
+                    f"{self._config_path} its parts have {link.rows} rows"
+                )
+            link = replace(link, groups=1)
+        for expert, names in enumerate(link.hf):
+            for part, name in enumerate(names):
+                self._places[name] = link, expert, part
+                self.tensors[name] = TensorInfo(info.dtype, link.rows[part : part + 1] + shape[1:])
+
+    def _one_expert(self, link: Link, shape: Shape) -> Shape:
+        experts = len(link.hf)
+        if len(shape) == 2 and link.rule.transpose and shape[0] % experts == 0:  # as graph mode lays them end to end
+            return shape[0] // experts, shape[1]
+        if shape[:1] != (experts,):
+            raise MismatchError(
+                f"{link.name!r} in {self.path} has shape {shape}, but {self._config_path} has {experts} experts"
+            )
+        return shape[1:]
+
+    def _are_equal(self, name: str, original: str) -> bool:
+        inner = self.inner
+        if original not in inner.tensors:
+            return False
+        ours, theirs = inner.tensors[name], inner.tensors[original]
+        exported = (self.tensors[hf].shape for hf, (link, _, _) in self._places.items() if link.name == original)
+        shape = min([theirs.plain_shape, *exported])  # without padding
+        if ours.plain_shape not in (shape, theirs.plain_shape):
+            return False
+        bits = f"u{ITEMSIZE[ours.dtype]}"
+        for slab in Box.whole(shape).slabs(4 * SLAB_ELEMENTS):
+            first, second = inner.read(name, slab), inner.read(original, slab)
+            if not np.array_equal(first.view(bits), second.astype(first.dtype, copy=False).view(bits)):
+                return False
+        return True
+
+
+def _copy(out: Array, rows: Array, *_: Array) -> None:
+    np.copyto(out, rows)

@@ -1,0 +1,15 @@
+"""Qwen2 and Qwen2.5: Q, K and V always have a bias, and the output projection never has."""
+
+from mindformers_ckpt.convert.families.common import (
+    DEFAULTS,
+    MLP,
+    NORMS,
+    OUTER,
+    PROJECTION,
+    Family,
+    attention,
+    in_layers,
+    qkv,
+)
+
+QWEN2 = Family(OUTER + in_layers(NORMS + attention(qkv("weight"), qkv("bias"), PROJECTION) + MLP), DEFAULTS)

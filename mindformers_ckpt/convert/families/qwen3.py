@@ -1,0 +1,20 @@
+"""Qwen3: Q and K are normalised per head, and the head size does not follow from the hidden size."""
+
+from mindformers_ckpt.convert.families.common import (
+    ATTENTION,
+    DEFAULTS,
+    MLP,
+    NORMS,
+    OUTER,
+    Family,
+    attention,
+    in_layers,
+)
+from mindformers_ckpt.convert.rules import Rule
+
+HEAD_NORMS = attention(
+    Rule("q_layernorm.weight", "q_norm.weight", "head_dim"),
+    Rule("k_layernorm.weight", "k_norm.weight", "head_dim"),
+)
+
+QWEN3 = Family(OUTER + in_layers(NORMS + ATTENTION + HEAD_NORMS + MLP), {**DEFAULTS, "head_dim": lambda _: 128})

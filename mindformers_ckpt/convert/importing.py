@@ -1,0 +1,107 @@
+"""A Hugging Face folder, seen under the model's names and in its layouts."""
+
+from collections.abc import Callable, Iterator
+
+from msgspec.structs import replace
+
+from mindformers_ckpt.convert.fp8 import dequantised
+from mindformers_ckpt.convert.links import Link, fused_parts
+from mindformers_ckpt.convert.rules import Conversion
+from mindformers_ckpt.convert.table import Table, respellings
+from mindformers_ckpt.convert.view import View
+from mindformers_ckpt.errors import MismatchError
+from mindformers_ckpt.layout.box import Box
+from mindformers_ckpt.layout.dtypes import Array
+from mindformers_ckpt.layout.packing import Packing
+from mindformers_ckpt.planning.reads import Request
+from mindformers_ckpt.storage.huggingface import CONFIG, HuggingFaceFolder, read_config
+from mindformers_ckpt.storage.source import TensorInfo
+
+PackingOf = Callable[[str], Packing | None]
+
+_BARE_MODEL = {"": "model."}  # saved without its head
+
+
+class FromHuggingFace(View):
+    """`packing_of` says how the model has marked a tensor."""
+
+    def __init__(self, folder: HuggingFaceFolder, conversion: Conversion, packing_of: PackingOf | None = None) -> None:
+        config = read_config(folder.fs, folder.path)
+        table = Table(conversion, folder.path / CONFIG, config)
+        super().__init__(dequantised(folder, config))
+        self._config_path = table.config.path
+        self._stored_as = self._stored_names(table)
+        self._links: dict[str, Link] = {}
+        self.tensors: dict[str, TensorInfo] = {}
+        for link in table.select(self.path, self._stored_as, lambda link: link.hf_names, _copies(table)):
+            if not link.rule.copy:
+                self._add(link, packing_of(link.name) if packing_of else None)
+        self.spare = frozenset(name for name, link in self._links.items() if link.tied_to)
+
+    def restate(self, request: Request) -> Iterator[Request]:
+        link, box = self._links[request.name], request.box
+        if not link.is_stacked:
+            yield from self._unfuse(link, link.hf[0], box, request.out)
+            return
+        for index in range(box.shape[0]):
+            one = Box(box.offset[1:], box.shape[1:])
+            yield from self._unfuse(link, link.hf[box.offset[0] + index], one, request.out[index, ...])
+
+    def _unfuse(self, link: Link, parts: tuple[str, ...], box: Box, out: Array) -> Iterator[Request]:
+        if link.rule.transpose:
+            box, out = link.turned_box(box), out.swapaxes(-1, -2)
+        if not box.shape:
+            yield Request(self._stored_as[parts[0]], box, out)
+            return
+        low, high = box.offset[0], box.offset[0] + box.shape[0]
+        out[max(0, sum(link.rows) - low) :] = 0
+        for part, start, fused_start, length, step in link.spans():
+            first, last = max(0, -((fused_start - low) // step)), min(length, -((fused_start - high) // step))
+            if first < last:
+                rows = out[fused_start + first * step - low :: step][: last - first]
+                yield Request(self._stored_as[parts[part]], box.along(0, start + first, last - first), rows)
+
+    def _stored_names(self, table: Table) -> dict[str, str]:
+        """From the name in the rules to the name in the files."""
+        known = {name for link in table.links for name in link.hf_names}
+        aliases = {**_BARE_MODEL, **table.conversion.hf_aliases}
+        stored_as: dict[str, str] = {}
+        for stored in self.inner.tensors:
+            spellings = [] if table.is_skipped(stored) else [stored, *respellings(stored, aliases)]
+            name = next((spelling for spelling in spellings if spelling in known), stored)
+            if stored_as.setdefault(name, stored) != stored:
+                raise MismatchError(f"{stored_as[name]!r} and {stored!r} in {self.path} both stand for {name!r}")
+        first_part = {link.name: link.hf[0][0] for link in table.links if not link.rule.copy}
+        for link in table.links:
+            if link.tied_to in first_part:  # either of the two may be the one that is stored
+                pair = first_part[link.name], first_part[link.tied_to]
+                for absent, present in (pair, pair[::-1]):
+                    if present in stored_as:
+                        stored_as.setdefault(absent, stored_as[present])
+        return stored_as
+
+    def _add(self, link: Link, marked: Packing | None) -> None:
+        infos = {name: self.inner.tensors[self._stored_as[name]] for name in link.hf_names}
+        first = infos[link.hf[0][0]]
+        # Rows that no rule states must be equal, or the way back would be unknown.
+        rows = link.rows or first.shape[:1] * len(link.hf[0])
+        for parts in link.hf:
+            for part, name in enumerate(parts):
+                info, shape = infos[name], rows[part : part + 1] + first.shape[1:]
+                if (info.dtype, info.shape) != (first.dtype, shape):
+                    raise MismatchError(
+                        f"{self._stored_as[name]!r} in {self.path} is {info.dtype} {info.shape}, but by "
+                        f"{self._config_path} and the rule for {link.name!r} it should be {first.dtype} {shape}"
+                    )
+        is_marked = link.is_fused and fused_parts(marked) is not None
+        self._links[link.name] = link = replace(link, rows=rows, groups=1 if is_marked else link.groups)
+        link.check(len(first.shape))
+        shape = link.turned((link.padded_rows, *first.shape[1:]) if rows else ())
+        shape = (len(link.hf), *shape) if link.is_stacked else shape
+        is_packed = is_marked or link.padded_rows > sum(rows)
+        packing = Packing(link.fused_dim(len(shape)), rows, (1,) * len(rows), 1) if is_packed else None
+        self.tensors[link.name] = TensorInfo(first.dtype, shape, packing=packing)
+
+
+def _copies(table: Table) -> set[str]:
+    return {name for link in table.links if link.rule.copy for name in link.hf_names}

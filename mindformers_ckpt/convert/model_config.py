@@ -1,0 +1,65 @@
+"""The sizes and flags that rules take from config.json."""
+
+from collections.abc import Callable, Mapping, Sequence
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from mindformers_ckpt.convert.rules import Size
+from mindformers_ckpt.errors import MismatchError
+
+MAX_COUNT = 1 << 16  # of layers, or of experts
+
+Defaults = Mapping[str, Callable[["ModelConfig"], Any]]
+
+
+class ModelConfig:
+    """`defaults` works out the keys that the file may leave out or set to null."""
+
+    def __init__(self, path: Path, values: Mapping[str, Any], defaults: Defaults) -> None:
+        self.path = path
+        self._values = values
+        self._defaults = defaults
+
+    def get(self, key: str) -> Any:
+        value = self._values.get(key)
+        return self._defaults[key](self) if value is None and key in self._defaults else value
+
+    def size(self, size: Size, least: int = 1) -> int:
+        terms = [[factor.strip() for factor in term.split("*")] for term in str(size).split("+")]
+        total = sum(prod(self._number(factor) for factor in term) for term in terms)
+        if total < least:
+            raise MismatchError(f"by {self.path}, {size} is {total}, but it must be at least {least}")
+        return total
+
+    def numbers(self, which: Size | Sequence[int]) -> Sequence[int]:
+        """The numbers in a list, or those below a count."""
+        if not isinstance(which, str | int):
+            return which
+        if isinstance(which, str) and isinstance(self.get(which), list | tuple):
+            return self._read(which, list[int])
+        if (count := self.size(which, least=0)) > MAX_COUNT:
+            raise MismatchError(f"by {self.path}, {which} is {count}, which is above the limit of {MAX_COUNT}")
+        return range(count)
+
+    def holds(self, condition: str | None) -> bool:
+        if condition is None:
+            return True
+        key = condition.removeprefix("not ").strip()
+        return bool(self._read(key, bool | int | None)) != condition.startswith("not ")
+
+    def _number(self, factor: str) -> int:
+        if factor.isdecimal():
+            return int(factor)
+        if self.get(factor) is None:
+            raise MismatchError(f"the rules need {factor!r}, which {self.path} lacks")
+        number: int = self._read(factor, int)
+        return number
+
+    def _read(self, key: str, kind: Any) -> Any:
+        try:
+            return msgspec.convert(self.get(key), kind, strict=False)
+        except msgspec.ValidationError as error:
+            raise MismatchError(f"{key!r} in {self.path} cannot be {self.get(key)!r}: {error}") from None

@@ -1,0 +1,67 @@
+"""A source that restates each request as requests on another source."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mindformers_ckpt.layout.box import Box
+from mindformers_ckpt.planning.reads import Request
+from mindformers_ckpt.storage.source import Source
+
+SLAB_ELEMENTS = 1 << 20  # of a result that is worked out from temporary arrays
+_BATCH_BYTES = 16 << 20  # of such arrays
+
+
+class Derived(NamedTuple):
+    """For what no view of the destination can express: read into temporary arrays, then call `finish`."""
+
+    inputs: list[Request]
+    finish: Callable[..., object]  # takes the arrays
+
+
+class View(Source):
+    """Requests that it makes of `inner` are for plain tensors, with no padding and no per-rank fusing."""
+
+    def __init__(self, inner: Source) -> None:
+        self.inner = inner
+        self.format, self.path = inner.format, inner.path
+
+    @abstractmethod
+    def restate(self, request: Request) -> Iterator[Request | Derived]: ...
+
+    def fill(self, requests: Iterable[Request]) -> None:
+        reads: list[Request] = []
+        pending: list[Derived] = []
+        held = 0
+        for step in (step for request in requests if request.out.size for step in self.restate(request)):
+            if isinstance(step, Request):
+                reads.append(step)
+                continue
+            reads += step.inputs
+            pending.append(step)
+            held += sum(request.out.nbytes for request in step.inputs)
+            if held >= _BATCH_BYTES:
+                self._carry_out(reads, pending)
+                reads, pending, held = [], [], 0
+        self._carry_out(reads, pending)
+
+    @property
+    def bytes_read(self) -> int:
+        return self.inner.bytes_read
+
+    def check_files(self, *, optimizer: bool = True, part: int = 0, parts: int = 1) -> None:
+        self.inner.check_files(optimizer=False, part=part, parts=parts)
+
+    def weights_digest(self) -> str:
+        return self.inner.weights_digest()
+
+    def _carry_out(self, reads: list[Request], pending: list[Derived]) -> None:
+        self.inner.fill(stored for request in reads for stored in self.inner.as_stored(request))
+        for inputs, finish in pending:
+            finish(*(request.out for request in inputs))
+
+
+def temporary(name: str, box: Box, dtype: Any) -> Request:
+    return Request(name, box, np.empty(box.shape, dtype))

@@ -1,0 +1,78 @@
+"""From any checkpoint to a folder that transformers loads."""
+
+from pathlib import Path
+
+from mindformers_ckpt.convert.casting import cast_dtype, float_dtype
+from mindformers_ckpt.convert.exporting import ToHuggingFace
+from mindformers_ckpt.convert.lora import MergedLora, adapters
+from mindformers_ckpt.convert.rules import Conversion, checked_conversion
+from mindformers_ckpt.convert.table import Table
+from mindformers_ckpt.engine.settings import check_flags, whole_number
+from mindformers_ckpt.errors import CheckpointNotFoundError, InvalidArgumentError, MismatchError, some_of
+from mindformers_ckpt.offline.hf_adapters import find_alpha, open_with_base
+from mindformers_ckpt.offline.hf_assets import copy_assets, updated_config
+from mindformers_ckpt.offline.hf_weights import Progress, write_weights
+from mindformers_ckpt.offline.output import check_output, new_folder
+from mindformers_ckpt.storage.filesystem import LOCAL, FileSystem
+from mindformers_ckpt.storage.huggingface import CONFIG, read_config
+from mindformers_ckpt.storage.layered import LayeredSource
+from mindformers_ckpt.storage.paths import PathLike, as_path
+from mindformers_ckpt.storage.source import Source, TensorInfo
+
+DEFAULT_SHARD_BYTES = 5_000_000_000
+
+
+def export_hf(
+    checkpoint: PathLike,
+    out: PathLike,
+    *,
+    config_from: PathLike,
+    dtype: str | None = None,
+    max_shard_bytes: int = DEFAULT_SHARD_BYTES,
+    merge_lora: bool = False,
+    lora_alpha: float | None = None,
+    base: PathLike | None = None,
+    rules: Conversion | None = None,
+    progress: Progress | None = None,
+    filesystem: FileSystem = LOCAL,
+) -> Path:
+    """Write the weights of a step, or of a root's latest, with the config and tokenizer in `config_from`.
+
+    The folder appears whole or not at all. `progress` is given the bytes done and their total.
+    """
+    fs, checkpoint, out, config_from = filesystem, as_path(checkpoint), as_path(out), as_path(config_from)
+    dtype, conversion = float_dtype(dtype), checked_conversion(rules)
+    max_shard_bytes = whole_number("max_shard_bytes", max_shard_bytes, least=1)
+    check_flags(merge_lora=merge_lora)
+    if lora_alpha is not None and not merge_lora:
+        raise InvalidArgumentError("lora_alpha has an effect only with merge_lora")
+    if not fs.exists(config_from / CONFIG):
+        raise CheckpointNotFoundError(f"{config_from} has no {CONFIG}; give the folder of the model that was trained")
+    check_output(fs, out, [checkpoint, config_from])
+
+    config = read_config(fs, config_from)
+    table = Table(conversion, config_from / CONFIG, config)
+    stored = open_with_base(fs, checkpoint, None if base is None else as_path(base), conversion)
+    stored.check_files(optimizer=False)
+    _check_adapters(stored, table, merge_lora)
+    source = ToHuggingFace(MergedLora(stored, find_alpha(fs, stored, lora_alpha)) if merge_lora else stored, table)
+    tensors = {
+        name: TensorInfo(cast_dtype(name, info.dtype, dtype), info.shape) for name, info in source.tensors.items()
+    }
+    if not tensors:
+        raise MismatchError(f"the rules leave nothing of {stored.path} to export")
+    source.check_ties()
+
+    new_config = updated_config({**config, **conversion.config}, tensors)
+    with new_folder(fs, out, [stored.base.path] if isinstance(stored, LayeredSource) else []) as folder:
+        copy_assets(fs, config_from, folder, None if new_config == config else new_config)
+        write_weights(fs, folder, source, tensors, max_shard_bytes, progress)
+    return out
+
+
+def _check_adapters(source: Source, table: Table, merge_lora: bool) -> None:
+    factors = [name for pair in adapters(source).values() for name in pair]
+    if merge_lora and not factors:
+        raise MismatchError(f"{source.path} has no LoRA adapters to merge: no names end in lora_a and lora_b")
+    if not merge_lora and (unmerged := [name for name in factors if not table.mentions(name)]):
+        raise MismatchError(f"{source.path} has the LoRA adapters {some_of(unmerged)}; pass merge_lora to add them in")
