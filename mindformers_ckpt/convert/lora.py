@@ -25,7 +25,7 @@ def adapters(source: Source) -> dict[str, tuple[str, str]]:
     A linear layer `L.weight` gets `L.lora_b @ L.lora_a`. Experts `W` are stored transposed, and get
     `W_lora_a @ W_lora_b`.
     """
-    found = {}
+    found: dict[str, tuple[str, str]] = {}
     for name, info in source.tensors.items():
         if info.role == MODEL and (match := _FACTOR.fullmatch(name)):
             a, b = name[:-1] + "a", name[:-1] + "b"

@@ -39,7 +39,7 @@ class ModelConfig:
         if not isinstance(which, str | int):
             return which
         if isinstance(which, str) and isinstance(self.get(which), list | tuple):
-            return self._read(which, list[int])
+            return list(self._read(which, list[int]))
         if (count := self.size(which, least=0)) > MAX_COUNT:
             raise MismatchError(f"by {self.path}, {which} is {count}, which is above the limit of {MAX_COUNT}")
         return range(count)

@@ -1,0 +1,138 @@
+"""Each family's table, judged by transformers and by MindFormers' own convert ops."""
+
+import os
+import sys
+
+import numpy as np
+import pytest
+
+from mindformers_ckpt import MismatchError, load_hf_checkpoint
+from mindformers_ckpt.offline.export_hf import export_hf
+from tests.convert import forward
+from tests.convert.folders import (
+    EMBEDDING,
+    HERE,
+    arrays,
+    assert_same,
+    config_of,
+    imported,
+    run,
+    run_transformers,
+    save,
+    stored,
+    transformers_logits,
+    write_folder,
+)
+from tests.support.environments import mindformers_path
+from tests.support.ranks import run_ranks
+from tests.support.tensors import oracle_slice, sharded, unique
+
+pytestmark = pytest.mark.slow
+
+MODELS = ["llama", "llama_tied_with_biases", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3", "deepseek_v3_full_queries"]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    run_transformers("write", root := tmp_path_factory.mktemp("models"))
+    return root
+
+
+def assert_logits(weights, models, name):
+    expected = np.load(models / "logits.npz")
+    actual = forward.logits(weights, config_of(models / name), expected["tokens"])
+    np.testing.assert_allclose(actual, expected[name], atol=1e-4)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_fused_layout_gives_transformers_logits(models, name):
+    weights = imported(models / name)
+    assert_logits(weights, models, name)
+    for fused in [key for key in weights if "qkv" in key or "fc1" in key or "weight1" in key][:3]:
+        with pytest.raises(AssertionError):  # so the comparison does see a wrong order of rows
+            assert_logits({**weights, fused: np.roll(weights[fused], 1, 0)}, models, name)
+
+
+def test_fused_tensors_equal_those_of_mindformers_ops(models, tmp_path):
+    names = ["llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3"]
+    environment = {**os.environ, "PYTHONPATH": str(mindformers_path("2.1.0")), "LOCAL_DEFAULT_PATH": str(tmp_path)}
+    script = [sys.executable, HERE / "peer_mindformers.py", tmp_path / "theirs.npz"]
+    run([*script, *(models / name for name in names)], env=environment, cwd=tmp_path)
+    ours = {f"{name}/{key}": value for name in names for key, value in imported(models / name).items()}
+    theirs = np.load(tmp_path / "theirs.npz")
+    for key, value in theirs.items():
+        # Its ops lay the experts end to end, as graph mode holds them.
+        np.testing.assert_array_equal(ours[key].reshape(-1, ours[key].shape[-1]), np.atleast_2d(value), err_msg=key)
+    assert {key for key in ours if key.startswith(("llama/", "qwen3"))} <= set(theirs)
+    assert "deepseek_v3/decoder.layers.2.mlp.experts.weight1" in theirs
+
+
+@pytest.mark.parametrize("name", [*MODELS, "deepseek_v3_fp8"])
+def test_shards_on_every_dim_get_their_slices(models, name):
+    wholes = imported(models / name)
+    cuts = {1: ((1, 0),), 2: (1, 0), 3: (1, -1, 0)}
+
+    def load(group):
+        places = {key: ((2, 3), cuts[whole.ndim], range(6), group.rank) for key, whole in wholes.items()}
+        state = {key: sharded(key, np.zeros_like(whole), *places[key]) for key, whole in wholes.items()}
+        load_hf_checkpoint(models / name, state, group=group)
+        expected = {key: oracle_slice(whole, *places[key]) for key, whole in wholes.items()}
+        assert_same({key: value.asnumpy() for key, value in state.items()}, expected)
+
+    run_ranks(6, load)
+
+
+def test_exports_are_byte_equal_and_transformers_loads_them(models, tmp_path):
+    sources = {**{name: name for name in MODELS}, "deepseek_v3_fp8": "deepseek_v3_dequantised"}
+    for name, original in sources.items():
+        root = save(tmp_path / f"{name}.ckpt", imported(models / name))
+        export_hf(root, tmp_path / name, config_from=models / name, max_shard_bytes=40_000)
+        assert stored(tmp_path / name) == stored(models / original)
+        assert config_of(tmp_path / name) == config_of(models / original)
+    expected = np.load(models / "logits.npz")
+    for original, actual in zip(
+        sources.values(), transformers_logits(tmp_path, [tmp_path / name for name in sources]), strict=True
+    ):
+        np.testing.assert_allclose(actual, expected[original], atol=1e-5)
+
+
+def test_fp8_blocks_are_scaled_as_torch_scales_them(models):
+    weights = imported(models / "deepseek_v3_fp8")
+    assert_same(weights, imported(models / "deepseek_v3_dequantised"))
+    assert_logits(weights, models, "deepseek_v3_dequantised")
+
+
+def test_experts_laid_end_to_end_export_too(models, root, out):
+    flat = {k: w.reshape(-1, w.shape[-1]) if w.ndim == 3 else w for k, w in imported(models / "qwen3_moe").items()}
+    export_hf(save(root, flat), out, config_from=models / "qwen3_moe")
+    assert stored(out) == stored(models / "qwen3_moe")
+
+
+def test_a_cast_leaves_router_state_in_fp32(models, root, out):
+    export_hf(save(root, imported(models / "deepseek_v3")), out, config_from=models / "deepseek_v3", dtype="bf16")
+    kept = {name for name, entry in stored(out).items() if entry["dtype"] != "BF16"}
+    assert kept == {f"model.layers.{n}.mlp.gate.{end}" for n in (1, 2) for end in ("weight", "e_score_correction_bias")}
+
+
+def test_mtp_layers_follow_the_others(models, tmp_path, root, out):
+    """transformers writes no MTP layer, so the last of its three layers is made into one."""
+    weights = arrays(models / "deepseek_v3")
+    own = {"enorm": (32,), "hnorm": (32,), "eh_proj": (32, 64), "shared_head.norm": (32,)}
+    weights |= {f"model.layers.2.{name}.weight": unique(name, shape) for name, shape in own.items()}
+    weights["model.layers.2.embed_tokens.weight"] = weights["model.embed_tokens.weight"]
+    weights["model.layers.2.shared_head.head.weight"] = weights["lm_head.weight"]
+    config = {**config_of(models / "deepseek_v3"), "num_hidden_layers": 2, "num_nextn_predict_layers": 1}
+    folder = write_folder(tmp_path / "mtp", weights, config)
+
+    ours = imported(folder)
+    for name, hf_name in {"enorm": "enorm", "hnorm": "hnorm", "final_layernorm": "shared_head.norm"}.items():
+        np.testing.assert_array_equal(ours[f"mtp.layers.0.{name}.weight"], unique(hf_name, (32,)))
+    as_third = {name.replace("mtp.layers.0.transformer_layer", "decoder.layers.2"): w for name, w in ours.items()}
+    assert_logits(as_third, models, "deepseek_v3")
+    assert [name for name in ours if "embed" in name] == [EMBEDDING]
+    export_hf(save(root, ours), out, config_from=folder)
+    assert stored(out) == stored(folder)
+
+    del ours["mtp.layers.0.eh_proj.weight"]
+    with pytest.raises(MismatchError, match=r"lacks 'mtp\.layers\.0\.eh_proj\.weight'"):
+        export_hf(save(tmp_path / "partial", ours), tmp_path / "refused", config_from=folder)

@@ -1,0 +1,89 @@
+"""A published model, through pipeline and tensor parallelism and back."""
+
+from pathlib import Path
+
+import mindspore as ms
+import numpy as np
+import pytest
+from huggingface_hub import snapshot_download
+from mindspore.common.initializer import initializer
+from mindspore.nn.utils import no_init_parameters
+
+from mindformers_ckpt import Checkpointer, load_hf_checkpoint, mark_padded, mark_sharded, open_checkpoint
+from mindformers_ckpt.offline.export_hf import export_hf
+from tests.convert import forward
+from tests.convert.folders import EMBEDDING, HEAD, config_of, stored, transformers_logits
+from tests.support.ranks import run_ranks
+from tests.support.tensors import cell_of
+
+pytestmark = pytest.mark.slow
+
+LAYERS, HIDDEN, VOCABULARY = 30, 576, 49152
+TOKENS = [3, 17, 42, 99, 5, 64, 8, 23]
+IN_A_LAYER = {  # the shape, and the dim that TP cuts
+    "input_layernorm": ((HIDDEN,), None),
+    "pre_mlp_layernorm": ((HIDDEN,), None),
+    "self_attention.linear_qkv": ((960, HIDDEN), 0),
+    "self_attention.linear_proj": ((HIDDEN, HIDDEN), 1),
+    "mlp.linear_fc1": ((3072, HIDDEN), 0),
+    "mlp.linear_fc2": ((HIDDEN, 1536), 1),
+}
+
+
+def lazy_stage(rank, pp, tp, vocabulary=VOCABULARY):
+    stage = rank // tp
+    layers = range(stage * LAYERS // pp, (stage + 1) * LAYERS // pp)
+    held = {f"decoder.layers.{n}.{name}.weight": entry for n in layers for name, entry in IN_A_LAYER.items()}
+    if stage == 0:
+        held[EMBEDDING] = (vocabulary, HIDDEN), 0
+    if stage == pp - 1:
+        held |= {HEAD: ((vocabulary, HIDDEN), 0), "decoder.final_layernorm.weight": ((HIDDEN,), None)}
+    params = []
+    for name, (shape, cut) in held.items():
+        local = [length // tp if dim == cut else length for dim, length in enumerate(shape)]
+        with no_init_parameters():
+            param = ms.Parameter(initializer("zeros", local, ms.bfloat16), name=name)
+        assert param.has_init
+        tensor_map = [0 if dim == cut else -1 for dim in range(len(shape))]
+        params.append(mark_sharded(param, shape, (tp,), tensor_map, range(stage * tp, (stage + 1) * tp)))
+        if name in (EMBEDDING, HEAD) and vocabulary > VOCABULARY:
+            mark_padded(param, VOCABULARY)
+    return cell_of(params)
+
+
+def test_smollm2_goes_through_two_layouts_and_back(tmp_path, root, out):
+    wanted = ["*.json", "merges.txt", "model.safetensors"]
+    hub = Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=wanted))
+    size = (hub / "model.safetensors").stat().st_size
+
+    def start(group):
+        stage = lazy_stage(group.rank, pp=2, tp=3)
+        report = load_hf_checkpoint(hub, stage, group=group)
+        assert not report.missing and not report.unexpected
+        assert report.bytes_read < 0.33 * size  # a sixth, and whole rows where TP cuts the columns
+        with Checkpointer(root, group=group) as ckpt:
+            ckpt.save(1, stage)
+
+    def carry_on(group):
+        stage = lazy_stage(group.rank, pp=3, tp=2, vocabulary=VOCABULARY + 128)
+        with Checkpointer(root, group=group, keep_last=1) as ckpt:
+            assert not ckpt.resume(stage).same_layout
+            ckpt.save(2, stage)
+
+    run_ranks(6, start)
+    run_ranks(6, carry_on)
+    export_hf(root, out, config_from=hub, max_shard_bytes=100_000_000)
+
+    assert len(list(out.glob("*.safetensors"))) == 3
+    exported = stored(out)
+    assert len(exported) == 272
+    assert [name for name, entry in stored(hub).items() if exported[name] != entry] == []
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "merges.txt", "generation_config.json"):
+        assert (out / name).read_bytes() == (hub / name).read_bytes() and not (out / name).is_symlink()
+    original, from_export = transformers_logits(tmp_path, [hub, out])
+    np.testing.assert_array_equal(from_export, original)
+
+    reader = open_checkpoint(root)
+    assert reader.step == 2
+    fused = {name: reader.read(name).astype(np.float32) for name in reader.names()}
+    np.testing.assert_allclose(forward.logits(fused, config_of(hub), TOKENS), original, atol=2e-3)
