@@ -1,1 +1,21 @@
-"""Trainer callbacks that walk every stage."""
+"""Trainer callbacks that walk every stage. They need no MindFormers, and also run inside it."""
+
+from mindformers_ckpt.callbacks.base import CallbackHandler, TrainerCallback
+from mindformers_ckpt.callbacks.building import build_callbacks
+from mindformers_ckpt.callbacks.checkpoint import CheckpointCallback
+from mindformers_ckpt.callbacks.drop_in import DropIn, install
+from mindformers_ckpt.callbacks.loss import LossCallback
+from mindformers_ckpt.callbacks.max_logits import MaxLogitsMonitor
+from mindformers_ckpt.callbacks.state import TrainerState
+
+__all__ = [
+    "CallbackHandler",
+    "CheckpointCallback",
+    "DropIn",
+    "LossCallback",
+    "MaxLogitsMonitor",
+    "TrainerCallback",
+    "TrainerState",
+    "build_callbacks",
+    "install",
+]

@@ -27,4 +27,7 @@ class CommonInfo:
         return info
 
     def save_common(self, common_filename: PathLike) -> None:
-        LOCAL.replace_file(Path(common_filename), json.dumps(asdict(self), indent=4).encode())
+        fields = asdict(self)
+        if self.consumed_samples in (None, (self.global_step or 0) * (self.global_batch_size or 0) or None):
+            del fields["consumed_samples"]  # it can be inferred, and releases before 2.1 refuse the key
+        LOCAL.replace_file(Path(common_filename), json.dumps(fields, indent=4).encode())

@@ -16,6 +16,7 @@ from mindformers_ckpt.engine.options import load_options
 from mindformers_ckpt.engine.report import LoadReport
 from mindformers_ckpt.engine.settings import SaveRequest, SaveSettings
 from mindformers_ckpt.engine.state import LocalState
+from mindformers_ckpt.errors import InvalidArgumentError
 from mindformers_ckpt.layout.shard import OPTIMIZER
 from mindformers_ckpt.runtime.adapter import StateAdapter
 from mindformers_ckpt.runtime.group import world
@@ -51,6 +52,8 @@ def save_checkpoint(
     The three caches are accepted and not needed: one Checkpointer per root keeps its own.
     """
     group = group or world()
+    if async_save_manager is not None and not isinstance(async_save_manager, AsyncSaveManager):
+        raise InvalidArgumentError("async_save_manager must be an AsyncSaveManager imported from mindformers_ckpt")
     if async_save_manager:
         async_save_manager.prepare_before_save()
 

@@ -10,7 +10,7 @@ from mindformers_ckpt.errors import InvalidArgumentError
 
 class AsyncSaveManager:
     def __init__(self, async_save: bool | str = True) -> None:
-        """ "process" also means a thread: forking would double the memory, and is unsafe on a device."""
+        # "process" also means a thread: forking would double the memory, and is unsafe on a device.
         if not isinstance(async_save, bool) and async_save not in ("thread", "process"):
             raise InvalidArgumentError(f"async_save must be True, False, 'thread' or 'process', not {async_save!r}")
         self.async_save = async_save

@@ -1,0 +1,101 @@
+"""MindFormers' events and call shape: `callback.<event>(args, state, model=, optimizer=, ..., **extra)`."""
+
+import logging
+from collections.abc import Iterable
+from functools import partialmethod
+from typing import Any
+
+from mindformers_ckpt.errors import InvalidArgumentError, unknown_name
+
+logger = logging.getLogger("mindformers_ckpt")
+
+
+class TrainerCallback:
+    """Override the events that you need. `model` may be one Cell or a list of stages."""
+
+    # Callbacks that change the model at the end of a step run before those that save it.
+    changes_model = False
+    saves_model = False
+
+    def on_begin(self, args: Any, state: Any, **kwargs: Any) -> Any: ...
+    def on_end(self, args: Any, state: Any, **kwargs: Any) -> Any: ...
+    def on_train_begin(self, args: Any, state: Any, **kwargs: Any) -> Any: ...
+    def on_train_end(self, args: Any, state: Any, **kwargs: Any) -> Any: ...
+    def on_epoch_begin(self, args: Any, state: Any, **kwargs: Any) -> Any: ...
+    def on_epoch_end(self, args: Any, state: Any, **kwargs: Any) -> Any: ...
+    def on_step_begin(self, args: Any, state: Any, **kwargs: Any) -> Any: ...
+    def on_step_end(self, args: Any, state: Any, **kwargs: Any) -> Any: ...
+
+
+EVENTS = tuple(name for name in vars(TrainerCallback) if name.startswith("on_"))
+
+
+class CallbackHandler:
+    def __init__(
+        self,
+        callbacks: Iterable[Any] | None = None,
+        model: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        optimizer: Any = None,
+        lr_scheduler: Any = None,
+    ) -> None:
+        self.model = model
+        self.train_dataset = train_dataset
+        self.eval_dataset = eval_dataset
+        self.optimizer = optimizer
+        self.lr_scheduler = lr_scheduler
+        self.callbacks: list[Any] = []
+        for callback in callbacks or ():
+            self.add_callback(callback)
+
+    @property
+    def callback_list(self) -> str:
+        return "\n".join(type(callback).__name__ for callback in self.callbacks)
+
+    def add_callback(self, callback: Any) -> None:
+        """Takes an instance, or a class that needs no arguments."""
+        callback = callback() if isinstance(callback, type) else callback
+        if not any(hasattr(callback, event) for event in EVENTS):
+            raise InvalidArgumentError(f"{callback!r} is not a callback: it has no event such as on_step_end")
+        if any(type(other) is type(callback) for other in self.callbacks):
+            logger.warning("There is already a %s among the callbacks; both will run", type(callback).__name__)
+        self.callbacks = in_safe_order([*self.callbacks, callback])
+
+    def pop_callback(self, callback: Any) -> Any:
+        """Remove and return an instance, or the first of a class. None if there is none."""
+        for index, other in enumerate(self.callbacks):
+            if isinstance(other, callback) if isinstance(callback, type) else other is callback:
+                return self.callbacks.pop(index)
+        return None
+
+    def remove_callback(self, callback: Any) -> None:
+        self.pop_callback(callback)
+
+    def call_event(self, event: str, args: Any, state: Any, **kwargs: Any) -> Any:
+        """Returns what the last callback returned."""
+        if event not in EVENTS and not any(hasattr(callback, event) for callback in self.callbacks):
+            raise InvalidArgumentError(unknown_name("event", event, EVENTS))
+        shared = ("model", "optimizer", "lr_scheduler", "train_dataset", "eval_dataset")
+        arguments = {name: getattr(self, name) for name in shared} | kwargs
+        result = None
+        for callback in tuple(self.callbacks):
+            if method := getattr(callback, event, None):
+                result = method(args, state, **arguments)
+        return result
+
+    on_begin = partialmethod(call_event, "on_begin")
+    on_end = partialmethod(call_event, "on_end")
+    on_train_begin = partialmethod(call_event, "on_train_begin")
+    on_train_end = partialmethod(call_event, "on_train_end")
+    on_epoch_begin = partialmethod(call_event, "on_epoch_begin")
+    on_epoch_end = partialmethod(call_event, "on_epoch_end")
+    on_step_begin = partialmethod(call_event, "on_step_begin")
+    on_step_end = partialmethod(call_event, "on_step_end")
+
+
+def in_safe_order(callbacks: list[Any]) -> list[Any]:
+    """A checkpoint taken before the expert-bias update would resume to other losses."""
+    first_saver = next((i for i, one in enumerate(callbacks) if getattr(one, "saves_model", False)), len(callbacks))
+    rest = sorted(callbacks[first_saver:], key=lambda one: not getattr(one, "changes_model", False))
+    return callbacks[:first_saver] + rest

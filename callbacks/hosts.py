@@ -1,0 +1,82 @@
+"""What a resume has to tell the loop that runs the callbacks. Each trainer keeps its position elsewhere."""
+
+from typing import Any
+
+from mindformers_ckpt.engine.report import LoadReport
+from mindformers_ckpt.errors import InvalidArgumentError
+
+
+class PlainLoop:
+    """The loop itself finds its place in the data, from `state.consumed_samples`."""
+
+    configured_names: tuple[str, ...] = ()  # which a load leaves as they are
+
+    def check_can_resume(self, state: Any) -> None: ...
+
+    def batch_size(self, state: Any) -> int | None:
+        """The size to rescale the step to, if any."""
+        return state.global_batch_size or None
+
+    def continue_from(self, report: LoadReport, state: Any, dataset: Any) -> None:
+        state.global_step = report.step
+        if hasattr(state, "consumed_samples"):
+            state.consumed_samples = samples_of(report, state)
+        if hasattr(state, "update_epoch"):
+            state.update_epoch()
+
+    def on_first_step(self) -> None: ...
+
+
+class MindFormersLoop(PlainLoop):
+    """`trainer` is known only through `install`, since MindFormers never passes itself to a callback."""
+
+    configured_names = ("learning_rate", "learning_rate_group_*")
+
+    def __init__(self, trainer: Any = None) -> None:
+        self._trainer = trainer
+        self._offset_dataset: Any = None
+
+    def check_can_resume(self, state: Any) -> None:
+        if self._trainer is None and hasattr(state, "consumed_samples"):
+            raise InvalidArgumentError(
+                "this MindFormers Trainer keeps its data position where a callback cannot reach it; call "
+                "mindformers_ckpt.callbacks.install() before you build it"
+            )
+
+    def batch_size(self, state: Any) -> int | None:
+        # A ramp-up or a balance plan ties steps to samples by itself.
+        is_scheduled = getattr(self._trainer, "dynamic_batch_enabled", False) or self._is_balanced()
+        return None if is_scheduled else super().batch_size(state)
+
+    def continue_from(self, report: LoadReport, state: Any, dataset: Any) -> None:
+        super().continue_from(report, state, dataset)
+        trainer, batches = self._trainer, state.global_step
+        if hasattr(state, "consumed_samples"):  # from 2.1 on, datasets yield micro-batches
+            trainer._consumed_samples, trainer._resumed = state.consumed_samples, True
+            batches = state.consumed_samples // trainer._base_units
+        if self._is_balanced():
+            if trainer._balance_source is not None:
+                trainer._balance_source.restore(state.consumed_samples, state.global_step)
+        elif dataset is not None:
+            # The Trainer starts each epoch on a new iterator, so only the place within the epoch counts.
+            dataset.set_init_step(batches % state.epoch_step)
+            self._offset_dataset = dataset
+
+    def on_first_step(self) -> None:
+        """The first iterator exists by now. Those of later epochs must not skip again."""
+        if self._offset_dataset is not None:
+            self._offset_dataset.set_init_step(0)
+            self._offset_dataset = None
+
+    def _is_balanced(self) -> bool:
+        return bool(getattr(self._trainer, "_uses_data_balance", bool)())
+
+
+def host_of(state: Any) -> PlainLoop:
+    return MindFormersLoop() if type(state).__module__.startswith("mindformers.") else PlainLoop()
+
+
+def samples_of(report: LoadReport, state: Any) -> int:
+    if report.consumed_samples is not None:
+        return report.consumed_samples
+    return int((report.saved_step or 0) * (report.global_batch_size or state.global_batch_size))

@@ -1,0 +1,145 @@
+"""The log line of a step, and the upkeep that a mixture of experts needs after each step."""
+
+import inspect
+import logging
+import time
+from copy import deepcopy
+from importlib import import_module
+from typing import Any
+
+import mindspore as ms
+
+from mindformers_ckpt.callbacks.base import TrainerCallback
+from mindformers_ckpt.callbacks.outputs import Outputs
+from mindformers_ckpt.callbacks.stages import hooks, number, numbers, stages_of
+from mindformers_ckpt.config.callback_options import LossOptions, read_arguments
+from mindformers_ckpt.runtime.group import world
+
+logger = logging.getLogger("mindformers_ckpt")
+
+
+class LossCallback(TrainerCallback):
+    changes_model = True
+
+    def __init__(self, log_interval: int = 1, **options: Any) -> None:
+        self.options = read_arguments({"log_interval": log_interval, **options}, LossOptions, "LossCallback")
+        self._outputs = Outputs(self.options)
+        self._step_began = time.perf_counter()
+        self._flops_by_batch_size: dict[int, float] = {}
+
+    def on_train_begin(self, args: Any, state: Any, **kwargs: Any) -> None:
+        state.is_train_begin, state.is_train_end = True, False
+        self._step_began = time.perf_counter()
+
+    def on_step_begin(self, args: Any, state: Any, **kwargs: Any) -> None:
+        self._step_began = time.perf_counter()
+
+    def on_step_end(self, args: Any, state: Any, **kwargs: Any) -> None:
+        seconds = time.perf_counter() - self._step_began
+        stages = stages_of(kwargs.get("model"))
+        config = next((get() for get in hooks(stages, "get_gpt_transformer_config")), None)
+        side_losses = _finish_step(stages, config, kwargs)
+        if state.global_step % self.options.log_interval == 0:
+            self._report(state, seconds, config, side_losses, kwargs)
+        self._step_began = time.perf_counter()  # for loops that never call on_step_begin
+
+    def on_train_end(self, args: Any, state: Any, **kwargs: Any) -> None:
+        state.is_train_begin, state.is_train_end = False, True
+        self._outputs.close()
+
+    def _report(self, state: Any, seconds: float, config: Any, side_losses: dict[str, Any], given: Any) -> None:
+        """The names are those of MindFormers' TensorBoard curves."""
+        values = {"iteration-time": seconds * 1000, "loss-scale": number(getattr(state, "loss_scale", None))}
+        if (loss := number(given.get("loss"))) is not None:
+            micro_batches = getattr(state, "num_accumulation_steps", 1) or 1
+            values["loss"] = loss
+            for name, total in _by_layer(side_losses).items():
+                values[name] = total / micro_batches
+            values["learning-rate"] = _learning_rate(given, state.global_step)
+            values["grad-norm"] = number(given.get("grad_norm"))
+            values["batch-size"] = state.global_batch_size
+            if flops := self._flops(config, state.global_batch_size):
+                state.total_flops = flops
+                values["throughput"] = flops / (max(seconds, 1e-9) * 1e12 * world().size)
+        logger.info("{ %s }", ", ".join(_fields(state, values)))
+        self._outputs.record(state, values)
+
+    def _flops(self, config: Any, batch_size: int) -> float | None:
+        if self.options.flops_per_sample:
+            return self.options.flops_per_sample * batch_size
+        if not type(config).__module__.startswith("mindformers."):
+            return None
+        if batch_size not in self._flops_by_batch_size:
+            counting = import_module("mindformers.models.utils")
+            shape = counting.convert_transformer_config_to_args_for_tflops(deepcopy(config))
+            self._flops_by_batch_size[batch_size] = counting.num_floating_point_operations(shape, batch_size)
+        return self._flops_by_batch_size[batch_size]
+
+
+def _finish_step(stages: list[Any], config: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """Holds collectives, so nothing here may depend on the log interval or on having a loss."""
+    replicas = given.get("metric_reduce_group"), given.get("metric_reduce_group_size")
+    pipeline = given.get("pp_metric_reduce_group"), given.get("pp_metric_reduce_group_size")
+    has_last = given.get("loss") is not None  # the trainer's own flag is false everywhere without a pipeline
+    if getattr(config, "moe_router_enable_expert_bias", config is None):
+        for update in hooks(stages, "_update_expert_bias"):
+            update(*replicas)
+    # The trackers behind these getters belong to the process, so one stage answers for all.
+    losses = {}
+    for get in hooks(stages, "get_load_balancing_loss")[:1]:
+        losses["load-balancing"] = get(*replicas, *pipeline, has_last=has_last)
+    for get in hooks(stages, "get_index_loss")[:1]:
+        takes_groups = inspect.signature(get).parameters  # not in MindFormers 2.0
+        losses["indexer"] = get(*replicas, *pipeline, has_last=has_last) if takes_groups else get()
+    for reset in hooks(stages, "reset_model_temporary_tensors"):
+        reset()
+    for get in hooks(stages, "get_mtp_loss")[:1]:
+        losses["mtp"] = get(*replicas)
+    if not getattr(config, "mtp_loss_scaling_factor", True):
+        losses.pop("mtp", None)
+    return losses
+
+
+def _by_layer(side_losses: dict[str, Any]) -> dict[str, float]:
+    values = {}
+    for name, loss in side_losses.items():
+        if name == "mtp" and loss is not None:
+            values |= {f"mtp-{layer}-loss": value for layer, value in enumerate(numbers(loss).tolist(), 1)}
+        elif (value := number(loss)) is not None:
+            values[f"{name}-loss"] = value
+    return values
+
+
+def _learning_rate(given: dict[str, Any], step: int) -> float | None:
+    """The rate that this step used: the schedule at the count before the update."""
+    schedule = given.get("lr_scheduler")
+    if schedule is None:
+        schedule = getattr(given.get("optimizer"), "learning_rate", None)
+    if isinstance(schedule, ms.nn.CellList | ms.ParameterTuple):  # one per group of parameters
+        schedule = schedule[0]
+    if isinstance(schedule, ms.Tensor | float):
+        return number(schedule)
+    if isinstance(schedule, ms.nn.Cell):
+        return number(schedule(ms.Tensor([max(step - 1, 0)], ms.int32)))
+    if hasattr(schedule, "get_last_lr"):
+        return number(schedule.get_last_lr()[0])  # type: ignore[union-attr]
+    return number(schedule(max(step - 1, 0))) if callable(schedule) else None
+
+
+def _fields(state: Any, values: dict[str, Any]) -> list[str]:
+    loss = values.get("loss")
+    fields = [
+        f"step:[{state.global_step:5d}/{state.max_steps:5d}]",
+        f"consumed_samples: {getattr(state, 'consumed_samples', state.global_step * state.global_batch_size)}",
+        f"global_batch_size: {state.global_batch_size}",
+        "loss: N/A (not the last pipeline stage)" if loss is None else f"loss: {loss:10.6f}",
+        f"per_step_time: {int(values['iteration-time']):6d}ms",
+    ]
+    fields += [f"{name.replace('-', '_')}: {value:10.6f}" for name, value in values.items() if name.endswith("-loss")]
+    if (rate := values.get("learning-rate")) is not None:
+        fields.append(f"lr: {rate:10.6e}")
+    if loss is not None:
+        fields.append("grad_norm: NaN" if values["grad-norm"] is None else f"grad_norm: {values['grad-norm']:10.6f}")
+    if "throughput" in values:
+        fields.append(f"throughput: {values['throughput']:6.2f}T")
+    return fields

@@ -1,0 +1,51 @@
+"""The largest attention logit of each head, which warns of a diverging run and drives Muon's QK-clip."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from mindformers_ckpt.callbacks.base import TrainerCallback
+from mindformers_ckpt.callbacks.outputs import Outputs
+from mindformers_ckpt.callbacks.stages import hooks, numbers, stages_of
+from mindformers_ckpt.config.callback_options import MaxLogitsOptions, read_arguments
+
+logger = logging.getLogger("mindformers_ckpt")
+
+_TAG = "max_attention_logit"
+
+
+class MaxLogitsMonitor(TrainerCallback):
+    """MindFormers turns tracking on when it sees this class name with `enable_logging`."""
+
+    def __init__(self, step_interval: int = 1, enable_logging: bool = True, **options: Any) -> None:
+        arguments = {"step_interval": step_interval, "enable_logging": enable_logging, **options}
+        checked = read_arguments(arguments, MaxLogitsOptions, "MaxLogitsMonitor")
+        self.step_interval, self.enable_logging = checked.step_interval, checked.enable_logging
+        self._outputs = Outputs(checked)
+
+    def on_step_end(self, args: Any, state: Any, **kwargs: Any) -> None:
+        stages = stages_of(kwargs.get("model"))
+        try:
+            if self.enable_logging and state.global_step % self.step_interval == 0:
+                self._report(state, stages)
+        finally:
+            for reset in hooks(stages, "reset_max_attention_logit"):
+                reset()
+
+    def on_train_end(self, args: Any, state: Any, **kwargs: Any) -> None:
+        self._outputs.close()
+
+    def _report(self, state: Any, stages: list[Any]) -> None:
+        layers: dict[str, list[float]] = {}
+        for get in hooks(stages, "get_max_attention_logit"):
+            for name, heads in (get() or {}).items():
+                layers.setdefault(f"{_TAG}/{name}", []).extend(numbers(heads).tolist())
+        if not (everything := [value for heads in layers.values() for value in heads]):
+            return
+        summary = {f"{_TAG}/mean": sum(everything) / len(everything), f"{_TAG}/max": float(np.max(everything))}
+        texts = {tag: f"[{', '.join(f'{value:.4g}' for value in heads)}]" for tag, heads in layers.items()}
+        for tag, text in (texts | {tag: f"{value:.4g}" for tag, value in summary.items()}).items():
+            logger.info("step:[%5d/%5d] %s: %s", state.global_step, state.max_steps, tag, text)
+        peaks = {f"{tag}/max": float(np.max(heads)) for tag, heads in layers.items() if heads}
+        self._outputs.record(state, {**layers, **peaks, **summary})

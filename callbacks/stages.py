@@ -1,0 +1,50 @@
+"""Reaching into stage cells, whose hooks are all optional."""
+
+from collections.abc import Callable
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+
+from mindformers_ckpt.layout.dtypes import Array
+
+_MAX_WRAPPERS = 8
+
+
+def stages_of(model: Any) -> list[Any]:
+    if model is None:
+        return []
+    return list(model) if isinstance(model, list | tuple) else [model]
+
+
+def hook(stage: Any, name: str) -> Callable[..., Any] | None:
+    """A method of the stage, or of the `network` or `model` that it wraps."""
+    for _ in range(_MAX_WRAPPERS):
+        if callable(method := getattr(stage, name, None)):
+            return method  # type: ignore[no-any-return]
+        wrapped = getattr(stage, "network", None)
+        if (stage := getattr(stage, "model", None) if wrapped is None else wrapped) is None:
+            break
+    return None
+
+
+def hooks(stages: list[Any], name: str) -> list[Callable[..., Any]]:
+    return [method for stage in stages if (method := hook(stage, name))]
+
+
+def numbers(value: Any) -> Array:
+    """This rank's values, flat, from a tensor, a DTensor, an array, a number or a list of those."""
+    if isinstance(value, list | tuple):
+        return np.concatenate([np.empty(0), *map(numbers, value)])
+    if hasattr(value, "to_local"):
+        value = value.to_local()
+    if isinstance(value, ms.Tensor):
+        value = value.asnumpy()
+    return np.asarray(value).astype(np.float64).ravel()
+
+
+def number(value: Any) -> float | None:
+    """The mean, if there are several values, such as one loss per micro-batch."""
+    if value is None or not (values := numbers(value)).size:
+        return None
+    return float(sum(values.tolist()) / values.size)

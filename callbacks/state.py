@@ -1,0 +1,47 @@
+"""How far training has come. The fields are MindFormers'."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from mindformers_ckpt.errors import InvalidArgumentError, unknown_name
+
+
+@dataclass
+class TrainerState:
+    epoch: float = 0.0
+    global_step: int = 0
+    max_steps: int = 0  # a callback stops the run by lowering this, so a loop must read it on every step
+    eval_steps: int = 0
+    save_steps: int = 0
+    epoch_step: int = 0
+    global_batch_size: int = 0
+    num_accumulation_steps: int = 1
+    consumed_samples: int = 0
+    skipped_steps: int = 0
+    loss_scale: float = 1.0
+    total_flops: float = 0.0
+    best_metric: float | None = None
+    best_model_checkpoint: str | None = None
+    is_train_begin: bool = False
+    is_train_end: bool = False
+
+    def advance(self) -> None:
+        """Count one step. Call it between the optimizer's update and `on_step_end`."""
+        self.global_step += 1
+        self.consumed_samples += self.global_batch_size
+        self.update_epoch()
+
+    def update_epoch(self) -> None:
+        if self.epoch_step > 0:
+            self.epoch = self.global_step / self.epoch_step
+
+    def save_to_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if not name.startswith("is_train_")}
+
+    @classmethod
+    def load_from_dict(cls, state_dict: Mapping[str, Any]) -> "TrainerState":
+        known = [field.name for field in fields(cls)]
+        for name in state_dict.keys() - known:
+            raise InvalidArgumentError(unknown_name("field of TrainerState", name, known))
+        return cls(**state_dict)

@@ -1,0 +1,61 @@
+"""When to save. Clocks and signals differ between ranks, so they vote, once every few steps."""
+
+import os
+import signal
+import threading
+import time
+from types import FrameType
+from typing import Any, NamedTuple
+
+from mindformers_ckpt.config.callback_options import CheckpointOptions
+from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.engine.meeting import gather
+
+
+class Verdict(NamedTuple):
+    """The same on every rank."""
+
+    has_failed: bool = False
+    must_stop: bool = False
+    is_due: bool = False
+
+
+class Triggers:
+    def __init__(self, options: CheckpointOptions, group: Group) -> None:
+        self.stop_requested = False
+        self._options, self._group = options, group
+        self._last_save = time.monotonic()
+        self._process = os.getpid()
+        self._previous_handler: Any = None
+
+    def decide(self, step: int, *, has_failed: bool) -> Verdict:
+        steps, seconds = self._options.save_interleaved_steps, self._options.save_interval_seconds
+        is_due = steps is not None and step % steps == 0
+        if self._group.size > 1 and not is_due and step % self._options.check_interval:
+            return Verdict()
+        is_due |= seconds is not None and time.monotonic() - self._last_save >= seconds
+        own = Verdict(has_failed, self.stop_requested, is_due)
+        return own if self._group.size == 1 else Verdict(*gather(self._group, lambda: own, 3).any(axis=0).tolist())
+
+    def note_save(self) -> None:
+        self._last_save = time.monotonic()
+
+    def listen(self) -> None:
+        """Safe to repeat, which wins the signal back from data loaders that take it when they start."""
+        if self._options.save_on_sigterm and threading.current_thread() is threading.main_thread():
+            previous = signal.signal(signal.SIGTERM, self._on_sigterm)
+            if self._previous_handler is None:
+                self._previous_handler = signal.SIG_DFL if previous is None else previous
+
+    def stop_listening(self) -> None:
+        if self._previous_handler is not None and threading.current_thread() is threading.main_thread():
+            # With two callbacks, the one that listened first holds the program's own handler.
+            if not isinstance(getattr(self._previous_handler, "__self__", None), Triggers):
+                signal.signal(signal.SIGTERM, self._previous_handler)
+            self._previous_handler = None
+
+    def _on_sigterm(self, number: int, _frame: FrameType | None) -> None:
+        if os.getpid() != self._process:  # a forked data worker, which its parent must be able to end
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        self.stop_requested = True

@@ -1,0 +1,67 @@
+"""One schema for a whole file. Sections that belong to the trainer are passed over."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct
+
+from mindformers_ckpt.config.callback_options import CheckpointOptions, LossOptions, MaxLogitsOptions
+from mindformers_ckpt.config.loading import convert, read_yaml
+from mindformers_ckpt.convert.rules import Conversion
+from mindformers_ckpt.errors import InvalidArgumentError
+from mindformers_ckpt.storage.paths import PathLike
+
+# MindFormers refuses keys of ours in `checkpoint:`, so an entry of these types adds to that section.
+CHECKPOINT_TYPES = ("CheckpointCallback", "DropIn")
+OPTIONS_BY_TYPE: dict[str, type[Struct]] = {"LossCallback": LossOptions, "MaxLogitsMonitor": MaxLogitsOptions}
+
+_LIKE_A_TYPO = 0.8
+
+
+class CallbackEntry(Struct, frozen=True):
+    type: str
+    arguments: dict[str, Any] = {}  # checked already, if the type is one of ours
+
+
+class Config(Struct, frozen=True):
+    checkpoint: CheckpointOptions | None = None
+    callbacks: list[CallbackEntry] = []
+    conversion: Conversion | None = None
+
+
+def load_config(config: PathLike | Mapping[str, Any]) -> Config:
+    """From a YAML file, or from the same data as a mapping."""
+    data, source = (config, "the config") if isinstance(config, Mapping) else (read_yaml(config), str(config))
+    if not isinstance(data, Mapping):
+        raise InvalidArgumentError(f"{source}: expected sections such as `checkpoint:`, not {data!r:.80}")
+    sections = {name: value for name, value in data.items() if _is_meant_for_us(name) and value is not None}
+    entries = [
+        _entry(entry, f"{source}, callbacks[{index}]")
+        for index, entry in enumerate(convert(sections.pop("callbacks", []), list[Any], f"{source}, callbacks"))
+    ]
+    types = [CHECKPOINT_TYPES[0] if entry["type"] in CHECKPOINT_TYPES else entry["type"] for entry in entries]
+    for name in (CHECKPOINT_TYPES[0], *OPTIONS_BY_TYPE):
+        if types.count(name) > 1:
+            raise InvalidArgumentError(f"{source}: `callbacks` lists {name} twice; keep one entry")
+    for entry in entries:
+        if entry["type"] in CHECKPOINT_TYPES and isinstance(section := sections.get("checkpoint", {}), Mapping):
+            sections["checkpoint"] = {**section, **entry["arguments"]}
+    sections["callbacks"] = [entry for entry in entries if entry["type"] not in CHECKPOINT_TYPES]
+    return convert(sections, Config, source)
+
+
+def _is_meant_for_us(name: object) -> bool:
+    """A misspelt section must be an error, not a job that silently saves nothing."""
+    return bool(difflib.get_close_matches(str(name).lower(), Config.__struct_fields__, 1, _LIKE_A_TYPO))
+
+
+def _entry(entry: Any, source: str) -> dict[str, Any]:
+    if not isinstance(entry, Mapping) or not isinstance(name := entry.get("type"), str):
+        raise InvalidArgumentError(f"{source}: each entry needs a `type`, as in `- type: LossCallback`")
+    arguments = {key: value for key, value in entry.items() if key not in ("type", "auto_register")}
+    if name == "MaxLogitsReset":
+        name, arguments = "MaxLogitsMonitor", {**arguments, "enable_logging": False}
+    if name in OPTIONS_BY_TYPE:
+        convert(arguments, OPTIONS_BY_TYPE[name], source)
+    return {"type": name, "arguments": arguments}
