@@ -34,6 +34,9 @@ if TYPE_CHECKING:
 _NAMES_BY_MODULE = {
     "checkpointer": ["Checkpointer"],
     "common_info": ["CommonInfo"],
+    "config.conversion": ["load_rules"],
+    "convert.rules": ["Conversion", "Rule"],
+    "offline.export_hf": ["export_hf"],
     "data": ["batch_indices", "skip_samples"],
     "engine.async_manager": ["AsyncSaveManager"],
     "engine.group": ["SingleProcess"],

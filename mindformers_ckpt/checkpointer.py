@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.handle import SaveHandle
 from mindformers_ckpt.engine.lifetime import Safeguard
@@ -46,6 +47,7 @@ class Checkpointer:
         overlap: bool = False,
         overwrite: bool = False,
         base: PathLike | None = None,
+        rules: Conversion | None = None,
         scratch: str | Sequence[str] = (),
         mindformers_metadata: bool = True,
         timeout: float = DEFAULT_TIMEOUT,
@@ -63,10 +65,10 @@ class Checkpointer:
             return as_path(root), None if base is None else as_path(base), settings, adapter
 
         self.root, self._base, settings, self.adapter = together(self.group, check)
-        self._fs = filesystem
+        self._fs, self._rules = filesystem, rules
         if predecessor := self.implicit.pop((self.root.resolve(), self.group.rank), None):
             predecessor.close()
-        base_weights = open_base(filesystem, self._base, self.group) if self._base else None
+        base_weights = open_base(filesystem, self._base, self.group, rules) if self._base else None
         self.saver = Saver(filesystem, self.root, self.group, settings, base_weights)
         self._fence = OptimizerFence(self.saver.fence)
         self._safeguard = Safeguard(self, self.saver)
@@ -99,7 +101,7 @@ class Checkpointer:
             return LoadRequest(
                 self.root if path is None else as_path(path),
                 self.adapter.state(stages, optimizer, for_load=True),
-                load_options(options),
+                load_options({"rules": self._rules, **options}),
                 base=self._base,
                 resuming=True,
                 extra={} if extra is None else extra,

@@ -108,7 +108,7 @@ class Committer:
         outcome = leader.run(prepare, seal, publish)
         if outcome.failure:
             with suppress(OSError):
-                self._fs.remove_tree(attempt.data)
+                commit.discard(self._fs, self._root, [attempt.data])
         outcome = leader.announce(outcome)
         if not outcome.failure:
             self._prune(catalog.after_commit(entry), entry, settings)

@@ -16,7 +16,7 @@ from mindformers_ckpt.engine.matching import Match, match
 from mindformers_ckpt.engine.meeting import from_first_rank, gather, together
 from mindformers_ckpt.engine.options import LoadOptions
 from mindformers_ckpt.engine.plan import merge_ranks
-from mindformers_ckpt.engine.preflight import LONGEST_WAIT
+from mindformers_ckpt.engine.preflight import await_files, count_files
 from mindformers_ckpt.engine.relay import Relay
 from mindformers_ckpt.engine.report import LoadReport
 from mindformers_ckpt.engine.settings import whole_number
@@ -27,7 +27,6 @@ from mindformers_ckpt.layout.dtypes import DTYPES
 from mindformers_ckpt.layout.merge import describe
 from mindformers_ckpt.layout.names import STEP_COUNTER, is_learning_rate
 from mindformers_ckpt.layout.shard import OPTIMIZER
-from mindformers_ckpt.storage.attempt import polls
 from mindformers_ckpt.storage.filesystem import FileSystem
 from mindformers_ckpt.storage.manifest import Lineage
 from mindformers_ckpt.storage.opening import find_step
@@ -115,12 +114,19 @@ class Loader:
 
     def _check_everywhere(self, folder: Path) -> _Checked:
         results = []
+        file_count = int(gather(self.group, lambda: [0 if self.group.rank else count_files(self.fs, folder)], 1)[0, 0])
 
         def check() -> list[int]:
-            for _ in polls(LONGEST_WAIT if self.group.rank else 0):  # rank 0 has seen it, but NFS may lag
-                if self.fs.exists(folder):
-                    break
-            source = open_source(self.fs, folder, self.request.base, check_base=self.group.rank == 0)
+            await_files(self.fs, folder, file_count)
+            packings = {tensor.name: tensor.packing for tensor in self._job.tensors if tensor.packing}
+            source = open_source(
+                self.fs,
+                folder,
+                self.request.base,
+                check_base=self.group.rank == 0,
+                rules=self._options.rules,
+                packing_of=lambda stored: packings.get(self._options.renamed(stored)),
+            )
             results.append(checked := self._check(source))
             native = native_part(checked.source)
             identity = native.manifest.summary.attempt if native else checked.source.step

@@ -1,4 +1,4 @@
-"""Finding out before training starts that every rank can write to one and the same folder."""
+"""Making sure that every rank sees one and the same folder."""
 
 import secrets
 from contextlib import suppress
@@ -8,15 +8,15 @@ from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.meeting import gather, together
 from mindformers_ckpt.errors import StorageError
 from mindformers_ckpt.storage import paths
-from mindformers_ckpt.storage.attempt import once_visible
+from mindformers_ckpt.storage.attempt import once_visible, polls
 from mindformers_ckpt.storage.filesystem import FileSystem
 
-LONGEST_WAIT = 90.0  # NFS clients cache a folder's contents for up to a minute by default
+_LONGEST_WAIT = 90.0  # NFS clients cache a folder's contents for up to a minute by default
 
 
 def preflight(fs: FileSystem, root: Path, group: Group, timeout: float) -> None:
     """Rank 0, which holds the lock, makes a folder with a fresh name; every rank must write into it."""
-    timeout = min(timeout, LONGEST_WAIT)
+    timeout = min(timeout, _LONGEST_WAIT)
 
     def folder_of(token: int) -> Path:
         return root / paths.WORK / f"preflight-{token:x}"
@@ -47,3 +47,16 @@ def preflight(fs: FileSystem, root: Path, group: Group, timeout: float) -> None:
         if group.rank == 0:
             with suppress(OSError):
                 fs.remove_tree(folder)
+
+
+def count_files(fs: FileSystem, folder: Path) -> int:
+    with suppress(OSError):
+        return len(fs.list_folder(folder))
+    return 0
+
+
+def await_files(fs: FileSystem, folder: Path, count: int) -> None:
+    """Until this rank sees as many as rank 0 did. Otherwise a lagging mount would pass for damage."""
+    for _ in polls(_LONGEST_WAIT):
+        if count_files(fs, folder) >= count:
+            return

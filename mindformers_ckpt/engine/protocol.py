@@ -72,37 +72,35 @@ class _Party:
 
 class Follower(_Party):
     def run(self) -> Outcome:
-        receipt = self._own.write()
-        try:
-            self._post(_MAIN, receipt)
-            message = self._await(may_be_asked=True)
-            if isinstance(message, CopiesWanted):
-                self._post(_COPIES, receipt := self._own.write_copies(message))
-                message = self._await()
-        except OSError as error:
-            return Outcome(f"rank {self._own.rank} could not write: {receipt.failure or error}", silence=True)
+        if lost := self._post(_MAIN, self._own.write()):
+            return lost
+        message = self._await(self._timeout, may_be_asked=True)
+        if isinstance(message, CopiesWanted):
+            if message != CopiesWanted() and (lost := self._post(_COPIES, self._own.write_copies(message))):
+                return lost
+            message = self._await(2 * self._timeout)  # outlasts rank 0's wait for the copies
         return message if isinstance(message, Outcome) else self._give_up()
 
-    def _post(self, phase: str, receipt: Receipt) -> None:
-        self._attempt.post(self._attempt.receipts / f"{phase}-{self._own.rank}", receipt)
+    def _post(self, phase: str, receipt: Receipt) -> Outcome | None:
+        """Returns how the save is going to end if the receipt cannot be posted."""
+        try:
+            self._attempt.post(self._attempt.receipts / f"{phase}-{self._own.rank}", receipt)
+        except OSError as error:
+            return Outcome(f"rank {self._own.rank} could not write: {receipt.failure or error}", phase == _MAIN)
+        return None
 
-    def _await(self, *, may_be_asked: bool = False) -> Outcome | CopiesWanted | None:
+    def _await(self, timeout: float, *, may_be_asked: bool = False) -> Outcome | CopiesWanted | None:
         attempt, unreadable = self._attempt, None
-        for _ in polls(self._timeout, self._longest_pause):
+        for _ in polls(timeout, self._longest_pause):
             try:
                 names = attempt.names(attempt.folder)
                 if _OUTCOME in names and (outcome := attempt.read(attempt.folder / _OUTCOME, Outcome)):
                     return outcome
                 if _VERDICT in names and (outcome := self._abort_verdict()):
                     return outcome
-                if (
-                    may_be_asked
-                    and _REQUEST in names
-                    and (request := attempt.read(attempt.folder / _REQUEST, _Request))
-                ):
-                    if (wanted := request.kinds[request.by_rank[self._own.rank]]) != CopiesWanted():
-                        return wanted
-                    may_be_asked = False
+                is_asked = may_be_asked and _REQUEST in names
+                if is_asked and (request := attempt.read(attempt.folder / _REQUEST, _Request)):
+                    return request.kinds[request.by_rank[self._own.rank]]
                 unreadable = None
             except OSError as error:
                 unreadable = error
@@ -117,7 +115,7 @@ class Follower(_Party):
             verdict = Outcome(self._no_word_from(silent or [0]), silence=True)
             if self._attempt.claim(self._attempt.folder / _VERDICT, verdict):
                 return verdict
-        if isinstance(outcome := self._await(), Outcome):
+        if isinstance(outcome := self._await(self._timeout), Outcome):
             return outcome
         return Outcome(self._no_word_from([0]) + " It may have committed the step first.", silence=True)
 
@@ -193,7 +191,9 @@ class Leader(_Party):
         failed = sorted(rank for rank, receipt in receipts.items() if receipt.failure)
         reasons = [f"rank {some_of(failed)} could not write: {receipts[failed[0]].failure}"] if failed else []
         if awaited:
-            raise _SilenceError("; ".join([*reasons, self._no_word_from(sorted(awaited.values()))]))
+            # A rank that cannot read the request does not know that it is awaited, and will come to meet.
+            kind = _SilenceError if phase == _MAIN else SaveFailedError
+            raise kind("; ".join([*reasons, self._no_word_from(sorted(awaited.values()))]))
         if reasons:
             raise SaveFailedError(reasons[0])
         return receipts

@@ -96,7 +96,7 @@ class RankFiles:
     def _write_small(self, kind: paths.FileKind, items: Sequence[WriteItem], blobs: Mapping[str, bytes]) -> RankFile:
         tensors = [(item.tensor.name, item.tensor.dtype, item.box.shape) for item in items]
         layout = FileLayout(tensors + [(name, "uint8", (len(blob),)) for name, blob in blobs.items()])
-        with StreamWriter(self.fs, self._path(kind), layout, self._stamp()) as writer:
+        with StreamWriter(self.fs, self._path(kind), layout, self._stamp(), threaded=False) as writer:
             for item in items:
                 writer.append(self._payload().bytes_of(item.tensor.name))
             for blob in blobs.values():

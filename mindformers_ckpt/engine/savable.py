@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.meeting import from_first_rank, together
 from mindformers_ckpt.engine.settings import SaveRequest
@@ -25,8 +26,8 @@ class BaseWeights(NamedTuple):
     record: Base
 
 
-def open_base(fs: FileSystem, path: Path, group: Group) -> BaseWeights:
-    source = together(group, lambda: open_source(fs, path))
+def open_base(fs: FileSystem, path: Path, group: Group, rules: Conversion | None) -> BaseWeights:
+    source = together(group, lambda: open_source(fs, path, rules=rules))
     if isinstance(source, LayeredSource):
         raise InvalidArgumentError(f"{source.path} holds only trainable weights, so it cannot be a base")
     return BaseWeights(source, from_first_rank(group, lambda: Base(str(source.path), source.weights_digest()), Base))

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import mindspore as ms
+from mindspore.parallel.auto_parallel import AutoParallel
 
 from mindformers_ckpt.errors import InvalidArgumentError, LayoutError
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Role
@@ -59,7 +60,7 @@ def _tensors_of(holder: Any, origin: str, role: Role) -> Iterator[Found]:
     if isinstance(holder, Mapping):
         yield Found(origin, role, list(holder), list(holder.values()))
         return
-    if holder.parameter_layout_dict or isinstance(holder, ms.parallel.auto_parallel.AutoParallel):
+    if holder.parameter_layout_dict or isinstance(holder, AutoParallel):
         raise _graph_mode_error()
     tree = cells.all_cells(holder)
     cells.reshard(tree)

@@ -29,6 +29,10 @@ def memory_of(tensor: Any) -> Array:
     return np.ndarray(tensor.shape, dtype, memory, 0, steps)
 
 
+def is_view(tensor: Any) -> bool:
+    return bool(not tensor.is_contiguous() or tensor.untyped_storage().nbytes() > tensor.nbytes)
+
+
 @cache
 def is_addressable() -> bool:
     """Whether what is written to a CPU tensor's address really reaches MindSpore, as found by trying."""

@@ -53,8 +53,6 @@ class MindSporeTransfer:
                 tensor.set_data(self.to_tensor(array))  # spares the initializer
             elif (memory := self._memory(_initialised(tensor))) is not None:
                 np.copyto(memory, array)
-            elif tensor.device == "CPU" and (tensor.storage_offset() or not tensor.is_contiguous()):
-                np.copyto(host_memory.memory_of(tensor), array)  # `copy_` into such a view does nothing
             elif array.size:
                 remote_tensors.append(tensor)
                 remote_arrays.append(array)
@@ -89,9 +87,10 @@ class MindSporeTransfer:
     def _memory(self, tensor: Any) -> Array | None:
         if isinstance(tensor, np.ndarray):
             return tensor
-        if self._zero_copy and tensor.device == "CPU" and not tensor.has_init and tensor.data_ptr():
-            return host_memory.memory_of(tensor)
-        return None
+        if tensor.device != "CPU" or tensor.has_init or not tensor.data_ptr():
+            return None
+        # On the CPU, `copy_` fails on a view or silently does nothing.
+        return host_memory.memory_of(tensor) if self._zero_copy or host_memory.is_view(tensor) else None
 
     def _lasting_memory(self, tensor: Any) -> Array | None:
         """Memory that stays valid even if the tensor is given other storage meanwhile."""

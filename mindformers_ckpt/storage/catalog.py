@@ -71,7 +71,12 @@ class Catalog:
     def ancestors(self, head: Entry) -> list[Entry]:
         entries = list(self.entries.values())
         if head.summary is None:
-            return [entry for entry in reversed(entries) if entry.is_foreign and entry.step < head.step]
+            # With no lineage, go down by step number until one of ours takes over.
+            earlier = [entry for entry in reversed(entries) if entry.step < head.step and not entry.problem]
+            for position, entry in enumerate(earlier):
+                if entry.summary:
+                    return [*earlier[: position + 1], *self.ancestors(entry)]
+            return earlier
         lineage = head.summary.lineage
         ours = [entry for entry in entries if entry.summary and lineage.descends_from(entry.summary.lineage)]
         adopted = -1 if lineage.adopted_step is None else lineage.adopted_step

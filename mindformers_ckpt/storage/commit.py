@@ -1,7 +1,7 @@
 """Changing a root so that a crash or a power loss at any point leaves whole steps. Hold the root's lock."""
 
 import secrets
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -15,24 +15,19 @@ def publish(fs: FileSystem, root: Path, step: int, staged: Path, previous_step: 
     folder = root / paths.step_folder(step)
     aside = root / (paths.REPLACED + folder.name)
     tracker = _stage_tracker(fs, root, step)
-    try:
-        with ExitStack() as undo:
-            if fs.exists(folder):
-                fs.rename(folder, aside)
-                undo.callback(fs.rename, aside, folder)
-            fs.rename(staged, folder)
-            undo.callback(fs.rename, folder, staged)
-            fs.sync_folder(root)
-            fs.rename(tracker, root / paths.TRACKER)
-            # From here the folder may be taken back only if the tracker is, or the tracker would dangle.
-            folder_undo = undo.pop_all()
-            undo.callback(_take_back, fs, root, previous_step, folder_undo)
-            fs.sync_folder(root)
-            undo.pop_all()
-    except OSError:
-        # The caller deletes the staged folder next, which must not reach the disk before the undoing does.
+    with ExitStack() as undo:
+        if fs.exists(folder):
+            fs.rename(folder, aside)
+            undo.callback(fs.rename, aside, folder)
+        fs.rename(staged, folder)
+        undo.callback(fs.rename, folder, staged)
         fs.sync_folder(root)
-        raise
+        fs.rename(tracker, root / paths.TRACKER)
+        # From here the folder may be taken back only if the tracker is, or the tracker would dangle.
+        folder_undo = undo.pop_all()
+        undo.callback(_take_back, fs, root, previous_step, folder_undo)
+        fs.sync_folder(root)
+        undo.pop_all()
 
 
 def point_tracker(fs: FileSystem, root: Path, step: int) -> None:
@@ -46,10 +41,15 @@ def remove_steps(fs: FileSystem, root: Path, folders: Iterable[Path]) -> None:
     for folder in folders:
         trash.append(root / paths.WORK / f"trash-{secrets.token_hex(8)}")
         fs.rename(folder, trash[-1])
+    discard(fs, root, trash)
+
+
+def discard(fs: FileSystem, root: Path, trash: Sequence[Path]) -> None:
+    """Delete from the work folder, once a power loss can no longer undo the renames that led there."""
     if trash:
         fs.sync_folder(root)
-    for folder in trash:
-        fs.remove_tree(folder)
+    for path in trash:
+        fs.remove_tree(path)
 
 
 def settle_replaced_steps(fs: FileSystem, root: Path) -> None:
@@ -73,9 +73,8 @@ def leftovers(fs: FileSystem, root: Path, keep: Collection[str] = ()) -> list[Pa
 
 def clear_leftovers(fs: FileSystem, root: Path, keep: Collection[str] = ()) -> None:
     """Best effort: a rank that was given up on may still be writing there."""
-    for path in leftovers(fs, root, keep):
-        with suppress(OSError):
-            fs.remove_tree(path)
+    with suppress(OSError):
+        discard(fs, root, leftovers(fs, root, keep))
 
 
 def _stage_tracker(fs: FileSystem, root: Path, step: int) -> Path:

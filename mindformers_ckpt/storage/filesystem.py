@@ -128,6 +128,9 @@ class FileSystem:
     def exists(self, path: Path) -> bool:
         return os.path.lexists(path)
 
+    def stat(self, path: Path) -> os.stat_result:
+        return os.stat(path)
+
     def make_folder(self, path: Path) -> None:
         os.mkdir(path, _FOLDER_MODE)
 

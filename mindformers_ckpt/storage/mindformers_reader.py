@@ -96,6 +96,19 @@ class MindFormersCheckpoint(ForeignSource):
     def pieces(self, name: str, rank: int | None = None) -> tuple[Grid | None, Sequence[str]]:
         return self._pieces[name]
 
+    def check_files(self, *, optimizer: bool = True, part: int = 0, parts: int = 1) -> None:
+        """Nothing ties metadata.json to the files, so also compare what they say."""
+        headers = {file: self.files.header(file) for file in self.file_names(optimizer=optimizer)[part::parts]}
+        for name, info in self.tensors.items():
+            grid, files = self._pieces[name]
+            expected = info.dtype, grid.box(0).shape if grid else info.shape
+            for file in headers.keys() & files:
+                entry = headers[file].entries.get(name)
+                if entry is None or (headers[file].dtype(name), entry.shape) != expected:
+                    raise DamagedCheckpointError(
+                        f"{self.path / file} lacks the {name!r} that {paths.METADATA} describes"
+                    )
+
     def _add_whole_tensors(self, file: str) -> None:
         header = self.files.header(file)
         if paths.is_one_of_several(file):
@@ -116,6 +129,8 @@ class MindFormersCheckpoint(ForeignSource):
             if (found := locations.get(str((name, (piece,))))) is None:
                 raise DamagedCheckpointError(f"shard {piece} of {where} is missing")
             files.append(found[0].file_name)
+        if len(set(files)) < len(files):
+            raise DamagedCheckpointError(f"two shards of {where} are said to be in one file, which cannot hold both")
         grid = Sharding(fragments, tuple((dim,) for dim in range(len(fragments)))).grid(tensor.global_shape)
         if not grid.is_even:
             raise UnsupportedFormatError(f"{where} has uneven shards, whose positions MindFormers does not record")

@@ -16,6 +16,7 @@ import xxhash
 
 from mindformers_ckpt.errors import DamagedCheckpointError
 from mindformers_ckpt.layout.box import span, strides
+from mindformers_ckpt.layout.copying import copy_values
 from mindformers_ckpt.layout.dtypes import DTYPES, Array, as_bytes
 from mindformers_ckpt.planning.reads import ReadItem
 from mindformers_ckpt.storage import checksums
@@ -193,7 +194,7 @@ class _FileReader:
         first = start // tensor.block * tensor.block
         blocks = self._scratch(min(-(-end // tensor.block) * tensor.block, tensor.nbytes) - first)
         count = self._read_extents([_Extent(tensor.start + first, tensor, blocks)])
-        np.copyto(out, np.ndarray(out.shape, dtype, blocks, start - first, byte_steps), casting="unsafe")
+        copy_values(tensor.name, out, np.ndarray(out.shape, dtype, blocks, start - first, byte_steps))
         return count
 
     def _read_extents(self, extents: list[_Extent]) -> int:

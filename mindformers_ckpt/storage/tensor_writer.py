@@ -64,7 +64,11 @@ def write_image(
 class StreamWriter:
     """Writes a file of any size through a few small buffers. Call `append` in file order, then `finish`."""
 
-    def __init__(self, fs: FileSystem, path: Path, layout: FileLayout, metadata: dict[str, str]) -> None:
+    def __init__(
+        self, fs: FileSystem, path: Path, layout: FileLayout, metadata: dict[str, str], *, threaded: bool = True
+    ) -> None:
+        """Without `threaded` it also works while the interpreter exits, when no thread can start."""
+        self._threaded = threaded
         self._layout = layout
         self._metadata = metadata
         self._offset = layout.data_start(metadata)
@@ -126,9 +130,11 @@ class StreamWriter:
 
     def _flush(self) -> None:
         data = self._buffer[: align_up(self._filled)]
-        self._in_flight.append((self._threads.submit(self._file.write, data, self._offset), self._buffer))
-        self._offset += self._filled
-        self._filled = 0
+        offset, self._offset, self._filled = self._offset, self._offset + self._filled, 0
+        if not self._threaded:
+            self._file.write(data, offset)
+            return
+        self._in_flight.append((self._threads.submit(self._file.write, data, offset), self._buffer))
         if len(self._in_flight) < _STREAM_BUFFERS:
             self._buffer = aligned_buffer(self._buffer_bytes)
         else:

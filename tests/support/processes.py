@@ -1,12 +1,13 @@
 """Real ranks under msrun."""
 
 import os
-import signal
 import socket
 import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 REPO = Path(__file__).resolve().parents[2]
 
@@ -22,20 +23,26 @@ def environment(**extra):
     return {**os.environ, "PATH": path, "PYTHONPATH": str(REPO), "GLOG_v": "3", "OMP_NUM_THREADS": "1", **extra}
 
 
-def start_msrun(workers, script, arguments, folder, **env):
-    """In a process group of its own, because msrun does not end its workers."""
+def start_msrun(workers, script, arguments, folder, join=True, **env):
+    """With `join`, msrun waits, and kills all workers as soon as one fails."""
     folder.mkdir(parents=True, exist_ok=True)
     command = [
         *("msrun", f"--worker_num={workers}", f"--local_worker_num={workers}", "--master_addr=127.0.0.1"),
-        *(f"--master_port={free_port()}", "--join=True", f"--log_dir={folder}", str(script), *map(str, arguments)),
+        *(f"--master_port={free_port()}", f"--join={join}", f"--log_dir={folder}", str(script), *map(str, arguments)),
     ]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    return subprocess.Popen(command, cwd=folder, env=environment(**env), start_new_session=True, **quiet)
+    job = subprocess.Popen(command, cwd=folder, env=environment(TEST_JOB=str(folder), **env), **quiet)
+    job.folder = folder
+    return job
 
 
 def stop(job):
-    with suppress(ProcessLookupError):
-        os.killpg(job.pid, signal.SIGKILL)
+    """msrun gives each worker a session of its own, so they are found by the mark in their environment."""
+    job.kill()
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get("TEST_JOB") == str(job.folder):
+                process.kill()
     job.wait()
 
 

@@ -1,0 +1,187 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mindformers_ckpt import (
+    Checkpointer,
+    KeepBest,
+    KeepEvery,
+    KeepSteps,
+    MismatchError,
+    RootInUseError,
+    SaveFailedError,
+    load_checkpoint,
+    open_checkpoint,
+    save_checkpoint,
+)
+from tests.support.ranks import run_ranks
+from tests.support.steps import folder, resume, resumed, save, state, steps_in, write_steps
+from tests.support.tensors import parameter, raw_bytes, sharded, unique
+
+
+def test_everything_is_kept_by_default_and_a_restart_prunes_its_own_run(root):
+    write_steps(root, 1, 2, 3)
+    assert steps_in(root) == [1, 2, 3]
+    write_steps(root, 4, keep_last=2)
+    assert steps_in(root) == [3, 4]
+
+
+def test_a_step_stays_if_any_policy_wants_it(root):
+    losses = {3: 0.1, 4: float("nan"), 6: 0.2, 8: float("-inf")}
+
+    def body(group):
+        keep = [KeepEvery(5), KeepBest("loss", 2), KeepBest("loss", mode="max"), KeepSteps([1])]
+        with Checkpointer(root, keep_last=2, keep=keep, group=group) as ckpt:
+            for step in range(1, 14):
+                # Only the last stage knows the loss.
+                save(
+                    ckpt, step, metrics={"loss": losses.get(step, 1 / step + 1) if group.rank else None}, pin=step == 7
+                )
+
+    run_ranks(2, body)
+    assert steps_in(root) == [1, 3, 5, 6, 7, 10, 12, 13]
+
+
+def test_after_a_rollback_latest_is_the_last_commit(root):
+    write_steps(root, 10, 20, 30)
+    with Checkpointer(root, keep_last=2) as ckpt:
+        resume(ckpt, path=folder(root, 10))
+        save(ckpt, 15).wait()
+        assert open_checkpoint(root).step == 15
+        assert steps_in(root) == [10, 15, 30]
+        save(ckpt, 20, 21)
+    assert steps_in(root) == [15, 20]
+    assert resumed(root).extra["value"] == 21
+
+
+@pytest.mark.parametrize("lost", ["manifest.json", "rank-0000000.state"])
+def test_fallback_never_lands_on_a_branch_that_was_rolled_back(root, lost):
+    write_steps(root, 10, 20, 30)
+    (root / "latest_checkpointed_iteration.txt").write_text("10")
+    write_steps(root, 11, 12)
+    shutil.rmtree(folder(root, 11))
+    (folder(root, 12) / lost).unlink()
+    assert resumed(root).step == 10
+
+
+def test_the_newest_step_with_optimizer_state_stays(root):
+    with Checkpointer(root, keep_last=1) as ckpt:
+        save(ckpt, 1)
+        save(ckpt, 2)
+        for step in (3, 4):
+            ckpt.save(step, state(step)[0])
+    assert steps_in(root) == [2, 4]
+
+
+def test_another_runs_steps_and_the_users_files_are_never_pruned(root):
+    write_steps(root, 1, 2)
+    (root / "notes.txt").write_text("mine")
+    (root / "iteration_00000001.bak").mkdir()
+    with Checkpointer(root, keep_last=1, overwrite=True) as ckpt:
+        save(ckpt, 3)
+        save(ckpt, 4)
+    assert sorted(path.name[-6:] for path in root.iterdir()) == [
+        "000001",
+        "000002",
+        "000004",
+        "01.bak",
+        "es.txt",
+        "on.txt",
+    ]
+
+
+def test_pruning_a_linked_step_leaves_its_target(root, tmp_path):
+    write_steps(root, 1)
+    folder(root, 1).symlink_to(shutil.move(folder(root, 1), tmp_path / "archive"))
+    write_steps(root, 2, keep_last=1)
+    assert steps_in(root) == [2]
+    assert open_checkpoint(tmp_path / "archive").read("shared")[0] == 1
+
+
+def lora(value, base_value=1.0):
+    frozen = {"w": parameter(unique("w", (4, 2)) * base_value, "w", trainable=False)}
+    adapter = {"w_lora_a": parameter(np.full(2, value, "f4"), "w_lora_a")}
+    return frozen | adapter | {"mlp.expert_bias": parameter(np.full(2, value, "f4"), "mlp.expert_bias", False)}
+
+
+@pytest.fixture
+def base(tmp_path):
+    with Checkpointer(tmp_path / "base") as ckpt:
+        ckpt.save(0, {"w": lora(0)["w"]})
+    return tmp_path / "base"
+
+
+@pytest.mark.usefixtures("transfer_path")
+def test_a_trainable_only_step_resumes_with_its_base_on_another_layout(root, base):
+    with Checkpointer(root, base=base) as ckpt:
+        ckpt.save(5, lora(3), {"adam_m.w_lora_a": np.ones(2)}, trainable_only=True)
+    assert open_checkpoint(root).names() == ["adam_m.w_lora_a", "mlp.expert_bias", "w_lora_a"]
+    assert "w" in open_checkpoint(root, with_base=True).names()
+
+    def body(group):
+        target = lora(0) | {"w": sharded("w", np.zeros((4, 2), "f4"), (2,), (0, -1), (0, 1), group.rank)}
+        with Checkpointer(root, group=group) as ckpt:
+            assert ckpt.resume(target, {"adam_m.w_lora_a": np.zeros(2)}).step == 5
+        assert raw_bytes(target["w"]) == np.split(unique("w", (4, 2)), 2)[group.rank].tobytes()
+        assert target["w_lora_a"].asnumpy().tolist() == target["mlp.expert_bias"].asnumpy().tolist() == [3, 3]
+
+    run_ranks(2, body)
+
+
+@pytest.mark.parametrize("kind", ["ours", "mindformers"])
+def test_a_copied_base_is_accepted_and_a_different_one_refused(root, base, tmp_path, kind):
+    if kind == "mindformers":
+        base = Path(shutil.copytree(Path(__file__).parents[1] / "data/mindformers/single_card", tmp_path / "theirs"))
+    adapter = {"w_lora_a": lora(3)["w_lora_a"]}
+    with Checkpointer(root, base=base) as ckpt:
+        ckpt.save(5, adapter, trainable_only=True)
+    copy = shutil.copytree(base, tmp_path / "copy", copy_function=shutil.copyfile)
+    shutil.rmtree(base)
+    with pytest.raises(MismatchError, match="If the base has moved"):
+        load_checkpoint(root, adapter)
+    assert load_checkpoint(root, adapter, base=copy).step == 5
+    if kind == "ours":
+        save_checkpoint(0, {"w": lora(0, 2.0)["w"]}, save_checkpoint_path=copy)
+    else:
+        file = next(copy.glob("*/*model*"))
+        file.write_bytes(file.read_bytes()[:-1] + b"\x77")
+    with pytest.raises(MismatchError, match="other base weights"):
+        load_checkpoint(root, adapter, base=copy)
+
+
+def test_frozen_weights_that_the_base_lacks_are_not_dropped(root, base):
+    with Checkpointer(root, base=base) as ckpt, pytest.raises(MismatchError, match=r"'new'.*would be lost"):
+        ckpt.save(1, lora(1) | {"new": np.ones(1)}, trainable_only=True)
+
+
+def test_a_base_in_the_root_is_neither_pruned_nor_replaced(root, tmp_path):
+    with Checkpointer(root) as ckpt:
+        ckpt.save(0, lora(0))
+    with Checkpointer(root, keep_last=1, base=folder(root, 0)) as ckpt:
+        ckpt.resume(lora(0))
+        for step in (1, 2):
+            ckpt.save(step, lora(step), trainable_only=True)
+        with pytest.raises(SaveFailedError, match="is the base of step 2"):
+            ckpt.save(0, lora(9, 5.0)).wait()
+    assert steps_in(root) == [0, 2]
+    target = lora(0, 0.0)
+    load_checkpoint(shutil.move(root, tmp_path / "moved"), target)
+    assert raw_bytes(target["w"]) == raw_bytes(lora(0)["w"])
+
+
+def test_a_job_that_did_not_resume_leaves_another_run_alone(root, tmp_path):
+    write_steps(root, 10)
+    write_steps(tmp_path / "other", 3)
+    for before_saving in (
+        lambda ckpt: None,
+        lambda c: resume(c, path=tmp_path / "other"),
+        lambda c: c.resume(*state(0), weights_only=True),
+    ):
+        with Checkpointer(root) as ckpt:
+            before_saving(ckpt)
+            for refused in (lambda: save(ckpt, 10, 99), lambda: ckpt.prepare(*state(0))):
+                with pytest.raises(RootInUseError, match=r"step 10.*overwrite=True"):
+                    refused()
+    assert resumed(root).extra["value"] == 10
