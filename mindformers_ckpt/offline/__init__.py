@@ -1,1 +1,32 @@
 """Reading, verifying, comparing and rewriting checkpoints with no model. Never imports MindSpore."""
+
+from mindformers_ckpt.offline.comparison import Comparison, diff
+from mindformers_ckpt.offline.export_hf import export_hf
+from mindformers_ckpt.offline.inspection import Inspection, inspect
+from mindformers_ckpt.offline.listing import Listing, list_steps
+from mindformers_ckpt.offline.pruning import Pruning, prune
+from mindformers_ckpt.offline.resharding import Resharding, import_hf, reshard
+from mindformers_ckpt.offline.target import LayoutRule, TargetLayout
+from mindformers_ckpt.offline.tracking import Rollback, rollback
+from mindformers_ckpt.offline.verification import Verification, verify
+
+__all__ = [
+    "Comparison",
+    "Inspection",
+    "LayoutRule",
+    "Listing",
+    "Pruning",
+    "Resharding",
+    "Rollback",
+    "TargetLayout",
+    "Verification",
+    "diff",
+    "export_hf",
+    "import_hf",
+    "inspect",
+    "list_steps",
+    "prune",
+    "reshard",
+    "rollback",
+    "verify",
+]

@@ -1,0 +1,1 @@
+"""The `mfckpt` command, thin over `offline`. Never imports MindSpore."""

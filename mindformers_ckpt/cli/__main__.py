@@ -1,0 +1,3 @@
+from mindformers_ckpt.cli.main import main
+
+main()

@@ -1,0 +1,124 @@
+"""The commands that only read. Each imports what it needs when it runs, so that `--help` is instant."""
+
+from collections.abc import Callable
+from typing import Annotated
+
+from typer import Argument, Option
+
+from mindformers_ckpt.cli import options as o
+from mindformers_ckpt.cli.options import ExitCode
+from mindformers_ckpt.cli.terminal import print_json, progress_bar
+
+
+def list_steps(checkpoint: o.Checkpoint, as_json: o.Json = False) -> ExitCode:
+    """Show the steps, and which one a resume would take.
+
+    Looks at indexes and file names only. Exits with 1 if there is no step to resume from.
+
+    \b
+    Example:
+      mfckpt list out/ckpt
+    """
+    from mindformers_ckpt import offline
+    from mindformers_ckpt.cli.contents import show_listing
+
+    listing = offline.list_steps(checkpoint)
+    (print_json if as_json else show_listing)(listing)
+    return ExitCode.OK if listing.resume else ExitCode.NO
+
+
+def inspect(
+    checkpoint: o.Checkpoint,
+    include: o.Include = None,
+    exclude: o.Exclude = None,
+    tensors: Annotated[bool, Option("--tensors", help="List every tensor.")] = False,
+    ranks: Annotated[bool, Option("--ranks", help="List every rank, however many there are.")] = False,
+    stats: Annotated[bool, Option("--stats", help="Read the values: find NaN, Inf and all-zero tensors.")] = False,
+    as_json: o.Json = False,
+) -> ExitCode:
+    """Show totals, stages, ranks and tensors.
+
+    With --stats, exits with 1 if a tensor holds NaN or Inf.
+
+    \b
+    Example:
+      mfckpt inspect out/ckpt -i '*.layers.3.*' --stats
+    """
+    from mindformers_ckpt import offline
+    from mindformers_ckpt.cli.contents import show_inspection
+
+    with progress_bar("Reading") as progress:
+        found = offline.inspect(
+            checkpoint, include=include or None, exclude=exclude or (), stats=stats, progress=progress
+        )
+    if as_json:
+        print_json(found)
+    else:
+        show_inspection(found, tensors=tensors or bool(include or exclude), ranks=ranks)
+    return ExitCode.NO if found.not_finite else ExitCode.OK
+
+
+def verify(
+    checkpoint: o.Checkpoint,
+    all_steps: Annotated[bool, Option("--all", help="Every step of a root, not only the latest.")] = False,
+    quick: o.Quick = False,
+    as_json: o.Json = False,
+) -> ExitCode:
+    """Check every checksum, and that every tensor is whole.
+
+    Exits with 1 if anything is damaged.
+
+    \b
+    Example:
+      mfckpt verify out/ckpt --all
+    """
+    from mindformers_ckpt import offline
+    from mindformers_ckpt.cli.findings import show_verification
+
+    with progress_bar("Verifying") as progress:
+        found = offline.verify(checkpoint, all_steps=all_steps, quick=quick, progress=progress)
+    (print_json if as_json else show_verification)(found)
+    return ExitCode.OK if found.ok else ExitCode.NO
+
+
+def diff(
+    first: Annotated[str, Argument(metavar="FIRST", help="A root, one step, or a Hugging Face folder.")],
+    second: Annotated[str, Argument(metavar="SECOND", help="Likewise.")],
+    tolerance: Annotated[float, Option(metavar="X", help="The absolute difference that still counts as equal.")] = 0.0,
+    weights_only: o.WeightsOnly = False,
+    include: o.Include = None,
+    exclude: o.Exclude = None,
+    rename: o.Renames = None,
+    with_base: o.WithBase = False,
+    rules: o.Rules = None,
+    as_json: o.Json = False,
+) -> ExitCode:
+    """Compare two checkpoints by value, on any layouts.
+
+    Exits with 1 if they differ. --rename applies to FIRST.
+
+    \b
+    Example:
+      mfckpt diff out/ckpt merged --weights-only
+    """
+    from mindformers_ckpt import offline
+    from mindformers_ckpt.cli.findings import show_comparison
+
+    with progress_bar("Comparing") as progress:
+        found = offline.diff(
+            first,
+            second,
+            tolerance=tolerance,
+            weights_only=weights_only,
+            include=include or None,
+            exclude=exclude or (),
+            rename=o.read_renames(rename),
+            with_base=with_base,
+            rules=o.read_rules(rules),
+            progress=progress,
+        )
+    (print_json if as_json else show_comparison)(found)
+    return ExitCode.OK if found.same else ExitCode.NO
+
+
+COMMANDS: dict[str, Callable[..., ExitCode]] = {"list": list_steps, "inspect": inspect, "verify": verify, "diff": diff}

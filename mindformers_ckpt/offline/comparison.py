@@ -1,0 +1,144 @@
+"""Two checkpoints by value, whatever their layouts and formats."""
+
+from collections.abc import Sequence
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+from msgspec import Struct
+
+from mindformers_ckpt.convert.rules import Conversion
+from mindformers_ckpt.engine.options import LoadOptions, Patterns, Rename
+from mindformers_ckpt.errors import InvalidArgumentError
+from mindformers_ckpt.layout.box import Box, Shape
+from mindformers_ckpt.layout.dtypes import Array, as_bytes, count_bytes
+from mindformers_ckpt.offline import arrays
+from mindformers_ckpt.offline.selection import (
+    as_model_sees,
+    differing_copies,
+    nothing_selected,
+    open_stored,
+    select,
+    tied_heads,
+)
+from mindformers_ckpt.offline.streaming import Meter, OnProgress, Origin, stream
+from mindformers_ckpt.storage.paths import PathLike
+from mindformers_ckpt.storage.source import Source
+
+
+class Change(Struct):
+    name: str
+    elements: int = 0  # compared
+    differing: int = 0  # by more than the tolerance
+    largest: float = 0.0  # of the differences between finite values
+    not_finite: int = 0  # of the differing, those with NaN or Inf on a side
+
+
+class Comparison(Struct, frozen=True):
+    same: bool
+    paths: tuple[Path, Path]
+    steps: tuple[int | None, int | None]
+    compared: int
+    only_in_first: list[str]
+    only_in_second: list[str]
+    shapes: dict[str, tuple[Shape, Shape]]
+    changed: list[Change]  # the worst first
+    largest: float  # over all tensors, those within the tolerance too
+    # These two do not count against `same`.
+    dtypes: dict[str, tuple[str, str]]
+    extra_keys: list[str]  # whose values differ, or that one side lacks
+
+
+def diff(
+    first: PathLike,
+    second: PathLike,
+    *,
+    tolerance: float = 0.0,
+    weights_only: bool = False,
+    include: Patterns | None = None,
+    exclude: Patterns = (),
+    rename: Rename | None = None,
+    with_base: bool = False,
+    rules: Conversion | None = None,
+    progress: OnProgress | None = None,
+) -> Comparison:
+    """NaN equals NaN. `rename` applies to the first. A Hugging Face folder is converted unless both are such."""
+    if isinstance(tolerance, bool) or not isinstance(tolerance, int | float) or not tolerance >= 0:
+        raise InvalidArgumentError(f"tolerance must be a number of at least 0, not {tolerance!r}")
+    stored = open_stored(first), open_stored(second)
+    as_they_are = stored[0].format == stored[1].format and not with_base
+    a, b = (one if as_they_are else as_model_sees(one, with_base, rules) for one in stored)
+    in_a, in_b = (
+        select(source, LoadOptions(include=include, exclude=exclude, rename=renaming, weights_only=weights_only))
+        for source, renaming in ((a, rename), (b, None))
+    )
+    if not in_a and not in_b:
+        raise nothing_selected(a)
+    infos = {name: (a.tensors[in_a[name]], b.tensors[name]) for name in in_a if name in in_b}
+    shapes = {n: (x.plain_shape, y.plain_shape) for n, (x, y) in infos.items() if x.plain_shape != y.plain_shape}
+    changes = _compare(a, b, {name: in_a[name] for name in infos if name not in shapes}, tolerance, progress)
+    changed = sorted((c for c in changes if c.differing), key=lambda c: (not c.not_finite, -c.largest, c.name))
+    only_a, only_b = (
+        sorted(in_a.keys() - in_b.keys() - tied_heads(a)),
+        sorted(in_b.keys() - in_a.keys() - tied_heads(b)),
+    )
+    extra_a, extra_b = ({} if weights_only else source.extra_blobs() for source in (a, b))
+    return Comparison(
+        not (only_a or only_b or shapes or changed),
+        (a.path, b.path),
+        (a.step, b.step),
+        len(changes),
+        only_a,
+        only_b,
+        shapes,
+        changed,
+        max((change.largest for change in changes), default=0.0),
+        {name: (x.dtype, y.dtype) for name, (x, y) in infos.items() if x.dtype != y.dtype},
+        sorted(key for key in extra_a.keys() | extra_b.keys() if extra_a.get(key) != extra_b.get(key)),
+    )
+
+
+def _compare(
+    a: Source, b: Source, names: dict[str, str], tolerance: float, progress: OnProgress | None
+) -> list[Change]:
+    copies_a, copies_b = differing_copies(a), differing_copies(b)
+    changes = [Change(name) for name in names]
+    wanted = [
+        (change, Box.whole(b.tensors[name].plain_shape), (Origin(a, stored, rank_a), Origin(b, name, rank_b)))
+        for change, (name, stored) in zip(changes, names.items(), strict=True)
+        for rank_a, rank_b in _pairs(copies_a.get(stored, [None]), copies_b.get(name, [None]))
+    ]
+    meter = Meter(
+        progress, sum(count_bytes(origin.dtype, box.shape) for _, box, origins in wanted for origin in origins)
+    )
+    for change, (x, y) in stream(wanted):
+        change.elements += x.size
+        for x_chunk, y_chunk in zip(arrays.chunks(x), arrays.chunks(y), strict=True):
+            if x.dtype != y.dtype or not np.array_equal(as_bytes(x_chunk), as_bytes(y_chunk)):
+                _count(change, x_chunk, y_chunk, tolerance)
+        meter.add(x.nbytes + y.nbytes)
+    return changes
+
+
+def _pairs(a: Sequence[int | None], b: Sequence[int | None]) -> list[tuple[int | None, int | None]]:
+    """Copies that differ go rank by rank, or else each against the other side's first."""
+    return list(zip(a, b, strict=True) if a == b else [*product(a, b[:1]), *product(a[:1], b[1:])])
+
+
+def _count(change: Change, x: Array, y: Array, tolerance: float) -> None:
+    if x.dtype.kind in "iu" and np.result_type(x, y).kind in "iu":
+        # Exact, where 64-bit integers that differ could round to the same float.
+        gaps = (np.maximum(x, y).astype(np.uint64) - np.minimum(x, y).astype(np.uint64)).astype(np.float64)
+    else:
+        x, y = arrays.widened(x), arrays.widened(y)
+        with np.errstate(invalid="ignore", over="ignore"):
+            gaps = np.abs(x - y)
+    if not np.isfinite(largest := gaps.max()):
+        is_wild = ~np.isfinite(gaps)
+        wild = int(np.count_nonzero(is_wild & (x != y) & ~(np.isnan(x) & np.isnan(y))))
+        change.not_finite += wild
+        change.differing += wild
+        gaps[is_wild] = 0
+        largest = gaps.max()
+    change.differing += int(np.count_nonzero(gaps > tolerance))
+    change.largest = max(change.largest, float(largest))

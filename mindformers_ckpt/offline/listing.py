@@ -1,0 +1,113 @@
+"""What a root holds. Reads indexes and file names only, so "complete" does not yet mean intact."""
+
+from contextlib import suppress
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from mindformers_ckpt.errors import CheckpointError, CheckpointNotFoundError, DamagedCheckpointError, some_of
+from mindformers_ckpt.offline.survey import SavedLayout, bytes_by_rank, survey, tree_bytes
+from mindformers_ckpt.storage import commit, paths
+from mindformers_ckpt.storage.catalog import Entry, is_native, is_root, read_catalog
+from mindformers_ckpt.storage.filesystem import LOCAL, reading
+from mindformers_ckpt.storage.manifest import Summary, read_summary
+from mindformers_ckpt.storage.opening import list_existing
+
+State = Literal["complete", "unfinished", "missing files", "damaged", "unreadable"]
+
+
+class StepInfo(Struct, kw_only=True):
+    step: int | None
+    path: Path
+    state: State = "complete"
+    problem: str | None = None
+    format: str | None = None
+    time: datetime | None = None
+    nbytes: int = 0
+    layout: SavedLayout | None = None
+    has_optimizer: bool = False
+    trainable_only: bool = False
+    pinned: bool = False
+    metrics: dict[str, float | None] = {}
+    on_resume_path: bool = False  # the latest step, or one that a resume could fall back to
+
+
+class Listing(Struct, frozen=True):
+    path: Path
+    steps: list[StepInfo]  # ascending, then the saves that are under way or were cut short
+    resume: StepInfo | None
+    tracker_problem: str | None = None
+
+
+def list_steps(path: paths.PathLike) -> Listing:
+    path = paths.as_path(path)
+    listing = list_existing(LOCAL, path)
+    if not is_root(listing) and listing and paths.WORK not in listing:
+        only = _describe(path, paths.step_of(path.name), None)
+        only.on_resume_path = True
+        return Listing(path, [only], only if only.state == "complete" else None)
+    catalog = read_catalog(LOCAL, path)
+    steps = {step: _describe_entry(entry, catalog.tracked_step) for step, entry in catalog.entries.items()}
+    order = [steps[entry.step] for entry in catalog.resume_order()]
+    for info in order:
+        info.on_resume_path = True
+    # A resume passes over damage, but stops at a step that it is not able or allowed to read.
+    first = next((info for info in order if info.state in ("complete", "unreadable")), None)
+    resume = first if first and first.state == "complete" else None
+    tracker_problem = None if catalog.is_empty else catalog.tracker_problem()
+    return Listing(path, [*steps.values(), *_unfinished_saves(path)], resume, tracker_problem)
+
+
+def _describe_entry(entry: Entry, tracked_step: int | None) -> StepInfo:
+    try:
+        info = _describe(entry.folder, entry.step, entry.summary)
+    except CheckpointNotFoundError as error:
+        info = StepInfo(step=entry.step, path=entry.folder, state="damaged", problem=str(error))
+    if entry.problem and info.state == "complete":
+        info.state, info.problem = "damaged", str(entry.problem)
+    # MindFormers writes a step in place, and moves the tracker last.
+    if entry.is_foreign and info.state != "unreadable" and info.problem and entry.step > (tracked_step or -1):
+        info.state = "unfinished"
+    return info
+
+
+def _describe(folder: Path, step: int | None, summary: Summary | None) -> StepInfo:
+    info = StepInfo(step=step, path=folder, time=_changed(folder))
+    try:
+        found = survey(folder)
+        summary = summary or (read_summary(LOCAL, folder) if is_native(found.listing) else None)
+    except CheckpointNotFoundError:
+        raise
+    except CheckpointError as error:
+        info.state = "damaged" if isinstance(error, DamagedCheckpointError) else "unreadable"
+        info.problem = str(error)
+        with suppress(CheckpointError):
+            info.nbytes = tree_bytes(folder)
+        return info
+    info.format, info.layout, info.nbytes = found.format, found.layout, sum(bytes_by_rank(folder, found))
+    info.has_optimizer = any(map(paths.is_optimizer_file, found.files))
+    # We never read MindFormers' two files of our own steps, and can do without its common.json.
+    if missing := [name for name in found.missing if found.files[name].rank is not None]:
+        info.state, info.problem = "missing files", f"{folder} lacks {some_of(missing, 3)}"
+    if summary:
+        progress = summary.progress
+        info.step, info.time = progress.step, datetime.fromtimestamp(summary.created, timezone.utc)
+        info.pinned, info.metrics, info.trainable_only = progress.pinned, progress.metrics, progress.base is not None
+    return info
+
+
+def _unfinished_saves(root: Path) -> list[StepInfo]:
+    with reading(root):
+        attempts = [path for path in commit.leftovers(LOCAL, root) if LOCAL.is_folder(path / "data")]
+    return [
+        StepInfo(step=None, path=path, state="unfinished", time=_changed(path / "data"), nbytes=tree_bytes(path))
+        for path in attempts
+    ]
+
+
+def _changed(path: Path) -> datetime | None:
+    with suppress(OSError):
+        return datetime.fromtimestamp(LOCAL.stat(path).st_mtime, timezone.utc)
+    return None

@@ -1,0 +1,118 @@
+"""Applying a retention policy to a root that no job is writing to."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from itertools import takewhile
+from pathlib import Path
+
+from msgspec import Struct
+
+from mindformers_ckpt.engine.settings import as_list, check_flags
+from mindformers_ckpt.errors import DamagedCheckpointError, InvalidArgumentError, unknown_name
+from mindformers_ckpt.offline.maintenance import existing_root, locked
+from mindformers_ckpt.offline.streaming import OnProgress
+from mindformers_ckpt.offline.survey import tree_bytes
+from mindformers_ckpt.offline.verification import verify_entry
+from mindformers_ckpt.storage import commit, paths
+from mindformers_ckpt.storage.catalog import Catalog, Entry, read_catalog
+from mindformers_ckpt.storage.filesystem import LOCAL, reading
+from mindformers_ckpt.storage.manifest import Lineage, Progress, Summary
+from mindformers_ckpt.storage.opening import list_existing
+from mindformers_ckpt.storage.retention import KeepBest, KeepLast, KeepPolicy, steps_to_prune
+
+
+class Removal(Struct, frozen=True):
+    path: Path
+    step: int | None  # None for a leftover
+    nbytes: int
+
+
+class Pruning(Struct, frozen=True):
+    root: Path
+    deleted: bool  # False for a plan
+    removals: list[Removal]
+    kept: list[int]
+    damaged: dict[int, str]  # kept for a person to look at, and not counted by the policies
+
+
+def prune(
+    root: paths.PathLike,
+    *,
+    keep_last: int | None = None,
+    keep: KeepPolicy | Sequence[KeepPolicy] = (),
+    delete: bool = False,
+    progress: OnProgress | None = None,
+) -> Pruning:
+    """Only plans, unless `delete`. With no policy every step stays, and only leftovers go."""
+    check_flags(delete=delete)
+    policies = as_list("keep", keep, KeepPolicy) + ([] if keep_last is None else [KeepLast(keep_last)])
+    path = existing_root(root)
+    with locked(path) if delete else nullcontext():
+        catalog = read_catalog(LOCAL, path)
+        doomed, damaged = _plan(catalog, policies, progress)
+        with reading(path):
+            leftovers = commit.leftovers(LOCAL, path)
+        removals = [Removal(entry.folder, entry.step, tree_bytes(entry.folder)) for entry in doomed]
+        removals += [Removal(leftover, None, tree_bytes(leftover)) for leftover in leftovers]
+        if delete:
+            commit.discard(LOCAL, path, leftovers)
+            commit.remove_steps(LOCAL, path, [entry.folder for entry in doomed])
+    return Pruning(path, delete, removals, sorted(catalog.entries.keys() - {entry.step for entry in doomed}), damaged)
+
+
+def _plan(
+    catalog: Catalog, policies: Sequence[KeepPolicy], progress: OnProgress | None
+) -> tuple[list[Entry], dict[int, str]]:
+    """What is kept in place of the rest has to be intact: the latest step, and the latest with optimizer state."""
+    order = catalog.resume_order()
+    if not policies or not catalog.entries:
+        return [], {}
+    if not order or catalog.tracked_step is None:
+        raise DamagedCheckpointError(f"{catalog.tracker_problem()}, so no step was removed; see `mfckpt rollback`")
+    judged = _with_summaries(catalog, order)
+    _check_metrics(judged, policies)
+    line = [judged.entries[entry.step] for entry in order]
+    if line[0].summary and not steps_to_prune(judged, line[0], policies):
+        return [], {}
+    latest, damaged = None, {}
+    for entry in line:
+        has_optimizer = entry.summary is not None and entry.summary.has_optimizer
+        if latest and not has_optimizer:
+            continue
+        if damage := verify_entry(catalog.entries[entry.step], progress=progress).damage:
+            damaged[entry.step] = damage[0].message
+            continue
+        latest = latest or entry
+        if has_optimizer:
+            break
+    if latest is None:
+        raise DamagedCheckpointError(f"no step was removed, as none is intact: {next(iter(damaged.values()))}")
+    sound = replace(judged, entries={step: entry for step, entry in judged.entries.items() if step not in damaged})
+    # Those that a stand-in summary cannot protect by digest.
+    bases = {
+        Path(base.path).name
+        for entry in catalog.entries.values()
+        if entry.summary and (base := entry.summary.progress.base)
+    }
+    doomed = steps_to_prune(sound, latest, policies)
+    return [e for e in doomed if not (catalog.entries[e.step].is_foreign and e.folder.name in bases)], damaged
+
+
+def _with_summaries(catalog: Catalog, order: list[Entry]) -> Catalog:
+    """MindFormers' steps up to its tracker count as one run. Later ones stay: it takes no lock while it writes."""
+    entries = dict(catalog.entries)
+    for entry in takewhile(lambda entry: entry.is_foreign, order):
+        has_optimizer = any(map(paths.is_optimizer_file, list_existing(LOCAL, entry.folder)))
+        lineage = Lineage("mindformers", entry.step + 1)
+        summary = Summary(Progress(entry.step), lineage, "", 0.0, 1, has_optimizer, 0, "")
+        entries[entry.step] = replace(entry, summary=summary)
+    return replace(catalog, entries=entries)
+
+
+def _check_metrics(catalog: Catalog, policies: Sequence[KeepPolicy]) -> None:
+    """A mistyped metric would keep nothing."""
+    known = {name for entry in catalog.entries.values() if entry.summary for name in entry.summary.progress.metrics}
+    for policy in policies:
+        if isinstance(policy, KeepBest) and policy.metric not in known:
+            raise InvalidArgumentError(f"{unknown_name('metric', policy.metric, known)}. No step was removed")

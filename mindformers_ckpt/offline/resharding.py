@@ -1,0 +1,205 @@
+"""Rewriting a checkpoint for another layout, and saying beforehand whether it fits that layout."""
+
+from collections import Counter
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from mindformers_ckpt.convert.casting import cast_dtype, float_dtype
+from mindformers_ckpt.convert.rules import Conversion
+from mindformers_ckpt.engine.options import LoadOptions, Patterns, Rename
+from mindformers_ckpt.engine.sources import native_part
+from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, some_of
+from mindformers_ckpt.layout import names
+from mindformers_ckpt.layout.dtypes import count_bytes
+from mindformers_ckpt.layout.merge import GlobalTensor
+from mindformers_ckpt.layout.ownership import Assignment, Holders
+from mindformers_ckpt.layout.shard import MODEL
+from mindformers_ckpt.offline import selection
+from mindformers_ckpt.offline.output import check_output, new_folder
+from mindformers_ckpt.offline.placing import Placer
+from mindformers_ckpt.offline.streaming import OnProgress, Origin
+from mindformers_ckpt.offline.survey import SavedLayout, describe_job
+from mindformers_ckpt.offline.target import TargetLayout
+from mindformers_ckpt.offline.writing import Contents, write_root
+from mindformers_ckpt.planning.balance import assign_writers
+from mindformers_ckpt.storage import paths
+from mindformers_ckpt.storage.filesystem import LOCAL, FileSystem
+from mindformers_ckpt.storage.header import METADATA
+from mindformers_ckpt.storage.huggingface import HuggingFaceFolder
+from mindformers_ckpt.storage.layered import LayeredSource
+from mindformers_ckpt.storage.manifest import Progress
+from mindformers_ckpt.storage.mindformers_reader import MAX_COMMON_BYTES, read_json
+from mindformers_ckpt.storage.mindformers_writer import why_inexpressible
+from mindformers_ckpt.storage.native import RESERVED, NativeCheckpoint
+from mindformers_ckpt.storage.source import Source
+
+
+class Resharding(Struct, frozen=True):
+    source: Path
+    out: Path | None  # None after a dry run
+    step: int
+    tensors: int
+    layout: SavedLayout
+    bytes_by_rank: list[int]
+    problems: list[str]  # why it does not fit; only a dry run returns any
+    notes: list[str]
+
+
+def reshard(
+    checkpoint: paths.PathLike,
+    out: paths.PathLike | None = None,
+    *,
+    layout: TargetLayout | None = None,
+    weights_only: bool = False,
+    dtype: str | None = None,
+    include: Patterns | None = None,
+    exclude: Patterns = (),
+    rename: Rename | None = None,
+    with_base: bool | paths.PathLike = False,
+    rules: Conversion | None = None,
+    dry_run: bool = False,
+    progress: OnProgress | None = None,
+    filesystem: FileSystem = LOCAL,
+) -> Resharding:
+    """Write `out` as a new root with one step; with no layout, of whole tensors. `dtype` casts only the weights.
+
+    A dry run reads the index and the headers, and needs no `out`.
+    """
+    if out is None and not dry_run:
+        raise InvalidArgumentError("give the folder to write, or ask for a dry run")
+    if not isinstance(target := TargetLayout() if layout is None else layout, TargetLayout):
+        raise InvalidArgumentError(f"layout must be a TargetLayout, not {layout!r}")
+    options = LoadOptions(include=include, exclude=exclude, rename=rename, weights_only=weights_only)
+    source = selection.as_model_sees(selection.open_stored(checkpoint), with_base, rules)
+    folder = None if out is None else paths.as_path(out)
+    if folder:
+        check_output(filesystem, folder, _folders_of(source))
+    contents, problems, notes = _plan(source, target, options, float_dtype(dtype))
+    source.check_files(optimizer=not weights_only)
+    if folder and not dry_run:
+        if problems:
+            raise MismatchError(f"{source.path} does not fit that layout: " + "; ".join(problems[:3]))
+        with new_folder(filesystem, folder, ()) as staging:
+            write_root(filesystem, staging, contents, progress)
+    job, written = contents.assignment.job, _bytes_by_rank(contents.assignment)
+    step = contents.progress.step
+    return Resharding(
+        source.path, None if dry_run else folder, step, len(job.tensors), describe_job(job), written, problems, notes
+    )
+
+
+def import_hf(
+    hf_dir: paths.PathLike,
+    out: paths.PathLike,
+    *,
+    rules: Conversion | None = None,
+    layout: TargetLayout | None = None,
+    dtype: str | None = None,
+    progress: OnProgress | None = None,
+) -> Resharding:
+    """Write a Hugging Face model as step 0 of a new root, under MindFormers' names."""
+    if not isinstance(stored := selection.open_stored(hf_dir), HuggingFaceFolder):
+        raise InvalidArgumentError(
+            f"{stored.path} is a {stored.format} checkpoint, not a Hugging Face folder; use reshard"
+        )
+    return reshard(hf_dir, out, layout=layout, dtype=dtype, rules=rules, progress=progress)
+
+
+def _folders_of(source: Source) -> list[Path]:
+    """A step's root counts too: an output in it would pass for one of its steps, or be in a job's way."""
+    steps = [source.path, *([source.base.path] if isinstance(source, LayeredSource) else [])]
+    is_in_root = [LOCAL.exists(step.parent / paths.TRACKER) for step in steps]
+    return [step.parent if in_root else step for step, in_root in zip(steps, is_in_root, strict=True)]
+
+
+def _plan(
+    source: Source, target: TargetLayout, options: LoadOptions, dtype: str | None
+) -> tuple[Contents, list[str], list[str]]:
+    # Only a last stage that is not also the first holds a tied head of its own.
+    left_out = selection.tied_heads(source) if target.pp == 1 else frozenset()
+    chosen = {name: stored for name, stored in selection.select(source, options).items() if stored not in left_out}
+    if not chosen:
+        raise selection.nothing_selected(source)
+    placer = Placer(_tensors(source, chosen, dtype), target)
+    job = placer.place()
+    assignment, progress = assign_writers(job), _progress(source)
+    if progress.base and options.rename:
+        raise InvalidArgumentError(f"{source.path} holds only trainable weights; to rename them, include its base")
+    extra = {key: blob for key, blob in source.extra_blobs().items() if _keeps_extra(source, key, options)}
+    differing = sorted(selection.differing_copies(source).keys() & chosen.values())
+    differing += [f"extra.{key}" for key in extra if key in source.differing_extra]
+    problems, notes = placer.problems, placer.notes
+    if differing:
+        problems.append(
+            f"the saved copies of {some_of(differing, 4)} differ between ranks, so they load only on the layout that "
+            "saved them; leave them out with `exclude`"
+        )
+    if reason := why_inexpressible(assignment) or (progress.base and "it holds only the trainable weights"):
+        notes.append(f"stock MindFormers cannot read the result, because {reason}")
+    if left_out:
+        notes.append(f"{some_of(sorted(left_out))} is tied to the embedding, so it is not stored")
+    is_same_layout = (
+        source.job is not None
+        and set(source.job.layouts) >= set(job.layouts)
+        and source.job.world_size == job.world_size
+    )
+    native = native_part(source)
+    contents = Contents(
+        assignment,
+        {t.name: Origin(source, chosen[t.name], packing=t.packing, cast_to=t.dtype) for t in job.tensors},
+        progress,
+        native.manifest.files.prefix if native else "checkpoint",
+        _common(source.path / paths.COMMON),
+        extra,
+        source.random_state_blob if is_same_layout else lambda rank: None,
+    )
+    return contents, problems, notes
+
+
+def _tensors(source: Source, chosen: dict[str, str], dtype: str | None) -> list[GlobalTensor]:
+    saved = {tensor.name: tensor for tensor in source.job.tensors} if source.job else {}
+    tensors = []
+    for name, stored in chosen.items():
+        if not name or not name.isprintable() or name.startswith((RESERVED, METADATA)):
+            raise InvalidArgumentError(f"{name!r} cannot be the name of a tensor; rename or exclude {stored!r}")
+        info = source.tensors[stored]
+        was = saved.get(stored) or GlobalTensor(
+            name, info.dtype, info.shape, info.role, (), info.packing, names.leaf(name) in names.SCRATCH
+        )
+        new_dtype = cast_dtype(name, info.dtype, dtype) if info.role == MODEL and not was.scratch else info.dtype
+        tensors.append(replace(was, name=name, dtype=new_dtype))
+    return tensors
+
+
+def _progress(source: Source) -> Progress:
+    if (native := native_part(source)) is None:
+        return Progress(source.step or 0, source.consumed_samples, source.global_batch_size)
+    progress = native.manifest.summary.progress
+    return progress if isinstance(source, NativeCheckpoint) else replace(progress, base=None)
+
+
+def _keeps_extra(source: Source, key: str, options: LoadOptions) -> bool:
+    """A rank's own state, such as its data loader's, goes with the optimizer."""
+    return options.selects(f"extra.{key}") and not (options.weights_only and key in source.differing_extra)
+
+
+def _common(path: Path) -> dict[str, Any]:
+    return read_json(LOCAL, path, dict[str, Any], MAX_COMMON_BYTES) if LOCAL.exists(path) else {}
+
+
+def _bytes_by_rank(assignment: Assignment) -> list[int]:
+    job, holders = assignment.job, Holders(assignment.job)
+    written = np.zeros(job.world_size, np.int64)
+    alike = Counter(
+        (replace(tensor, name=""), rule) for tensor, rule in zip(job.tensors, assignment.writers, strict=True)
+    )
+    for (tensor, rule), count in alike.items():
+        grid = job.layouts[tensor.layouts[0]].sharding.grid(tensor.shape)
+        sizes = [count * count_bytes(tensor.dtype, grid.box(piece).shape) for piece in range(prod(grid.fragments))]
+        written[holders.writers(tensor, rule)] += sizes
+    return list(written.tolist())

@@ -1,0 +1,60 @@
+"""Which tensors of a checkpoint an operation takes, and under which names."""
+
+from mindformers_ckpt.convert.rules import Conversion, checked_conversion
+from mindformers_ckpt.engine.options import LoadOptions
+from mindformers_ckpt.errors import InvalidArgumentError
+from mindformers_ckpt.layout.ownership import Holders
+from mindformers_ckpt.layout.shard import MODEL
+from mindformers_ckpt.offline.hf_adapters import open_with_base
+from mindformers_ckpt.storage.filesystem import LOCAL
+from mindformers_ckpt.storage.huggingface import HuggingFaceFolder
+from mindformers_ckpt.storage.native import NativeCheckpoint
+from mindformers_ckpt.storage.opening import find_step, open_folder
+from mindformers_ckpt.storage.paths import PathLike, as_path
+from mindformers_ckpt.storage.source import FileSource, Source
+
+
+def open_stored(path: PathLike) -> FileSource:
+    """A step, or a root's latest, with no base and no conversion."""
+    return open_folder(LOCAL, find_step(LOCAL, as_path(path)))
+
+
+def as_model_sees(stored: FileSource, with_base: bool | PathLike, rules: Conversion | None) -> Source:
+    """A Hugging Face folder under MindFormers' names; a trainable-only step on its base, if asked for."""
+    if not isinstance(stored, HuggingFaceFolder) and with_base is False:
+        return stored
+    base = None if isinstance(with_base, bool) else as_path(with_base)
+    return open_with_base(LOCAL, stored.path, base, checked_conversion(rules))
+
+
+def tied_heads(source: Source) -> frozenset[str]:
+    """Names that a Hugging Face model only repeats its embedding under."""
+    return source.spare if source.format == HuggingFaceFolder.format else frozenset()
+
+
+def select(source: Source, options: LoadOptions) -> dict[str, str]:
+    """From new names to stored ones. As in a load, patterns are matched after renaming."""
+    chosen: dict[str, str] = {}
+    for stored, info in source.tensors.items():
+        name = options.renamed(stored)
+        is_wanted = (info.role == MODEL or not options.weights_only) and options.selects(name, info.role)
+        if is_wanted and chosen.setdefault(name, stored) != stored:
+            raise InvalidArgumentError(f"rename turns both {chosen[name]!r} and {stored!r} into {name!r}")
+    return chosen
+
+
+def nothing_selected(source: Source) -> InvalidArgumentError:
+    example = f"; its names look like {min(source.tensors)!r}" if source.tensors else ""
+    return InvalidArgumentError(f"no tensor of {source.path} is selected. Patterns match whole names{example}")
+
+
+def differing_copies(source: Source) -> dict[str, list[int]]:
+    """For each tensor whose copies differ, scratch aside, one rank of each copy."""
+    if source.job is None or not source.differing:
+        return {}
+    holders = Holders(source.job, isinstance(source, NativeCheckpoint) and source.manifest.assignment.write_all)
+    return {
+        tensor.name: [rank for layout in tensor.layouts for rank in holders.ranks(tensor, layout)[:, 0, 0].tolist()]
+        for tensor in source.job.tensors
+        if tensor.name in source.differing and not tensor.scratch
+    }

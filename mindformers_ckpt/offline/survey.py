@@ -1,0 +1,101 @@
+"""A step's files and the layout that wrote them, from its index alone."""
+
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from math import prod
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from mindformers_ckpt.layout.box import Shape
+from mindformers_ckpt.layout.merge import JobLayout
+from mindformers_ckpt.layout.shard import MODEL
+from mindformers_ckpt.offline.stages import Stage, find_stages, holders_of
+from mindformers_ckpt.storage import paths
+from mindformers_ckpt.storage.catalog import is_native
+from mindformers_ckpt.storage.filesystem import LOCAL, reading
+from mindformers_ckpt.storage.manifest import Manifest, read_manifest
+from mindformers_ckpt.storage.mindformers_ranks import read_saved_ranks
+from mindformers_ckpt.storage.mindformers_reader import MindFormersCheckpoint
+from mindformers_ckpt.storage.native import NativeCheckpoint
+from mindformers_ckpt.storage.opening import list_existing, open_folder
+
+
+class SavedLayout(Struct, frozen=True):
+    world_size: int
+    stages: list[Stage]
+    mesh: Shape  # the one that most tensors are on; empty if none is sharded
+
+
+class StoredFile(NamedTuple):
+    rank: int | None  # None for the files of the index
+    nbytes: int | None  # None if the index does not say
+
+
+class Survey(NamedTuple):
+    format: str
+    layout: SavedLayout
+    files: dict[str, StoredFile]  # those that should be there
+    listing: list[str]  # those that are
+    lacks_optimizer: bool = False
+
+    @property
+    def missing(self) -> list[str]:
+        return sorted(self.files.keys() - self.listing)
+
+
+def survey(folder: Path) -> Survey:
+    listing = list_existing(LOCAL, folder)
+    if is_native(listing):
+        return _survey_native(read_manifest(LOCAL, folder), listing)
+    # MindFormers cannot resume a step without it.
+    files = {paths.COMMON: StoredFile(None, None)} if paths.step_of(folder.name) is not None else {}
+    if paths.METADATA in listing:
+        saved = read_saved_ranks(LOCAL, folder, listing)
+        world_size = 1 + max(
+            (rank for ranks in (*saved.holders.values(), saved.writers.values()) for rank in ranks), default=0
+        )
+        layout = SavedLayout(world_size, find_stages(saved.holders), _commonest(saved.meshes))
+        files |= {name: StoredFile(rank, None) for name, rank in saved.writers.items()}
+        return Survey(MindFormersCheckpoint.format, layout, files, listing, saved.lacks_optimizer)
+    source = open_folder(LOCAL, folder)
+    stages = find_stages({name: frozenset([0]) for name, info in source.tensors.items() if info.role == MODEL})
+    files |= dict.fromkeys(source.file_names(), StoredFile(0, None))
+    return Survey(source.format, SavedLayout(1, stages, ()), files, listing)
+
+
+def describe_job(job: JobLayout) -> SavedLayout:
+    mesh = _commonest(job.layouts[tensor.layouts[0]].sharding.mesh_shape for tensor in job.tensors)
+    return SavedLayout(job.world_size, find_stages(holders_of(job)), mesh)
+
+
+def bytes_by_rank(folder: Path, found: Survey) -> list[int]:
+    written = [0] * found.layout.world_size
+    for name, (rank, nbytes) in found.files.items():
+        if rank is not None:
+            written[rank] += tree_bytes(folder / name) if nbytes is None else nbytes
+    return written
+
+
+def tree_bytes(path: Path) -> int:
+    """Zero for what is gone: a running job may remove it at any time."""
+    with reading(path), suppress(FileNotFoundError):
+        if LOCAL.is_folder(path) and not path.is_symlink():
+            return sum(tree_bytes(path / name) for name in LOCAL.list_folder(path))
+        return LOCAL.stat(path).st_size
+    return 0
+
+
+def _survey_native(manifest: Manifest, listing: list[str]) -> Survey:
+    job = manifest.assignment.job
+    files = {str(name): StoredFile(None, record.nbytes) for name, record in manifest.files.sidecars.items()}
+    for kind, records in manifest.files.by_rank.items():
+        for rank, record in records.items():
+            files[paths.rank_file(kind, manifest.files.prefix, rank, job.world_size)] = StoredFile(rank, record.nbytes)
+    return Survey(NativeCheckpoint.format, describe_job(job), files, listing)
+
+
+def _commonest(meshes: Iterable[Shape]) -> Shape:
+    return next((mesh for mesh, _ in Counter(meshes).most_common() if prod(mesh) > 1), ())

@@ -1,0 +1,62 @@
+"""Pointing a root's tracker at an intact step. No step is removed."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+from mindformers_ckpt.engine.settings import whole_number
+from mindformers_ckpt.errors import CheckpointNotFoundError, DamagedCheckpointError, InvalidArgumentError, some_of
+from mindformers_ckpt.offline.maintenance import existing_root, locked
+from mindformers_ckpt.offline.streaming import OnProgress
+from mindformers_ckpt.offline.verification import verify_entry
+from mindformers_ckpt.storage import commit, paths
+from mindformers_ckpt.storage.catalog import Catalog, Entry, read_catalog
+from mindformers_ckpt.storage.filesystem import LOCAL
+
+
+class Rollback(Struct, frozen=True):
+    root: Path
+    step: int
+    previous_step: int | None  # None if the tracker was missing or unreadable
+    skipped: dict[int, str]  # damaged steps that were passed over
+    later_steps: list[int]  # still there, but no resume will take them
+    unchecked: list[str]
+
+
+def rollback(
+    root: paths.PathLike, step: int | None = None, *, quick: bool = False, progress: OnProgress | None = None
+) -> Rollback:
+    """`root` may be the folder of the step. With no step, mend the tracker: take the one that a resume would."""
+    path = paths.as_path(root)
+    if (named := paths.step_of(path.name)) is not None:
+        if step not in (None, named):
+            raise InvalidArgumentError(f"{path} is step {named}, not {step}; give its root, or leave the step out")
+        path, step = path.parent, named
+    with locked(existing_root(path)):
+        catalog = read_catalog(LOCAL, path)
+        skipped: dict[int, str] = {}
+        for entry in _candidates(catalog, None if step is None else whole_number("step", step)):
+            verdict = verify_entry(entry, quick=quick, progress=progress)
+            if verdict.damage:
+                skipped[entry.step] = verdict.damage[0].message
+                continue
+            if entry.step != catalog.tracked_step:
+                commit.point_tracker(LOCAL, path, entry.step)
+            later = [other for other in catalog.entries if other > entry.step]
+            return Rollback(path, entry.step, catalog.tracked_step, skipped, later, verdict.unchecked)
+    others = sorted(catalog.entries.keys() - skipped.keys())
+    raise DamagedCheckpointError(
+        f"step {some_of(list(skipped))} is not intact, so the tracker was left as it is: {next(iter(skipped.values()))}"
+        + (f". There is also step {some_of(others)}" if others else "")
+    )
+
+
+def _candidates(catalog: Catalog, step: int | None) -> list[Entry]:
+    if not catalog.entries:
+        raise CheckpointNotFoundError(f"{catalog.root} holds no step")
+    if step is not None:
+        if step not in catalog.entries:
+            raise CheckpointNotFoundError(f"{catalog.root} has no step {step}, only {some_of(list(catalog.entries))}")
+        return [catalog.entries[step]]
+    # MindFormers can prune the tracked step before it tracks the next, which leaves only later ones.
+    return catalog.resume_order() or list(reversed(catalog.entries.values()))

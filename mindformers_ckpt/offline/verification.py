@@ -1,0 +1,209 @@
+"""Reading every byte of a step, to say exactly what is damaged and what could not be checked."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from msgspec import Struct
+
+from mindformers_ckpt.engine.sources import open_source
+from mindformers_ckpt.errors import CheckpointNotFoundError, DamagedCheckpointError, MismatchError, some_of
+from mindformers_ckpt.layout.box import Box, Shape
+from mindformers_ckpt.layout.dtypes import Array
+from mindformers_ckpt.offline.selection import differing_copies
+from mindformers_ckpt.offline.streaming import Meter, OnProgress, carve, in_batches, read_ahead, room_for, slabs_of
+from mindformers_ckpt.offline.survey import bytes_by_rank, survey
+from mindformers_ckpt.planning.reads import ReadItem
+from mindformers_ckpt.storage import paths
+from mindformers_ckpt.storage.catalog import Entry, is_root, read_catalog
+from mindformers_ckpt.storage.filesystem import LOCAL, reading
+from mindformers_ckpt.storage.native import NativeCheckpoint
+from mindformers_ckpt.storage.opening import list_existing, open_folder
+from mindformers_ckpt.storage.source import FileSource
+from mindformers_ckpt.storage.tensor_reader import TensorFiles
+
+_BATCHES_AT_ONCE = 3
+
+_Piece = tuple[str, str, Shape]  # name, dtype and shape
+_Batch = tuple[TensorFiles, str, list[tuple[_Piece, Box]]]
+
+
+class Damage(Struct, frozen=True):
+    message: str
+    file: str | None = None
+    tensor: str | None = None
+
+
+class Verdict(Struct):
+    path: Path
+    step: int | None
+    format: str | None = None
+    files: int = 0
+    tensors: int = 0
+    bytes_read: int = 0
+    damage: list[Damage] = []
+    unchecked: list[str] = []
+
+
+class Verification(Struct, frozen=True):
+    ok: bool
+    steps: list[Verdict]
+    tracker_problem: str | None = None
+
+
+def verify(
+    checkpoint: paths.PathLike, *, all_steps: bool = False, quick: bool = False, progress: OnProgress | None = None
+) -> Verification:
+    """A step, or a root's tracker and latest step. Damage is reported, not raised. `quick` reads no tensor data."""
+    path = paths.as_path(checkpoint)
+    if is_root(list_existing(LOCAL, path)):
+        catalog = read_catalog(LOCAL, path)
+        entries = list(catalog.entries.values()) if all_steps else catalog.resume_order()[:1]
+        verdicts = [verify_entry(entry, quick=quick, progress=progress) for entry in entries]
+        tracker_problem = catalog.tracker_problem()
+    else:
+        verdicts, tracker_problem = [_Check(path, quick, progress).run()], None
+    return Verification(not tracker_problem and not any(v.damage for v in verdicts), verdicts, tracker_problem)
+
+
+def verify_entry(entry: Entry, *, quick: bool = False, progress: OnProgress | None = None) -> Verdict:
+    try:
+        if entry.problem:
+            raise entry.problem
+        return _Check(entry.folder, quick, progress).run()
+    except (DamagedCheckpointError, CheckpointNotFoundError) as error:
+        return Verdict(entry.folder, entry.step, damage=[Damage(str(error))])
+
+
+class _Check:
+    def __init__(self, folder: Path, quick: bool, progress: OnProgress | None) -> None:
+        self._folder, self._quick, self._progress = folder, quick, progress
+        self._verdict = Verdict(folder, paths.step_of(folder.name))
+
+    def run(self) -> Verdict:
+        with self._noting(None):
+            self._check(open_folder(LOCAL, self._folder))
+        return self._verdict
+
+    def _check(self, source: FileSource) -> None:
+        verdict, found = self._verdict, survey(self._folder)
+        verdict.step, verdict.format, verdict.tensors = source.step, source.format, len(source.tensors)
+        verdict.files = len(found.files)
+        verdict.damage += [Damage(f"{self._folder / name} is missing", name) for name in found.missing]
+        present = found.files.keys() & found.listing
+        if strangers := sorted(name for name in found.listing if name.endswith(".safetensors") and name not in present):
+            verdict.unchecked.append(f"{some_of(strangers, 3)}: not part of the checkpoint")
+        if found.lacks_optimizer:
+            verdict.unchecked.append("the optimizer: its files are listed but none is there, as after no_save_optim")
+        if self._quick:
+            verdict.unchecked.append("the values: a quick check reads only headers and sizes")
+        if isinstance(source, NativeCheckpoint):
+            self._check_sidecars(source, present)
+            self._check_base(source)
+            digests = {name: record.digest for name, record in source.manifest.records().items()}
+        else:
+            verdict.unchecked.append("the values: this format has no checksums, so a changed byte cannot be noticed")
+            digests = {}
+        expected = _pieces_by_file(source)
+        verdict.damage += [
+            Damage(f"the index needs {name}, but does not list it", name)
+            for name in expected.keys() - found.files.keys()
+        ]
+        names = [name for name in sorted(present) if found.files[name].rank is not None]
+        # A reader for each file, so that thousands of headers are not all kept.
+        files = ((TensorFiles(LOCAL, self._folder, digests.get), name) for name in names)
+        batches = (batch for reader, name in files for batch in self._batches(reader, name, expected[name]))
+        meter = Meter(self._progress, sum(bytes_by_rank(self._folder, found)))
+        for nbytes, damage in read_ahead(batches, _read, _BATCHES_AT_ONCE):
+            verdict.bytes_read += nbytes
+            verdict.damage += damage
+            meter.add(nbytes)
+        verdict.damage = list(dict.fromkeys(verdict.damage))
+
+    def _batches(self, reader: TensorFiles, file: str, expected: Iterable[_Piece]) -> Iterator[_Batch]:
+        """Checks the header, and that each piece that the index places in this file is there."""
+        with self._noting(file):
+            header = reader.header(file)
+            self._verdict.bytes_read += header.data_start
+            names = sorted(header.entries, key=lambda name: header.entries[name].data_offsets)
+            pieces = dict.fromkeys((name, header.dtype(name), header.entries[name].shape) for name in names)
+            self._verdict.damage += [
+                Damage(f"{self._folder / file} should hold {name!r} as {dtype} {shape}, but does not", file, name)
+                for name, dtype, shape in expected
+                if (name, dtype, shape) not in pieces
+            ]
+            slabs = (
+                ((piece, slab), room_for(piece[1], slab.shape))
+                for piece in (() if self._quick else pieces)
+                for slab in slabs_of(Box.whole(piece[2]), [piece[1]])
+            )
+            yield from ((reader, file, batch) for batch in in_batches(slabs))
+
+    def _check_sidecars(self, source: NativeCheckpoint, present: set[str]) -> None:
+        for name, record in source.manifest.files.sidecars.items():
+            if name in present:
+                with self._noting(name), reading(self._folder / name):
+                    running = xxhash.xxh3_64()
+                    for chunk in LOCAL.read_chunks(self._folder / name):
+                        running.update(chunk)
+                    if running.hexdigest() != record.digest:
+                        raise DamagedCheckpointError(f"{self._folder / name} has changed; only MindFormers reads it")
+                    self._verdict.bytes_read += record.nbytes
+
+    def _check_base(self, source: NativeCheckpoint) -> None:
+        if (base := source.manifest.summary.progress.base) is None:
+            return
+        try:
+            open_source(LOCAL, self._folder, check_base=not self._quick).check_files(optimizer=False)
+            self._verdict.unchecked.append(f"the values of its base, {base.path}: verify that too")
+        except (MismatchError, DamagedCheckpointError) as error:
+            self._verdict.damage.append(Damage(str(error)))
+
+    @contextmanager
+    def _noting(self, file: str | None) -> Iterator[None]:
+        try:
+            yield
+        except DamagedCheckpointError as error:
+            self._verdict.damage.append(Damage(str(error), file))
+
+
+def _read(batch: _Batch, buffer: Array) -> tuple[int, list[Damage]]:
+    reader, file, slabs = batch
+    outs = carve(buffer, ((dtype, box.shape) for (_, dtype, _), box in slabs))
+    items = [ReadItem(*piece, box, out) for (piece, box), out in zip(slabs, outs, strict=True)]
+    return sum(item.out.nbytes for item in items), _damage_among(reader, file, items)
+
+
+def _damage_among(reader: TensorFiles, file: str, items: list[ReadItem]) -> list[Damage]:
+    """A read stops at the first damage, so halve the batch until each damaged tensor is known."""
+    try:
+        reader.read({file: items})
+    except DamagedCheckpointError as error:
+        if len(items) == 1:
+            return [Damage(str(error), file, items[0].name)]
+        half = len(items) // 2
+        found = _damage_among(reader, file, items[:half]) + _damage_among(reader, file, items[half:])
+        return found or [Damage(f"{error} (a second read succeeded)", file)]
+    return []
+
+
+def _pieces_by_file(source: FileSource) -> dict[str, list[_Piece]]:
+    """Where a load looks for each piece. Pieces form a grid, so together they cover a tensor exactly once."""
+    by_file: dict[str, list[_Piece]] = defaultdict(list)
+    copies = differing_copies(source)
+    piece_shapes = cache(lambda grid: list(product(*(np.diff(cuts).tolist() for cuts in grid.edges))))
+    for name, info in source.tensors.items():
+        for rank in copies.get(name, [None]):
+            with suppress(DamagedCheckpointError):  # a file of copies, which is reported when its turn comes
+                grid, files = source.pieces(name, rank)
+                shapes = piece_shapes(grid) if grid else [info.shape]
+                pieces = {shape: (name, info.dtype, shape) for shape in set(shapes) if 0 not in shape}
+                for file, shape in zip(files, shapes, strict=True):
+                    if shape in pieces:
+                        by_file[file].append(pieces[shape])
+    return by_file
