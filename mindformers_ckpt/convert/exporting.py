@@ -1,6 +1,6 @@
 """A checkpoint's weights, seen under Hugging Face's names and in its layouts."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import partial
 
 import numpy as np
@@ -11,7 +11,7 @@ from mindformers_ckpt.convert.table import Table
 from mindformers_ckpt.convert.view import SLAB_ELEMENTS, Derived, View, temporary
 from mindformers_ckpt.errors import MismatchError, some_of
 from mindformers_ckpt.layout.box import Box, Shape
-from mindformers_ckpt.layout.dtypes import ITEMSIZE, Array
+from mindformers_ckpt.layout.dtypes import Array, as_bytes
 from mindformers_ckpt.layout.shard import MODEL
 from mindformers_ckpt.planning.reads import Request
 from mindformers_ckpt.storage.source import Source, TensorInfo
@@ -33,14 +33,14 @@ class ToHuggingFace(View):
         for link in links:
             if not link.tied_to:
                 self._add(link)
-        self._ties = [(link.name, link.tied_to) for link in links if link.tied_to]
+        self._ties = [(link, link.tied_to) for link in links if link.tied_to]
 
-    def check_ties(self) -> None:
+    def check_ties(self, excused: Container[str]) -> None:
         """Only one of two tied tensors is exported, so anything that the other has learnt would be lost."""
-        for name, original in self._ties:
-            if not self._are_equal(name, original):
+        for link, original in self._ties:
+            if link.name not in excused and not self._are_equal(link, original):
                 raise MismatchError(
-                    f"{self._config_path} ties {name!r} to {original!r}, but they differ in {self.path}. Set "
+                    f"{self._config_path} ties {link.name!r} to {original!r}, but they differ in {self.path}. Set "
                     "tie_word_embeddings to false there, or in the `config` of `rules`."
                 )
 
@@ -108,19 +108,16 @@ class ToHuggingFace(View):
             )
         return shape[1:]
 
-    def _are_equal(self, name: str, original: str) -> bool:
-        inner = self.inner
-        if original not in inner.tensors:
+    def _are_equal(self, link: Link, original: str) -> bool:
+        def shape_of(name: str) -> Shape:
+            shape = self.inner.tensors[name].plain_shape
+            return (min(shape[0], *link.rows), *shape[1:]) if link.rule.vocabulary and shape else shape
+
+        if original not in self.inner.tensors or shape_of(link.name) != shape_of(original):
             return False
-        ours, theirs = inner.tensors[name], inner.tensors[original]
-        exported = (self.tensors[hf].shape for hf, (link, _, _) in self._places.items() if link.name == original)
-        shape = min([theirs.plain_shape, *exported])  # without padding
-        if ours.plain_shape not in (shape, theirs.plain_shape):
-            return False
-        bits = f"u{ITEMSIZE[ours.dtype]}"
-        for slab in Box.whole(shape).slabs(4 * SLAB_ELEMENTS):
-            first, second = inner.read(name, slab), inner.read(original, slab)
-            if not np.array_equal(first.view(bits), second.astype(first.dtype, copy=False).view(bits)):
+        for slab in Box.whole(shape_of(original)).slabs(4 * SLAB_ELEMENTS):
+            ours, theirs = self.inner.read(link.name, slab), self.inner.read(original, slab)
+            if not np.array_equal(as_bytes(ours), as_bytes(theirs.astype(ours.dtype, copy=False))):
                 return False
         return True
 

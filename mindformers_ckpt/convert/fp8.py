@@ -11,9 +11,10 @@ from msgspec import Meta, Struct
 from mindformers_ckpt.convert.view import SLAB_ELEMENTS, Derived, View, temporary
 from mindformers_ckpt.errors import MismatchError, UnsupportedFormatError
 from mindformers_ckpt.layout.box import Box, Shape
+from mindformers_ckpt.layout.copying import copy_values
 from mindformers_ckpt.layout.dtypes import DTYPES, Array
 from mindformers_ckpt.planning.reads import Request
-from mindformers_ckpt.storage.huggingface import CONFIG, DTYPE_KEYS, QUANTIZATION
+from mindformers_ckpt.storage.huggingface import CONFIG, DTYPE_KEYS, MODEL_DTYPES, QUANTIZATION
 from mindformers_ckpt.storage.source import Source, TensorInfo
 
 _SCALE = "_scale_inv"
@@ -36,7 +37,7 @@ def dequantised(source: Source, config: Mapping[str, Any]) -> Source:
     if scheme.quant_method.lower() != "fp8":
         raise UnsupportedFormatError(f"{refusal} (its quant_method is {scheme.quant_method!r})")
     stated = (str(config.get(key)).lower() for key in DTYPE_KEYS)
-    dtype = next((name for name in stated if name in ("float16", "float32", "bfloat16")), "bfloat16")
+    dtype = next((name for name in stated if name in MODEL_DTYPES), "bfloat16")
     return _Dequantised(source, scheme.weight_block_size, dtype)
 
 
@@ -79,4 +80,4 @@ class _Dequantised(View):
             for start, length, size in zip(*request.box, self._block, strict=True)
         )
         values *= scales.take(columns, axis=1).take(rows, axis=0)
-        np.copyto(request.out, values, casting="unsafe")
+        copy_values(request.name, request.out, values)

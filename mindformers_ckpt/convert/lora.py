@@ -10,6 +10,7 @@ from mindformers_ckpt.convert.links import fused_parts
 from mindformers_ckpt.convert.view import SLAB_ELEMENTS, Derived, View, temporary
 from mindformers_ckpt.errors import MismatchError
 from mindformers_ckpt.layout.box import Box
+from mindformers_ckpt.layout.copying import copy_values
 from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.layout.packing import Packing
 from mindformers_ckpt.layout.shard import MODEL
@@ -59,7 +60,7 @@ class MergedLora(View):
                 right: slab.along(last - 1, 0, rank),
             }
             inputs = [temporary(name, box, np.float32) for name, box in boxes.items()]
-            yield Derived(inputs, partial(_merge, request.part(slab).out, self._alpha / rank))
+            yield Derived(inputs, partial(_merge, request.part(slab), self._alpha / rank))
 
     def _check(self, name: str, left: str, right: str) -> None:
         for needed in (name, left, right):
@@ -85,5 +86,5 @@ def _as_plain(info: TensorInfo) -> TensorInfo:
     return TensorInfo(info.dtype, info.plain_shape, info.role, packing)
 
 
-def _merge(out: Array, scale: float, weight: Array, left: Array, right: Array) -> None:
-    np.copyto(out, weight + (left @ right) * np.float32(scale), casting="unsafe")
+def _merge(request: Request, scale: float, weight: Array, left: Array, right: Array) -> None:
+    copy_values(request.name, request.out, weight + (left @ right) * np.float32(scale))

@@ -9,10 +9,11 @@ from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.convert.table import Table
 from mindformers_ckpt.engine.settings import check_flags, whole_number
 from mindformers_ckpt.errors import CheckpointNotFoundError, InvalidArgumentError, MismatchError, some_of
-from mindformers_ckpt.offline.hf_adapters import find_alpha, open_with_base
+from mindformers_ckpt.offline.hf_adapters import find_alpha, open_with_base, untrained_aliases
 from mindformers_ckpt.offline.hf_assets import copy_assets, updated_config
-from mindformers_ckpt.offline.hf_weights import Progress, write_weights
+from mindformers_ckpt.offline.hf_weights import write_weights
 from mindformers_ckpt.offline.output import check_output, new_folder
+from mindformers_ckpt.offline.streaming import OnProgress
 from mindformers_ckpt.storage.filesystem import LOCAL, FileSystem
 from mindformers_ckpt.storage.huggingface import CONFIG, read_config
 from mindformers_ckpt.storage.layered import LayeredSource
@@ -33,7 +34,7 @@ def export_hf(
     lora_alpha: float | None = None,
     base: PathLike | None = None,
     rules: Conversion | None = None,
-    progress: Progress | None = None,
+    progress: OnProgress | None = None,
     filesystem: FileSystem = LOCAL,
 ) -> Path:
     """Write the weights of a step, or of a root's latest, with the config and tokenizer in `config_from`.
@@ -61,7 +62,7 @@ def export_hf(
     }
     if not tensors:
         raise MismatchError(f"the rules leave nothing of {stored.path} to export")
-    source.check_ties()
+    source.check_ties(untrained_aliases(stored))
 
     new_config = updated_config({**config, **conversion.config}, tensors)
     with new_folder(fs, out, [stored.base.path] if isinstance(stored, LayeredSource) else []) as folder:

@@ -45,6 +45,13 @@ def open_with_base(fs: FileSystem, path: Path, base: Path | None, rules: Convers
     return top if base is None else LayeredSource(top, open_source(fs, base, rules=rules))
 
 
+def untrained_aliases(source: Source) -> frozenset[str]:
+    """The tied head that a Hugging Face base offers. It says nothing about an embedding that has been trained since."""
+    if not isinstance(source, LayeredSource):
+        return frozenset()
+    return source.base.spare.difference(source.adapter.tensors, adapters(source))
+
+
 def find_alpha(fs: FileSystem, source: Source, given: float | None) -> float:
     """The tensors give the rank of an adapter, but not its scale."""
     try:

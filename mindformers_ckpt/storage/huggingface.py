@@ -21,6 +21,7 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 QUANTIZATION = "quantization_config"
 DTYPE_KEYS = ("dtype", "torch_dtype")  # in transformers 5, and before
+MODEL_DTYPES = ("bfloat16", "float16", "float32")
 LFS_POINTER = b"version https://git-lfs"
 
 MAX_CONFIG_BYTES = 16 << 20
@@ -39,7 +40,8 @@ def is_huggingface(listing: Sequence[str]) -> bool:
         return True
     if paths.METADATA in listing or paths.COMMON in listing:
         return False
-    return any(_SHARD.fullmatch(name) or _PICKLE.fullmatch(name) for name in listing)
+    may_be_pickled = CONFIG in listing or not any(name.endswith(".safetensors") for name in listing)
+    return any(map(_SHARD.fullmatch, listing)) or (may_be_pickled and any(map(_PICKLE.fullmatch, listing)))
 
 
 def read_config(fs: FileSystem, folder: Path) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from mindformers_ckpt import (
     open_checkpoint,
 )
 from mindformers_ckpt.convert import exporting, view
-from mindformers_ckpt.offline import hf_weights
+from mindformers_ckpt.offline import streaming
 from mindformers_ckpt.storage.filesystem import FileSystem
 from tests.convert.folders import (
     EMBEDDING,
@@ -40,6 +40,7 @@ from tests.convert.folders import (
     write_folder,
 )
 from tests.support.ranks import run_ranks
+from tests.support.tensors import parameter
 
 
 @pytest.fixture
@@ -66,7 +67,7 @@ def test_shards_keep_to_their_limit_and_the_index_finds_them(hf, saved, out):
 
 
 def test_tensors_larger_than_every_buffer(hf, saved, out, monkeypatch):
-    monkeypatch.setattr(hf_weights, "_BATCH_BYTES", 200)
+    monkeypatch.setattr(streaming, "BATCH_BYTES", 256)
     monkeypatch.setattr(view, "_BATCH_BYTES", 50)
     monkeypatch.setattr(exporting, "SLAB_ELEMENTS", 7)
     assert stored(export_hf(saved, out, config_from=hf)) == stored(hf)
@@ -98,11 +99,10 @@ def test_casts_round_to_nearest_and_the_config_says_so(hf, root, out, held, dtyp
     assert config_of(out) == {**LLAMA, "dtype": np.dtype(scalar).name}
 
 
-@pytest.mark.filterwarnings("ignore:overflow")
 def test_float16_overflow_is_refused(hf, root, out):
     weights = {name: value / 100 for name, value in imported(hf).items()}
     weights[FC1][3, 3] = -1e5
-    with pytest.raises(MismatchError, match=r"up_proj\.weight' has values that are too large for float16"):
+    with pytest.raises(MismatchError, match=f"'{FC1}' has values that are too large for float16"):
         export_hf(save(root, weights), out, config_from=hf, dtype="fp16")
     assert_no_output(out)
 
@@ -126,6 +126,23 @@ def test_a_tied_head_is_dropped_only_if_it_equals_the_embedding(hf, tmp_path, ou
     assert stored(export_hf(save(tmp_path / "equal", weights), tmp_path / "a", config_from=tied)) == expected
     del weights[HEAD]
     assert stored(export_hf(save(tmp_path / "one", weights), tmp_path / "b", config_from=tied)) == expected
+
+
+def test_a_tied_embedding_that_was_trained_on_top_of_its_base(tmp_path, root, out):
+    original = {name: value for name, value in llama_weights().items() if name != "lm_head.weight"}
+    base = write_folder(tmp_path / "base", original, {**LLAMA, "tie_word_embeddings": True})
+    with Checkpointer(root, base=base) as ckpt:
+        ckpt.save(1, {EMBEDDING: parameter(imported(base)[EMBEDDING] + 1, EMBEDDING)}, trainable_only=True)
+    export_hf(root, out, config_from=base)
+    assert_same(arrays(out), original | {"model.embed_tokens.weight": original["model.embed_tokens.weight"] + 1})
+
+
+def test_tied_tensors_may_differ_in_their_padding(hf, tmp_path, root, out):
+    tied = write_folder(tmp_path / "tied", {}, {**LLAMA, "tie_word_embeddings": True})
+    weights = imported(hf, rules := Conversion(pad_vocab_to=8))
+    weights[HEAD] = weights[EMBEDDING].copy()
+    weights[HEAD][101:] = 5
+    assert "lm_head.weight" not in stored(export_hf(save(root, weights), out, config_from=tied, rules=rules))
 
 
 def test_a_checkpoint_that_mindformers_wrote(tmp_path, out):

@@ -19,6 +19,7 @@ from mindformers_ckpt import (
     mark_padded,
     open_checkpoint,
 )
+from mindformers_ckpt.offline.resharding import reshard
 from tests.convert.folders import EMBEDDING, FC1, GATE, HEAD, QKV, UP, K, Q, V, imported, llama_weights, save, stored
 from tests.support.ranks import raises_everywhere, run_ranks
 from tests.support.tensors import parameter, sharded, unique
@@ -107,6 +108,12 @@ def test_tp_2_to_4_to_1_to_hugging_face(hf, root, out):
     assert [open_checkpoint(step).tensors[f"adam_v.{EMBEDDING}"].shape[0] for step in steps] == [102, 104, 101]
     for step in steps:
         assert stored(export_hf(step, out / step.name, config_from=hf)) == stored(hf)
+
+
+def test_the_marks_survive_an_offline_rewrite(hf, root, tmp_path, out):
+    begin(hf, root, 4)
+    reshard(root, tmp_path / "merged")
+    assert stored(export_hf(tmp_path / "merged", out, config_from=hf)) == stored(hf)
 
 
 @pytest.mark.parametrize("balanced", [False, True])

@@ -6,6 +6,7 @@ import logging
 import ml_dtypes
 import numpy as np
 import pytest
+from mindformers_ckpt.callbacks import CallbackHandler, CheckpointCallback, TrainerState
 
 from mindformers_ckpt import (
     Checkpointer,
@@ -22,7 +23,7 @@ from mindformers_ckpt import (
 from tests.convert.folders import EMBEDDING, FC1, HEAD, LLAMA, QKV, K, Q, V, assert_same, imported, write_folder
 from tests.convert.folders import llama_weights as weights
 from tests.support.ranks import raises_everywhere, run_ranks
-from tests.support.tensors import parameter, sharded
+from tests.support.tensors import cell_of, parameter, sharded
 
 INDEX = "model.safetensors.index.json"
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
@@ -51,10 +52,28 @@ def test_each_entry_point_takes_a_folder(hf, root):
     assert get_checkpoint_path(hf) == str(hf)
 
 
+def test_the_callback_starts_from_a_folder(hf, root):
+    params = [parameter(value, name) for name, value in blank(hf).items()]
+    rules, state = Conversion(gate_up="halves"), TrainerState(max_steps=1)
+    callback = CheckpointCallback(root, load_path=hf, no_load_optim=True, rules=rules)
+    handler = CallbackHandler([callback], model=[cell_of(params)])
+    handler.on_train_begin(None, state)
+    handler.on_train_end(None, state)
+    assert state.global_step == 0
+    assert_same({param.name: param.asnumpy() for param in params}, imported(hf, rules))
+
+
 def test_the_reader_shows_what_is_stored(tmp_path):
     reader = open_checkpoint(write_folder(tmp_path / "hf", weights(), {"model_type": "unheard_of"}, shards=3))
     assert reader.format == "huggingface"
     assert_same({name: reader.read(name) for name in reader.names()}, weights())
+
+
+def test_a_stray_pickle_does_not_hide_another_checkpoint(tmp_path):
+    folder = write_folder(tmp_path / "step", weights(), None)
+    (folder / "model.safetensors").rename(folder / "net.safetensors")
+    (folder / "model.pt").write_bytes(b"PK")
+    assert open_checkpoint(folder).format == "mindformers"
 
 
 def test_the_hub_cache_is_read_through_its_links(hf, tmp_path):

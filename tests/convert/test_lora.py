@@ -71,6 +71,12 @@ def test_an_adapter_as_mindformers_saves_it(hf, tmp_path, out):
     assert_same(imported(export_hf(step, out, config_from=hf, merge_lora=True)), merged(hf))
 
 
+def test_a_merge_that_overflows_is_refused(hf, root, out):
+    save(root, {name: value.astype("f2") for name, value in (imported(hf) | ADAPTER).items()})
+    with pytest.raises(MismatchError, match=f"'{QKV}' has values that are too large for float16"):
+        export_hf(root, out, config_from=hf, merge_lora=True, lora_alpha=1e5)
+
+
 def test_adapters_of_stacked_experts(tmp_path, root, out):
     weights = {
         "w": unique("w", (3, 5, 4)),
