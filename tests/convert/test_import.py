@@ -6,7 +6,6 @@ import logging
 import ml_dtypes
 import numpy as np
 import pytest
-from mindformers_ckpt.callbacks import CallbackHandler, CheckpointCallback, TrainerState
 
 from mindformers_ckpt import (
     Checkpointer,
@@ -20,6 +19,7 @@ from mindformers_ckpt import (
     load_hf_checkpoint,
     open_checkpoint,
 )
+from mindformers_ckpt.callbacks import CallbackHandler, CheckpointCallback, TrainerState
 from tests.convert.folders import EMBEDDING, FC1, HEAD, LLAMA, QKV, K, Q, V, assert_same, imported, write_folder
 from tests.convert.folders import llama_weights as weights
 from tests.support.ranks import raises_everywhere, run_ranks
