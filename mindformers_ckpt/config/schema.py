@@ -10,6 +10,7 @@ from mindformers_ckpt.config.callback_options import CheckpointOptions, LossOpti
 from mindformers_ckpt.config.loading import convert, read_yaml
 from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.errors import InvalidArgumentError
+from mindformers_ckpt.offline.target import TargetLayout
 from mindformers_ckpt.storage.paths import PathLike
 
 # MindFormers refuses keys of ours in `checkpoint:`, so an entry of these types adds to that section.
@@ -27,6 +28,7 @@ class CallbackEntry(Struct, frozen=True):
 class Config(Struct, frozen=True):
     checkpoint: CheckpointOptions | None = None
     callbacks: list[CallbackEntry] = []
+    target_layout: TargetLayout | None = None
     conversion: Conversion | None = None
 
 
