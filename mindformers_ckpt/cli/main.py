@@ -2,8 +2,8 @@
 
 import io
 import os
+import signal
 import sys
-import warnings
 from typing import Annotated, NoReturn
 
 import typer
@@ -68,7 +68,7 @@ def main() -> NoReturn:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or importing NumPy starts one for each core of a login node
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    warnings.filterwarnings("ignore", "overflow encountered in cast")  # an error follows, which names the tensor
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # under `| head`, end quietly, and with no exit code of ours
     sys.exit(run(sys.argv[1:]))
 
 

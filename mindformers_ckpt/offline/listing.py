@@ -93,7 +93,8 @@ def _describe(folder: Path, step: int | None, summary: Summary | None) -> StepIn
         info.state, info.problem = "missing files", f"{folder} lacks {some_of(missing, 3)}"
     if summary:
         progress = summary.progress
-        info.step, info.time = progress.step, datetime.fromtimestamp(summary.created, timezone.utc)
+        info.step = progress.step if step is None else step
+        info.time = datetime.fromtimestamp(summary.created, timezone.utc)
         info.pinned, info.metrics, info.trainable_only = progress.pinned, progress.metrics, progress.base is not None
     return info
 

@@ -8,7 +8,6 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from mindformers_ckpt.convert.casting import check_range
 from mindformers_ckpt.layout.box import Box, Shape
 from mindformers_ckpt.layout.dtypes import DTYPES, ITEMSIZE, Array, count_bytes
 from mindformers_ckpt.layout.packing import Packing
@@ -31,7 +30,10 @@ class Meter:
         self.add(0)
 
     def add(self, nbytes: int) -> None:
-        self._done += nbytes
+        self.reach(self._done + nbytes)
+
+    def reach(self, done: int) -> None:
+        self._done = done
         if self._progress:
             self._progress(self._done, self._total)
 
@@ -72,8 +74,6 @@ def stream(wanted: Iterable[_Wanted[_T]]) -> Iterator[tuple[_T, list[Array]]]:
                 requests[origin.source] += origin.requests(box, out)
         for source, own in requests.items():
             source.fill(own)
-            for request in own:
-                check_range(source, request)
         return filled
 
     slabs = (

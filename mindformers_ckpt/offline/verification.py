@@ -118,11 +118,11 @@ class _Check:
         # A reader for each file, so that thousands of headers are not all kept.
         files = ((TensorFiles(LOCAL, self._folder, digests.get), name) for name in names)
         batches = (batch for reader, name in files for batch in self._batches(reader, name, expected[name]))
-        meter = Meter(self._progress, sum(bytes_by_rank(self._folder, found)))
+        meter, indexed = Meter(self._progress, sum(bytes_by_rank(self._folder, found))), verdict.bytes_read
         for nbytes, damage in read_ahead(batches, _read, _BATCHES_AT_ONCE):
             verdict.bytes_read += nbytes
             verdict.damage += damage
-            meter.add(nbytes)
+            meter.reach(verdict.bytes_read - indexed)
         verdict.damage = list(dict.fromkeys(verdict.damage))
 
     def _batches(self, reader: TensorFiles, file: str, expected: Iterable[_Piece]) -> Iterator[_Batch]:
