@@ -104,12 +104,13 @@ class Checkpointer:
                 load_options({"rules": self._rules, **options}),
                 base=self._base,
                 resuming=True,
+                may_be_empty=path is None,
                 extra={} if extra is None else extra,
                 global_batch_size=global_batch_size,
             )
 
         loader = Loader(self._fs, self.group, collect)
-        report = resume_from(loader, may_be_empty=path is None)
+        report = resume_from(loader)
         if loader.continued:
             self.saver.continue_from(*loader.continued)
         return report
@@ -151,12 +152,21 @@ class Checkpointer:
         return self.saver.save(collect)
 
     def prepare(
-        self, stages: Any, optimizer: Any = None, *, trainable_only: bool = False, blocking: bool = False
+        self,
+        stages: Any,
+        optimizer: Any = None,
+        *,
+        extra: Mapping[str, Any] | None = None,
+        trainable_only: bool = False,
+        blocking: bool = False,
     ) -> None:
         """Before training: raise what the first save would, and make that save as quick as later ones."""
-        self.saver.prepare(
-            lambda: (SaveRequest(0, trainable_only=trainable_only, blocking=blocking), self._state(stages, optimizer))
-        )
+
+        def collect() -> tuple[SaveRequest, LocalState]:
+            request = SaveRequest(0, extra=extra or {}, trainable_only=trainable_only, blocking=blocking)
+            return request, self._state(stages, optimizer)
+
+        self.saver.prepare(collect)
 
     def fence(self) -> None:
         """With `overlap=True`, wait until weights and optimizer state may change again.

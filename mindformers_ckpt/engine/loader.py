@@ -6,16 +6,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import xxhash
 
+from mindformers_ckpt.engine.candidates import Candidates, latest_only, with_fallbacks
+from mindformers_ckpt.engine.collector import collector_paused
 from mindformers_ckpt.engine.extra import is_stateful, restore_objects, restore_random_state
 from mindformers_ckpt.engine.filling import fill, fill_twins
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.matching import Match, match
-from mindformers_ckpt.engine.meeting import from_first_rank, gather, together
+from mindformers_ckpt.engine.meeting import from_first_rank, gather, share, together
 from mindformers_ckpt.engine.options import LoadOptions
-from mindformers_ckpt.engine.plan import merge_ranks
 from mindformers_ckpt.engine.preflight import await_files, count_files
 from mindformers_ckpt.engine.relay import Relay
 from mindformers_ckpt.engine.report import LoadReport
@@ -24,12 +26,11 @@ from mindformers_ckpt.engine.sources import native_part, open_source
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, MismatchError, some_of
 from mindformers_ckpt.layout.dtypes import DTYPES
-from mindformers_ckpt.layout.merge import describe
+from mindformers_ckpt.layout.merge import describe, merge
 from mindformers_ckpt.layout.names import STEP_COUNTER, is_learning_rate
 from mindformers_ckpt.layout.shard import OPTIMIZER
 from mindformers_ckpt.storage.filesystem import FileSystem
 from mindformers_ckpt.storage.manifest import Lineage
-from mindformers_ckpt.storage.opening import find_step
 from mindformers_ckpt.storage.source import Source
 from mindformers_ckpt.storage.values import decode_value
 
@@ -43,6 +44,7 @@ class LoadRequest:
     options: LoadOptions
     base: Path | None = None  # where the base of a trainable-only step is now
     resuming: bool = False  # the job is the whole model, and gets its random state back
+    may_be_empty: bool = False
     extra: Mapping[str, Any] = field(default_factory=dict)
     global_batch_size: int | None = None  # from now on
     step: int | None = None  # to carry on from, in place of the stored one
@@ -67,35 +69,37 @@ class _Checked:
 class Loader:
     """Construction and `load` are collective. `load` may be tried on one step after another."""
 
+    @collector_paused()
     def __init__(self, fs: FileSystem, group: Group, collect: Callable[[], LoadRequest]) -> None:
         self.fs = fs
         self.group = group
-        self.request = together(group, collect)
+        blobs, by_rank = share(group, lambda: self._introduce(collect()))
+        self.candidates = msgspec.msgpack.decode(blobs[by_rank[0].pop()], type=Candidates)
         self._state, self._options = self.request.state, self.request.options
-        self._job = merge_ranks(group, describe(self._state.shards))
+        self._job = merge(blobs, by_rank)
         self._configured_rates = self._learning_rates()
         self.touched: set[str] = set()  # names that a failed load may have overwritten
         self.continued: tuple[Path, Lineage | None] | None = None  # the step loaded, unless only weights were
 
     def load_latest(self) -> LoadReport:
         """The requested step, or the requested root's latest, with no fallback."""
-        path = self.request.path
-        folder = from_first_rank(self.group, lambda: str(find_step(self.fs, path).relative_to(path)), str)
         try:
-            return self.load(path / folder)
+            return self.load(self.candidates.folders[0])
         except CheckpointError as error:
             raise self.explain(error) from error.__cause__
 
-    def load(self, folder: Path) -> LoadReport:
-        checked = self._check_everywhere(folder)
+    @collector_paused()
+    def load(self, candidate: str) -> LoadReport:
+        checked = self._check_everywhere(candidate)
         matches, report = checked.matches, checked.report
         if stale := sorted(self.touched.difference(matches)):
             raise MismatchError(f"{report.path} lacks {some_of(stale)}, which a damaged newer step has overwritten.")
         self.touched.update(matches)
         group, state, budget = self.group, self._state, self._options.memory_budget
         relay = Relay(self._job, state, matches, group) if self._options.balanced else None
-        together(group, lambda: fill(state, checked.source, relay.to_read if relay else matches, group.rank, budget))
-        together(group, lambda: self._finish(checked, relay))
+        if relay:  # nothing is passed on until every reader has succeeded
+            together(group, lambda: fill(state, checked.source, relay.to_read, group.rank, budget))
+        together(group, lambda: self._complete(checked, relay))
         self.touched.clear()
         if not self._options.weights_only and (self.request.resuming or state.has_optimizer):
             native = native_part(checked.source)
@@ -112,9 +116,21 @@ class Loader:
         explained.__cause__ = error.__cause__
         return explained
 
-    def _check_everywhere(self, folder: Path) -> _Checked:
-        results = []
-        file_count = int(gather(self.group, lambda: [0 if self.group.rank else count_files(self.fs, folder)], 1)[0, 0])
+    def _introduce(self, request: LoadRequest) -> list[bytes]:
+        """The rank's description. Rank 0 adds the steps to try, which saves a meeting."""
+        self.request = request
+        if self.group.rank:
+            return describe(request.state.shards)
+        if request.resuming:
+            candidates = with_fallbacks(self.fs, request.path, may_be_empty=request.may_be_empty)
+        else:
+            candidates = latest_only(self.fs, request.path)
+        return [*describe(request.state.shards), msgspec.msgpack.encode(candidates)]
+
+    def _check_everywhere(self, candidate: str) -> _Checked:
+        folder, file_count, results = self.request.path / candidate, self.candidates.file_count, []
+        if candidate != self.candidates.folders[0]:
+            file_count = from_first_rank(self.group, lambda: count_files(self.fs, folder), int)
 
         def check() -> list[int]:
             await_files(self.fs, folder, file_count)
@@ -186,10 +202,12 @@ class Loader:
         to_tensor = self._state.transfer.to_tensor
         return {key: decode_value(blob, key, to_tensor) for key, blob in blobs.items() if is_selected(key)}
 
-    def _finish(self, checked: _Checked, relay: Relay | None) -> None:
+    def _complete(self, checked: _Checked, relay: Relay | None) -> None:
         report = checked.report
         if relay:
             relay.pass_on(self._options.memory_budget)
+        else:
+            fill(self._state, checked.source, checked.matches, self.group.rank, self._options.memory_budget)
         fill_twins(self._state, checked.matches)
         if not self._options.weights_only:
             self._align_counter(report, is_loaded=STEP_COUNTER in checked.matches)

@@ -17,7 +17,8 @@ from mindformers_ckpt.errors import CheckpointError, CommunicationError, Damaged
 from mindformers_ckpt.layout.dtypes import Array
 
 _T = TypeVar("_T")
-_KEY_BYTES = 20  # a blob's digest and length
+_KEY_WIDTH = 3  # a blob's 128-bit digest, and its length
+USUAL_BLOBS = 4
 
 
 class Shared(NamedTuple):
@@ -53,31 +54,38 @@ def together(group: Group, action: Callable[[], _T]) -> _T:
 
 
 def share(group: Group, produce: Callable[[], Sequence[bytes]]) -> Shared:
-    """Every rank's blobs, in three collectives: counts, digests, then each distinct blob once."""
+    """Every rank's blobs, in two collectives: digests, then each distinct blob once.
+
+    A third is needed only if some rank has more blobs than the first makes room for.
+    """
     own: list[bytes] = []
+    own_keys: list[int] = []
 
-    def count() -> list[int]:
+    def announce(room: int) -> list[int]:
+        return [len(own), *(own_keys + [0] * _KEY_WIDTH * room)[: _KEY_WIDTH * room]]
+
+    def begin() -> list[int]:
         own.extend(produce())
-        return [len(own)]
+        for blob in own:
+            own_keys.extend((*divmod(xxhash.xxh3_128_intdigest(blob), 1 << 64), len(blob)))
+        return announce(USUAL_BLOBS)
 
-    ends = np.cumsum(gather(group, count, 1)[:, 0], dtype=np.int64).tolist()
-    starts = [0, *ends[:-1]]
-    own_keys = [xxhash.xxh3_128_digest(blob) + len(blob).to_bytes(4, "little") for blob in own]
-    keys = _assemble(group, ends[-1] * _KEY_BYTES, {starts[group.rank] * _KEY_BYTES: b"".join(own_keys)})
+    table = gather(group, begin, 1 + _KEY_WIDTH * USUAL_BLOBS)
+    if (most := int(table[:, 0].max())) > USUAL_BLOBS:
+        table = gather(group, lambda: announce(most), 1 + _KEY_WIDTH * most)
 
-    numbers: dict[bytes, int] = {}
+    numbers: dict[tuple[int, ...], int] = {}
     extents, sent, by_rank, total = [], {}, [], 0
-    for rank, (start, end) in enumerate(zip(starts, ends, strict=True)):
+    for rank, (count, *keys) in enumerate(table.tolist()):
         indexes = []
-        for position in range(start, end):
-            key = keys[position * _KEY_BYTES : (position + 1) * _KEY_BYTES]
+        for position in range(count):
+            key = tuple(keys[position * _KEY_WIDTH : (position + 1) * _KEY_WIDTH])
             if key not in numbers:
                 numbers[key] = len(numbers)
-                length = int.from_bytes(key[-4:], "little")
-                extents.append(slice(total, total + length))
+                extents.append(slice(total, total + key[-1]))
                 if rank == group.rank:
-                    sent[total] = own[position - start]
-                total += -(-length // 4) * 4
+                    sent[total] = own[position]
+                total += -(-key[-1] // 4) * 4
             indexes.append(numbers[key])
         by_rank.append(indexes)
     data = _assemble(group, total, sent)

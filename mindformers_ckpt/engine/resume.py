@@ -1,36 +1,19 @@
 """Resuming from a root: the latest step, or else the newest intact one before it."""
 
 import logging
-from pathlib import Path
 
-from msgspec import Struct
-
+from mindformers_ckpt.engine.candidates import Candidates
 from mindformers_ckpt.engine.loader import Loader
-from mindformers_ckpt.engine.meeting import from_first_rank
 from mindformers_ckpt.engine.report import LoadReport
 from mindformers_ckpt.errors import CheckpointError, DamagedCheckpointError, some_of
-from mindformers_ckpt.storage.catalog import is_root, read_catalog
-from mindformers_ckpt.storage.filesystem import FileSystem
-from mindformers_ckpt.storage.opening import list_existing
 
 logger = logging.getLogger("mindformers_ckpt")
 
 _REASONS_SHOWN = 4
 
 
-class _Candidates(Struct):
-    """Rank 0's view of a path, which all ranks follow."""
-
-    folders: list[str]  # relative to the path, in the order to try them
-    known_damage: dict[str, str] = {}
-    tracker_problem: str | None = None
-    other_steps: list[int] = []
-    has_later_commits: bool = False
-
-
-def resume_from(loader: Loader, *, may_be_empty: bool) -> LoadReport | None:
-    path = loader.request.path
-    candidates = from_first_rank(loader.group, lambda: _look(loader.fs, path, may_be_empty), _Candidates)
+def resume_from(loader: Loader) -> LoadReport | None:
+    path, candidates = loader.request.path, loader.candidates
     if not candidates.folders and not candidates.tracker_problem:
         return None
     skipped = {"tracker": candidates.tracker_problem} if candidates.tracker_problem else {}
@@ -38,7 +21,7 @@ def resume_from(loader: Loader, *, may_be_empty: bool) -> LoadReport | None:
         try:
             if name in candidates.known_damage:
                 raise DamagedCheckpointError(candidates.known_damage[name])
-            report = loader.load(path / name)
+            report = loader.load(name)
         except DamagedCheckpointError as error:
             skipped[name] = str(error)
         except CheckpointError as error:
@@ -54,24 +37,7 @@ def resume_from(loader: Loader, *, may_be_empty: bool) -> LoadReport | None:
     raise loader.explain(DamagedCheckpointError(message))
 
 
-def _look(fs: FileSystem, path: Path, may_be_empty: bool) -> _Candidates:
-    listing = list_existing(fs, path)
-    if not is_root(listing):
-        # Tensor files are never passed over for a fresh start, even right in the root.
-        is_empty = may_be_empty and not any(name.endswith(".safetensors") for name in listing)
-        return _Candidates([] if is_empty else ["."])
-    catalog = read_catalog(fs, path)
-    order = catalog.resume_order()
-    return _Candidates(
-        [entry.folder.name for entry in order],
-        {entry.folder.name: str(entry.problem) for entry in order if isinstance(entry.problem, DamagedCheckpointError)},
-        catalog.tracker_problem(),
-        sorted(catalog.entries.keys() - {entry.step for entry in order}),
-        bool(order) and 0 < order[0].sequence < catalog.last_sequence,
-    )
-
-
-def _log_choice(report: LoadReport, candidates: _Candidates, rank: int) -> None:
+def _log_choice(report: LoadReport, candidates: Candidates, rank: int) -> None:
     if report.skipped:
         reasons = "; ".join(report.skipped.values())
         logger.warning("FALLING BACK to step %s, the newest intact checkpoint: %s", report.saved_step, reasons)

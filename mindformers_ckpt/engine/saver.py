@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import xxhash
 
+from mindformers_ckpt.engine.collector import collector_paused
 from mindformers_ckpt.engine.committer import Committer
 from mindformers_ckpt.engine.extra import encode_extra, encode_random_state
 from mindformers_ckpt.engine.group import Group
@@ -77,12 +78,14 @@ class Saver:
         if self.committer:
             self.committer.continue_from(folder, lineage)
 
+    @collector_paused()
     def prepare(self, collect: Collect) -> None:
         """All that a first save would have to do besides copying."""
         agreed, plan, _ = self._meet(collect)
         if not agreed.request.blocking:
             together(self._group, lambda: self._buffers(plan, agreed.state).warm())
 
+    @collector_paused()
     def save(self, collect: Collect) -> SaveHandle:
         started = time.perf_counter()
         (request, state, extra, random_state), plan, attempt_id = self._meet(collect)

@@ -7,26 +7,34 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 
-from mindformers_ckpt.layout.box import span
 from mindformers_ckpt.layout.dtypes import DTYPES, Array
 
 NUMPY_DTYPES = {getattr(ms, name.replace("bool", "bool_")): dtype.numpy for name, dtype in DTYPES.items()}
 
 
-def memory_of(tensor: Any) -> Array:
-    """A writable view, valid while the tensor keeps its storage. Waits for operators that are queued.
+# The whole address space as one buffer, since making a buffer for each tensor costs more than copying a small one.
+_LOWEST_ADDRESS = 4096
+_MEMORY = memoryview((ctypes.c_ubyte * (1 << 62)).from_address(_LOWEST_ADDRESS)).cast("B")
+
+
+def address_of(tensor: Any) -> int:
+    """0 unless the tensor has storage on the CPU. Waits for operators that are queued."""
+    return tensor.data_ptr() if tensor.device == "CPU" else 0  # type: ignore[no-any-return]
+
+
+def memory_of(tensor: Any, address: int) -> Array:
+    """A writable view, valid while the tensor keeps its storage.
 
     `asnumpy` will not do: it copies views without a word, and refuses float8.
     """
-    address, dtype, nbytes = tensor.data_ptr(), NUMPY_DTYPES[tensor.dtype], tensor.nbytes
-    if not nbytes:
-        return np.empty(tensor.shape, dtype)
-    steps = None
-    if not tensor.is_contiguous():
-        steps = tuple(step * dtype.itemsize for step in tensor.stride())
-        nbytes = span(tensor.shape, steps) - 1 + dtype.itemsize
-    memory: Any = (ctypes.c_char * nbytes).from_address(address)
-    return np.ndarray(tensor.shape, dtype, memory, 0, steps)
+    dtype = NUMPY_DTYPES[tensor.dtype]
+    steps = None if tensor.is_contiguous() else tuple(step * dtype.itemsize for step in tensor.stride())
+    return np.ndarray(tensor.shape, dtype, _MEMORY, address - _LOWEST_ADDRESS, steps)
+
+
+def copy_contiguous(address: int, buffer: Array) -> None:
+    start = address - _LOWEST_ADDRESS
+    buffer.data[:] = _MEMORY[start : start + len(buffer)]
 
 
 def is_view(tensor: Any) -> bool:
@@ -37,7 +45,7 @@ def is_view(tensor: Any) -> bool:
 def is_addressable() -> bool:
     """Whether what is written to a CPU tensor's address really reaches MindSpore, as found by trying."""
     tensor = ms.Tensor(np.zeros(4, np.float32))
-    if tensor.device != "CPU" or not tensor.data_ptr():
+    if not (address := address_of(tensor)):
         return False
-    memory_of(tensor)[:] = 1
+    memory_of(tensor, address)[:] = 1
     return bool(tensor.asnumpy().all())

@@ -7,7 +7,7 @@ import mindspore as ms
 import numpy as np
 
 from mindformers_ckpt.errors import LayoutError
-from mindformers_ckpt.layout.dtypes import Array, as_bytes
+from mindformers_ckpt.layout.dtypes import DTYPES, Array, as_bytes
 from mindformers_ckpt.runtime import device_copies, host_memory
 
 
@@ -23,8 +23,11 @@ class MindSporeTransfer:
     def copy_out(self, tensors: Sequence[Any], buffers: Sequence[Array]) -> None:
         remote_tensors, remote_buffers = [], []
         for tensor, buffer in zip(tensors, buffers, strict=True):
-            if (memory := self._memory(tensor)) is None:
-                remote_tensors.append(_initialised(tensor))
+            address = self._zero_copy and not isinstance(tensor, np.ndarray) and host_memory.address_of(tensor)
+            if address and tensor.is_contiguous():
+                host_memory.copy_contiguous(address, buffer)
+            elif (memory := self.alias(_initialised(tensor))) is None:
+                remote_tensors.append(tensor)
                 remote_buffers.append(buffer)
             else:
                 _copy(memory, buffer)
@@ -51,7 +54,7 @@ class MindSporeTransfer:
         for tensor, array in zip(tensors, arrays, strict=True):
             if isinstance(tensor, ms.Parameter) and tensor.has_init and not device_copies.has_accelerator():
                 tensor.set_data(self.to_tensor(array))  # spares the initializer
-            elif (memory := self._memory(_initialised(tensor))) is not None:
+            elif (memory := self.alias(_initialised(tensor))) is not None:
                 np.copyto(memory, array)
             elif array.size:
                 remote_tensors.append(tensor)
@@ -61,7 +64,7 @@ class MindSporeTransfer:
     def to_array(self, value: Any) -> Array | None:
         if not isinstance(value, ms.Tensor | np.ndarray):
             return None
-        if (memory := self._memory(_initialised(value))) is not None:
+        if (memory := self.alias(_initialised(value))) is not None:
             return memory
         array = np.empty(value.shape, host_memory.NUMPY_DTYPES[value.dtype])
         device_copies.copy_to_host([value], [as_bytes(array)])
@@ -69,9 +72,6 @@ class MindSporeTransfer:
 
     def to_tensor(self, array: Array) -> Any:
         return device_copies.over(array.copy())
-
-    def alias(self, tensor: Any) -> Array | None:
-        return self._memory(tensor)
 
     def storage_id(self, tensor: Any) -> Hashable:
         if isinstance(tensor, np.ndarray):
@@ -84,18 +84,19 @@ class MindSporeTransfer:
     def set_random_state(self, state: Any) -> None:
         ms.set_rng_state(ms.Tensor(state))
 
-    def _memory(self, tensor: Any) -> Array | None:
+    def alias(self, tensor: Any) -> Array | None:
         if isinstance(tensor, np.ndarray):
-            return tensor
-        if tensor.device != "CPU" or tensor.has_init or not tensor.data_ptr():
+            # An array from `asnumpy` has MindSpore's own bfloat16.
+            return tensor if tensor.dtype.isbuiltin == 1 else tensor.view(DTYPES[tensor.dtype.name].numpy)
+        if not (address := host_memory.address_of(tensor)):
             return None
         # On the CPU, `copy_` fails on a view or silently does nothing.
-        return host_memory.memory_of(tensor) if self._zero_copy or host_memory.is_view(tensor) else None
+        return host_memory.memory_of(tensor, address) if self._zero_copy or host_memory.is_view(tensor) else None
 
     def _lasting_memory(self, tensor: Any) -> Array | None:
         """Memory that stays valid even if the tensor is given other storage meanwhile."""
-        memory = self._memory(tensor)
-        if memory is None or memory is tensor:
+        memory = self.alias(tensor)
+        if memory is None or isinstance(tensor, np.ndarray):
             return memory
         if memory.itemsize == 1:  # float8 has no `asnumpy`
             return memory.copy()

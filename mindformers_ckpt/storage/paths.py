@@ -13,6 +13,7 @@ REPLACED = ".replaced-"  # before the name of a step that is being saved again
 MANIFEST = "manifest.json"
 METADATA = "metadata.json"
 COMMON = "common.json"
+ADAPTER_CONFIG = "mindformers_adapter_config.json"
 STATE_SUFFIX = ".state"
 
 MAX_STEP = 2**63 - 1

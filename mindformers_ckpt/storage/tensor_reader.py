@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
+from itertools import chain
 from operator import mul
 from pathlib import Path
 from typing import NamedTuple
@@ -82,6 +83,11 @@ class TensorFiles:
                 readers = {name: self._open(name, stack) for name in names[first : first + _OPEN_FILES]}
                 self._run(task for name, reader in readers.items() for task in reader.tasks(items_by_file[name]))
 
+    def check(self, name: str, tensors: Iterable[str]) -> None:
+        """Read and verify whole tensors on this thread, through a buffer that stays in the processor's cache."""
+        with ExitStack() as stack:
+            self._open(name, stack).check(tensors)
+
     def digest_contents(self, names: Iterable[str]) -> str:
         """Hash whole files. For foreign ones, whose headers say nothing about their data."""
         running = xxhash.xxh3_64()
@@ -125,24 +131,23 @@ class _FileReader:
         entries = self._header.entries
         if missing := [item.name for item in items if item.name not in entries]:
             raise DamagedCheckpointError(f"{self._path} should hold {missing[0]!r}, but does not")
-        batch: list[_Extent] = []
-        batch_end = 0
-        for item in sorted(items, key=lambda item: entries[item.name].data_offsets):
-            for part in self._parts(item):
-                if not isinstance(part, _Extent):
-                    yield part
-                    continue
-                if batch and (
-                    part.offset != batch_end
-                    or batch_end - batch[0].offset >= _TASK_BYTES
-                    or len(batch) == MAX_BUFFERS_PER_READ
-                ):
-                    yield partial(self._read_extents, batch)
-                    batch = []
-                batch.append(part)
-                batch_end = part.offset + len(part.out)
-        if batch:
-            yield partial(self._read_extents, batch)
+        in_order = sorted(items, key=lambda item: entries[item.name].data_offsets)
+        for part in _batched(chain.from_iterable(map(self._parts, in_order))):
+            yield partial(self._read_extents, part) if isinstance(part, list) else part
+
+    def check(self, names: Iterable[str]) -> None:
+        scratch = self._scratch(_TASK_BYTES + checksums.MAX_BLOCK_BYTES)
+        extents = (
+            _Extent(tensor.start + low, tensor, scratch[: high - low])
+            for tensor in map(self._stored, names)
+            for low, high in _ranges(tensor, 0, tensor.nbytes)
+        )
+        for batch in _batched(extents):
+            assert isinstance(batch, list)
+            first = batch[0].offset
+            self._read_extents(
+                [_Extent(at, tensor, scratch[at - first : at - first + len(out)]) for at, tensor, out in batch]
+            )
 
     def _locate(self, item: ReadItem) -> _Stored:
         entry = self._header.entries[item.name]
@@ -151,12 +156,15 @@ class _FileReader:
                 f"{item.name!r} in {self._path} is {self._header.dtype(item.name)} {entry.shape}, "
                 f"but the checkpoint's index expects {item.dtype} {item.piece_shape}"
             )
-        start, end = entry.data_offsets
-        sums = self._header.sums.get(item.name)
+        return self._stored(item.name)
+
+    def _stored(self, name: str) -> _Stored:
+        start, end = self._header.entries[name].data_offsets
+        sums = self._header.sums.get(name)
         block = 1 if sums is None else checksums.block_bytes(end - start, len(sums) // _HEX_PER_SUM)
         if block > checksums.MAX_BLOCK_BYTES:
-            raise DamagedCheckpointError(f"{item.name!r} in {self._path} has too few checksums")
-        return _Stored(item.name, self._header.data_start + start, end - start, block, sums)
+            raise DamagedCheckpointError(f"{name!r} in {self._path} has too few checksums")
+        return _Stored(name, self._header.data_start + start, end - start, block, sums)
 
     def _parts(self, item: ReadItem) -> Iterator[_Extent | _Task]:
         tensor, dtype, out = self._locate(item), DTYPES[item.dtype].numpy, item.out
@@ -183,9 +191,8 @@ class _FileReader:
         for low, high in ((start, first), (last, end)):
             if low < high:
                 yield partial(self._read_and_copy, tensor, low, out.dtype, (1,), out[low - start : high - start])
-        step = max(1, _TASK_BYTES // block) * block
-        for low in range(first, last, step):
-            yield _Extent(tensor.start + low, tensor, out[low - start : min(low + step, last) - start])
+        for low, high in _ranges(tensor, first, last):
+            yield _Extent(tensor.start + low, tensor, out[low - start : high - start])
 
     def _read_and_copy(
         self, tensor: _Stored, start: int, dtype: "np.dtype[np.generic]", byte_steps: tuple[int, ...], out: Array
@@ -210,3 +217,25 @@ class _FileReader:
             ):
                 raise DamagedCheckpointError(f"{tensor.name!r} in {self._path} is damaged: its checksum does not match")
         return count
+
+
+def _ranges(tensor: _Stored, first: int, last: int) -> Iterator[tuple[int, int]]:
+    step = max(1, _TASK_BYTES // tensor.block) * tensor.block
+    return ((low, min(low + step, last)) for low in range(first, last, step))
+
+
+def _batched(parts: Iterable[_Extent | _Task]) -> Iterator[list[_Extent] | _Task]:
+    """Gather extents that follow each other in the file. Tasks pass through."""
+    batch: list[_Extent] = []
+    end = 0
+    for part in parts:
+        if not isinstance(part, _Extent):
+            yield part
+            continue
+        if batch and (part.offset != end or end - batch[0].offset >= _TASK_BYTES or len(batch) == MAX_BUFFERS_PER_READ):
+            yield batch
+            batch = []
+        batch.append(part)
+        end = part.offset + len(part.out)
+    if batch:
+        yield batch

@@ -76,7 +76,7 @@ def decode_value(blob: bytes, name: str, to_tensor: Callable[[Array], Any] = lam
             case ["dict", *pairs]:
                 return {untagged(key, depth + 1): untagged(member, depth + 1) for key, member in pairs}
             case ["array" | "scalar" | "tensor" as tag, str(dtype), list(shape), bytes(data)]:
-                array = np.frombuffer(data, np.dtype(dtype)).reshape(shape).copy()
+                array = np.frombuffer(data, DTYPES[dtype].numpy if dtype in DTYPES else dtype).reshape(shape).copy()
                 return to_tensor(array) if tag == "tensor" else array[()] if tag == "scalar" else array
             case [str(tag), *members] if tag in _CONTAINERS:
                 return _CONTAINERS[tag](untagged(member, depth + 1) for member in members)

@@ -232,3 +232,10 @@ def test_a_small_memory_budget_only_means_more_batches(root):
     target = {name: parameter(whole * 0, name) for name, whole in wholes.items()}
     load_checkpoint(root, target, memory_budget=5000)
     assert all(raw_bytes(target[name]) == whole.tobytes() for name, whole in wholes.items())
+
+
+def test_arrays_with_mindspores_own_bfloat16(root):
+    source, target = (ms.Tensor([value, 2.0], ms.bfloat16).asnumpy() for value in (1.5, 0.0))
+    with Checkpointer(root) as ckpt:
+        ckpt.save(1, {"w": source}, extra={"w": source})
+        assert ckpt.resume({"w": target}).extra["w"].tobytes() == target.tobytes() == source.tobytes()

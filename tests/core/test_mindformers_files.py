@@ -5,7 +5,7 @@ import shutil
 import zlib
 from pathlib import Path
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -31,7 +31,7 @@ def expected(name, kind=None):
     for key, spec in json.loads((DATA / name / "expected.json").read_text()).items():
         flat = (np.arange(int(np.prod(spec["shape"]))) * 7 + zlib.crc32(key.encode())) % 251
         if kind is None or (spec["kind"] == "optimizer") == (kind == "optimizer"):
-            wholes[key] = flat.reshape(spec["shape"]).astype(spec["dtype"])
+            wholes[key] = flat.reshape(spec["shape"]).astype(getattr(ml_dtypes, spec["dtype"], spec["dtype"]))
     return wholes
 
 

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -69,6 +70,18 @@ def test_the_plan_is_cached_until_the_layout_changes_on_any_rank(root):
                 counts.append(group.collectives - before)
         return counts
 
-    assert run_ranks(3, body) == [[4, 1, 4, 1, 4]] * 3
+    assert run_ranks(3, body) == [[3, 1, 3, 1, 3]] * 3
     assert open_checkpoint(root).names() == ["late", "w"]
     np.testing.assert_array_equal(open_checkpoint(root).read("w"), whole)
+
+
+def test_a_rank_with_many_meshes(root):
+    whole = unique("w", (6,))
+    orders = list(permutations(range(3)))
+
+    def body(group):
+        with Checkpointer(root, group=group) as ckpt:
+            ckpt.save(1, {str(order): sharded("w", whole, (3,), (0,), order, group.rank) for order in orders})
+
+    run_ranks(3, body)
+    assert [open_checkpoint(root).read(str(order)).tolist() for order in orders] == [whole.tolist()] * 6

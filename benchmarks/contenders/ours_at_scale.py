@@ -1,0 +1,127 @@
+"""Rank 0's work in a simulated job. The other ranks are replayed, so no time on a network is counted."""
+
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
+
+import msgspec
+import numpy as np
+import xxhash
+
+from benchmarks import simulated_job
+from benchmarks.contenders.measuring import memory, report, timed
+from mindformers_ckpt.engine.matching import match
+from mindformers_ckpt.engine.meeting import USUAL_BLOBS
+from mindformers_ckpt.engine.options import LoadOptions
+from mindformers_ckpt.engine.plan import Description, RankPlan, merge_ranks
+from mindformers_ckpt.engine.protocol import Leader
+from mindformers_ckpt.engine.rank_files import Receipt
+from mindformers_ckpt.planning.balance import assign_writers
+from mindformers_ckpt.planning.reads import Request
+from mindformers_ckpt.storage import commit, paths
+from mindformers_ckpt.storage.attempt import Attempt
+from mindformers_ckpt.storage.filesystem import LOCAL
+from mindformers_ckpt.storage.index_writer import IndexWriter
+from mindformers_ckpt.storage.manifest import Lineage, Progress
+from mindformers_ckpt.storage.native import NativeCheckpoint
+from tests.support.disks import WatchedDisk
+
+
+class ReplayedGroup:
+    """Answers the two collectives of `merge_ranks` with what all ranks together would have sent."""
+
+    rank = 0
+
+    def __init__(self, size):
+        self.size, self.exchanged, self.calls = size, 0, 0
+        stages = simulated_job.stage_descriptions(size)
+        keys = [
+            [n for b in blobs for n in (*divmod(xxhash.xxh3_128_intdigest(b), 1 << 64), len(b))] for blobs in stages
+        ]
+        rows = np.array([[0, 2, *own, *[0] * 3 * (USUAL_BLOBS - 2)] for own in keys], np.uint64)
+        self.answers = [
+            np.repeat(rows, size // len(stages), axis=0).tobytes(),
+            b"".join(blob + bytes(-len(blob) % 4) for blobs in stages for blob in blobs),
+        ]
+
+    def all_reduce(self, values):
+        answer = np.frombuffer(self.answers[self.calls % 2], np.int32)
+        assert answer.shape == values.shape and (answer[values != 0] == values[values != 0]).all()
+        self.calls, self.exchanged = self.calls + 1, self.exchanged + values.nbytes
+        return answer
+
+
+class CountingDisk(WatchedDisk):
+    def __init__(self):
+        self.calls = Counter()
+
+    def around(self, call, path, carry_out, *arguments):
+        self.calls[call] += 1
+        return carry_out()
+
+
+def commit_once(fs, root, plan, step):
+    """With every other rank's receipt already in. Returns the seconds it took."""
+    attempt, ranks = Attempt(fs, root, f"attempt{step}", 60), plan.assignment.job.world_size
+    for folder in (attempt.data, attempt.receipts):
+        folder.mkdir(parents=True)
+    for rank in range(ranks):
+        files = simulated_job.simulated_files(rank)
+        for file in files:
+            (attempt.data / paths.rank_file(file.kind, None, rank, ranks)).touch()
+        (attempt.receipts / f"main-{rank}").write_bytes(msgspec.msgpack.encode(Receipt(files)))
+    own = SimpleNamespace(
+        attempt=attempt, plan=plan, prefix=None, write=lambda: Receipt(simulated_job.simulated_files(0))
+    )
+    index, leader = IndexWriter(fs, plan.assignment, None, metadata=False), Leader(own, 60)
+
+    def seal(gathered):
+        return index.write(attempt.data, root, Progress(step), Lineage("run", step), attempt.id, gathered.files).nbytes
+
+    start = time.perf_counter()
+    outcome = leader.announce(
+        leader.run(lambda: None, seal, lambda: commit.publish(fs, root, step, attempt.data, None))
+    )
+    assert not outcome.failure, outcome
+    seconds = time.perf_counter() - start
+    commit.clear_leftovers(fs, root)
+    return seconds
+
+
+def main():
+    ranks, root, results = int(sys.argv[1]), Path(sys.argv[2]), {}
+    group = ReplayedGroup(ranks)
+    files = [file for rank in range(ranks) for file in simulated_job.simulated_files(rank)]
+    (step := root / "planned").mkdir(parents=True)
+
+    start = time.perf_counter()
+    shards = simulated_job.shards_of(0, ranks)
+    plan = RankPlan(assign_writers(merge_ranks(group, Description(shards).blobs)), 0, shards)
+    IndexWriter(LOCAL, plan.assignment, None, metadata=False).write(
+        step, step, Progress(1), Lineage("run", 1), "a", files
+    )
+    results["plan"] = time.perf_counter() - start
+    results["exchanged"] = group.exchanged
+    results["index_bytes"] = (step / paths.MANIFEST).stat().st_size
+
+    start = time.perf_counter()
+    source = NativeCheckpoint(LOCAL, step)
+    match(merge_ranks(group, Description(shards).blobs), source, LoadOptions(), whole_model=True)
+    reads = source.plan(Request(s.name, s.box, np.broadcast_to(np.float32(0), s.box.shape)) for s in shards)
+    results["open"] = time.perf_counter() - start
+    assert sum(map(len, reads.values())) == len(shards)
+
+    (rendered := root / "rendered").mkdir()
+    index = IndexWriter(LOCAL, plan.assignment, None)
+    results["render"] = timed(lambda: index.write(rendered, rendered, Progress(1), Lineage("run", 1), "a", files))
+    results["render_bytes"] = (rendered / paths.METADATA).stat().st_size
+    results["commit"] = commit_once(LOCAL, root, plan, 1)
+    results["peak_memory"] = memory("VmHWM")
+    commit_once(disk := CountingDisk(), root, plan, 2)
+    report({name: [value] for name, value in {**results, **{f"calls/{c}": n for c, n in disk.calls.items()}}.items()})
+
+
+if __name__ == "__main__":
+    main()
