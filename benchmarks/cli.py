@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from simulated_job import write_simulated_checkpoint
 
 from mindformers_ckpt.engine.options import DEFAULT_MEMORY_BUDGET
 from mindformers_ckpt.layout.merge import GlobalTensor
-from mindformers_ckpt.offline import TargetLayout
+from mindformers_ckpt.offline import TargetLayout, verify
 from mindformers_ckpt.offline.placing import Placer
 from mindformers_ckpt.offline.streaming import Origin
 from mindformers_ckpt.offline.writing import Contents, write_root
@@ -132,14 +133,15 @@ def read_seconds(root, threads):
 def verify_rates(root, nbytes, rounds, prepare):
     """In GB/s, taking turns. The machine's rate is that of its best number of threads."""
     ways = {threads: lambda threads=threads: read_seconds(root, threads) for threads in (1, 4)}
-    ways["verify"] = lambda: mfckpt("verify", root)[0]
+    ways["command"] = lambda: mfckpt("verify", root)[0]
+    ways["function"] = lambda: timeit.timeit(lambda: verify(root), number=1)
     rates = {way: [] for way in ways}
     for _ in range(rounds):
         for way, run in ways.items():
             prepare(root)
             rates[way].append(nbytes / 1e9 / run())
     medians = {way: statistics.median(own) for way, own in rates.items()}
-    return medians.pop("verify"), max(medians.values())
+    return medians.pop("command"), medians.pop("function"), max(medians.values())
 
 
 def measure(folder, gigabytes):
@@ -149,10 +151,11 @@ def measure(folder, gigabytes):
     rows = [("checkpoint size", nbytes / 1e9, "GB", None)]
     rows.append(("list: start to exit", median_seconds(7, "list", source), "s", ("<", 0.4)))
     for state, prepare in (("cold", drop_from_cache), ("warm", lambda root: None)):
-        ours, machine = verify_rates(source, nbytes, 3, prepare)
+        command, function, machine = verify_rates(source, nbytes, 3, prepare)
         rows.append((f"plain read, {state}", machine, "GB/s", None))
-        rows.append((f"verify, {state}", ours, "GB/s", None))
-        rows.append((f"verify / plain read, {state}", 100 * ours / machine, "%", (">=", 80)))
+        rows.append((f"verify, {state}, without start-up", function, "GB/s", None))
+        rows.append((f"verify, {state}", command, "GB/s", None))
+        rows.append((f"verify / plain read, {state}", 100 * command / machine, "%", (">=", 80)))
     idle = mfckpt("list", source)[1]
     commands = {
         "reshard": ("reshard", source, resharded, "--tp", 4, "--fsdp", 4),

@@ -93,6 +93,7 @@ def show_rollback(done: Rollback) -> None:
         was = "the tracker was missing or unreadable" if done.previous_step is None else f"it was {done.previous_step}"
         say((f"The latest step is now {done.step}", "bold green"), f"; {was}.")
     _show_unchecked(done.unchecked)
+    say_some(done.notes)
     if done.later_steps:
         say(f"Later steps stay on disk, but no resume takes them: {', '.join(map(str, done.later_steps))}")
 

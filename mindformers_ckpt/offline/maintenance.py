@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from mindformers_ckpt.errors import CheckpointNotFoundError, InvalidArgumentError, StorageError
-from mindformers_ckpt.storage import commit, paths
+from mindformers_ckpt.storage import paths
 from mindformers_ckpt.storage.catalog import is_root
 from mindformers_ckpt.storage.filesystem import LOCAL
 from mindformers_ckpt.storage.lock import RootLock
@@ -26,7 +26,6 @@ def existing_root(path: paths.PathLike) -> Path:
 def locked(root: Path) -> Iterator[None]:
     try:
         with RootLock(LOCAL, root):
-            commit.settle_replaced_steps(LOCAL, root)
             yield
     except OSError as error:
         raise StorageError(f"cannot change {root}: {error}") from error

@@ -13,7 +13,7 @@ from mindformers_ckpt.layout import names
 from mindformers_ckpt.layout.box import Shape, with_dim
 from mindformers_ckpt.layout.merge import GlobalTensor, JobLayout, Layout
 from mindformers_ckpt.layout.packing import Packing
-from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER
+from mindformers_ckpt.layout.shard import MODEL
 from mindformers_ckpt.layout.sharding import UNSHARDED, Sharding
 from mindformers_ckpt.offline.stages import as_ranges, layer_of
 from mindformers_ckpt.offline.target import AXES, Axis, LayoutRule, TargetLayout
@@ -52,8 +52,8 @@ class Placer:
         target = self._target
         placed = tuple(self._place(tensor) for tensor in self._tensors)
         for rule in target.rules:
-            if not any(_matches(rule, tensor.name) for tensor in self._tensors):
-                self.problems.append(f"the rule for {rule.match!r} matches no tensor")
+            if not any(_matches(rule, name) for name in self._weights):
+                self.problems.append(f"the rule for {rule.match!r} matches no weight")
         for axis in AXES:
             self._judge(axis, self._uncut[axis])
         return JobLayout(target.world_size, tuple(self._layout(*key) for key in self._layouts), placed)
@@ -92,21 +92,21 @@ class Placer:
         }
 
     def _place(self, tensor: GlobalTensor) -> GlobalTensor:
-        weight = (
-            self._weights.get(names.weight_of(tensor.name, self._weights) or "") if tensor.role == OPTIMIZER else tensor
-        )
-        follows = weight if weight and weight.shape == tensor.shape else None
-        rules = [r for r in self._target.rules if _matches(r, tensor.name) or (weight and _matches(r, weight.name))]
-        split = next((r.split for r in rules if r.split is not None and (follows or _matches(r, tensor.name))), None)
-        is_stated = split is not None
-        if split is None:
-            split = self._default_split(follows.name) if follows else {}
-        stage = next((r.stage % self._target.pp for r in rules if r.stage is not None), None)
-        if stage is None and weight:
-            stage = self._default_stage(weight.name)
+        """Optimizer state is on its weight's stage, and is cut like it if it has its shape."""
+        owner = tensor.name if tensor.role == MODEL else names.weight_of(tensor.name, self._weights)
+        if owner is None:
+            return self._placed(tensor, UNSHARDED, None)
+        rules = [rule for rule in self._target.rules if _matches(rule, owner)]
+        stage = next((r.stage % self._target.pp for r in rules if r.stage is not None), self._default_stage(owner))
+        if tensor.shape != self._weights[owner].shape:
+            return self._placed(tensor, UNSHARDED, stage)
+        splits = [rule.split for rule in rules if rule.split is not None]
+        split, is_stated = splits[0] if splits else self._default_split(owner), bool(splits)
         dims = self._valid_dims(tensor, split, is_stated)
         tensor = self._repacked(tensor, dims.get("tp"))
-        sharding = self._sharding(tensor, dims, is_stated)
+        return self._placed(tensor, self._sharding(tensor, dims, is_stated), stage)
+
+    def _placed(self, tensor: GlobalTensor, sharding: Sharding, stage: int | None) -> GlobalTensor:
         return replace(tensor, layouts=(self._layouts.setdefault((sharding, stage), len(self._layouts)),))
 
     def _default_split(self, name: str) -> dict[Axis, int]:
@@ -128,7 +128,7 @@ class Placer:
     def _valid_dims(self, tensor: GlobalTensor, split: dict[Axis, int], is_stated: bool) -> dict[Axis, int]:
         ndim = len(tensor.shape)
         dims = {axis: dim % ndim for axis, dim in split.items() if -ndim <= dim < ndim}
-        if is_stated and len(dims) < len(split):
+        if is_stated and len(dims) < len(split) and tensor.role == MODEL:
             self.problems.append(f"a rule splits {tensor.name!r} by {split}, but its shape is {tensor.shape}")
         return dims
 

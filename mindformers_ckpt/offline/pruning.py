@@ -53,10 +53,13 @@ def prune(
         doomed, damaged = _plan(catalog, policies, progress)
         with reading(path):
             leftovers = commit.leftovers(LOCAL, path)
+        asides = (path / (paths.REPLACED + entry.folder.name) for entry in catalog.entries.values())
+        replaced = [aside for aside in asides if LOCAL.exists(aside)]
         removals = [Removal(entry.folder, entry.step, tree_bytes(entry.folder)) for entry in doomed]
-        removals += [Removal(leftover, None, tree_bytes(leftover)) for leftover in leftovers]
+        removals += [Removal(leftover, None, tree_bytes(leftover)) for leftover in (*replaced, *leftovers)]
         if delete:
             commit.discard(LOCAL, path, leftovers)
+            commit.remove_steps(LOCAL, path, replaced)  # first, or one could stand in for a removed step
             commit.remove_steps(LOCAL, path, [entry.folder for entry in doomed])
     return Pruning(path, delete, removals, sorted(catalog.entries.keys() - {entry.step for entry in doomed}), damaged)
 

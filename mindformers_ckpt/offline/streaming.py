@@ -3,6 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from itertools import cycle
 from typing import NamedTuple, TypeVar
 
@@ -15,13 +16,12 @@ from mindformers_ckpt.planning.reads import Request, to_plain
 from mindformers_ckpt.storage.filesystem import aligned_buffer
 from mindformers_ckpt.storage.source import Source
 
-BATCH_BYTES = 32 << 20
+BATCH_BYTES = 16 << 20
 _MAX_BATCH_ITEMS = 4096
 _ALIGNMENT = 64
 
 OnProgress = Callable[[int, int], None]  # bytes done, and bytes in all
 _T = TypeVar("_T")
-_R = TypeVar("_R")
 
 
 class Meter:
@@ -64,48 +64,24 @@ _Wanted = tuple[_T, Box, Sequence[Origin]]
 
 def stream(wanted: Iterable[_Wanted[_T]]) -> Iterator[tuple[_T, list[Array]]]:
     """Each box, slab by slab in row-major order, from each of its origins. Arrays last until the next are asked for."""
-
-    def read(batch: list[_Wanted[_T]], buffer: Array) -> list[tuple[_T, list[Array]]]:
-        arrays = carve(buffer, ((origin.dtype, box.shape) for _, box, origins in batch for origin in origins))
-        filled = [(key, [next(arrays) for _ in origins]) for key, _, origins in batch]
-        requests: dict[Source, list[Request]] = defaultdict(list)
-        for (_, box, origins), (_, outs) in zip(batch, filled, strict=True):
-            for origin, out in zip(origins, outs, strict=True):
-                requests[origin.source] += origin.requests(box, out)
-        for source, own in requests.items():
-            source.fill(own)
-        return filled
-
     slabs = (
-        ((key, slab, origins), sum(room_for(origin.dtype, slab.shape) for origin in origins))
+        ((key, slab, origins), sum(_room_for(origin.dtype, slab.shape) for origin in origins))
         for key, box, origins in wanted
-        for slab in slabs_of(box, [origin.dtype for origin in origins])
+        if box.size
+        for slab in box.slabs(BATCH_BYTES // len(origins) // max(ITEMSIZE[origin.dtype] for origin in origins))
     )
-    for filled in read_ahead(in_batches(slabs), read, threads=1):
+    buffers = cycle([aligned_buffer(BATCH_BYTES) for _ in range(2)])
+    reads = (partial(_read, batch, next(buffers)) for batch in in_batches(slabs, BATCH_BYTES))
+    for filled in run_ahead(reads, threads=1, ahead=1):
         yield from filled
 
 
-def slabs_of(box: Box, dtypes: Sequence[str]) -> Iterable[Box]:
-    """Parts that fit a batch, once in each dtype."""
-    return box.slabs(BATCH_BYTES // len(dtypes) // max(ITEMSIZE[dtype] for dtype in dtypes)) if box.size else ()
-
-
-def room_for(dtype: str, shape: Shape) -> int:
-    return -(-count_bytes(dtype, shape) // _ALIGNMENT) * _ALIGNMENT
-
-
-def carve(buffer: Array, kinds: Iterable[tuple[str, Shape]]) -> Iterator[Array]:
-    used = 0
-    for dtype, shape in kinds:
-        yield np.ndarray(shape, DTYPES[dtype].numpy, buffer, used)
-        used += room_for(dtype, shape)
-
-
-def in_batches(sized: Iterable[tuple[_T, int]]) -> Iterator[list[_T]]:
+def in_batches(sized: Iterable[tuple[_T, int]], limit: int) -> Iterator[list[_T]]:
+    """An item above the limit is a batch of its own."""
     batch: list[_T] = []
     used = 0
     for item, nbytes in sized:
-        if batch and (used + nbytes > BATCH_BYTES or len(batch) == _MAX_BATCH_ITEMS):
+        if batch and (used + nbytes > limit or len(batch) == _MAX_BATCH_ITEMS):
             yield batch
             batch, used = [], 0
         batch.append(item)
@@ -114,14 +90,36 @@ def in_batches(sized: Iterable[tuple[_T, int]]) -> Iterator[list[_T]]:
         yield batch
 
 
-def read_ahead(batches: Iterable[_T], read: Callable[[_T, Array], _R], threads: int) -> Iterator[_R]:
-    """Results in order. Each call gets a buffer that is its own until its result has been consumed."""
-    buffers = [aligned_buffer(BATCH_BYTES) for _ in range(threads + 1)]
-    running: deque[Future[_R]] = deque()
-    with ThreadPoolExecutor(threads, "mfckpt-ahead") as pool:
-        for batch, buffer in zip(batches, cycle(buffers)):
-            running.append(pool.submit(read, batch, buffer))
-            if len(running) == len(buffers):
+def run_ahead(tasks: Iterable[Callable[[], _T]], *, threads: int, ahead: int) -> Iterator[_T]:
+    """Results in order, with at most `ahead` tasks begun beyond the one whose result is in use."""
+    running: deque[Future[_T]] = deque()
+    pool = ThreadPoolExecutor(threads, "mfckpt-ahead")
+    try:
+        for task in tasks:
+            running.append(pool.submit(task))
+            if len(running) > ahead:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _read(batch: list[_Wanted[_T]], buffer: Array) -> list[tuple[_T, list[Array]]]:
+    filled: list[tuple[_T, list[Array]]] = []
+    requests: dict[Source, list[Request]] = defaultdict(list)
+    used = 0
+    for key, box, origins in batch:
+        outs: list[Array] = []
+        filled.append((key, outs))
+        for origin in origins:
+            outs.append(np.ndarray(box.shape, DTYPES[origin.dtype].numpy, buffer, used))
+            requests[origin.source] += origin.requests(box, outs[-1])
+            used += _room_for(origin.dtype, box.shape)
+    for source, own in requests.items():
+        source.fill(own)
+    return filled
+
+
+def _room_for(dtype: str, shape: Shape) -> int:
+    return -(-count_bytes(dtype, shape) // _ALIGNMENT) * _ALIGNMENT

@@ -21,6 +21,7 @@ class Rollback(Struct, frozen=True):
     skipped: dict[int, str]  # damaged steps that were passed over
     later_steps: list[int]  # still there, but no resume will take them
     unchecked: list[str]
+    notes: list[str]  # on damage that a resume does not mind
 
 
 def rollback(
@@ -33,17 +34,19 @@ def rollback(
             raise InvalidArgumentError(f"{path} is step {named}, not {step}; give its root, or leave the step out")
         path, step = path.parent, named
     with locked(existing_root(path)):
+        commit.settle_replaced_steps(LOCAL, path)
         catalog = read_catalog(LOCAL, path)
         skipped: dict[int, str] = {}
         for entry in _candidates(catalog, None if step is None else whole_number("step", step)):
             verdict = verify_entry(entry, quick=quick, progress=progress)
-            if verdict.damage:
-                skipped[entry.step] = verdict.damage[0].message
+            if verdict.fatal:
+                skipped[entry.step] = verdict.fatal[0].message
                 continue
             if entry.step != catalog.tracked_step:
                 commit.point_tracker(LOCAL, path, entry.step)
             later = [other for other in catalog.entries if other > entry.step]
-            return Rollback(path, entry.step, catalog.tracked_step, skipped, later, verdict.unchecked)
+            notes = [damage.message for damage in verdict.damage]
+            return Rollback(path, entry.step, catalog.tracked_step, skipped, later, verdict.unchecked, notes)
     others = sorted(catalog.entries.keys() - skipped.keys())
     raise DamagedCheckpointError(
         f"step {some_of(list(skipped))} is not intact, so the tracker was left as it is: {next(iter(skipped.values()))}"

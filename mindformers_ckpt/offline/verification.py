@@ -1,9 +1,10 @@
 """Reading every byte of a step, to say exactly what is damaged and what could not be checked."""
 
+import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
 
@@ -13,12 +14,10 @@ from msgspec import Struct
 
 from mindformers_ckpt.engine.sources import open_source
 from mindformers_ckpt.errors import CheckpointNotFoundError, DamagedCheckpointError, MismatchError, some_of
-from mindformers_ckpt.layout.box import Box, Shape
-from mindformers_ckpt.layout.dtypes import Array
+from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.offline.selection import differing_copies
-from mindformers_ckpt.offline.streaming import Meter, OnProgress, carve, in_batches, read_ahead, room_for, slabs_of
+from mindformers_ckpt.offline.streaming import Meter, OnProgress, in_batches, run_ahead
 from mindformers_ckpt.offline.survey import bytes_by_rank, survey
-from mindformers_ckpt.planning.reads import ReadItem
 from mindformers_ckpt.storage import paths
 from mindformers_ckpt.storage.catalog import Entry, is_root, read_catalog
 from mindformers_ckpt.storage.filesystem import LOCAL, reading
@@ -27,16 +26,20 @@ from mindformers_ckpt.storage.opening import list_existing, open_folder
 from mindformers_ckpt.storage.source import FileSource
 from mindformers_ckpt.storage.tensor_reader import TensorFiles
 
-_BATCHES_AT_ONCE = 3
+_THREADS = min(16, max(4, len(os.sched_getaffinity(0))))
+_TASK_BYTES = 128 << 20
+_LOST = DamagedCheckpointError, CheckpointNotFoundError
 
 _Piece = tuple[str, str, Shape]  # name, dtype and shape
-_Batch = tuple[TensorFiles, str, list[tuple[_Piece, Box]]]
 
 
 class Damage(Struct, frozen=True):
     message: str
     file: str | None = None
     tensor: str | None = None
+
+
+_Read = Callable[[], tuple[int, list[Damage]]]
 
 
 class Verdict(Struct):
@@ -48,6 +51,12 @@ class Verdict(Struct):
     bytes_read: int = 0
     damage: list[Damage] = []
     unchecked: list[str] = []
+
+    @property
+    def fatal(self) -> list[Damage]:
+        """The damage that stops a resume. In our own steps, only MindFormers reads its two files."""
+        spared = (paths.COMMON, paths.METADATA) if self.format == NativeCheckpoint.format else ()
+        return [damage for damage in self.damage if damage.file not in spared]
 
 
 class Verification(Struct, frozen=True):
@@ -76,7 +85,7 @@ def verify_entry(entry: Entry, *, quick: bool = False, progress: OnProgress | No
         if entry.problem:
             raise entry.problem
         return _Check(entry.folder, quick, progress).run()
-    except (DamagedCheckpointError, CheckpointNotFoundError) as error:
+    except _LOST as error:
         return Verdict(entry.folder, entry.step, damage=[Damage(str(error))])
 
 
@@ -110,39 +119,33 @@ class _Check:
             verdict.unchecked.append("the values: this format has no checksums, so a changed byte cannot be noticed")
             digests = {}
         expected = _pieces_by_file(source)
-        verdict.damage += [
-            Damage(f"the index needs {name}, but does not list it", name)
-            for name in expected.keys() - found.files.keys()
-        ]
+        unlisted = sorted(expected.keys() - found.files.keys())
+        verdict.damage += [Damage(f"the index needs {name}, but does not list it", name) for name in unlisted]
         names = [name for name in sorted(present) if found.files[name].rank is not None]
-        # A reader for each file, so that thousands of headers are not all kept.
-        files = ((TensorFiles(LOCAL, self._folder, digests.get), name) for name in names)
-        batches = (batch for reader, name in files for batch in self._batches(reader, name, expected[name]))
+        reads = (read for name in names for read in self._reads(name, digests.get(name), expected[name]))
         meter, indexed = Meter(self._progress, sum(bytes_by_rank(self._folder, found))), verdict.bytes_read
-        for nbytes, damage in read_ahead(batches, _read, _BATCHES_AT_ONCE):
+        for nbytes, damage in run_ahead(reads, threads=_THREADS, ahead=2 * _THREADS):
             verdict.bytes_read += nbytes
             verdict.damage += damage
             meter.reach(verdict.bytes_read - indexed)
-        verdict.damage = list(dict.fromkeys(verdict.damage))
 
-    def _batches(self, reader: TensorFiles, file: str, expected: Iterable[_Piece]) -> Iterator[_Batch]:
-        """Checks the header, and that each piece that the index places in this file is there."""
+    def _reads(self, file: str, digest: str | None, expected: Iterable[_Piece]) -> Iterator[_Read]:
+        """First checks the header, and that each piece that the index places in this file is there."""
+        reader = TensorFiles(LOCAL, self._folder, lambda _: digest)  # its own, so that headers do not pile up
         with self._noting(file):
             header = reader.header(file)
             self._verdict.bytes_read += header.data_start
-            names = sorted(header.entries, key=lambda name: header.entries[name].data_offsets)
-            pieces = dict.fromkeys((name, header.dtype(name), header.entries[name].shape) for name in names)
+            pieces = {(name, header.dtype(name), entry.shape) for name, entry in header.entries.items()}
             self._verdict.damage += [
                 Damage(f"{self._folder / file} should hold {name!r} as {dtype} {shape}, but does not", file, name)
                 for name, dtype, shape in expected
                 if (name, dtype, shape) not in pieces
             ]
-            slabs = (
-                ((piece, slab), room_for(piece[1], slab.shape))
-                for piece in (() if self._quick else pieces)
-                for slab in slabs_of(Box.whole(piece[2]), [piece[1]])
-            )
-            yield from ((reader, file, batch) for batch in in_batches(slabs))
+            if not self._quick:
+                extents = sorted((entry.data_offsets, name) for name, entry in header.entries.items())
+                sizes = {name: end - start for (start, end), name in extents}
+                for batch in in_batches(sizes.items(), _TASK_BYTES):
+                    yield partial(_read, reader, file, {name: sizes[name] for name in batch})
 
     def _check_sidecars(self, source: NativeCheckpoint, present: set[str]) -> None:
         for name, record in source.manifest.files.sidecars.items():
@@ -162,7 +165,11 @@ class _Check:
             open_source(LOCAL, self._folder, check_base=not self._quick).check_files(optimizer=False)
             self._verdict.unchecked.append(f"the values of its base, {base.path}: verify that too")
         except (MismatchError, DamagedCheckpointError) as error:
-            self._verdict.damage.append(Damage(str(error)))
+            # Converting a Hugging Face base may take the user's own rules.
+            if error.__cause__ is None or isinstance(error.__cause__, (*_LOST, OSError)):
+                self._verdict.damage.append(Damage(str(error)))
+            else:
+                self._verdict.unchecked.append(f"its base, {base.path}: {error.__cause__}")
 
     @contextmanager
     def _noting(self, file: str | None) -> Iterator[None]:
@@ -172,22 +179,18 @@ class _Check:
             self._verdict.damage.append(Damage(str(error), file))
 
 
-def _read(batch: _Batch, buffer: Array) -> tuple[int, list[Damage]]:
-    reader, file, slabs = batch
-    outs = carve(buffer, ((dtype, box.shape) for (_, dtype, _), box in slabs))
-    items = [ReadItem(*piece, box, out) for (piece, box), out in zip(slabs, outs, strict=True)]
-    return sum(item.out.nbytes for item in items), _damage_among(reader, file, items)
+def _read(reader: TensorFiles, file: str, sizes: dict[str, int]) -> tuple[int, list[Damage]]:
+    return sum(sizes.values()), _damage_among(reader, file, list(sizes))
 
 
-def _damage_among(reader: TensorFiles, file: str, items: list[ReadItem]) -> list[Damage]:
-    """A read stops at the first damage, so halve the batch until each damaged tensor is known."""
+def _damage_among(reader: TensorFiles, file: str, names: list[str]) -> list[Damage]:
+    """A check stops at the first damage, so go through the tensors again, one by one."""
     try:
-        reader.read({file: items})
+        reader.check(file, names)
     except DamagedCheckpointError as error:
-        if len(items) == 1:
-            return [Damage(str(error), file, items[0].name)]
-        half = len(items) // 2
-        found = _damage_among(reader, file, items[:half]) + _damage_among(reader, file, items[half:])
+        if len(names) == 1:
+            return [Damage(str(error), file, names[0])]
+        found = [damage for name in names for damage in _damage_among(reader, file, [name])]
         return found or [Damage(f"{error} (a second read succeeded)", file)]
     return []
 

@@ -2,7 +2,9 @@
 
 import os
 import pty
+import re
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -103,3 +105,13 @@ def test_a_closed_pipe_and_an_ascii_terminal_cause_no_traceback(root):
         for flags in ([], ["--json"]):
             done = mfckpt("verify", root, *flags, stdout=closed, env={"PYTHONUNBUFFERED": ""})
             assert (done.returncode, done.stderr) == (-signal.SIGPIPE, "")
+
+
+def test_a_tensor_above_the_memory_budget_passes_within_it(root, tmp_path):
+    save_whole(root, {"linear_proj.weight": np.arange(80 << 20, dtype=np.int32).reshape(-1, 4096)})
+    lines = ["reshard ckpt out --tp 2", "diff ckpt out", "inspect out --stats", "verify out"]
+    script = WITHOUT_MINDSPORE + "print(open('/proc/self/status').read())"
+    status = subprocess.check_output([sys.executable, "-c", script, *lines], cwd=tmp_path, env=environment(), text=True)
+    for folder in tmp_path.iterdir():
+        shutil.rmtree(folder)
+    assert int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) < 300 << 10

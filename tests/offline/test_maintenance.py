@@ -158,3 +158,19 @@ def test_the_tracker_that_an_asynchronous_mindformers_job_left_dangling(root):
     file_in(root, "*opt*", 300).unlink()
     assert offline.rollback(root).step == 200
     assert (root / TRACKER).read_text() == "200"
+
+
+def test_an_edited_common_json_costs_no_step(root):
+    write_steps(root, 1, 2)
+    (folder(root, 2) / "common.json").write_text("{}")
+    done = offline.rollback(root)
+    assert done.step == 2 and "common.json has changed" in done.notes[0]
+
+
+def test_the_old_copy_of_a_step_that_was_saved_again_is_a_leftover(root):
+    write_steps(root, 1, 2, 3)
+    shutil.copytree(folder(root, 1), root / ".replaced-iteration_00000001")
+    folder(root, 3).rename(root / ".replaced-iteration_00000003")
+    done = offline.prune(root, keep_last=1, delete=True)
+    assert [removal.step for removal in done.removals] == [1, 2, None]
+    assert [info.step for info in offline.list_steps(root).steps] == [resumed(root).step] == [3]

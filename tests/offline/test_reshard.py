@@ -118,7 +118,7 @@ def test_rules_and_stated_layers(saved, out):
         (TargetLayout(tp=3), "tp=3 does not divide 'decoder.layers.0.self_attention.linear_proj.weight'"),
         (TargetLayout(fsdp=8, ep=8), "ep=8 does not divide"),
         (TargetLayout(pp=2, layers_per_stage=("0", "1-2")), "names layers 0-2, but the checkpoint has 0-3"),
-        (TargetLayout(rules=(LayoutRule("qkv", {}),)), "the rule for 'qkv' matches no tensor"),
+        (TargetLayout(rules=(LayoutRule("qkv", {}),)), "the rule for 'qkv' matches no weight"),
         (TargetLayout(rules=(LayoutRule("*norm*", {"tp": 1}),)), "but its shape is"),
     ],
 )

@@ -28,7 +28,6 @@ def every_kind_of_file(tmp_path_factory):
     )
 
 
-@pytest.mark.usefixtures("any_batch_size")
 def test_every_byte_of_an_intact_step_is_read(every_kind_of_file):
     calls = []
     found = offline.verify(every_kind_of_file, progress=lambda *call: calls.append(call))
@@ -74,6 +73,14 @@ def test_all_damaged_tensors_are_named_and_no_others(root):
     assert [one.tensor for one in damage(root)] == ["w5", "w6", "w9"]
     assert not damage(root, quick=True)
     assert "quick" in offline.verify(root, quick=True).steps[0].unchecked[0]
+
+
+@pytest.mark.parametrize("offset", [4096 * 8, 5 << 20, -1])
+def test_damage_anywhere_in_a_tensor_of_many_blocks_is_found(root, offset):
+    save_whole(root, {"large": np.arange(3_000_001, dtype=np.float32)})
+    assert not damage(root)
+    flip(file_in(root, "*model*"), offset)
+    assert [one.tensor for one in damage(root)] == ["large"]
 
 
 def test_a_piece_that_no_file_holds_is_found(saved):
