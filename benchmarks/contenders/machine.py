@@ -47,12 +47,12 @@ def main():
             path.unlink(missing_ok=True)
             os.sync()
             flags = os.O_WRONLY | os.O_CREAT | direct
-            results[f"write/{threads}"].append(timed(lambda: transfer(os.pwritev, path, flags, source, threads)))  # noqa: B023
+            results[f"write/{threads}"].append(timed(lambda: transfer(os.pwritev, path, flags, source, threads)))
     for name, prepare, flags in (("read_cold", evict, direct), ("read_warm", preload, 0)):
         for _ in repeats():
             for threads in (1, 2, 4):
                 prepare(folder)
-                results[f"{name}/{threads}"].append(timed(lambda: transfer(os.preadv, path, flags, target, threads)))  # noqa: B023
+                results[f"{name}/{threads}"].append(timed(lambda: transfer(os.preadv, path, flags, target, threads)))
     for name in ("write", "read_cold", "read_warm"):
         results[name] = min((results.pop(f"{name}/{threads}") for threads in (1, 2, 4)), key=np.median)
     path.unlink()

@@ -106,7 +106,7 @@ class _Matcher:
             if names.leaf(tensor.name) in names.OPTIONAL_SCRATCH:  # such as one value per local head
                 self._report.missing.append(tensor.name)
                 return
-            repack = self._check_shape(tensor, stored, info)
+            repack = self._check_shape(tensor, info)
         if info.dtype != tensor.dtype and not is_master:
             self._check_cast(tensor, info)
         differs = stored in self._source.differing
@@ -117,25 +117,27 @@ class _Matcher:
             )
         self._matches[tensor.name] = Match(stored, repack, differs and is_same_layout)
 
-    def _check_shape(self, tensor: GlobalTensor, stored: str, info: TensorInfo) -> bool:
+    def _check_shape(self, tensor: GlobalTensor, info: TensorInfo) -> bool:
         """Returns whether the rows have to be rearranged."""
         ours, theirs = tensor.packing, info.packing
-        ours_fused, theirs_fused = (packing is not None and packing.groups > 1 for packing in (ours, theirs))
-        if info.shape == tensor.shape and not ours_fused and not theirs_fused and not (ours and theirs):
-            return False  # padding that only one side declares
+        # Without the mark, nothing says in which order the rows are, so it has to be on both sides.
+        our_parts, their_parts = (
+            f"{p.parts} on dim {p.dim}" if p and len(p.parts) > 1 else None for p in (ours, theirs)
+        )
         plain_shape = ours.plain_shape(tensor.shape) if ours else tensor.shape
-        our_cuts = self._job.layouts[tensor.layouts[0]].sharding.fragments(len(tensor.shape))
-        if plain_shape != info.plain_shape:
-            self._problems.append(f"{tensor.name!r} has shape {plain_shape} here but {info.plain_shape} there")
-        elif ours and theirs and (ours_fused or theirs_fused) and (ours.dim, ours.parts) != (theirs.dim, theirs.parts):
-            self._problems.append(f"{tensor.name!r} is fused from parts {ours.parts} here but {theirs.parts} there")
-        elif theirs and theirs_fused and not ours and our_cuts[theirs.dim] > 1:
+        if their_parts and not our_parts:
             self._problems.append(f"{tensor.name!r} was saved fused per rank; declare that here too, with mark_fused")
-        elif ours and ours_fused and not theirs and self._source.fragments(stored)[ours.dim] > 1:
+        elif our_parts and not their_parts:
             self._problems.append(
-                f"{tensor.name!r} was saved in shards without mark_fused, so the order of its rows is unknown; load "
-                "it unmarked on the layout that saved it, then mark it and save"
+                f"{tensor.name!r} was saved without mark_fused, so the order of its rows is unknown; load it "
+                "unmarked on the layout that saved it, then mark it and save"
             )
+        elif our_parts != their_parts:
+            self._problems.append(f"{tensor.name!r} is fused from parts {our_parts} here but {their_parts} there")
+        elif info.shape == tensor.shape and not (ours and theirs):
+            return False  # padding that only one side declares
+        elif plain_shape != info.plain_shape:
+            self._problems.append(f"{tensor.name!r} has shape {plain_shape} here but {info.plain_shape} there")
         return True
 
     def _check_cast(self, tensor: GlobalTensor, info: TensorInfo) -> None:

@@ -209,3 +209,13 @@ def test_a_mark_follows_a_renamed_weight(hf):
     param = mark_fused(parameter(np.zeros((24, 16), "f4"), "qkv"), (16, 4, 4), 1)
     load_hf_checkpoint(hf, {"qkv": param}, rename={QKV: "qkv"})
     np.testing.assert_array_equal(param.asnumpy(), np.concatenate([HF[Q], HF[K], HF[V]]))
+
+
+@pytest.mark.parametrize("is_saved_marked", [False, True])
+def test_the_mark_is_needed_on_both_sides_even_at_tp_1(root, is_saved_marked):
+    """Otherwise rows in KV groups would pass for blocks, or the reverse."""
+    marked, unmarked = mark_fused(rows(0, 1), (12, 12), 1), rows(0, 1)
+    saved, loaded = (marked, unmarked) if is_saved_marked else (unmarked, marked)
+    save_on(None, root, {"w": saved})
+    with pytest.raises(MismatchError, match="mark_fused"):
+        load_checkpoint(root, {"w": loaded})
