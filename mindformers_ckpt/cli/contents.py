@@ -36,7 +36,7 @@ def show_listing(listing: Listing) -> None:
         rows = [_step_row(info, info is listing.resume) for info in listing.steps]
         show_table(["", ">Step", "Saved", ">Size", "Layout", "State", "Notes"], rows, wide="Layout Notes")
     say()
-    say_some([info.problem for info in listing.steps if info.problem])
+    say_some([info.problem.replace(f"{listing.path}/", "") for info in listing.steps if info.problem])
     if listing.tracker_problem:
         say((listing.tracker_problem, "yellow"), "; mend it with `mfckpt rollback`.")
     if listing.resume is None:

@@ -44,7 +44,7 @@ def show_comparison(found: Comparison) -> None:
             ]
             for c in found.changed[:SHOWN]
         ]
-        show_table(["Tensor", ">Largest difference", ">Elements"], rows, wide="Tensor")
+        show_table(["Tensor", ">Max diff", ">Elements"], rows, wide="Tensor")
         say_rest(len(found.changed))
     say()
     for (a, b), names in casts.items():

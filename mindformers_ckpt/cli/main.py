@@ -1,5 +1,6 @@
 """The entry point: every outcome becomes an exit code, and every error a line or two."""
 
+import gc
 import io
 import os
 import signal
@@ -66,6 +67,7 @@ def run(arguments: list[str]) -> int:
 
 def main() -> NoReturn:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or importing NumPy starts one for each core of a login node
+    gc.set_threshold(100_000)  # a large index is millions of small objects, and no garbage
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # under `| head`, end quietly, and with no exit code of ours

@@ -65,7 +65,7 @@ class Placer:
         if misfits:
             self.problems.append(f"{stated} does not divide {some_of(misfits, 2)}; a rule can say how to split them")
         elif uncut:
-            self.notes.append(f"{stated} does not divide {some_of(uncut, 2)}, so it leaves them uncut")
+            self.notes.append(f"{axis} does not divide {some_of(uncut, 2)}, so it leaves them uncut")
         elif getattr(self._target, axis) > 1 and axis not in self._used_axes:
             self.notes.append(f"{stated} cuts no tensor, as it knows none of the names; give rules in a layout file")
 
