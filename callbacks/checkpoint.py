@@ -81,14 +81,16 @@ class CheckpointCallback(TrainerCallback):
         self._group, self._fs = group, filesystem
         self._host: PlainLoop | None = None  # while training runs
         self._triggers: Triggers | None = None
+        self._awaits_begin = False
         self._saved_step = self._first_step = self._first_samples = 0
         self._metrics: dict[str, Any] = {}
         show_log_lines()
 
     def start(self, state: Any, host: PlainLoop, model: Any, optimizer: Any, dataset: Any) -> None:
-        """Load, then raise whatever the first save would. Does nothing if it has run for this training."""
-        if self._host:
+        """Load, then raise whatever the first save would. Does nothing if a trainer has just called it."""
+        if self._awaits_begin:
             return
+        self.close(after_error=True)  # an earlier training may have ended in an exception
         options, group, stages = self.options, self._group or world(), stages_of(model)
         if model is None:
             raise InvalidArgumentError("CheckpointCallback needs the model; pass `model=` to the CallbackHandler")
@@ -112,9 +114,11 @@ class CheckpointCallback(TrainerCallback):
                 self._prepare(self.checkpointer, stages, optimizer)
                 self._triggers.note_save()
                 self._triggers.listen()
+        self._awaits_begin = True
 
     def on_train_begin(self, args: Any, state: Any, **kwargs: Any) -> None:
         self.start(state, host_of(state), kwargs.get("model"), kwargs.get("optimizer"), kwargs.get("train_dataset"))
+        self._awaits_begin = False
 
     def on_step_begin(self, args: Any, state: Any, **kwargs: Any) -> None:
         if self._host and state.global_step == self._first_step:
@@ -157,7 +161,7 @@ class CheckpointCallback(TrainerCallback):
         """Finish the save under way, unlock the root and give SIGTERM back. `on_train_end` does this."""
         checkpointer, triggers = self.checkpointer, self._triggers
         self.checkpointer = self._triggers = self._host = None
-        self._metrics = {}
+        self._metrics, self._awaits_begin = {}, False
         try:
             if checkpointer:
                 checkpointer.close(after_error=after_error)
@@ -193,8 +197,9 @@ class CheckpointCallback(TrainerCallback):
         )
 
     def _prepare(self, checkpointer: Checkpointer, stages: list[Any], optimizer: Any) -> None:
+        optimizer = None if self.options.no_save_optim else optimizer
         try:
-            checkpointer.prepare(stages, None if self.options.no_save_optim else optimizer, **self._manner())
+            checkpointer.prepare(stages, optimizer, extra={**self._notes, **self._extra}, **self._manner())
         except RootInUseError as error:
             advice = "With CheckpointCallback, resuming is `auto_resume: true`, or a load_path equal to save_path."
             raise RootInUseError(f"{error} {advice}") from None

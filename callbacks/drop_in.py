@@ -171,6 +171,7 @@ def _replace_built_ins(listed: list[Any], checkpoint: CheckpointCallback) -> lis
         stock = max(stock_monitors, key=_logs)
         monitor = MaxLogitsMonitor(getattr(stock, "step_interval", 1), _logs(stock))
     replaced = []
+    callback: Any
     for callback in [*listed, checkpoint]:
         if _is_stock(callback, "LossCallback"):
             callback = loss = loss or LossCallback(callback.log_interval)

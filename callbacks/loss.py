@@ -101,7 +101,7 @@ def _finish_step(stages: list[Any], config: Any, given: dict[str, Any]) -> dict[
 
 
 def _by_layer(side_losses: dict[str, Any]) -> dict[str, float]:
-    values = {}
+    values: dict[str, float] = {}
     for name, loss in side_losses.items():
         if name == "mtp" and loss is not None:
             values |= {f"mtp-{layer}-loss": value for layer, value in enumerate(numbers(loss).tolist(), 1)}

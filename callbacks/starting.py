@@ -22,8 +22,6 @@ from mindformers_ckpt.storage.catalog import is_native
 from mindformers_ckpt.storage.filesystem import FileSystem
 from mindformers_ckpt.storage.opening import find_step, list_existing
 
-_ADAPTER_CONFIG = "mindformers_adapter_config.json"
-
 
 def loads_own_root(options: CheckpointOptions) -> bool:
     if not options.load_path or not options.save_path:
@@ -77,7 +75,7 @@ class Start:
 
     def _resume(self, path: Path, is_optional: bool, **choices: bool) -> LoadReport | None:
         options = self.options
-        chosen = {
+        chosen: dict[str, Any] = {
             "strict": options.load_strict,
             "cast": options.load_cast,
             "balanced": options.load_balanced,
@@ -94,9 +92,11 @@ class Start:
         def collect() -> LoadRequest:
             state = self._adapter().state(self.stages, self.optimizer, for_load=True)
             base = paths.as_path(options.base_load_path) if options.base_load_path else None
-            return LoadRequest(path, state, load_options(chosen), base, resuming=True, **shared)
+            return LoadRequest(
+                path, state, load_options(chosen), base, resuming=True, may_be_empty=is_optional, **shared
+            )
 
-        return resume_from(Loader(self.fs, self.group, collect), may_be_empty=is_optional)
+        return resume_from(Loader(self.fs, self.group, collect))
 
     def _is_foreign_adapter(self, path: Path) -> bool:
         """MindFormers' own adapters record no base that could be checked, so the loader does not follow them."""
@@ -104,7 +104,7 @@ class Start:
             listing = list_existing(self.fs, find_step(self.fs, path))
         except CheckpointError:
             return False  # the load will fall back, or explain
-        return _ADAPTER_CONFIG in listing and not is_native(listing)
+        return paths.ADAPTER_CONFIG in listing and not is_native(listing)
 
     def _refuse_gaps(self, path: Path, missing: set[str], *, frozen_only: bool) -> None:
         def check() -> None:

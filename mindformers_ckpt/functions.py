@@ -91,8 +91,8 @@ def save_checkpoint(
     if async_save_manager:
         async_save_manager.track(handle, group)
     if current_ckpt_step_list is not None:
-        current_ckpt_step_list.append(str(handle.path))
-        del current_ckpt_step_list[: -keep_max_num if keep_max_num else 0]
+        folders = [folder for folder in current_ckpt_step_list if folder != str(handle.path)] + [str(handle.path)]
+        current_ckpt_step_list[:] = folders[-(keep_max_num or 0) :]
     return handle
 
 

@@ -34,19 +34,29 @@ def load_yaml(path: PathLike, kind: type[_T]) -> _T:
 def read_yaml(path: PathLike) -> Any:
     """Plain data. An empty file is an empty mapping."""
     try:
-        data = yaml.load(bytes(LOCAL.read_bytes(as_path(path), MAX_BYTES)), _Loader)
+        text = bytes(LOCAL.read_bytes(as_path(path), MAX_BYTES))
+        data = yaml.load(text, _Loader)
     except OSError as error:
         raise InvalidArgumentError(f"cannot read {path}: {error.strerror or error}") from None
     except DamagedCheckpointError as error:
         raise InvalidArgumentError(str(error)) from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InvalidArgumentError(f"{path}{line}: {', '.join(filter(None, (error.context, error.problem)))}") from None
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        raise InvalidArgumentError(f"{path}{line}: {problem}{_likely_cause(text)}") from None
     except yaml.reader.ReaderError as error:
         raise InvalidArgumentError(f"{path} is not UTF-8 text: {error.reason} at position {error.position}") from None
-    except (ValueError, KeyError) as error:  # a scalar that does not fit its tag
+    except (ValueError, LookupError) as error:  # a scalar that does not fit its tag
         raise InvalidArgumentError(f"{path} holds a value that is not valid YAML: {error}") from None
     return {} if data is None else data
+
+
+def _likely_cause(text: bytes) -> str:
+    """Characters that look like spaces, but that YAML does not take for them."""
+    for pattern, name in ((rb"\xc2\xa0", "no-break space"), (rb"\t", "tab")):
+        if found := re.search(pattern, text):
+            return f". Line {len(text[: found.end()].splitlines())} has a {name}; use plain spaces"
+    return ""
 
 
 def convert(data: Any, kind: type[_T], source: str) -> _T:
@@ -117,7 +127,7 @@ class _Loader(yaml.SafeLoader):
         self._extents: dict[int, tuple[int, int]] = {}  # by node: its values, and its levels
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        is_alias, mark = self.check_event(yaml.AliasEvent), self.get_mark()  # type: ignore[no-untyped-call]
+        is_alias, mark = self.check_event(yaml.AliasEvent), self.get_mark()
         self._depth += 1
         if self._depth > MAX_DEPTH:
             raise _refusal(f"values are nested more than {MAX_DEPTH} deep", mark)
@@ -143,11 +153,12 @@ class _Loader(yaml.SafeLoader):
         self._extents[id(node)] = values, levels
 
     def construct_decimal(self, node: yaml.ScalarNode) -> int | str:
-        return str(node.value) if _NOT_DECIMAL.search(node.value) else int(self.construct_yaml_int(node))
+        text = str(self.construct_scalar(node))
+        return text if _NOT_DECIMAL.search(text) else int(self.construct_yaml_int(node))
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _loader, node: _loader.construct_scalar(node))
 
 
 def _refuse_repeats(keys: list[yaml.ScalarNode]) -> None:

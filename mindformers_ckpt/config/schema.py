@@ -1,15 +1,17 @@
 """One schema for a whole file. Sections that belong to the trainer are passed over."""
 
 import difflib
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from mindformers_ckpt.config.callback_options import CheckpointOptions, LossOptions, MaxLogitsOptions
 from mindformers_ckpt.config.loading import convert, read_yaml
 from mindformers_ckpt.convert.rules import Conversion
-from mindformers_ckpt.errors import InvalidArgumentError
+from mindformers_ckpt.errors import InvalidArgumentError, unknown_name
 from mindformers_ckpt.offline.target import TargetLayout
 from mindformers_ckpt.storage.paths import PathLike
 
@@ -18,6 +20,8 @@ CHECKPOINT_TYPES = ("CheckpointCallback", "DropIn")
 OPTIONS_BY_TYPE: dict[str, type[Struct]] = {"LossCallback": LossOptions, "MaxLogitsMonitor": MaxLogitsOptions}
 
 _LIKE_A_TYPO = 0.8
+# One of these that has lost its indent would otherwise pass for a section of the trainer's.
+_SECTION_KEYS = frozenset(CheckpointOptions.__struct_fields__) - {"timeout", "scratch", "prefix"}
 
 
 class CallbackEntry(Struct, frozen=True):
@@ -35,9 +39,13 @@ class Config(Struct, frozen=True):
 def load_config(config: PathLike | Mapping[str, Any]) -> Config:
     """From a YAML file, or from the same data as a mapping."""
     data, source = (config, "the config") if isinstance(config, Mapping) else (read_yaml(config), str(config))
-    if not isinstance(data, Mapping):
+    if not isinstance(data, Mapping) or not data:
         raise InvalidArgumentError(f"{source}: expected sections such as `checkpoint:`, not {data!r:.80}")
+    for name in data.keys() & _SECTION_KEYS:
+        raise InvalidArgumentError(f"{source}: `{name}` belongs under `checkpoint:`; indent it")
     sections = {name: value for name, value in data.items() if _is_meant_for_us(name) and value is not None}
+    if "checkpoint" in data:
+        sections.setdefault("checkpoint", {})  # an empty section still asks for saves
     entries = [
         _entry(entry, f"{source}, callbacks[{index}]")
         for index, entry in enumerate(convert(sections.pop("callbacks", []), list[Any], f"{source}, callbacks"))
@@ -62,8 +70,12 @@ def _entry(entry: Any, source: str) -> dict[str, Any]:
     if not isinstance(entry, Mapping) or not isinstance(name := entry.get("type"), str):
         raise InvalidArgumentError(f"{source}: each entry needs a `type`, as in `- type: LossCallback`")
     arguments = {key: value for key, value in entry.items() if key not in ("type", "auto_register")}
+    bare = "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name))).lower()
+    for known in (*CHECKPOINT_TYPES, *OPTIONS_BY_TYPE):
+        if name != known and bare == known.lower():  # any other name may be a class of the user's
+            raise InvalidArgumentError(f"{source}: {unknown_name('callback type', name, [known])}")
     if name == "MaxLogitsReset":
         name, arguments = "MaxLogitsMonitor", {**arguments, "enable_logging": False}
     if name in OPTIONS_BY_TYPE:
-        convert(arguments, OPTIONS_BY_TYPE[name], source)
+        arguments = asdict(convert(arguments, OPTIONS_BY_TYPE[name], source))
     return {"type": name, "arguments": arguments}

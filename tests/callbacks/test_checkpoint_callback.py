@@ -1,5 +1,4 @@
 import errno
-import random
 import signal
 import threading
 from types import SimpleNamespace
@@ -55,6 +54,14 @@ def test_any_stops_leave_the_losses_and_the_saved_steps_alone(tmp_path_factory, 
     assert steps_in(root) == sorted({*stops, 9, *range(interval, 10, interval)})
 
 
+def test_a_loop_that_is_started_again_after_an_exception_goes_back_to_its_checkpoint(root, unbroken):
+    job = Job([CheckpointCallback(root, 3, 2, async_save=True, auto_resume=True)], 9)
+    with pytest.raises(ZeroDivisionError):
+        job.run(lambda step: 1 / (step - 6))
+    job.losses.clear()
+    assert job.run().losses == {step: unbroken[step] for step in range(5, 10)}
+
+
 def test_a_finished_run_is_not_saved_again(root):
     Job([CheckpointCallback(root)], 2).run()
     before = (root / "iteration_00000002" / "manifest.json").read_bytes()
@@ -86,18 +93,28 @@ def test_a_damaged_latest_step_is_passed_over(root):
     assert list(Job([CheckpointCallback(root, auto_resume=True)], 4).run().losses) == [3, 4]
 
 
+class Cursor:
+    def __init__(self, position):
+        self.position = position
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
 def test_samples_state_and_extras_come_back_after_a_batch_change(root):
-    generator = random.Random(1)
-    first = Job([CheckpointCallback(root, extra={"rng": generator}, lora_config={"lora_alpha": 16})], 5)
+    first = Job([CheckpointCallback(root, extra={"cursor": Cursor(11)}, lora_config={"lora_alpha": 16})], 5)
     first.state.loss_scale, first.state.skipped_steps = 512.0, 3
     first.run()
-    restored = random.Random(2)
-    callback = CheckpointCallback(root, auto_resume=True, extra={"rng": restored})
+    restored = Cursor(0)
+    callback = CheckpointCallback(root, auto_resume=True, extra={"cursor": restored})
     second = Job([callback], 3, batch=8).run()
     assert list(second.losses) == [3]
     assert (second.state.loss_scale, second.state.skipped_steps, int(second.optimizer.global_step)) == (512.0, 3, 3)
     assert open_checkpoint(root).consumed_samples == 28
-    assert restored.random() == generator.random()
+    assert restored.position == 11
     assert callback.loaded.extra["lora_config"] == {"lora_alpha": 16}
 
 
@@ -152,6 +169,7 @@ def test_mistakes_show_before_the_first_step_and_leave_the_root_unlocked(tmp_pat
     for callback, kind in [
         (CheckpointCallback(tmp_path / "taken"), RootInUseError),
         (CheckpointCallback(tmp_path / "taken", load_path=tmp_path / "typo"), CheckpointNotFoundError),
+        (CheckpointCallback(tmp_path / "new", extra={"unstorable": object()}), InvalidArgumentError),
         (CheckpointCallback(tmp_path / "file" / "root"), StorageError),
     ]:
         job = Job([callback], 1)

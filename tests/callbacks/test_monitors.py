@@ -32,7 +32,9 @@ GROUPS = {
 class Stage:
     def __init__(self, name, calls, logits=None, **config):
         self.name, self.calls, self.logits = name, calls, logits
-        self.config = SimpleNamespace(**{"moe_router_enable_expert_bias": True, "mtp_loss_scaling_factor": 0.3, **config})
+        self.config = SimpleNamespace(
+            **{"moe_router_enable_expert_bias": True, "mtp_loss_scaling_factor": 0.3, **config}
+        )
 
     def get_gpt_transformer_config(self):
         return self.config
@@ -63,7 +65,9 @@ class Stage:
 
 
 def state_at(step):
-    return TrainerState(global_step=step, max_steps=50, global_batch_size=8, consumed_samples=8 * step, num_accumulation_steps=2)
+    return TrainerState(
+        global_step=step, max_steps=50, global_batch_size=8, consumed_samples=8 * step, num_accumulation_steps=2
+    )
 
 
 @pytest.fixture
@@ -89,7 +93,9 @@ def test_the_line_is_mindformers(caplog, clock):
 @pytest.mark.parametrize("step", [9, 10])
 def test_upkeep_is_the_same_on_every_step_and_rank(caplog, loss, step):
     calls = []
-    LossCallback(10).on_step_end(None, state_at(step), model=[Stage("a", calls), Stage("b", calls)], loss=loss, **GROUPS)
+    LossCallback(10).on_step_end(
+        None, state_at(step), model=[Stage("a", calls), Stage("b", calls)], loss=loss, **GROUPS
+    )
     assert calls == [
         ("bias", "a", "dp", 2),
         ("bias", "b", "dp", 2),
@@ -114,7 +120,12 @@ def test_the_models_config_and_release_are_respected(caplog):
 
 @pytest.mark.parametrize(
     ("loss", "shown"),
-    [(float("nan"), "nan"), (ms.Tensor(float("inf")), "inf"), (ms.Tensor(1.5, ms.bfloat16), "1.5"), ([1.0, 2.0], "1.5")],
+    [
+        (float("nan"), "nan"),
+        (ms.Tensor(float("inf")), "inf"),
+        (ms.Tensor(1.5, ms.bfloat16), "1.5"),
+        ([1.0, 2.0], "1.5"),
+    ],
     ids=["nan", "inf", "bfloat16", "list"],
 )
 def test_odd_losses_instant_steps_and_bare_models(caplog, clock, tmp_path, loss, shown):
@@ -125,7 +136,9 @@ def test_odd_losses_instant_steps_and_bare_models(caplog, clock, tmp_path, loss,
     assert json.loads((tmp_path / "log").read_text())["loss"] == (1.5 if shown == "1.5" else None)
 
 
-@pytest.mark.parametrize("rate", [0.05, ms.nn.ExponentialDecayLR(0.2, 0.5, 1), [0.2, 0.1, 0.05, 0.025]], ids=["constant", "schedule", "list"])
+@pytest.mark.parametrize(
+    "rate", [0.05, ms.nn.ExponentialDecayLR(0.2, 0.5, 1), [0.2, 0.1, 0.05, 0.025]], ids=["constant", "schedule", "list"]
+)
 def test_the_rate_shown_is_the_one_that_the_step_used(caplog, rate):
     optimizer = ms.nn.SGD(ms.nn.Dense(1, 1).trainable_params(), rate)
     LossCallback().on_step_end(None, state_at(3), optimizer=optimizer, loss=1.0)

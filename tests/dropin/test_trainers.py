@@ -101,6 +101,17 @@ def test_step_counter_and_data_follow_the_samples_after_a_batch_change(inside):
         assert run["samples"] == list(range(16, 24))
 
 
+@pytest.mark.parametrize("version", ["2.0.0", "2.1.0"])
+def test_its_adamw_gets_master_weights_back_or_refreshed(releases, version):
+    runs = releases[version]("master_weights")
+    assert runs["parts"][0] | runs["parts"][1] == runs["unbroken"] and len(runs["parts"][1]) == 3
+    assert runs["refreshed"]
+
+
+def test_a_hugging_face_folder_with_the_jobs_own_conversion_section(inside):
+    assert inside("from_hugging_face") == [1, 2]
+
+
 def test_a_ramp_up_carries_on(releases):
     runs = releases["2.1.0"]("ramp_up")
     first, second = runs["parts"]

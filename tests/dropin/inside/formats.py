@@ -98,7 +98,11 @@ def common_json(folder):
 
 def signatures(folder):
     def parameters(function):
-        return [(p.name, repr(p.default)) for p in inspect.signature(function).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+        return [
+            (p.name, repr(p.default))
+            for p in inspect.signature(function).parameters.values()
+            if p.kind is p.POSITIONAL_OR_KEYWORD
+        ]
 
     from mindformers.pynative import callback
 
@@ -112,7 +116,10 @@ def signatures(folder):
     pairs = {name: (getattr(home, name), getattr(ours, name)) for home, names in homes.items() for name in names}
     for name in ("CheckpointCallback", "LossCallback", "MaxLogitsMonitor", "CallbackHandler"):
         pairs[name] = getattr(callback, name), getattr(callbacks, name)
-    for theirs, own in [(stock.AsyncSaveManager, ours.AsyncSaveManager), (layout_adapter.LayoutAdapter, ours.LayoutAdapter)]:
+    for theirs, own in [
+        (stock.AsyncSaveManager, ours.AsyncSaveManager),
+        (layout_adapter.LayoutAdapter, ours.LayoutAdapter),
+    ]:
         pairs |= {f"{own.__name__}.{n}": (getattr(theirs, n), getattr(own, n)) for n in vars(theirs) if n[0] != "_"}
     return {name: [parameters(function) for function in pair] for name, pair in pairs.items()}
 
@@ -132,7 +139,13 @@ def layouts(folder):
         return "norm" not in name
 
     results = []
-    for pipeline in [Pipeline(), Pipeline(2, (1, 1, 2), 2), Pipeline(2, (2, 2, 1)), Pipeline(1, (2, 2, 2), 4), Pipeline(4, (3, 1, 1))]:
+    for pipeline in [
+        Pipeline(),
+        Pipeline(2, (1, 1, 2), 2),
+        Pipeline(2, (2, 2, 1)),
+        Pipeline(1, (2, 2, 2), 4),
+        Pipeline(4, (3, 1, 1)),
+    ]:
 
         def views(adapter, get_all, balance, stages, **where):
             return {
@@ -145,7 +158,15 @@ def layouts(folder):
 
         def on_rank(group, pipeline=pipeline):
             stages = pipeline.stages(group.rank, pipeline.as_dtensor)
-            return plain(views(ours.LayoutAdapter, ours.get_all_sharded_tensor, ours.apply_balance_shard_strategy, stages, group=group))
+            return plain(
+                views(
+                    ours.LayoutAdapter,
+                    ours.get_all_sharded_tensor,
+                    ours.apply_balance_shard_strategy,
+                    stages,
+                    group=group,
+                )
+            )
 
         last = pipeline.size - 1
         with pipeline.seen_by_mindformers(last):
@@ -153,7 +174,9 @@ def layouts(folder):
             theirs = plain(views(layout_adapter.LayoutAdapter, *functions, pipeline.stages(last, pipeline.as_dtensor)))
         results.append({"theirs": theirs, "ours": run_ranks(pipeline.size, on_rank)[last]})
     for views_of in (side for result in results for side in result.values()):
-        views_of["loads"] = [sum(prod(s["local_shape"]) for s, _ in own.values()) for own in views_of["balanced"].values()]
+        views_of["loads"] = [
+            sum(prod(s["local_shape"]) for s, _ in own.values()) for own in views_of["balanced"].values()
+        ]
     return results
 
 

@@ -20,21 +20,23 @@ def addcmul(base, first, second, value):
 ms.mint.addcmul = ms.Tensor.addcmul = addcmul  # MindFormers' AdamW uses it, and it has no CPU kernel
 
 
-class Half(ms.nn.Cell):
-    def __init__(self, name, seed):
-        super().__init__(auto_prefix=False)
-        values = np.random.default_rng(seed).normal(size=(4, 4))
-        self.weight = ms.Parameter(ms.Tensor(values, ms.float32), name=f"{name}.weight")
-        self.bias_updates = self.logit_resets = 0
-
-    def construct(self, x):
-        return ms.ops.tanh(x @ self.weight)
-
+class Built(ms.nn.Cell):
     def to_empty(self):
         pass
 
     def init_states(self):
         pass
+
+
+class Half(Built):
+    def __init__(self, name, seed, dtype=ms.float32):
+        super().__init__(auto_prefix=False)
+        values = np.random.default_rng(seed).normal(size=(4, 4))
+        self.weight = ms.Parameter(ms.Tensor(values, dtype), name=f"{name}.weight")
+        self.bias_updates = self.logit_resets = 0
+
+    def construct(self, x):
+        return ms.ops.tanh(x @ self.weight.astype(ms.float32))
 
     def get_gpt_transformer_config(self):
         return SimpleNamespace(moe_router_enable_expert_bias=True)
@@ -49,7 +51,7 @@ class Half(ms.nn.Cell):
         self.logit_resets += 1
 
 
-class Whole(ms.nn.Cell):
+class Whole(Built):
     def __init__(self, halves):
         super().__init__(auto_prefix=False)
         self.first, self.second = halves
@@ -71,7 +73,9 @@ class CpuTrainer(Trainer):
     def _forward_backward(self, model, inputs):
         self.samples += inputs["sample"].asnumpy().tolist()
         loss, gradients = ms.value_and_grad(lambda: self.whole(**inputs)[0], None, self.optimizer.parameters)()
-        self.gradients = [a + b for a, b in zip(gradients, self.gradients, strict=True)] if self.gradients else gradients
+        self.gradients = (
+            [a + b for a, b in zip(gradients, self.gradients, strict=True)] if self.gradients else gradients
+        )
         return loss
 
     def _optimizer_update(self):
@@ -95,7 +99,9 @@ class Recorder(TrainerCallback):
         self.losses[state.global_step] = float(loss)
 
 
-def build(steps, checkpoint, *, batch=4, seed=0, callbacks=(), rate=None, shuffle=False, training=(), **sections):
+def build(
+    steps, checkpoint, *, batch=4, seed=0, callbacks=(), rate=None, shuffle=False, training=(), split=True, **sections
+):
     halves = [Half("first", seed), Half("second", seed + 100)]
     whole, schedule, recorder = Whole(halves), Decay(), Recorder()
     local_batch = batch if IS_OLDEST else 2
@@ -114,7 +120,7 @@ def build(steps, checkpoint, *, batch=4, seed=0, callbacks=(), rate=None, shuffl
     }
     trainer = (Trainer if IS_OLDEST else CpuTrainer)(
         config=config,
-        model=whole if IS_OLDEST else halves,
+        model=halves if split and not IS_OLDEST else whole,
         train_dataset=dataset,
         optimizer=adamw(whole.trainable_params(), rate or schedule),
         lr_scheduler=schedule,

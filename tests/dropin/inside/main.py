@@ -1,4 +1,4 @@
-"""Runs a module's SCENARIOS beside the real MindFormers. Only hyper-parallel, which has no CPU build, is stood in for."""
+"""Runs a module's SCENARIOS beside the real MindFormers, with hyper-parallel stubbed out."""
 
 import contextlib
 import importlib

@@ -40,7 +40,11 @@ class Pipeline:
         """For each of the rank's stages."""
         count = self.pp * self.virtual
         return [
-            [f"{prefix}layers.{n}.{leaf}" for n in range(s * LAYERS // count, (s + 1) * LAYERS // count) for leaf in WEIGHTS]
+            [
+                f"{prefix}layers.{n}.{leaf}"
+                for n in range(s * LAYERS // count, (s + 1) * LAYERS // count)
+                for leaf in WEIGHTS
+            ]
             for s in range(rank // prod(self.mesh), count, self.pp)
         ]
 

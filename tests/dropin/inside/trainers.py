@@ -1,17 +1,19 @@
 """The stock Trainer first, since hooking it up cannot be undone."""
 
 import json
-import logging
 import os
 import signal
 import sys
+from functools import partial
 from importlib import import_module
 from unittest.mock import patch
 
 import mindformers
 import mindspore as ms
+import numpy as np
 from mindformers.pynative.callback import CallbackHandler, TrainerCallback
 from mindformers.pynative.trainer import TrainerState
+from safetensors.numpy import save_file
 
 from mindformers_ckpt import open_checkpoint
 from mindformers_ckpt.callbacks import CheckpointCallback, LossCallback, MaxLogitsMonitor, install
@@ -87,7 +89,8 @@ def our_callback_in_the_stock_trainer(folder):
 
 
 def stock_saves(folder):
-    return train(stock(4, {"save_path": folder}))
+    """As one stage: with several on one card, 2.0.0 writes a weight to both of its files."""
+    return train(stock(4, {"save_path": folder}, split=False))
 
 
 def stock_saves_an_adapter(folder):
@@ -182,6 +185,28 @@ def batch_size_change(folder):
     return {**run, "saved": [open_checkpoint(folder).step, open_checkpoint(folder).consumed_samples]}
 
 
+def master_weights(folder):
+    section = {"save_path": folder / "root", "load_path": folder / "root"}
+    with patch("tests.dropin.inside.jobs.Half", partial(Half, dtype=ms.float16)):
+        runs = {"parts": [train(build(steps, section, seed=seed))["losses"] for seed, steps in enumerate((3, 6))]}
+        runs["unbroken"] = train(build(6, NO_SAVES))["losses"]
+        fresh = build(0, {**NO_SAVES, "load_path": folder / "root", "no_load_optim": True}, seed=2)
+        fresh.train()
+    stored = open_checkpoint(folder / "root").read("first.weight")
+    return {**runs, "refreshed": bool((fresh.optimizer.fp32_params[0].asnumpy() == stored).all())}
+
+
+def from_hugging_face(folder):
+    weights = {f"model.{name}.weight": np.full((4, 4), n, "f4") for n, name in enumerate(["first", "second"], 1)}
+    save_file(weights, folder / "model.safetensors")
+    (folder / "config.json").write_text("{}")
+    rules = [{"hf": f"model.{name}.weight", "model": f"{name}.weight"} for name in ("first", "second")]
+    section = {**NO_SAVES, "load_path": folder, "no_load_optim": True}
+    trainer = build(0, section, yaml_conversion={"family": "none", "rules": rules})
+    trainer.train()
+    return [float(weight.mean()) for weight in trainer.whole.trainable_params()]
+
+
 def ramp_up(folder):
     section, ramp = {"save_path": folder, "load_path": folder}, {"rampup_batch_size": [2, 2, 12]}
     parts = [train(build(steps, section, batch=6, training=ramp)) for steps in (4, 9)]
@@ -227,11 +252,11 @@ def subclass_with_its_own_loader(folder):
     return error_of(trainer.train)
 
 
-logging.getLogger("mindformers").setLevel(logging.ERROR)
 SCENARIOS = [
     *(unbroken, real_handler, our_callback_in_the_stock_trainer, stock_saves, refusals),
     *([stock_saves_an_adapter, throughput_of_a_real_config] if IS_NEWEST else []),
     *(yaml_entry, hooked_up, shuffled_data, from_a_stock_checkpoint, batch_size_change, other_starts, sigterm),
-    *(own_callbacks, subclass_with_its_own_loader),
+    *(from_hugging_face, own_callbacks, subclass_with_its_own_loader),
+    *([] if IS_OLDEST else [master_weights]),
     *([from_a_stock_adapter, ramp_up] if IS_NEWEST else []),
 ]
