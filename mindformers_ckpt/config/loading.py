@@ -152,13 +152,16 @@ class _Loader(yaml.SafeLoader):
             raise _refusal(f"values are nested more than {MAX_DEPTH} deep", node.start_mark)
         self._extents[id(node)] = values, levels
 
+    def construct_text(self, node: yaml.ScalarNode) -> str:
+        return str(self.construct_scalar(node))
+
     def construct_decimal(self, node: yaml.ScalarNode) -> int | str:
-        text = str(self.construct_scalar(node))
+        text = self.construct_text(node)
         return text if _NOT_DECIMAL.search(text) else int(self.construct_yaml_int(node))
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _loader, node: _loader.construct_scalar(node))
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_text)
 
 
 def _refuse_repeats(keys: list[yaml.ScalarNode]) -> None:

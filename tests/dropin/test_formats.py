@@ -36,6 +36,7 @@ def test_common_json_goes_both_ways(inside):
     expected = {"epoch_num": 2, "step_num": 9, "global_step": 7, "loss_scale": 8.0, "global_batch_size": 4}
     assert [{key: read[key] for key in expected} for read in result["stock_read"]] == [expected] * 2
     assert (result["we_read"]["global_step"], result["we_read"]["consumed_samples"]) == (3, 6)
+    assert result["odd_samples"] == 30 if inside.version == "2.1.0" else "consumed_samples" in result["odd_samples"]
 
 
 def test_every_call_shape_is_accepted(inside):

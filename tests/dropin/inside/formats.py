@@ -93,7 +93,15 @@ def common_json(folder):
     info.save_common(folder / "alone.json")
     stock.CommonInfo(global_step=3, global_batch_size=2).save_common(str(folder / "stock.json"))
     read = [vars(stock.CommonInfo.load_common(str(path))) for path in (step / "common.json", folder / "alone.json")]
-    return {"stock_read": read, "we_read": vars(ours.CommonInfo.load_common(folder / "stock.json"))}
+    info.consumed_samples = 30
+    step = ours.save_checkpoint(7, {"w": np.ones(2)}, common_info=info, save_checkpoint_path=folder).path
+    samples = []
+    error = error_of(lambda: samples.append(stock.CommonInfo.load_common(str(step / "common.json")).consumed_samples))
+    return {
+        "odd_samples": error or samples[0],
+        "stock_read": read,
+        "we_read": vars(ours.CommonInfo.load_common(folder / "stock.json")),
+    }
 
 
 def signatures(folder):

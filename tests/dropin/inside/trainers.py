@@ -200,7 +200,7 @@ def from_hugging_face(folder):
     weights = {f"model.{name}.weight": np.full((4, 4), n, "f4") for n, name in enumerate(["first", "second"], 1)}
     save_file(weights, folder / "model.safetensors")
     (folder / "config.json").write_text("{}")
-    rules = [{"hf": f"model.{name}.weight", "model": f"{name}.weight"} for name in ("first", "second")]
+    rules = [{"hf": f"model.{name}.weight", "name": f"{name}.weight"} for name in ("first", "second")]
     section = {**NO_SAVES, "load_path": folder, "no_load_optim": True}
     trainer = build(0, section, yaml_conversion={"family": "none", "rules": rules})
     trainer.train()
