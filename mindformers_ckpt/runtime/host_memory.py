@@ -19,7 +19,7 @@ _MEMORY = memoryview((ctypes.c_ubyte * (1 << 62)).from_address(_LOWEST_ADDRESS))
 
 def address_of(tensor: Any) -> int:
     """0 unless the tensor has storage on the CPU. Waits for operators that are queued."""
-    return tensor.data_ptr() if tensor.device == "CPU" else 0  # type: ignore[no-any-return]
+    return tensor.data_ptr() if tensor.device == "CPU" else 0
 
 
 def memory_of(tensor: Any, address: int) -> Array:
