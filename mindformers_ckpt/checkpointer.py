@@ -5,21 +5,20 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from mindformers_ckpt.convert.rules import Conversion
+from mindformers_ckpt.engine.base_weights import BaseWeights
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.handle import SaveHandle
 from mindformers_ckpt.engine.lifetime import Safeguard
-from mindformers_ckpt.engine.loader import Loader, LoadRequest
 from mindformers_ckpt.engine.meeting import together
-from mindformers_ckpt.engine.options import load_options
 from mindformers_ckpt.engine.report import LoadReport
 from mindformers_ckpt.engine.resume import resume_from
-from mindformers_ckpt.engine.savable import open_base
 from mindformers_ckpt.engine.saver import Saver
 from mindformers_ckpt.engine.settings import DEFAULT_TIMEOUT, SaveRequest, SaveSettings, as_list
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.runtime.adapter import StateAdapter
 from mindformers_ckpt.runtime.fence import OptimizerFence
 from mindformers_ckpt.runtime.group import can_meet, world
+from mindformers_ckpt.runtime.loading import make_loader
 from mindformers_ckpt.storage.filesystem import LOCAL, FileSystem
 from mindformers_ckpt.storage.paths import PathLike, as_path
 from mindformers_ckpt.storage.retention import KeepLast, KeepPolicy
@@ -68,7 +67,7 @@ class Checkpointer:
         self._fs, self._rules = filesystem, rules
         if predecessor := self.implicit.pop((self.root.resolve(), self.group.rank), None):
             predecessor.close()
-        base_weights = open_base(filesystem, self._base, self.group, rules) if self._base else None
+        base_weights = BaseWeights(filesystem, self._base, self.group, rules) if self._base else None
         self.saver = Saver(filesystem, self.root, self.group, settings, base_weights)
         self._fence = OptimizerFence(self.saver.fence)
         self._safeguard = Safeguard(self, self.saver)
@@ -94,22 +93,16 @@ class Checkpointer:
         `path` names another root, or one step, and must exist. `options` are the load options.
         """
         self.saver.check_open()
-        if pending := self.saver.pending:
-            pending.wait()
-
-        def collect() -> LoadRequest:
-            return LoadRequest(
-                self.root if path is None else as_path(path),
-                self.adapter.state(stages, optimizer, for_load=True),
-                load_options({"rules": self._rules, **options}),
-                base=self._base,
-                resuming=True,
-                may_be_empty=path is None,
-                extra={} if extra is None else extra,
-                global_batch_size=global_batch_size,
-            )
-
-        loader = Loader(self._fs, self.group, collect)
+        self.wait()
+        loader = make_loader(
+            *(self._fs, self.group, self.adapter, self.root if path is None else path, stages, optimizer),
+            options={"rules": self._rules, **options},
+            base=self._base,
+            resuming=True,
+            may_be_empty=path is None,
+            extra={} if extra is None else extra,
+            global_batch_size=global_batch_size,
+        )
         report = resume_from(loader)
         if loader.continued:
             self.saver.continue_from(*loader.continued)

@@ -5,14 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mindformers_ckpt.checkpointer import Checkpointer
+from mindformers_ckpt import implicit
 from mindformers_ckpt.common_info import CommonInfo
 from mindformers_ckpt.engine.async_manager import AsyncSaveManager
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.handle import SaveHandle
-from mindformers_ckpt.engine.loader import Loader, LoadRequest
 from mindformers_ckpt.engine.meeting import together
-from mindformers_ckpt.engine.options import load_options
 from mindformers_ckpt.engine.report import LoadReport
 from mindformers_ckpt.engine.settings import SaveRequest, SaveSettings
 from mindformers_ckpt.engine.state import LocalState
@@ -20,13 +18,10 @@ from mindformers_ckpt.errors import InvalidArgumentError
 from mindformers_ckpt.layout.shard import OPTIMIZER
 from mindformers_ckpt.runtime.adapter import StateAdapter
 from mindformers_ckpt.runtime.group import world
+from mindformers_ckpt.runtime.loading import make_loader
 from mindformers_ckpt.storage.filesystem import LOCAL
-from mindformers_ckpt.storage.manifest import Lineage
 from mindformers_ckpt.storage.paths import PathLike, as_path
 from mindformers_ckpt.storage.retention import KeepLast
-
-# Per rank, the step that was last loaded with its optimizer: the next save continues that run.
-_loaded: dict[int, tuple[Path, Lineage | None]] = {}
 
 
 def save_checkpoint(
@@ -72,14 +67,7 @@ def save_checkpoint(
         return as_path(save_checkpoint_path or default_root), settings, request
 
     root, settings, request = together(group, check)
-    key = root.resolve(), group.rank
-    if key not in Checkpointer.implicit:
-        Checkpointer.implicit[key] = Checkpointer(root, group=group)
-    checkpointer = Checkpointer.implicit[key]
-    checkpointer.saver.settings = settings
-    if group.rank in _loaded:
-        checkpointer.wait()
-        checkpointer.saver.continue_from(*_loaded.pop(group.rank))
+    checkpointer = implicit.checkpointer_for(root, group, settings)
 
     def collect() -> tuple[SaveRequest, LocalState]:
         state = checkpointer.adapter.state(network, optimizer)
@@ -114,21 +102,11 @@ def load_checkpoint(
     Reads are always parallel, so `reshard_worker_num` has no effect. `options` are the load options.
     """
     group = group or world()
-    for (_, rank), checkpointer in Checkpointer.implicit.items():
-        if rank == group.rank:
-            checkpointer.wait()
-
-    def collect() -> LoadRequest:
-        return LoadRequest(
-            as_path(checkpoint),
-            StateAdapter(group.rank).state(network, optimizer, for_load=True),
-            load_options({"balanced": balanced_load, **options}),
-            base=None if base is None else as_path(base),
-            step=global_step,
-        )
-
-    loader = Loader(LOCAL, group, collect)
+    implicit.wait_for_saves(group)
+    options = {"balanced": balanced_load, **options}
+    adapter = StateAdapter(group.rank)
+    loader = make_loader(LOCAL, group, adapter, checkpoint, network, optimizer, options, base=base, step=global_step)
     report = loader.load_latest()
     if loader.continued:
-        _loaded[group.rank] = loader.continued
+        implicit.note_load(group, loader.continued)
     return report

@@ -1,3 +1,6 @@
+import logging
+import sys
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -28,9 +31,18 @@ def root(tmp_path):
 def _forget_implicit_checkpointers():
     """`save_checkpoint` keeps state for the life of the process."""
     yield
-    import sys
+    if implicit := sys.modules.get("mindformers_ckpt.implicit"):
+        implicit.loaded.clear()
+        while implicit.Checkpointer.implicit:
+            implicit.Checkpointer.implicit.popitem()[1].close(after_error=True)
 
-    if functions := sys.modules.get("mindformers_ckpt.functions"):
-        functions._loaded.clear()
-        while functions.Checkpointer.implicit:
-            functions.Checkpointer.implicit.popitem()[1].close(after_error=True)
+
+@pytest.fixture(autouse=True)
+def _restore_the_logger():
+    """Callbacks turn the library's INFO lines on."""
+    logger = logging.getLogger("mindformers_ckpt")
+    level, handlers = logger.level, list(logger.handlers)
+    logger.setLevel(logging.NOTSET)
+    yield
+    logger.setLevel(level)
+    logger.handlers[:] = handlers

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from mindformers_ckpt.engine.preflight import count_files
+from mindformers_ckpt.engine.visibility import count_files
 from mindformers_ckpt.errors import DamagedCheckpointError
 from mindformers_ckpt.storage.catalog import is_root, read_catalog
 from mindformers_ckpt.storage.filesystem import FileSystem

@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,16 +11,18 @@ from msgspec.structs import replace
 
 from mindformers_ckpt.engine.protocol import Gathered, Leader, Outcome
 from mindformers_ckpt.engine.rank_files import RankFiles
+from mindformers_ckpt.engine.replacing import check_replaceable, preserve_milestone
 from mindformers_ckpt.engine.settings import SaveSettings
 from mindformers_ckpt.errors import RootInUseError, StorageError, some_of
 from mindformers_ckpt.layout.ownership import Assignment
 from mindformers_ckpt.storage import commit, paths
+from mindformers_ckpt.storage.branch import record_branch
 from mindformers_ckpt.storage.catalog import Catalog, Entry, read_catalog
 from mindformers_ckpt.storage.filesystem import FileSystem
 from mindformers_ckpt.storage.index_writer import IndexWriter
 from mindformers_ckpt.storage.lock import RootLock
 from mindformers_ckpt.storage.manifest import Lineage, Progress
-from mindformers_ckpt.storage.retention import steps_to_prune
+from mindformers_ckpt.storage.retention import KeepBest, KeepPolicy, steps_to_prune
 
 logger = logging.getLogger("mindformers_ckpt")
 
@@ -78,7 +80,7 @@ class Committer:
             nonlocal catalog
             self.claim(keep=(attempt.id,))
             catalog = read_catalog(self._fs, self._root)
-            _check_is_no_base(catalog, progress)
+            check_replaceable(catalog, progress, self._parent.run_id, own.plan.assignment)
 
         def seal(gathered: Gathered) -> int:
             nonlocal entry
@@ -111,7 +113,7 @@ class Committer:
                 commit.discard(self._fs, self._root, [attempt.data])
         outcome = leader.announce(outcome)
         if not outcome.failure:
-            self._prune(catalog.after_commit(entry), entry, settings)
+            self._tidy(catalog, entry, settings)
         return outcome
 
     def _index_writer(self, assignment: Assignment, settings: SaveSettings) -> IndexWriter:
@@ -120,13 +122,23 @@ class Committer:
             self._index = key, IndexWriter(self._fs, assignment, key[1], metadata=key[2])
         return self._index[1]
 
-    def _prune(self, catalog: Catalog, latest: Entry, settings: SaveSettings) -> None:
+    def _tidy(self, catalog: Catalog, latest: Entry, settings: SaveSettings) -> None:
         try:
+            if latest.summary and _is_fork(catalog, latest.summary.lineage):
+                record_branch(self._fs, self._root, latest.summary.lineage)
+            preserve_milestone(self._fs, catalog, latest, settings.keep)
             commit.settle_replaced_steps(self._fs, self._root)
+            catalog = catalog.after_commit(latest)
+            self._warn_of_absent_metrics(catalog, settings.keep)
             doomed = steps_to_prune(catalog, latest, settings.keep)
             commit.remove_steps(self._fs, self._root, [entry.folder for entry in doomed])
         except Exception as error:
             logger.warning("Step %d is committed, but older steps could not be removed: %s", latest.step, error)
+
+    def _warn_of_absent_metrics(self, catalog: Catalog, policies: Sequence[KeepPolicy]) -> None:
+        for policy in policies:
+            if isinstance(policy, KeepBest) and not policy.applies_to(catalog.summaries):
+                logger.warning("No step has the metric %r yet, so nothing is pruned", policy.metric)
 
     def _warn_of_copies(self, assignment: Assignment, gathered: Gathered) -> None:
         differing = set(gathered.differing) - self._warned
@@ -142,11 +154,7 @@ class Committer:
         self._warned.update(differing, keys)
 
 
-def _check_is_no_base(catalog: Catalog, progress: Progress) -> None:
-    """Saving a step again must not destroy the weights that trainable-only checkpoints rest on."""
-    if (replaced := catalog.entries.get(progress.step)) is None:
-        return
-    others = [entry.summary.progress for entry in catalog.entries.values() if entry.summary and entry is not replaced]
-    for user in (progress, *others):
-        if user.base and Path(user.base.path).resolve() == replaced.folder.resolve():
-            raise RootInUseError(f"{replaced.folder} is the base of step {user.step}, so it cannot be replaced")
+def _is_fork(before: Catalog, lineage: Lineage) -> bool:
+    if lineage.parent is None and lineage.adopted_step is None:
+        return bool(before.entries)
+    return (lineage.parent or 0) != before.last_sequence

@@ -11,28 +11,28 @@ from mindformers_ckpt.errors import InvalidArgumentError, MismatchError
 from mindformers_ckpt.storage.values import decode_value, encode_value
 
 
-def is_stateful(value: Any) -> bool:
-    return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
+def stateful_objects(extra: Mapping[str, Any], transfer: Transfer) -> dict[str, Any]:
+    return {key: holder for key, value in extra.items() if (holder := transfer.stateful(value)) is not None}
 
 
 def encode_extra(extra: Mapping[str, Any], transfer: Transfer) -> dict[str, bytes]:
     if unusable := [key for key in extra if not key.isprintable()]:
         raise InvalidArgumentError(f"the key {unusable[0]!r} of extra is not printable text")
+    states = {key: holder.state_dict() for key, holder in stateful_objects(extra, transfer).items()}
     return {
-        key: encode_value(value.state_dict() if is_stateful(value) else value, f"extra[{key!r}]", transfer.to_array)
-        for key, value in extra.items()
+        key: encode_value(value, f"extra[{key!r}]", transfer.to_array) for key, value in {**extra, **states}.items()
     }
 
 
-def restore_objects(given: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
+def restore_objects(given: Mapping[str, Any], stored: Mapping[str, Any], transfer: Transfer) -> dict[str, Any]:
     """Load the given objects. Returns the stored values, with those objects in place of their states."""
-    objects = {key: value for key, value in given.items() if is_stateful(value) and key in stored}
-    for key, value in objects.items():
+    holders = {key: holder for key, holder in stateful_objects(given, transfer).items() if key in stored}
+    for key, holder in holders.items():
         try:
-            value.load_state_dict(stored[key])
+            holder.load_state_dict(stored[key])
         except Exception as error:
             raise MismatchError(f"extra[{key!r}] refused its stored state: {error!r}") from error
-    return {**given, **stored, **objects}
+    return {**given, **stored, **{key: given[key] for key in holders}}
 
 
 def encode_random_state(transfer: Transfer) -> bytes:

@@ -33,21 +33,24 @@ def fill(state: LocalState, source: Source, matches: Mapping[str, Match], rank: 
             direct += _requests(shard, match, memory, source, rank)
     source.fill(direct)
 
-    def read(batch: Mapping[int, Array]) -> None:
-        shards = {index: state.shards[index] for index in batch}
-        source.fill(r for i, s in shards.items() for r in _requests(s, matches[s.name], batch[i], source, rank))
-
     for batch, _ in staging_batches(state, staged, budget):
-        read(batch)
+        read_shards(state, source, matches, rank, batch)
         transfer.copy_in([state.tensors[index] for index in batch], list(batch.values()))
     for batch, _ in staging_batches(state, list(tied), budget):
-        read(batch)
+        read_shards(state, source, matches, rank, batch)
         for index, values in batch.items():
             if not np.array_equal(as_bytes(values), as_bytes(state.read(tied[index]))):
                 raise MismatchError(
                     f"{state.shards[tied[index]].name!r} and {state.shards[index].name!r} are one tensor here, but "
                     f"differ in {source.path}. Untie them, or leave one out with `exclude`."
                 )
+
+
+def read_shards(
+    state: LocalState, source: Source, matches: Mapping[str, Match], rank: int, batch: Mapping[int, Array]
+) -> None:
+    shards = {index: state.shards[index] for index in batch}
+    source.fill(r for i, s in shards.items() for r in _requests(s, matches[s.name], batch[i], source, rank))
 
 
 def fill_twins(state: LocalState, matches: Mapping[str, Match]) -> None:

@@ -1,6 +1,5 @@
 """Loading one step into all of a job's ranks: check everything, then read."""
 
-import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,18 +11,18 @@ import xxhash
 
 from mindformers_ckpt.engine.candidates import Candidates, latest_only, with_fallbacks
 from mindformers_ckpt.engine.collector import collector_paused
-from mindformers_ckpt.engine.extra import is_stateful, restore_objects, restore_random_state
+from mindformers_ckpt.engine.extra import restore_objects, restore_random_state, stateful_objects
 from mindformers_ckpt.engine.filling import fill, fill_twins
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.matching import Match, match
 from mindformers_ckpt.engine.meeting import from_first_rank, gather, share, together
 from mindformers_ckpt.engine.options import LoadOptions
-from mindformers_ckpt.engine.preflight import await_files, count_files
 from mindformers_ckpt.engine.relay import Relay
-from mindformers_ckpt.engine.report import LoadReport
+from mindformers_ckpt.engine.report import LoadReport, log_surprises
 from mindformers_ckpt.engine.settings import whole_number
 from mindformers_ckpt.engine.sources import native_part, open_source
 from mindformers_ckpt.engine.state import LocalState
+from mindformers_ckpt.engine.visibility import await_files, count_files
 from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, MismatchError, some_of
 from mindformers_ckpt.layout.dtypes import DTYPES
 from mindformers_ckpt.layout.merge import describe, merge
@@ -33,8 +32,6 @@ from mindformers_ckpt.storage.filesystem import FileSystem
 from mindformers_ckpt.storage.manifest import Lineage
 from mindformers_ckpt.storage.source import Source
 from mindformers_ckpt.storage.values import decode_value
-
-logger = logging.getLogger("mindformers_ckpt")
 
 
 @dataclass
@@ -104,8 +101,7 @@ class Loader:
         if not self._options.weights_only and (self.request.resuming or state.has_optimizer):
             native = native_part(checked.source)
             self.continued = report.path, native.manifest.summary.lineage if native else None
-        if group.rank == 0:
-            _log_surprises(report, self.request.resuming)
+        log_surprises(report, group.rank, resuming=self.request.resuming)
         return report
 
     def explain(self, error: CheckpointError) -> CheckpointError:
@@ -146,12 +142,14 @@ class Loader:
             results.append(checked := self._check(source))
             native = native_part(checked.source)
             identity = native.manifest.summary.attempt if native else checked.source.step
-            return [xxhash.xxh3_64_intdigest(f"{identity} {len(checked.matches)} {self._options.balanced}".encode())]
+            choices = identity, checked.report.step, self._options.balanced, list(checked.matches)
+            return [xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(choices))]
 
         digests = gather(self.group, check, 1)[:, 0]
         if others := (digests != digests[0]).nonzero()[0].tolist():
             raise InvalidArgumentError(
-                f"rank {some_of(others)} sees another checkpoint, or has other options, than rank 0"
+                f"rank {some_of(others)} sees another checkpoint than rank 0, or has other options "
+                "or another batch size"
             )
         return results[0]
 
@@ -176,10 +174,10 @@ class Loader:
         """Samples are the truth: after a change of batch size, the step follows from them."""
         if source.step is None:
             raise MismatchError(f"{source.path} records no step, so it cannot be resumed; pass weights_only=True")
-        batch_size, saved_batch_size = self.request.global_batch_size, source.global_batch_size
-        if batch_size is None or saved_batch_size in (None, batch_size):
+        batch_size = self.request.global_batch_size
+        if batch_size in (None, source.global_batch_size) or source.consumed_samples is None:
             return source.step
-        return (source.consumed_samples or source.step * (saved_batch_size or 0)) // batch_size
+        return source.consumed_samples // (batch_size or 1)
 
     def _read_extra(self, source: Source, report: LoadReport) -> dict[str, Any]:
         def is_selected(key: str) -> bool:
@@ -191,9 +189,8 @@ class Loader:
                 f"saved them (or pass exclude='extra.{keys[0]}')"
             )
         blobs = source.extra_blobs(self.group.rank)
-        absent = [
-            k for k, value in self.request.extra.items() if is_stateful(value) and k not in blobs and is_selected(k)
-        ]
+        objects = stateful_objects(self.request.extra, self._state.transfer)
+        absent = [key for key in objects if key not in blobs and is_selected(key)]
         if absent and self._options.strict and source.job is not None:
             raise MismatchError(
                 f"{source.path} has no state for extra {some_of(absent)} (see `exclude` and strict=False)"
@@ -213,7 +210,7 @@ class Loader:
             self._align_counter(report, is_loaded=STEP_COUNTER in checked.matches)
         rates = self._learning_rates()
         report.learning_rates = {n: (old, rates[n]) for n, old in self._configured_rates.items() if old != rates[n]}
-        report.extra = restore_objects(self.request.extra, report.extra)
+        report.extra = restore_objects(self.request.extra, report.extra, self._state.transfer)
         if checked.random_state:
             restore_random_state(checked.random_state, self._state.transfer)
             report.rng_restored = True
@@ -235,18 +232,7 @@ class Loader:
         tensors = [state.tensors[index], *(twin.tensor for twin in state.twins if twin.index == index)]
         state.transfer.copy_in(tensors, [np.array(counter, DTYPES[state.shards[index].dtype].numpy)] * len(tensors))
 
-    def _learning_rates(self) -> dict[str, float]:
+    def _learning_rates(self) -> dict[str, Any]:
         shards = enumerate(self._state.shards)
-        rates = [(i, s) for i, s in shards if s.role == OPTIMIZER and is_learning_rate(s.name) and s.box.size == 1]
-        return {shard.name: float(self._state.read(index).item()) for index, shard in rates}
-
-
-def _log_surprises(report: LoadReport, resuming: bool) -> None:
-    if report.missing:
-        logger.warning("%s lacks %s, which kept their values", report.path, some_of(report.missing))
-    if report.unexpected:
-        logger.warning("%s also holds %s, which no rank asked for", report.path, some_of(report.unexpected))
-    for name, (configured, stored) in report.learning_rates.items():
-        logger.warning("The stored %s of %g replaces the configured %g", name, stored, configured)
-    if resuming and report.step and not report.rng_restored:
-        logger.info("The random generators were not restored: the layout has changed, or none were saved")
+        rates = [(index, shard) for index, shard in shards if shard.role == OPTIMIZER and is_learning_rate(shard.name)]
+        return {shard.name: self._state.read(index).squeeze().tolist() for index, shard in rates}

@@ -103,7 +103,8 @@ class _Matcher:
             self._report.same_layout = False
         repack = False
         if info.shape != tensor.shape or info.packing != tensor.packing:
-            if names.leaf(tensor.name) in names.OPTIONAL_SCRATCH:  # such as one value per local head
+            # Such as one value per local head, or a table of rates for a run that has been made longer.
+            if names.leaf(tensor.name) in names.OPTIONAL_SCRATCH or names.is_learning_rate(tensor.name):
                 self._report.missing.append(tensor.name)
                 return
             repack = self._check_shape(tensor, info)

@@ -1,8 +1,14 @@
 """What a load did."""
 
+import logging
+import reprlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from mindformers_ckpt.errors import some_of
+
+logger = logging.getLogger("mindformers_ckpt")
 
 
 @dataclass
@@ -21,7 +27,7 @@ class LoadReport:
     cast: dict[str, tuple[str, str]] = field(default_factory=dict)  # stored dtype, and the model's
     renamed: dict[str, str] = field(default_factory=dict)  # stored name to the model's
     refreshed_masters: list[str] = field(default_factory=list)  # filled from their weights
-    learning_rates: dict[str, tuple[float, float]] = field(default_factory=dict)  # configured, and stored instead
+    learning_rates: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # configured, and stored instead
     same_layout: bool = False
     rng_restored: bool = False
     skipped: dict[str, str] = field(default_factory=dict)  # damaged newer steps, and what is wrong with each
@@ -31,3 +37,18 @@ class LoadReport:
         counts = {name: len(getattr(self, name)) for name in ("loaded", "missing", "unexpected", "cast", "renamed")}
         listed = ", ".join(f"{count} {name}" for name, count in counts.items() if count)
         return f"<LoadReport step {self.step} from {self.path}: {listed or 'nothing loaded'}>"
+
+
+def log_surprises(report: LoadReport, rank: int, *, resuming: bool) -> None:
+    if changes := [
+        f"{name}: {reprlib.repr(old)} to {reprlib.repr(new)}" for name, (old, new) in report.learning_rates.items()
+    ]:
+        logger.warning("Stored learning rates replace the configured ones: %s", some_of(changes, 3))
+    if rank:
+        return
+    if report.missing:
+        logger.warning("%s has nothing that fits %s, which kept their values", report.path, some_of(report.missing))
+    if report.unexpected:
+        logger.warning("%s also holds %s, which no rank asked for", report.path, some_of(report.unexpected))
+    if resuming and report.step and not report.rng_restored:
+        logger.info("The random generators were not restored: the layout has changed, or none were saved")

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import xxhash
 
+from mindformers_ckpt.engine.base_weights import BaseWeights
 from mindformers_ckpt.engine.collector import collector_paused
 from mindformers_ckpt.engine.committer import Committer
 from mindformers_ckpt.engine.extra import encode_extra, encode_random_state
@@ -16,13 +17,13 @@ from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.handle import SaveHandle
 from mindformers_ckpt.engine.meeting import gather, together
 from mindformers_ckpt.engine.plan import Description, RankPlan, merge_ranks
-from mindformers_ckpt.engine.preflight import preflight
 from mindformers_ckpt.engine.protocol import Follower, Outcome
 from mindformers_ckpt.engine.rank_files import RankFiles
-from mindformers_ckpt.engine.savable import BaseWeights, check_savable, savable_part
+from mindformers_ckpt.engine.savable import check_savable, savable_part
 from mindformers_ckpt.engine.settings import SaveRequest, SaveSettings
 from mindformers_ckpt.engine.snapshot import LiveTensors, Payload, Snapshot
 from mindformers_ckpt.engine.state import LocalState
+from mindformers_ckpt.engine.visibility import preflight
 from mindformers_ckpt.engine.worker import Worker
 from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, SaveFailedError, some_of
 from mindformers_ckpt.planning.balance import assign_writers

@@ -35,6 +35,9 @@ class Transfer(Protocol):
     def storage_id(self, tensor: Any) -> Hashable:
         """Equal for tensors that are the same memory."""
 
+    def stateful(self, value: Any) -> Any:
+        """`value` behind `state_dict` and `load_state_dict`, or None if it is a plain value."""
+
     def random_state(self) -> Any: ...
 
     def set_random_state(self, state: Any) -> None: ...

@@ -3,6 +3,7 @@
 from collections.abc import Container, Iterator
 
 STEP_COUNTER = "global_step"
+LEARNING_RATE = "learning_rate"
 MASTER_PREFIXES = ("main_param", "fp32_params", "fp32_param", "master_weight", "master")
 
 # Last components of names. The optional ones may be absent from the model or from the checkpoint.
@@ -33,7 +34,7 @@ def mastered_weight(name: str) -> str | None:
 
 
 def is_learning_rate(name: str) -> bool:
-    return name == "learning_rate" or name.startswith("learning_rate_group_")
+    return name == LEARNING_RATE or name.startswith((f"{LEARNING_RATE}.", f"{LEARNING_RATE}_group_"))
 
 
 def is_placeholder(name: str) -> bool:

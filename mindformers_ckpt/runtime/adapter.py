@@ -50,18 +50,19 @@ class StateAdapter:
             self._facts = facts  # type: ignore[assignment]
         twins = [Twin(index, local_tensors[position], origins) for index, position, origins in self._twins]
         tensors = [local_tensors[position] for position in self._firsts] if twins else local_tensors
-        return LocalState(self._shards, tensors, MindSporeTransfer(), twins, optimizer is not None)
+        has_optimizer = any(part.role == OPTIMIZER for part in found)
+        return LocalState(self._shards, tensors, MindSporeTransfer(), twins, has_optimizer)
 
     def _describe(self, found: list[Found], facts: list[list[_Facts]]) -> None:
         shards: list[Shard] = []
         self._firsts, self._twins = [], []
         first_seen: dict[str, tuple[int, str]] = {}
-        sharded_weights: dict[str, Shard] = {}  # by the name that the optimizer knows
+        sharded_weights: dict[str, Shard] = {}
         weights: set[str] = set()
         geometry = _Geometry(self._rank)
         position = -1
         for part, part_facts in zip(found, facts, strict=True):
-            for tensor, (name, local_shape, dtype, marks, trainable) in zip(part.tensors, part_facts, strict=True):
+            for name, local_shape, dtype, marks, trainable in part_facts:
                 position += 1
                 if (
                     not isinstance(name, str)
@@ -70,7 +71,7 @@ class StateAdapter:
                     or not name
                 ):
                     raise InvalidArgumentError(f"{name!r} in {part.origin} cannot be the name of a tensor")
-                if part.role == OPTIMIZER and sharded_weights:
+                if part.role == OPTIMIZER and sharded_weights and not names.is_learning_rate(name):
                     marks = _inherit(marks, local_shape, sharded_weights.get(names.weight_of(name, weights) or ""))
                 try:
                     dtype_name, shape, box = geometry.of(local_shape, dtype, marks)
@@ -90,9 +91,9 @@ class StateAdapter:
                     trainable,
                 )
                 if part.role != OPTIMIZER:
-                    weights.add(known_as := getattr(tensor, "name", None) or name)
+                    weights.add(name)
                     if marks is not NO_MARKS:
-                        sharded_weights[known_as] = shard
+                        sharded_weights[name] = shard
                 index, origin = first_seen.setdefault(name, (len(shards), part.origin))
                 if index == len(shards):
                     shards.append(shard)

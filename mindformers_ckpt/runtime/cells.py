@@ -5,7 +5,7 @@ out buffers, and is slow enough to show in the stall of a model with many small 
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import mindspore as ms
@@ -18,11 +18,11 @@ _RENUMBERED = "_mindformers_ckpt_renumbered"
 _MAX_SEARCH_DEPTH = 8  # cells may refer back to their parents
 
 
-def all_cells(root: Any) -> list[Any]:
+def all_cells(root: Any, is_skipped: Callable[[Any], bool] = lambda _: False) -> list[Any]:
     cells, seen = [root], {id(root)}
     for cell in cells:
         for child in cell._cells.values():
-            if child is not None and id(child) not in seen:
+            if child is not None and id(child) not in seen and not is_skipped(child):
                 seen.add(id(child))
                 cells.append(child)
     return cells

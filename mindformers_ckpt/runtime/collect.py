@@ -7,8 +7,9 @@ import mindspore as ms
 from mindspore.parallel.auto_parallel import AutoParallel
 
 from mindformers_ckpt.errors import InvalidArgumentError, LayoutError
+from mindformers_ckpt.layout.names import weight_of
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Role
-from mindformers_ckpt.runtime import cells
+from mindformers_ckpt.runtime import cells, optimizers
 
 
 class Found(NamedTuple):
@@ -25,25 +26,41 @@ def collect(stages: Any, optimizer: Any) -> list[Found]:
     if ms.get_auto_parallel_context("parallel_mode") in ("semi_auto_parallel", "auto_parallel"):
         raise _graph_mode_error()
     found: list[Found] = []
+    keys: dict[int, str] = {}  # of the tensors that were passed in mappings
+    given = [] if optimizer is None else _as_list(optimizer, "optimizer")
+    all_optimizers = {id(one): one for one in given}
     for number, stage in enumerate(_as_list(stages, "stages")):
-        found += _tensors_of(stage, f"stage {number}", MODEL)
-    if optimizer is None:
-        return found
-    seen = {id(tensor) for part in found for tensor in part.tensors}
-    optimizers = _as_list(optimizer, "optimizer")
-    for number, one in enumerate(optimizers):
-        origin = f"optimizer {number}" if len(optimizers) > 1 else "the optimizer"
-        # An optimizer also holds the weights, even those of stages that were not passed.
-        weights = [] if isinstance(one, Mapping) else getattr(one, "parameters", [])
-        parts = [
-            _named(origin, MODEL, [] if callable(weights) else list(weights)),
-            *_tensors_of(one, origin, OPTIMIZER),
-        ]
-        for part in parts:
+        if isinstance(stage, Mapping):
+            keys.update((id(tensor), key) for key, tensor in reversed(list(stage.items())))
+        found += _tensors_of(stage, f"stage {number}", MODEL, all_optimizers)
+    seen = {id(tensor) for part in found for tensor in part.tensors} if all_optimizers else set()
+    is_one_of_several = isinstance(optimizer, list | tuple) or len(all_optimizers) > 1
+    for number, one in enumerate(all_optimizers.values()):
+        origin = f"optimizer {number}" if is_one_of_several else "the optimizer"
+        weights = optimizers.weights_of(one)
+        renamed = {weight.name: keys.get(id(weight), weight.name) for weight in weights} if keys else {}
+        for part in _parts_of_optimizer(one, weights, origin, is_one_of_several):
             fresh = [index for index, tensor in enumerate(part.tensors) if id(tensor) not in seen]
-            found.append(part._replace(names=[part.names[i] for i in fresh], tensors=[part.tensors[i] for i in fresh]))
+            names = [_after_weight(part.names[index], renamed) for index in fresh]
+            found.append(part._replace(names=names, tensors=[part.tensors[index] for index in fresh]))
             seen.update(map(id, part.tensors))
     return found
+
+
+def _parts_of_optimizer(optimizer: Any, weights: list[Any], origin: str, is_one_of_several: bool) -> Iterator[Found]:
+    # An optimizer also holds the weights, even those of stages that were not passed.
+    yield _named(origin, MODEL, weights)
+    rates = dict(optimizers.rates_by_weight(optimizer, is_one_of_several=is_one_of_several))
+    yield Found(origin, OPTIMIZER, list(rates), list(rates.values()))
+    yield from _tensors_of(optimizer, origin, OPTIMIZER, None)
+    if not isinstance(optimizer, Mapping):
+        yield _named(origin, OPTIMIZER, optimizers.listed_parameters(optimizer))
+
+
+def _after_weight(state_name: str, renamed: Mapping[str, str]) -> str:
+    """State is named after its weight, so it follows the key that a mapping has given that weight."""
+    weight = weight_of(state_name, renamed) if renamed else None
+    return state_name if weight is None else state_name.removesuffix(weight) + renamed[weight]
 
 
 def _as_list(given: Any, name: str) -> list[Any]:
@@ -56,21 +73,25 @@ def _as_list(given: Any, name: str) -> list[Any]:
     return items
 
 
-def _tensors_of(holder: Any, origin: str, role: Role) -> Iterator[Found]:
+def _tensors_of(holder: Any, origin: str, role: Role, set_apart: dict[int, Any] | None) -> Iterator[Found]:
+    """Optimizers within a stage, such as a TrainOneStepCell, are added to `set_apart` and not walked."""
     if isinstance(holder, Mapping):
         yield Found(origin, role, list(holder), list(holder.values()))
         return
     if holder.parameter_layout_dict or isinstance(holder, AutoParallel):
         raise _graph_mode_error()
-    tree = cells.all_cells(holder)
+
+    def is_skipped(cell: Any) -> bool:
+        if set_apart is None or not (id(cell) in set_apart or isinstance(cell, optimizers.OPTIMIZERS)):
+            return False
+        set_apart[id(cell)] = cell
+        return True
+
+    tree = cells.all_cells(holder, is_skipped)
     cells.reshard(tree)
     yield _named(origin, role, cells.parameters(tree))
     if buffers := list(cells.persistent_buffers(tree)):
         yield Found(origin, role, [name for name, _ in buffers], [buffer for _, buffer in buffers], are_buffers=True)
-    if role == OPTIMIZER:
-        # Parameters appended to a list after it was assigned, as torch-style optimizers do, are in no table.
-        lists = [value for value in vars(holder).values() if type(value) is list]
-        yield _named(origin, role, [item for value in lists for item in value if isinstance(item, ms.Parameter)])
 
 
 def _named(origin: str, role: Role, params: list[Any]) -> Found:

@@ -8,7 +8,7 @@ import numpy as np
 
 from mindformers_ckpt.errors import LayoutError
 from mindformers_ckpt.layout.dtypes import DTYPES, Array, as_bytes
-from mindformers_ckpt.runtime import device_copies, host_memory
+from mindformers_ckpt.runtime import device_copies, host_memory, optimizers
 
 
 class MindSporeTransfer:
@@ -77,6 +77,11 @@ class MindSporeTransfer:
         if isinstance(tensor, np.ndarray):
             return tensor.ctypes.data if tensor.size else (id(tensor),)
         return (tensor.nbytes and tensor.data_ptr()) or (id(tensor),)
+
+    def stateful(self, value: Any) -> Any:
+        if callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None)):
+            return value
+        return optimizers.ParameterState(value) if isinstance(value, optimizers.PARAMETER_HOLDERS) else None
 
     def random_state(self) -> Any:
         return ms.get_rng_state().asnumpy()

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from mindformers_ckpt.errors import CheckpointError, DamagedCheckpointError
 from mindformers_ckpt.storage import paths
+from mindformers_ckpt.storage.branch import read_branch
 from mindformers_ckpt.storage.filesystem import FileSystem, reading
-from mindformers_ckpt.storage.manifest import Summary, read_summary
+from mindformers_ckpt.storage.manifest import Lineage, Summary, read_summary
 
 _MAX_TRACKER_BYTES = 1024
 
@@ -35,6 +36,7 @@ class Catalog:
     entries: dict[int, Entry]  # by step, ascending
     has_tracker: bool
     tracked_step: int | None  # None if the tracker is missing or unreadable
+    branch: Lineage | None = None  # of the first commit after the last fork
 
     @property
     def is_empty(self) -> bool:
@@ -44,8 +46,14 @@ class Catalog:
     def last_sequence(self) -> int:
         return max((entry.sequence for entry in self.entries.values()), default=0)
 
+    @property
+    def summaries(self) -> list[Summary]:
+        return [entry.summary for entry in self.entries.values() if entry.summary]
+
     def after_commit(self, entry: Entry) -> "Catalog":
-        return Catalog(self.root, dict(sorted({**self.entries, entry.step: entry}.items())), True, entry.step)
+        return Catalog(
+            self.root, dict(sorted({**self.entries, entry.step: entry}.items())), True, entry.step, self.branch
+        )
 
     def tracker_problem(self) -> str | None:
         tracker = self.root / paths.TRACKER
@@ -60,10 +68,10 @@ class Catalog:
         tracked = self.entries.get(self.tracked_step) if self.tracked_step is not None else None
         if tracked and not tracked.problem:
             return [tracked, *self.ancestors(tracked)]
-        # Nothing says which branch was the latest, so step numbers are all there is to go by.
+        # The latest step cannot name its ancestors, so take the newest up to it on the last branch.
         limit = paths.MAX_STEP if self.tracked_step is None else self.tracked_step
         earlier = [entry for entry in self.entries.values() if entry.step <= limit]
-        readable = [entry for entry in earlier if not entry.problem]
+        readable = [entry for entry in earlier if not entry.problem and self._is_on_branch(entry)]
         head = max(readable, key=lambda entry: (entry.sequence, entry.step), default=None)
         unreadable = [entry for entry in reversed(earlier) if entry.problem and (not head or entry.step > head.step)]
         return [*unreadable, head, *self.ancestors(head)] if head else unreadable
@@ -73,6 +81,7 @@ class Catalog:
         if head.summary is None:
             # With no lineage, go down by step number until one of ours takes over.
             earlier = [entry for entry in reversed(entries) if entry.step < head.step and not entry.problem]
+            earlier = [entry for entry in earlier if entry.is_foreign or self._is_on_branch(entry)]
             for position, entry in enumerate(earlier):
                 if entry.summary:
                     return [*earlier[: position + 1], *self.ancestors(entry)]
@@ -82,6 +91,13 @@ class Catalog:
         adopted = -1 if lineage.adopted_step is None else lineage.adopted_step
         foreign = [entry for entry in reversed(entries) if entry.is_foreign and entry.step <= adopted]
         return sorted(ours, key=lambda entry: -entry.sequence) + foreign
+
+    def _is_on_branch(self, entry: Entry) -> bool:
+        if self.branch is None:
+            return True
+        if entry.summary is None:
+            return self.branch.adopted_step is not None and entry.step <= self.branch.adopted_step
+        return entry.sequence >= self.branch.sequence or self.branch.descends_from(entry.summary.lineage)
 
 
 def is_native(listing: Sequence[str]) -> bool:
@@ -106,7 +122,7 @@ def read_catalog(fs: FileSystem, root: Path) -> Catalog:
         if (step := paths.step_of(name.removeprefix(paths.REPLACED))) is not None:
             folders.setdefault(step, root / name)
     entries = {step: _read_entry(fs, step, folders[step]) for step in sorted(folders)}
-    return Catalog(root, entries, has_tracker, tracked_step)
+    return Catalog(root, entries, has_tracker, tracked_step, read_branch(fs, root) if paths.BRANCH in listing else None)
 
 
 def _read_tracker(fs: FileSystem, path: Path) -> tuple[bool, int | None]:

@@ -63,6 +63,11 @@ def settle_replaced_steps(fs: FileSystem, root: Path) -> None:
             fs.rename(root / name, root / original)
 
 
+def preserve_replaced_step(fs: FileSystem, root: Path, step: int, name: str) -> None:
+    """Right after a commit: give the folder that it replaced a name that nothing prunes."""
+    fs.rename(root / (paths.REPLACED + paths.step_folder(step)), root / name)
+
+
 def leftovers(fs: FileSystem, root: Path, keep: Collection[str] = ()) -> list[Path]:
     """Unfinished saves and trash."""
     with suppress(FileNotFoundError):

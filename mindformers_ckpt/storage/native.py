@@ -32,6 +32,8 @@ class NativeCheckpoint(FileSource):
         self.step = progress.step
         self.consumed_samples = progress.consumed_samples
         self.global_batch_size = progress.global_batch_size
+        if progress.consumed_samples is None and progress.global_batch_size:
+            self.consumed_samples = progress.step * progress.global_batch_size
         self.job = self._job = assignment.job
         self.tensors = {t.name: TensorInfo(t.dtype, t.shape, t.role, t.packing) for t in self._job.tensors}
         self.differing = frozenset(self.manifest.files.differing)

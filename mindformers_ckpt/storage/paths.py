@@ -9,6 +9,7 @@ from mindformers_ckpt.errors import InvalidArgumentError
 
 TRACKER = "latest_checkpointed_iteration.txt"
 WORK = ".mindformers_ckpt"  # locks, saves under way and trash: nothing in it is a checkpoint
+BRANCH = ".branch.json"
 REPLACED = ".replaced-"  # before the name of a step that is being saved again
 MANIFEST = "manifest.json"
 METADATA = "metadata.json"

@@ -41,7 +41,10 @@ class KeepEvery(KeepPolicy):
 
 @dataclass(frozen=True)
 class KeepBest(KeepPolicy):
-    """By a metric given to `save`. Steps without it, or where it is not finite, are never the best."""
+    """By a metric given to `save`. Steps without it, or where it is not finite, are never the best.
+
+    While no step has the metric at all, its name may be mistyped, so everything is kept.
+    """
 
     metric: str
     count: int = 1
@@ -52,7 +55,12 @@ class KeepBest(KeepPolicy):
         if self.mode not in ("min", "max"):
             raise InvalidArgumentError(f"KeepBest's mode must be 'min' or 'max', not {self.mode!r}")
 
+    def applies_to(self, history: Sequence[Summary]) -> bool:
+        return any(self.metric in summary.progress.metrics for summary in history)
+
     def select(self, history: Sequence[Summary]) -> Iterable[Summary]:
+        if not self.applies_to(history):
+            return history
         sign = 1 if self.mode == "min" else -1
         scored = [
             (sign * value, position)
@@ -79,7 +87,7 @@ def steps_to_prune(catalog: Catalog, latest: Entry, policies: Sequence[KeepPolic
     if not policies or latest.summary is None:
         return []
     run_id = latest.summary.lineage.run_id
-    summaries = [entry.summary for entry in catalog.entries.values() if entry.summary]
+    summaries = catalog.summaries
     run = sorted((s for s in summaries if s.lineage.run_id == run_id), key=lambda s: -s.lineage.sequence)
     line = [latest.summary, *(entry.summary for entry in catalog.ancestors(latest) if entry.summary)]
 
@@ -92,6 +100,12 @@ def steps_to_prune(catalog: Catalog, latest: Entry, policies: Sequence[KeepPolic
     bases = {summary.progress.base.digest for summary in kept if summary.progress.base}
     doomed = [s for s in run if s.progress.step not in kept_steps and s.weights_digest not in bases]
     return [catalog.entries[summary.progress.step] for summary in reversed(doomed)]
+
+
+def is_milestone(summary: Summary, history: Sequence[Summary], policies: Sequence[KeepPolicy]) -> bool:
+    """Whether the policies keep a step for more than being recent."""
+    lasting = (policy for policy in policies if not isinstance(policy, KeepLast))
+    return not policies or any(summary in policy.select(history) for policy in lasting)
 
 
 def _check_positive(what: str, value: object) -> None:

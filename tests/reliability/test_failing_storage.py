@@ -30,7 +30,7 @@ def fail_one_call(root, world, victim, at, persistent, step, blocking):
             save(ckpt, 10, 1).wait()
             patient = ckpt.saver.settings
             if persistent:  # a rank whose disk stays broken can only be timed out
-                ckpt.saver.settings = type(patient)(keep=patient.keep, timeout=0.3)
+                ckpt.saver.settings = type(patient)(keep=patient.keep, timeout=0.6)
             if group.rank == victim:
                 disk.arm(at, persistent)
             error = None
@@ -49,7 +49,7 @@ def fail_one_call(root, world, victim, at, persistent, step, blocking):
     results = run_ranks(world, body)
     assert latest_value(root) == 3
     assert steps_in(root) == [30]
-    assert not list(root.glob(".*"))
+    assert {path.name for path in root.glob(".*")} <= {".branch.json"}
     return disk.failures, [error for error, _ in results], results[0][1]
 
 

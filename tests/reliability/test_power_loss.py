@@ -73,7 +73,7 @@ def check_after_power_loss(root, labels, world):
     assert not (had_tracker and report.skipped)
     for acknowledged, refused in labels:
         assert value >= acknowledged and value != refused
-    assert not list(root.glob(".*"))
+    assert {path.name for path in root.glob(".*")} <= {".branch.json"}
 
 
 def survives(scenario, world, tmp_path, skipped_sync=None):

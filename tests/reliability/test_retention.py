@@ -6,6 +6,7 @@ import pytest
 
 from mindformers_ckpt import (
     Checkpointer,
+    DamagedCheckpointError,
     KeepBest,
     KeepEvery,
     KeepSteps,
@@ -82,7 +83,7 @@ def test_another_runs_steps_and_the_users_files_are_never_pruned(root):
     with Checkpointer(root, keep_last=1, overwrite=True) as ckpt:
         save(ckpt, 3)
         save(ckpt, 4)
-    assert sorted(path.name[-6:] for path in root.iterdir()) == [
+    assert sorted(path.name[-6:] for path in root.glob("[!.]*")) == [
         "000001",
         "000002",
         "000004",
@@ -156,6 +157,31 @@ def test_frozen_weights_that_the_base_lacks_are_not_dropped(root, base):
         ckpt.save(1, lora(1) | {"new": np.ones(1)}, trainable_only=True)
 
 
+@pytest.mark.usefixtures("transfer_path")
+def test_frozen_weights_that_came_from_elsewhere_are_not_dropped(root, base):
+    with Checkpointer(root, base=base) as ckpt, pytest.raises(MismatchError, match=r"'w'.*differ there"):
+        ckpt.prepare(lora(1, base_value=2.0), trainable_only=True)
+
+
+def test_a_mistyped_metric_prunes_nothing(root, caplog):
+    with Checkpointer(root, keep=KeepBest("val_los")) as ckpt:
+        for step in (1, 2, 3):
+            save(ckpt, step, metrics={"val_loss": step})
+    assert steps_in(root) == [1, 2, 3]
+    assert "'val_los'" in caplog.text
+
+
+def test_a_milestone_survives_its_step_number_coming_round_again(root):
+    for batch_size, steps in [(8, (4, 5, 6)), (16, (4, 5, 6))]:
+        with Checkpointer(root, keep_last=3, keep=KeepSteps([5])) as ckpt:
+            resume(ckpt, global_batch_size=batch_size)
+            for step in steps:
+                save(ckpt, step, step * batch_size, consumed_samples=step * batch_size, global_batch_size=batch_size)
+    (kept,) = root.glob("kept_*")
+    assert (open_checkpoint(kept).step, open_checkpoint(kept).read("shared")[0]) == (5, 40)
+    assert resumed(root).consumed_samples == 96
+
+
 def test_a_base_in_the_root_is_neither_pruned_nor_replaced(root, tmp_path):
     with Checkpointer(root) as ckpt:
         ckpt.save(0, lora(0))
@@ -185,3 +211,40 @@ def test_a_job_that_did_not_resume_leaves_another_run_alone(root, tmp_path):
                 with pytest.raises(RootInUseError, match=r"step 10.*overwrite=True"):
                     refused()
     assert resumed(root).extra["value"] == 10
+
+
+def test_a_pinned_step_survives_being_saved_again(root):
+    with Checkpointer(root) as ckpt:
+        for value in (1, 1, 2):
+            save(ckpt, 5, value, pin=True)
+    assert [open_checkpoint(path).extra["value"] for path in (*root.glob("kept_*"), root)] == [1, 2]
+
+
+def test_weights_alone_cannot_replace_the_newest_optimizer_state(root):
+    with Checkpointer(root, keep_last=1) as ckpt:
+        save(ckpt, 2)
+        with pytest.raises(SaveFailedError, match="newest optimizer state"):
+            ckpt.save(2, state(3)[0]).wait()
+    assert resumed(root).extra["value"] == 2
+
+
+@pytest.mark.parametrize("lose", [shutil.rmtree, lambda step: (step / "manifest.json").unlink()])
+def test_the_branch_is_known_even_when_the_latest_manifest_is_lost(root, lose):
+    write_steps(root, 10, 20, 30)
+    (root / "latest_checkpointed_iteration.txt").write_text("10")
+    write_steps(root, 35)
+    lose(folder(root, 35))
+    assert resumed(root).step == 10
+    with Checkpointer(root, overwrite=True) as ckpt:
+        save(ckpt, 40)
+    lose(folder(root, 40))
+    with pytest.raises(DamagedCheckpointError, match="no intact checkpoint"):
+        resumed(root)
+
+
+def test_the_functions_carry_a_loaded_run_on_in_every_root(root, tmp_path):
+    write_steps(root, 1, 2)
+    load_checkpoint(root, *state(0))
+    for path in (tmp_path / "elsewhere", root):
+        save_checkpoint(3, *state(3), keep_max_num=1, save_checkpoint_path=path)
+    assert steps_in(root) == [3]

@@ -1,0 +1,33 @@
+"""From a caller's arguments to a load."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.engine.loader import Loader, LoadRequest
+from mindformers_ckpt.engine.options import load_options
+from mindformers_ckpt.runtime.adapter import StateAdapter
+from mindformers_ckpt.storage.filesystem import FileSystem
+from mindformers_ckpt.storage.paths import PathLike, as_path
+
+
+def make_loader(
+    fs: FileSystem,
+    group: Group,
+    adapter: StateAdapter,
+    path: PathLike,
+    stages: Any,
+    optimizer: Any,
+    options: Mapping[str, Any],
+    *,
+    base: PathLike | None = None,
+    **request_fields: Any,
+) -> Loader:
+    """Collective. The arguments are checked within the meeting, so one rank's bad one is raised on all."""
+
+    def collect() -> LoadRequest:
+        state = adapter.state(stages, optimizer, for_load=True)
+        base_path = None if base is None else as_path(base)
+        return LoadRequest(as_path(path), state, load_options(options), base_path, **request_fields)
+
+    return Loader(fs, group, collect)
