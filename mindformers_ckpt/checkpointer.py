@@ -67,8 +67,8 @@ class Checkpointer:
         self._fs, self._rules = filesystem, rules
         if predecessor := self.implicit.pop((self.root.resolve(), self.group.rank), None):
             predecessor.close()
-        base_weights = BaseWeights(filesystem, self._base, self.group, rules) if self._base else None
-        self.saver = Saver(filesystem, self.root, self.group, settings, base_weights)
+        self._base_weights = BaseWeights(filesystem, self._base, self.group, rules) if self._base else None
+        self.saver = Saver(filesystem, self.root, self.group, settings, self._base_weights)
         self._fence = OptimizerFence(self.saver.fence)
         self._safeguard = Safeguard(self, self.saver)
 
@@ -106,6 +106,8 @@ class Checkpointer:
         report = resume_from(loader)
         if loader.continued:
             self.saver.continue_from(*loader.continued)
+        if self._base_weights:
+            self._base_weights.follow(loader.base)
         return report
 
     def save(

@@ -10,7 +10,7 @@ from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.matching import Match
 from mindformers_ckpt.engine.meeting import from_first_rank, together
 from mindformers_ckpt.engine.options import DEFAULT_MEMORY_BUDGET
-from mindformers_ckpt.engine.sources import open_source
+from mindformers_ckpt.engine.sources import open_source, recorded_step
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, some_of
 from mindformers_ckpt.layout.dtypes import as_bytes
@@ -29,8 +29,13 @@ class BaseWeights:
         if isinstance(source, LayeredSource):
             raise InvalidArgumentError(f"{source.path} holds only trainable weights, so it cannot be a base")
         self.record = from_first_rank(group, lambda: Base(str(source.path), source.weights_digest()), Base)
-        self._fs, self._rank, self._rules = fs, group.rank, rules
+        self._fs, self._path, self._rank, self._rules = fs, path, group.rank, rules
         self._compared: set[Shard] = set()
+
+    def follow(self, record: Base | None) -> None:
+        """Stay on the base of the step that was resumed, though the base's root may have gained a later one."""
+        if record and (folder := recorded_step(self._fs, self._path, record)) != self._path:
+            self.record = Base(str(folder), record.digest)
 
     def leave_out(self, state: LocalState) -> LocalState:
         """The rest of the state. Each frozen shard is compared with the base once, since it would be lost."""

@@ -29,7 +29,7 @@ from mindformers_ckpt.layout.merge import describe, merge
 from mindformers_ckpt.layout.names import STEP_COUNTER, is_learning_rate
 from mindformers_ckpt.layout.shard import OPTIMIZER
 from mindformers_ckpt.storage.filesystem import FileSystem
-from mindformers_ckpt.storage.manifest import Lineage
+from mindformers_ckpt.storage.manifest import Base, Lineage
 from mindformers_ckpt.storage.source import Source
 from mindformers_ckpt.storage.values import decode_value
 
@@ -75,6 +75,7 @@ class Loader:
         self._state, self._options = self.request.state, self.request.options
         self._job = merge(blobs, by_rank)
         self._configured_rates = self._learning_rates()
+        self.base: Base | None = None  # of the step loaded, if it is trainable-only
         self.touched: set[str] = set()  # names that a failed load may have overwritten
         self.continued: tuple[Path, Lineage | None] | None = None  # the step loaded, unless only weights were
 
@@ -100,6 +101,7 @@ class Loader:
         self.touched.clear()
         if not self._options.weights_only and (self.request.resuming or state.has_optimizer):
             native = native_part(checked.source)
+            self.base = native.manifest.summary.progress.base if native else None
             self.continued = report.path, native.manifest.summary.lineage if native else None
         log_surprises(report, group.rank, resuming=self.request.resuming)
         return report

@@ -162,7 +162,7 @@ class _Matcher:
     def _note_missing(self, absent: list[GlobalTensor]) -> None:
         self._report.missing += [tensor.name for tensor in absent]
         is_foreign = self._source.job is None
-        needed = [t for t in absent if not _is_optional(t.name) and not (t.buffer and is_foreign)]
+        needed = [t for t in absent if not names.is_optional(t.name) and not (t.buffer and is_foreign)]
         if not needed or not self._options.strict:
             return
         if not self._source.has_optimizer and all(tensor.role == OPTIMIZER for tensor in needed):
@@ -179,13 +179,8 @@ class _Matcher:
             is_optimizer = self._source.tensors[stored].role == OPTIMIZER
             if (wants_optimizer or not is_optimizer) and self._selects(name, is_optimizer):
                 self._report.unexpected.append(name)
-        refused = [name for name in self._report.unexpected if not _is_optional(name)]
+        refused = [name for name in self._report.unexpected if not names.is_optional(name)]
         if refused and whole_model and self._options.strict:
             self._problems.append(
                 f"no rank has a place for {some_of(refused)} (see `rename`, `exclude` and strict=False)"
             )
-
-
-def _is_optional(name: str) -> bool:
-    """The counter can be set from the step, and a learning rate is a Parameter only while it is constant."""
-    return names.leaf(name) in names.OPTIONAL_SCRATCH or name == names.STEP_COUNTER or names.is_learning_rate(name)

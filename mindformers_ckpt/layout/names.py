@@ -40,3 +40,8 @@ def is_learning_rate(name: str) -> bool:
 def is_placeholder(name: str) -> bool:
     """Graph-mode Muon stores these in place of state that it does not have."""
     return ".placeholder." in name
+
+
+def is_optional(name: str) -> bool:
+    """May be absent on either side: the counter can be set from the step, and a rate may come from a schedule."""
+    return leaf(name) in OPTIONAL_SCRATCH or name == STEP_COUNTER or is_learning_rate(name)
