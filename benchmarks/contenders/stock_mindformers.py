@@ -1,5 +1,6 @@
 """MindFormers 2.1.0, through its own save_checkpoint and load_checkpoint."""
 
+import gc
 import logging
 from pathlib import Path
 
@@ -17,7 +18,7 @@ logging.disable(logging.WARNING)
 class MindFormers(MindSporeContender):
     def __init__(self, specs, folder):
         super().__init__(specs, folder)
-        self.own_memory = np.ones(max(spec.nbytes for spec in specs), np.uint8)
+        self.own_memory = [param.asnumpy() for param in self.params]
 
     def _save(self, manager):
         info = checkpoint.CommonInfo(global_step=1)
@@ -33,16 +34,22 @@ class MindFormers(MindSporeContender):
 
     def load(self):
         checkpoint.load_checkpoint(str(self.folder), self.model, self.optimizer)
-        if str(self.folder) in Path("/proc/self/maps").read_text():
-            # The parameters only map the files. Copy each into warm memory: the least that owning them costs.
-            for param in self.params:
-                data = param.asnumpy().ravel().view(np.uint8)
-                self.own_memory[: len(data)] = data
+        if self._maps_files():
+            # Copy the bytes into the parameters' first memory, which is warm: the least that owning them costs.
+            for param, memory in zip(self.params, self.own_memory, strict=True):
+                np.copyto(memory, param.asnumpy())
 
     def scramble(self):
         """Also drops the mappings, which would keep the files in the page cache."""
-        for param in self.params:
-            param.set_data(ms.ops.zeros(param.shape, ms.float32).astype(param.dtype))
+        for param in [*self.params, *self.optimizer.get_parameters()]:
+            untouched = np.zeros(param.shape, f"u{param.asnumpy().itemsize}")
+            param.set_data(ms.Tensor.from_numpy(untouched).view(param.dtype))
+        self.last_tensor()
+        gc.collect()
+        assert not self._maps_files()
+
+    def _maps_files(self):
+        return str(self.folder) in Path("/proc/self/maps").read_text()
 
 
 if __name__ == "__main__":

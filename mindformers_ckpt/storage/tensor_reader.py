@@ -1,6 +1,5 @@
 """Ranged, verified reads from safetensors files, straight into their destinations where possible."""
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -31,7 +30,7 @@ from mindformers_ckpt.storage.filesystem import (
 )
 from mindformers_ckpt.storage.header import Header, read_header
 
-_THREADS = min(8, max(2, len(os.sched_getaffinity(0))))
+_THREADS = 8  # more than the cores may be: a cold disk needs many reads in flight
 _TASK_BYTES = 4 << 20
 _OPEN_FILES = 32
 _HEX_PER_SUM = 2 * checksums.SUM_BYTES

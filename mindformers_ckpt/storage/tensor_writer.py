@@ -1,5 +1,6 @@
 """Writing safetensors files durably, past the page cache, while their checksums are computed."""
 
+import os
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -18,6 +19,10 @@ from mindformers_ckpt.storage.header import ATTEMPT, FileLayout
 _IMAGE_WRITE_BYTES = 64 << 20
 _STREAM_BUFFERS = 4
 _STREAM_BUFFER_BYTES = 8 << 20
+
+# Faulting fresh buffers in can take longer than writing a gigabyte through them.
+_spare_buffers: deque[Array] = deque(maxlen=_STREAM_BUFFERS)
+os.register_at_fork(after_in_child=_spare_buffers.clear)  # a child does not inherit their memory
 
 
 class WrittenFile(NamedTuple):
@@ -72,8 +77,7 @@ class StreamWriter:
         self._layout = layout
         self._metadata = metadata
         self._offset = layout.data_start(metadata)
-        self._buffer_bytes = min(_STREAM_BUFFER_BYTES, align_up(layout.data_bytes))
-        self._buffer = aligned_buffer(self._buffer_bytes)
+        self._buffer = _take_buffer()
         self._filled = 0
         self._in_flight: deque[tuple[Future[None], Array]] = deque()
         self._sums: list[list[bytes]] = [[] for _ in layout.sizes]
@@ -87,6 +91,7 @@ class StreamWriter:
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         self._threads.shutdown(cancel_futures=True)
         self._file.close()
+        _spare_buffers.extend([self._buffer, *(buffer for _, buffer in self._in_flight)])
 
     def append(self, array: Array) -> None:
         """The next tensor, or the next part of one. The array may be reused on return."""
@@ -95,7 +100,7 @@ class StreamWriter:
             while not self._remaining:
                 self._tensor += 1
                 self._remaining = self._layout.sizes[self._tensor]
-            count = min(len(data), self._remaining, self._buffer_bytes - self._filled)
+            count = min(len(data), self._remaining, len(self._buffer) - self._filled)
             staged = self._buffer[self._filled : self._filled + count]
             staged[:] = data[:count]
             data = data[count:]
@@ -103,7 +108,7 @@ class StreamWriter:
             self._remaining -= count
             if ATTEMPT in self._metadata:
                 self._hash(staged.data)
-            if self._filled == self._buffer_bytes:
+            if self._filled == len(self._buffer):
                 self._flush()
 
     def finish(self) -> WrittenFile:
@@ -136,10 +141,17 @@ class StreamWriter:
             return
         self._in_flight.append((self._threads.submit(self._file.write, data, offset), self._buffer))
         if len(self._in_flight) < _STREAM_BUFFERS:
-            self._buffer = aligned_buffer(self._buffer_bytes)
+            self._buffer = _take_buffer()
         else:
             writing, self._buffer = self._in_flight.popleft()
             writing.result()
+
+
+def _take_buffer() -> Array:
+    try:
+        return _spare_buffers.pop()
+    except IndexError:
+        return aligned_buffer(_STREAM_BUFFER_BYTES)
 
 
 def _create(fs: FileSystem, path: Path, padded_size: int) -> File:

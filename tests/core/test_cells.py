@@ -1,5 +1,7 @@
 """Real Cells and optimizers, in and out."""
 
+from pathlib import Path
+
 import mindspore as ms
 import numpy as np
 import pytest
@@ -239,3 +241,18 @@ def test_arrays_with_mindspores_own_bfloat16(root):
     with Checkpointer(root) as ckpt:
         ckpt.save(1, {"w": source}, extra={"w": source})
         assert ckpt.resume({"w": target}).extra["w"].tobytes() == target.tobytes() == source.tobytes()
+
+
+@pytest.mark.parametrize("dtype", [ms.float32, ms.bfloat16])
+def test_parameters_that_mindspore_has_mapped_from_a_file(root, tmp_path, dtype):
+    path, values = str(tmp_path / "theirs.safetensors"), ms.Tensor(unique("w", (64, 64)) % 256, dtype)
+    ms.save_checkpoint(cell_of([ms.Parameter(values, name="w")]), path, format="safetensors")
+    original = Path(path).read_bytes()
+    stage = cell_of([ms.Parameter(ms.Tensor(np.zeros((64, 64)), dtype), name="w")])
+    ms.load_param_into_net(stage, ms.load_checkpoint(path, format="safetensors"))
+    save_checkpoint(1, stage, save_checkpoint_path=root)
+    assert open_checkpoint(root).read("w").tobytes() == raw_bytes(values)
+    save_checkpoint(2, {"w": (ones := ms.Tensor(np.ones((64, 64)), dtype))}, save_checkpoint_path=root)
+    load_checkpoint(root, stage)
+    assert raw_bytes(stage.p0) == raw_bytes(ones)
+    assert Path(path).read_bytes() == original
