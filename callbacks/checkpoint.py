@@ -5,14 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from mindformers_ckpt.callbacks.arguments import remembers_arguments
 from mindformers_ckpt.callbacks.base import TrainerCallback
 from mindformers_ckpt.callbacks.hosts import PlainLoop, host_of
 from mindformers_ckpt.callbacks.outputs import show_log_lines
-from mindformers_ckpt.callbacks.stages import number, stages_of
-from mindformers_ckpt.callbacks.starting import Start
+from mindformers_ckpt.callbacks.stages import MetricReader, stages_of
+from mindformers_ckpt.callbacks.starting import Start, check_start, loads_own_root
 from mindformers_ckpt.callbacks.triggers import Triggers
 from mindformers_ckpt.checkpointer import Checkpointer
 from mindformers_ckpt.config.callback_options import CheckpointOptions, read_arguments
+from mindformers_ckpt.config.wording import CALLBACK_NAMES, reworded
+from mindformers_ckpt.convert.recorded import LORA_KEY, rules_note
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.report import LoadReport
@@ -33,7 +36,9 @@ class CheckpointCallback(TrainerCallback):
     """The positional arguments are MindFormers'. `docs/callbacks.md` describes them, and the `options`."""
 
     saves_model = True
+    arguments: dict[str, Any]  # those that the caller gave
 
+    @remembers_arguments
     def __init__(
         self,
         save_path: PathLike | None = None,
@@ -76,7 +81,8 @@ class CheckpointCallback(TrainerCallback):
         self._extra = {} if extra is None else extra
         # Saved with each step, because merging an adapter into its base needs its scale.
         lora_config = lora_config.to_dict() if hasattr(lora_config, "to_dict") else lora_config
-        self._notes = {"lora_config": dict(lora_config)} if lora_config else {}
+        self._lora_config = dict(lora_config or {})
+        self._notes: dict[str, Any] = {}
         self._rules = checked_conversion(rules)
         self._group, self._fs = group, filesystem
         self._host: PlainLoop | None = None  # while training runs
@@ -84,6 +90,7 @@ class CheckpointCallback(TrainerCallback):
         self._awaits_begin = False
         self._saved_step = self._first_step = self._first_samples = 0
         self._metrics: dict[str, Any] = {}
+        self._reader = MetricReader()
         show_log_lines()
 
     def start(self, state: Any, host: PlainLoop, model: Any, optimizer: Any, dataset: Any) -> None:
@@ -96,14 +103,18 @@ class CheckpointCallback(TrainerCallback):
             raise InvalidArgumentError("CheckpointCallback needs the model; pass `model=` to the CallbackHandler")
         if options.auto_resume or (options.load_path and not options.no_load_optim):
             host.check_can_resume(state)
-        self._host, self.was_stopped = host, False
+        self._host = host
+        self.was_stopped = state.was_stopped = False
         with self._closing_on_error():
             if options.enable_save:
                 self.checkpointer, self._triggers = self._open(group), Triggers(options, group)
-            self.loaded, carries_on = Start(
+            start = Start(
                 *(options, self.checkpointer, group, self._fs, stages, optimizer, self._extra, self._rules),
                 *(host.batch_size(state), host.configured_names),
-            ).load()
+            )
+            self.loaded, carries_on = start.load()
+            lora_config = self._lora_config or (self.loaded and self.loaded.extra.get(LORA_KEY))
+            self._notes = rules_note(start.inherited_rules()) | ({LORA_KEY: lora_config} if lora_config else {})
             if self.loaded and carries_on:
                 for name, value in self.loaded.extra.pop(_STATE_KEY, {}).items():
                     setattr(state, name, value)
@@ -131,7 +142,11 @@ class CheckpointCallback(TrainerCallback):
             raise InvalidArgumentError("CheckpointCallback got on_step_end outside training; call on_train_begin first")
         if not self.checkpointer or not self._triggers:
             return
-        self._metrics = {"loss": kwargs.get("loss"), **(kwargs.get("metrics") or {})}
+        metrics = kwargs.get("metrics")
+        self._metrics = {
+            "loss": kwargs.get("loss"),
+            **(metrics if isinstance(metrics, Mapping) else {"metrics": metrics}),
+        }
         self._triggers.listen()
         verdict = self._triggers.decide(state.global_step, has_failed=self.checkpointer.failed())
         if not any(verdict):
@@ -144,7 +159,8 @@ class CheckpointCallback(TrainerCallback):
             if verdict.must_stop:
                 self.checkpointer.wait()
                 logger.warning("Stopping on request: step %d is saved", state.global_step)
-                self.was_stopped, state.max_steps = True, state.global_step
+                self.was_stopped = state.was_stopped = True
+                state.max_steps = state.global_step
 
     def on_train_end(self, args: Any, state: Any, **kwargs: Any) -> None:
         with self._closing_on_error():
@@ -173,7 +189,9 @@ class CheckpointCallback(TrainerCallback):
     def _closing_on_error(self) -> Iterator[None]:
         try:
             yield
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, CheckpointError):
+                error.args = (reworded(str(error), CALLBACK_NAMES),)
             with suppress(CheckpointError):  # already logged, and must not hide the first error
                 self.close(after_error=True)
             raise
@@ -201,8 +219,10 @@ class CheckpointCallback(TrainerCallback):
         try:
             checkpointer.prepare(stages, optimizer, extra={**self._notes, **self._extra}, **self._manner())
         except RootInUseError as error:
-            advice = "With CheckpointCallback, resuming is `auto_resume: true`, or a load_path equal to save_path."
-            raise RootInUseError(f"{error} {advice}") from None
+            if loads_own_root(self.options) and self.options.no_load_optim:
+                advice = "With no_load_optim, a load_path equal to save_path starts again from step 0."
+                raise RootInUseError(f"{error} {advice}") from None
+            raise
 
     def _save(self, checkpointer: Checkpointer, state: Any, given: dict[str, Any]) -> None:
         if state.global_step == self._saved_step:
@@ -215,7 +235,7 @@ class CheckpointCallback(TrainerCallback):
             consumed_samples=self._samples(state),
             global_batch_size=state.global_batch_size or None,
             extra={**self._notes, **self._extra, _STATE_KEY: kept},
-            metrics={name: number(value) for name, value in self._metrics.items()},
+            metrics={str(name): self._reader.number(name, value) for name, value in self._metrics.items()},
             common={
                 "epoch_num": int(getattr(state, "epoch", 0)) or 1,
                 "step_num": state.max_steps,
@@ -240,5 +260,6 @@ def _check_fit(options: CheckpointOptions, extra: Any) -> None:
         raise InvalidArgumentError("CheckpointCallback needs a save_path, unless enable_save and auto_resume are false")
     if options.no_save_optim and (options.auto_resume or options.overlap):
         raise InvalidArgumentError("auto_resume and overlap need the optimizer's state, which no_save_optim leaves out")
+    check_start(options)
     if extra is not None and (not isinstance(extra, Mapping) or _STATE_KEY in extra):
         raise InvalidArgumentError(f"extra must be a mapping, with no key {_STATE_KEY!r}")

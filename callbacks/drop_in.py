@@ -5,12 +5,11 @@ and by the time it runs the list of callbacks is complete.
 """
 
 import inspect
+import os
 from contextlib import suppress
 from functools import wraps
 from importlib import import_module
 from typing import Any
-
-from msgspec.structs import replace
 
 from mindformers_ckpt.callbacks.base import TrainerCallback, in_safe_order
 from mindformers_ckpt.callbacks.checkpoint import CheckpointCallback
@@ -32,6 +31,7 @@ _HOOKS = {
 }
 _POSITION_FIELDS = ("_consumed_samples", "_resumed", "_base_units", "_balance_source")  # from 2.1 on
 _PYTHON_OBJECTS = ("keep", "extra", "rules", "lora_config", "group", "filesystem")
+_LOADING = ("load_path", "no_load_optim", "load_balanced", "base_load_path", "rules", "lora_config")
 _OPTIONS = "_mindformers_ckpt_options"
 
 
@@ -143,23 +143,39 @@ def _checkpoint_callback(trainer: Any, checkpoint_path: str | None) -> Checkpoin
     options["lora_config"] = getattr(trainer.config, "lora_config", None)
     if (rules := getattr(trainer.config, "conversion", None)) is not None:
         options["rules"] = convert(rules.to_dict() if hasattr(rules, "to_dict") else rules, Conversion, "conversion")
-    options |= getattr(trainer, _OPTIONS)
+    installed = dict(getattr(trainer, _OPTIONS))
     for entry in listed:
         if isinstance(entry, DropIn):
-            options |= entry.options
-    if checkpoint_path:
-        options["load_path"] = checkpoint_path
-    built = CheckpointCallback(**options)
+            installed |= entry.options
+    explicit = {"load_path": checkpoint_path} if checkpoint_path else {}
+    merged = options | installed | explicit
     for own in listed:
-        if isinstance(own, CheckpointCallback) and (not built.options.enable_save or _root(own) == _root(built)):
-            if not own.options.load_path:
-                loading = ("load_path", "no_load_optim", "load_balanced", "base_load_path", "auto_resume")
-                own.options = replace(
-                    own.options, **{n: getattr(own.options, n) or getattr(built.options, n) for n in loading}
-                )
-            own.options = replace(own.options, load_path=checkpoint_path or own.options.load_path)
-            return own
-    return built
+        if isinstance(own, CheckpointCallback):
+            is_same_root = _root(own.options.save_path) == _root(merged.get("save_path"))
+            if is_same_root or not merged["enable_save"]:
+                inherited = options if merged["enable_save"] else {n: options[n] for n in _LOADING if n in options}
+                return _complete(own, inherited, installed, explicit)
+    return CheckpointCallback(**merged)
+
+
+def _complete(
+    own: CheckpointCallback, section: dict[str, Any], installed: dict[str, Any], explicit: dict[str, Any]
+) -> CheckpointCallback:
+    """What the user's callback leaves unsaid comes from `install`, or else from the section."""
+    given = own.arguments
+    if given.get("load_path"):  # the section's flag is about the section's path
+        section = {name: value for name, value in section.items() if name != "no_load_optim"}
+    installed = {name: value for name, value in installed.items() if name not in ("save_path", "enable_save")}
+    for name in sorted(installed.keys() & given.keys()):
+        ours, theirs = (os.fspath(v) if isinstance(v, os.PathLike) else v for v in (given[name], installed[name]))
+        if ours is not theirs and (name == "extra" or ours != theirs):
+            raise InvalidArgumentError(
+                f"{name} is {ours!r:.80} in your CheckpointCallback, but {theirs!r:.80} in install() or the DropIn "
+                "entry; give it in one place"
+            )
+    CheckpointCallback.__init__(own, **section | installed | given | explicit)
+    own.arguments = given
+    return own
 
 
 def _replace_built_ins(listed: list[Any], checkpoint: CheckpointCallback) -> list[Any]:
@@ -192,5 +208,5 @@ def _logs(monitor: Any) -> bool:
     return bool(getattr(monitor, "enable_logging", type(monitor).__name__ == "MaxLogitsMonitor"))
 
 
-def _root(callback: CheckpointCallback) -> Any:
-    return callback.options.save_path and as_path(callback.options.save_path).resolve()
+def _root(save_path: str | None) -> Any:
+    return as_path(save_path).resolve() if save_path else None

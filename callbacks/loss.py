@@ -11,7 +11,7 @@ import mindspore as ms
 
 from mindformers_ckpt.callbacks.base import TrainerCallback
 from mindformers_ckpt.callbacks.outputs import Outputs
-from mindformers_ckpt.callbacks.stages import hooks, number, numbers, stages_of
+from mindformers_ckpt.callbacks.stages import MetricReader, hooks, number, numbers, stages_of
 from mindformers_ckpt.config.callback_options import LossOptions, read_arguments
 from mindformers_ckpt.runtime.group import world
 
@@ -24,10 +24,12 @@ class LossCallback(TrainerCallback):
     def __init__(self, log_interval: int = 1, **options: Any) -> None:
         self.options = read_arguments({"log_interval": log_interval, **options}, LossOptions, "LossCallback")
         self._outputs = Outputs(self.options)
+        self._reader = MetricReader()
         self._step_began = time.perf_counter()
         self._flops_by_batch_size: dict[int, float] = {}
 
     def on_train_begin(self, args: Any, state: Any, **kwargs: Any) -> None:
+        self._outputs.open()
         state.is_train_begin, state.is_train_end = True, False
         self._step_began = time.perf_counter()
 
@@ -50,13 +52,13 @@ class LossCallback(TrainerCallback):
     def _report(self, state: Any, seconds: float, config: Any, side_losses: dict[str, Any], given: Any) -> None:
         """The names are those of MindFormers' TensorBoard curves."""
         values = {"iteration-time": seconds * 1000, "loss-scale": number(getattr(state, "loss_scale", None))}
-        if (loss := number(given.get("loss"))) is not None:
+        if (loss := self._reader.number("loss", given.get("loss"))) is not None:
             micro_batches = getattr(state, "num_accumulation_steps", 1) or 1
             values["loss"] = loss
             for name, total in _by_layer(side_losses).items():
                 values[name] = total / micro_batches
             values["learning-rate"] = _learning_rate(given, state.global_step)
-            values["grad-norm"] = number(given.get("grad_norm"))
+            values["grad-norm"] = self._reader.number("grad_norm", given.get("grad_norm"))
             values["batch-size"] = state.global_batch_size
             if flops := self._flops(config, state.global_batch_size):
                 state.total_flops = flops

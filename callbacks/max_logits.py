@@ -24,6 +24,9 @@ class MaxLogitsMonitor(TrainerCallback):
         self.step_interval, self.enable_logging = checked.step_interval, checked.enable_logging
         self._outputs = Outputs(checked)
 
+    def on_train_begin(self, args: Any, state: Any, **kwargs: Any) -> None:
+        self._outputs.open()
+
     def on_step_end(self, args: Any, state: Any, **kwargs: Any) -> None:
         stages = stages_of(kwargs.get("model"))
         try:

@@ -4,14 +4,16 @@ import importlib.util
 import logging
 import secrets
 import sys
-from collections.abc import Mapping
-from contextlib import closing
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from mindformers_ckpt.config.callback_options import OutputOptions
+from mindformers_ckpt.engine.meeting import together
 from mindformers_ckpt.errors import InvalidArgumentError, StorageError
 from mindformers_ckpt.runtime.group import world
 from mindformers_ckpt.storage.filesystem import LOCAL
@@ -47,30 +49,54 @@ class Outputs:
             raise InvalidArgumentError("tensorboard_dir needs the tensorboardX package; run `pip install tensorboardX`")
         self._jsonl = as_path(options.jsonl_path) if options.jsonl_path else None
         self._board_folder = as_path(options.tensorboard_dir) if options.tensorboard_dir else None
-        self._board: Any = None
+        self._board: _Board | None = None
+        self._failed: set[Path | None] = set()
         show_log_lines()
+
+    def open(self) -> None:
+        """Collective. A path that one rank cannot write to is raised on all, before any training is at stake."""
+
+        def probe() -> None:
+            try:
+                if self._jsonl:
+                    _append(_own(self._jsonl), b"")
+                if self._board_folder:
+                    self._board = self._board or _Board(self._board_folder)
+            except OSError as error:
+                raise StorageError(f"cannot record metrics (see jsonl_path and tensorboard_dir): {error}") from error
+
+        together(world(), probe)
 
     def record(self, state: Any, values: Values) -> None:
         step, samples = state.global_step, getattr(state, "consumed_samples", None)
         present = {name: value for name, value in values.items() if value is not None}
         scalars = {name: value for name, value in present.items() if not isinstance(value, list)}
-        try:
-            if self._jsonl:
-                _append(_own(self._jsonl), msgspec.json.encode({"step": step, "consumed_samples": samples, **present}))
-            if self._board_folder:
-                self._board = self._board or _open_board(self._board_folder)
-                for name, value in scalars.items():
-                    self._board.add_scalar(name, value, step)
-        except OSError as error:
-            raise StorageError(f"cannot record the metrics of step {step}: {error}") from error
+        if self._jsonl:
+            line = msgspec.json.encode({"step": step, "consumed_samples": samples, **present})
+            with self._carrying_on(self._jsonl):
+                _append(_own(self._jsonl), line + b"\n")
+        if self._board_folder:
+            with self._carrying_on(self._board_folder):
+                self._board = self._board or _Board(self._board_folder)
+                self._board.add(step, scalars)
         if monitor := sys.modules.get("mindformers.pynative.tools.monitor_utils"):
             for name, value in scalars.items():
                 monitor.save_monitor_data(name, value, step=step, consumed_samples=samples)
 
     def close(self) -> None:
         if self._board:
-            self._board.close()
+            with self._carrying_on(self._board_folder):
+                self._board.close()
             self._board = None
+
+    @contextmanager
+    def _carrying_on(self, path: Path | None) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if path not in self._failed:
+                self._failed.add(path)
+                logger.warning("Training carries on, but %s will lack some metrics: %s", path, error)
 
 
 def _own(path: Path) -> Path:
@@ -84,13 +110,26 @@ def _append(path: Path, line: bytes) -> None:
     with closing(LOCAL.create(path, exclusive=False)) as file:
         size = file.size()
         is_torn = size > 0 and file.read(size - 1, 1) != b"\n"  # by a job that was killed
-        file.write(b"\n" * is_torn + line + b"\n", size)
+        file.write(b"\n" * is_torn + line, size)
 
 
-def _open_board(folder: Path) -> Any:
-    group = world()
-    folder = folder if group.size == 1 else folder / f"rank{group.rank}"
-    # Event files are named by the second, so two callbacks in one folder need different suffixes.
-    return importlib.import_module("tensorboardX").SummaryWriter(
-        str(folder), filename_suffix=f".{secrets.token_hex(4)}"
-    )
+class _Board:
+    """Writes in the caller's thread. SummaryWriter's own thread dies on a full disk, and its queue then blocks."""
+
+    def __init__(self, folder: Path) -> None:
+        group = world()
+        folder = folder if group.size == 1 else folder / f"rank{group.rank}"
+        LOCAL.make_durable_folder(folder)
+        self._events = importlib.import_module("tensorboardX.event_file_writer")
+        self._scalar = importlib.import_module("tensorboardX.summary").scalar
+        # Event files are named by the second, so two callbacks in one folder need different suffixes.
+        self._writer = self._events.EventsWriter(str(folder / "events"), f".{secrets.token_hex(4)}")
+
+    def add(self, step: int, scalars: Mapping[str, float]) -> None:
+        for name, value in scalars.items():
+            summary = self._scalar(name, value)
+            self._writer.write_event(self._events.event_pb2.Event(summary=summary, step=step, wall_time=time.time()))
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()

@@ -1,5 +1,6 @@
 """Reaching into stage cells, whose hooks are all optional."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,8 @@ import mindspore as ms
 import numpy as np
 
 from mindformers_ckpt.layout.dtypes import Array
+
+logger = logging.getLogger("mindformers_ckpt")
 
 _MAX_WRAPPERS = 8
 
@@ -48,3 +51,19 @@ def number(value: Any) -> float | None:
     if value is None or not (values := numbers(value)).size:
         return None
     return float(sum(values.tolist()) / values.size)
+
+
+class MetricReader:
+    """Only some ranks have a given metric, so an error over one would leave the others waiting."""
+
+    def __init__(self) -> None:
+        self._dropped: set[str] = set()
+
+    def number(self, name: str, value: Any) -> float | None:
+        try:
+            return number(value)
+        except (TypeError, ValueError, OverflowError):
+            if name not in self._dropped:
+                self._dropped.add(name)
+                logger.warning("The metric %r is left out, as it is not a number: %.80r", name, value)
+            return None

@@ -1,32 +1,74 @@
 """What a run starts from: its own root, else `load_path`, else `base_load_path`, else nothing."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mindformers_ckpt.checkpointer import Checkpointer
 from mindformers_ckpt.config.callback_options import CheckpointOptions
+from mindformers_ckpt.convert.lora import is_adapter
+from mindformers_ckpt.convert.recorded import laid_over, recorded_rules
 from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.engine.group import Group
-from mindformers_ckpt.engine.loader import Loader, LoadRequest
 from mindformers_ckpt.engine.meeting import from_first_rank, together
-from mindformers_ckpt.engine.options import load_options
 from mindformers_ckpt.engine.report import LoadReport
 from mindformers_ckpt.engine.resume import resume_from
-from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, MismatchError, some_of
-from mindformers_ckpt.layout.shard import MODEL
+from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, MismatchError, RootInUseError, some_of
+from mindformers_ckpt.layout import names
+from mindformers_ckpt.layout.shard import MODEL, Shard
 from mindformers_ckpt.runtime.adapter import StateAdapter
+from mindformers_ckpt.runtime.loading import make_loader
 from mindformers_ckpt.storage import paths
-from mindformers_ckpt.storage.catalog import is_native
+from mindformers_ckpt.storage.catalog import is_native, read_catalog
 from mindformers_ckpt.storage.filesystem import FileSystem
-from mindformers_ckpt.storage.opening import find_step, list_existing
+from mindformers_ckpt.storage.opening import find_step, list_existing, open_folder
+
+logger = logging.getLogger("mindformers_ckpt")
+
+_ONLY_FOR_OTHERS = (
+    "Load options do not apply to a run's own steps; to use them, make this folder the load_path of another save_path."
+)
 
 
 def loads_own_root(options: CheckpointOptions) -> bool:
+    return _below_own_root(options) == ()
+
+
+def check_start(options: CheckpointOptions) -> None:
+    """Refuse at once what would go wrong only at a restart."""
+    if not options.enable_save:
+        return
+    if loads_own_root(options) and options.no_save_optim and not (options.no_load_optim and options.overwrite):
+        raise InvalidArgumentError(
+            "a load_path equal to save_path resumes the run, which needs the optimizer's state that no_save_optim "
+            "leaves out; remove one of the two"
+        )
+    is_adjusted = options.load_exclude or options.load_rename or options.load_cast or not options.load_strict
+    if is_adjusted and _continues_own_run(options) and not options.base_load_path:
+        raise InvalidArgumentError(
+            "load_exclude, load_rename, load_cast and load_strict=False would be applied again at each restart, as "
+            "load_path is in save_path. Save to another folder, with auto_resume=True"
+        )
+
+
+def _below_own_root(options: CheckpointOptions) -> tuple[str, ...] | None:
+    """The way from `save_path` down to `load_path`, if there is one."""
     if not options.load_path or not options.save_path:
-        return False
-    return paths.as_path(options.load_path).resolve() == paths.as_path(options.save_path).resolve()
+        return None
+    path, root = paths.as_path(options.load_path).resolve(), paths.as_path(options.save_path).resolve()
+    return path.relative_to(root).parts if path.is_relative_to(root) else None
+
+
+def _own_step(options: CheckpointOptions) -> int | None:
+    parts = _below_own_root(options)
+    return paths.step_of(parts[0]) if parts else None
+
+
+def _continues_own_run(options: CheckpointOptions) -> bool:
+    is_in_root = loads_own_root(options) or _own_step(options) is not None
+    return options.enable_save and is_in_root and not options.no_load_optim
 
 
 @dataclass
@@ -38,65 +80,123 @@ class Start:
     stages: list[Any]
     optimizer: Any
     extra: Mapping[str, Any]
-    rules: Conversion | None
+    rules: Conversion
     global_batch_size: int | None
     configured_names: tuple[str, ...]
+    _loaded_steps: list[Path] = field(default_factory=list, init=False)
 
     def load(self) -> tuple[LoadReport | None, bool]:
-        """What was loaded, and whether the run carries on from its step."""
-        options, is_own_root = self.options, loads_own_root(self.options)
-        if options.auto_resume and (report := self._load_run(options.save_path, weights_only=False, is_optional=True)):
+        """What was loaded, and whether the run carries on from its step. Only a job that saves may find no root."""
+        options, saves = self.options, self.options.enable_save
+        if options.auto_resume and (report := self._load_run(options.save_path, is_own=True, is_optional=saves)):
+            if options.load_path and not loads_own_root(options):
+                self._say(f"auto_resume found {report.path}, so {options.load_path} was not loaded")
             return report, True
-        weights_only = options.no_load_optim
-        if options.load_path and (report := self._load_run(options.load_path, weights_only, is_optional=is_own_root)):
-            return report, not weights_only
+        if options.load_path:
+            if saves and not options.overwrite and (step := _own_step(options)) is not None:
+                together(self.group, lambda: self.group.rank or self._refuse_going_back(step))
+            if report := self._load_run(
+                options.load_path,
+                is_own=_continues_own_run(options),
+                is_optional=saves and loads_own_root(options),
+                weights_only=options.no_load_optim,
+            ):
+                return report, not options.no_load_optim
+        if options.auto_resume or options.load_path:
+            self._say(f"{options.save_path} holds no checkpoint: starting fresh")
         return self._load_base() if options.base_load_path else None, False
 
-    def _load_run(self, given: str | None, weights_only: bool, *, is_optional: bool) -> LoadReport | None:
+    def inherited_rules(self) -> Conversion:
+        """Those that the loaded weights were imported by, under the callback's own."""
+
+        def read() -> Conversion:
+            rules = Conversion()
+            for step in self._loaded_steps:
+                if is_native(list_existing(self.fs, step)):
+                    rules = laid_over(rules, recorded_rules(open_folder(self.fs, step)))
+            return laid_over(rules, self.rules)
+
+        return from_first_rank(self.group, read, Conversion)
+
+    def _say(self, message: str) -> None:
+        if self.group.rank == 0:
+            logger.info(message)
+
+    def _refuse_going_back(self, step: int) -> None:
+        """A job that is queued again would go back each time, and retention would then remove the later work."""
+        catalog = read_catalog(self.fs, paths.as_path(self.options.save_path or ""))
+        named, latest = catalog.entries.get(step), next(iter(catalog.resume_order()), None)
+        if named and latest and (latest.step > step or latest.sequence > named.sequence):
+            raise RootInUseError(
+                f"load_path names step {step}, but the run in {catalog.root} has gone on to step {latest.step}. To "
+                f"carry on, make load_path equal to save_path. To go back, first run `mfckpt rollback {catalog.root} "
+                f"{step}`, or set overwrite=True."
+            )
+
+    def _load_run(
+        self, given: str | None, *, is_own: bool, is_optional: bool, weights_only: bool = False
+    ) -> LoadReport | None:
         path = paths.as_path(given or "")
         if is_optional and not from_first_rank(self.group, lambda: self.fs.exists(path), bool):
             return None
+        choices = {"weights_only": weights_only} | ({} if is_own else self._adjustments())
         if not from_first_rank(self.group, lambda: self._is_foreign_adapter(path), bool):
-            return self._resume(path, is_optional, weights_only=weights_only)
+            return self._resume_own(path, is_optional) if is_own else self._resume(path, is_optional, choices)
         if not self.options.base_load_path:
             raise InvalidArgumentError(f"{path} holds only an adapter; set base_load_path to the weights under it")
-        base = self._load_base()
-        report = self._resume(path, is_optional, weights_only=weights_only, strict=False)
-        self._refuse_gaps(path, set(report.missing if report else ()).difference(base.loaded), frozen_only=False)
+        in_base = set(self._load_base().loaded)
+        report = self._resume(path, is_optional, choices | {"strict": False})
+        if report and choices.get("strict", True):
+            self._refuse_misfit(report, may_lack=lambda shard: shard.name in in_base)
+        return report
+
+    def _resume_own(self, path: Path, is_optional: bool) -> LoadReport | None:
+        """Exactly as saved. Only the frozen weights, which come from the base again, may need their cast."""
+        cast = self.options.load_cast and self.options.save_trainable_only
+        try:
+            report = self._resume(path, is_optional, {"cast": cast})
+        except MismatchError as error:
+            raise MismatchError(f"{str(error).rstrip('.')}. {_ONLY_FOR_OTHERS}") from error.__cause__
+
+        def check(changed: Mapping[str, object]) -> None:
+            if trained := [shard.name for shard in self._weights() if shard.trainable and shard.name in changed]:
+                raise MismatchError(f"{some_of(trained)} has another dtype in {path}. {_ONLY_FOR_OTHERS}")
+
+        if report and cast:
+            together(self.group, lambda: check(report.cast))
         return report
 
     def _load_base(self) -> LoadReport:
-        """Adapters are new, so only frozen weights have to be in the base."""
         path = paths.as_path(self.options.base_load_path or "")
-        report = self._resume(path, False, weights_only=True, strict=False)
+        report = self._resume(path, False, self._adjustments() | {"weights_only": True, "strict": False})
         assert report is not None
-        self._refuse_gaps(path, set(report.missing), frozen_only=True)
+        if self.options.load_strict:
+            self._refuse_misfit(report, may_lack=lambda shard: shard.trainable and is_adapter(shard.name))
         return report
 
-    def _resume(self, path: Path, is_optional: bool, **choices: bool) -> LoadReport | None:
+    def _adjustments(self) -> dict[str, Any]:
+        """For weights that come from elsewhere. On the run's own steps, they would undo its training."""
         options = self.options
-        chosen: dict[str, Any] = {
+        return {
             "strict": options.load_strict,
             "cast": options.load_cast,
-            "balanced": options.load_balanced,
             "exclude": [*options.load_exclude, *self.configured_names],
             "rename": options.load_rename or None,
-            "rules": self.rules,
-            **choices,
         }
+
+    def _resume(self, path: Path, is_optional: bool, choices: dict[str, Any]) -> LoadReport | None:
+        options = self.options
+        chosen = {"balanced": options.load_balanced, "exclude": self.configured_names, "rules": self.rules, **choices}
         shared: dict[str, Any] = {"extra": self.extra, "global_batch_size": self.global_batch_size}
         if self.checkpointer:
             where = None if is_optional else path
-            return self.checkpointer.resume(self.stages, self.optimizer, path=where, **shared, **chosen)
-
-        def collect() -> LoadRequest:
-            state = self._adapter().state(self.stages, self.optimizer, for_load=True)
-            base = paths.as_path(options.base_load_path) if options.base_load_path else None
-            return LoadRequest(
-                path, state, load_options(chosen), base, resuming=True, may_be_empty=is_optional, **shared
-            )
-
-        return resume_from(Loader(self.fs, self.group, collect))
+            report = self.checkpointer.resume(self.stages, self.optimizer, path=where, **shared, **chosen)
+        else:
+            shared |= {"base": options.base_load_path or None, "resuming": True}
+            job = self.fs, self.group, self._adapter(), path, self.stages, self.optimizer
+            report = resume_from(make_loader(*job, chosen, **shared))
+        self._loaded_steps += [report.path] if report else []
+        return report
 
     def _is_foreign_adapter(self, path: Path) -> bool:
         """MindFormers' own adapters record no base that could be checked, so the loader does not follow them."""
@@ -106,14 +206,25 @@ class Start:
             return False  # the load will fall back, or explain
         return paths.ADAPTER_CONFIG in listing and not is_native(listing)
 
-    def _refuse_gaps(self, path: Path, missing: set[str], *, frozen_only: bool) -> None:
+    def _refuse_misfit(self, report: LoadReport, may_lack: Callable[[Shard], bool]) -> None:
+        """What a strict load would refuse, for one of two checkpoints that make up the model together."""
+
         def check() -> None:
-            shards = self._adapter().state(self.stages, self.optimizer, for_load=True).shards
-            gaps = [s for s in shards if s.name in missing and not s.scratch and not s.buffer and s.role == MODEL]
-            if self.options.load_strict and (names := [s.name for s in gaps if not (frozen_only and s.trainable)]):
-                raise MismatchError(f"{path} lacks the weights {some_of(names)} (see load_exclude and load_strict)")
+            missing, advice = set(report.missing), "(see load_rename, load_exclude and load_strict)"
+            if gaps := [shard.name for shard in self._weights() if shard.name in missing and not may_lack(shard)]:
+                raise MismatchError(f"{report.path} lacks the weights {some_of(gaps)} {advice}")
+            if surplus := [name for name in report.unexpected if not _is_bookkeeping(name)]:
+                raise MismatchError(f"no rank has a place for {some_of(surplus)} of {report.path} {advice}")
 
         together(self.group, check)
 
+    def _weights(self) -> list[Shard]:
+        shards = self._adapter().state(self.stages, self.optimizer, for_load=True).shards
+        return [shard for shard in shards if shard.role == MODEL and not shard.scratch and not shard.buffer]
+
     def _adapter(self) -> StateAdapter:
         return StateAdapter(self.group.rank, self.options.scratch)
+
+
+def _is_bookkeeping(name: str) -> bool:
+    return names.leaf(name) in names.OPTIONAL_SCRATCH or name == names.STEP_COUNTER or names.is_learning_rate(name)

@@ -25,6 +25,7 @@ class TrainerState:
     best_model_checkpoint: str | None = None
     is_train_begin: bool = False
     is_train_end: bool = False
+    was_stopped: bool = False  # saved and left early, on SIGTERM or `request_stop`
 
     def advance(self) -> None:
         """Count one step. Call it between the optimizer's update and `on_step_end`."""
@@ -37,7 +38,7 @@ class TrainerState:
             self.epoch = self.global_step / self.epoch_step
 
     def save_to_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if not name.startswith("is_train_")}
+        return {name: value for name, value in asdict(self).items() if not name.startswith(("is_train_", "was_"))}
 
     @classmethod
     def load_from_dict(cls, state_dict: Mapping[str, Any]) -> "TrainerState":

@@ -8,6 +8,7 @@ from typer import Argument, Option
 from mindformers_ckpt.cli import options as o
 from mindformers_ckpt.cli.options import ExitCode
 from mindformers_ckpt.cli.terminal import print_json, progress_bar, say
+from mindformers_ckpt.config.wording import COMMAND_NAMES, reworded
 from mindformers_ckpt.errors import InvalidArgumentError
 
 
@@ -58,6 +59,7 @@ def reshard(
             dry_run=dry_run,
             progress=progress,
         )
+    done.problems[:] = [reworded(problem, COMMAND_NAMES) for problem in done.problems]
     (print_json if as_json else show_resharding)(done)
     return ExitCode.NO if done.problems else ExitCode.OK
 

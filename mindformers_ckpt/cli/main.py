@@ -12,6 +12,7 @@ import typer
 from mindformers_ckpt import errors
 from mindformers_ckpt.cli import changing, looking, terminal
 from mindformers_ckpt.cli.options import ExitCode
+from mindformers_ckpt.config.wording import COMMAND_NAMES, reworded
 
 _EXIT_CODES = (
     "Exit codes: 0 done; 1 damage, a difference or a misfit was found; 2 wrong arguments; 3 could not be done; "
@@ -75,7 +76,7 @@ def main() -> NoReturn:
 
 
 def _report(error: Exception, as_json: bool) -> ExitCode:
-    message = str(error) or type(error).__name__
+    message = reworded(str(error), COMMAND_NAMES) or type(error).__name__
     terminal.say(("mfckpt: ", "bold red"), message, stderr=True)
     if as_json:
         terminal.print_json({"error": type(error).__name__, "message": message})

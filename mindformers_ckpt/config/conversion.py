@@ -1,6 +1,6 @@
-"""Users' own Hugging Face rules, in YAML."""
+"""Users' own Hugging Face rules, in YAML: the whole file, or its `conversion:` section."""
 
-from mindformers_ckpt.config.loading import load_yaml
+from mindformers_ckpt.config.loading import load_section
 from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.storage.paths import PathLike
 
@@ -8,4 +8,4 @@ __all__ = ["Conversion", "load_rules"]
 
 
 def load_rules(path: PathLike) -> Conversion:
-    return load_yaml(path, Conversion)
+    return load_section(path, "conversion", Conversion)

@@ -13,11 +13,13 @@ from mindformers_ckpt.storage.filesystem import LOCAL
 from mindformers_ckpt.storage.paths import PathLike, as_path
 
 _T = TypeVar("_T")
+_S = TypeVar("_S", bound=msgspec.Struct)
 
 MAX_BYTES = 1 << 18
 MAX_DEPTH = 32
 MAX_VALUES = 100_000  # with every alias expanded
 
+_SECTIONS = ("checkpoint", "callbacks", "target_layout", "conversion")
 _SCALARS: dict[type, tuple[type, str]] = {
     inspect.IntType: (int, "a whole number"),
     inspect.FloatType: (float, "a number"),
@@ -27,8 +29,22 @@ _SCALARS: dict[type, tuple[type, str]] = {
 _NOT_DECIMAL = re.compile(r"^[-+]?0[0-9_]|:")  # YAML 1.1 reads 010 as 8, and 1:30 as 90
 
 
-def load_yaml(path: PathLike, kind: type[_T]) -> _T:
-    return convert(read_yaml(path), kind, str(path))
+def load_section(path: PathLike, section: str, kind: type[_S]) -> _S:
+    """That section of a job's file, or a file that holds only the section's keys."""
+    data, source = read_yaml(path), str(path)
+    if isinstance(data, Mapping) and section in data:
+        # A key that has lost its indent would otherwise pass for another section.
+        for key in data.keys() & kind.__struct_fields__:
+            raise InvalidArgumentError(f"{path}: `{key}` belongs under `{section}:`; indent it")
+        data, source = data[section], f"{path}, {section}"
+    elif isinstance(data, Mapping) and data.keys() & _SECTIONS:
+        raise InvalidArgumentError(f"{path} has no `{section}:` section")
+    if not data:
+        raise InvalidArgumentError(
+            f"{path} states no {section.removeprefix('target_')}; write at least one key, such as "
+            f"`{kind.__struct_fields__[0]}`"
+        )
+    return convert(data, kind, source)
 
 
 def read_yaml(path: PathLike) -> Any:

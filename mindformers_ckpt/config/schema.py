@@ -20,6 +20,7 @@ CHECKPOINT_TYPES = ("CheckpointCallback", "DropIn")
 OPTIONS_BY_TYPE: dict[str, type[Struct]] = {"LossCallback": LossOptions, "MaxLogitsMonitor": MaxLogitsOptions}
 
 _LIKE_A_TYPO = 0.8
+_GRAPH_MODE_KEYS = ("load_checkpoint", "remove_redundancy", "runner_config")
 # One of these that has lost its indent would otherwise pass for a section of the trainer's.
 _SECTION_KEYS = frozenset(CheckpointOptions.__struct_fields__) - {"timeout", "scratch", "prefix"}
 
@@ -41,6 +42,12 @@ def load_config(config: PathLike | Mapping[str, Any]) -> Config:
     data, source = (config, "the config") if isinstance(config, Mapping) else (read_yaml(config), str(config))
     if not isinstance(data, Mapping) or not data:
         raise InvalidArgumentError(f"{source}: expected sections such as `checkpoint:`, not {data!r:.80}")
+    for name in sorted(data.keys() & _GRAPH_MODE_KEYS):
+        if name not in _SECTION_KEYS or "checkpoint" not in data:
+            raise InvalidArgumentError(
+                f"{source}: a top-level `{name}` belongs to MindFormers' graph mode, and only its PyNative files are "
+                "read. Put the settings under `checkpoint:`, with `load_path` for `load_checkpoint`"
+            )
     for name in data.keys() & _SECTION_KEYS:
         raise InvalidArgumentError(f"{source}: `{name}` belongs under `checkpoint:`; indent it")
     sections = {name: value for name, value in data.items() if _is_meant_for_us(name) and value is not None}

@@ -29,6 +29,7 @@ class FromHuggingFace(View):
         config = read_config(folder.fs, folder.path)
         table = Table(conversion, folder.path / CONFIG, config)
         super().__init__(dequantised(folder, config))
+        self.conversion = conversion
         self._config_path = table.config.path
         self._stored_as = self._stored_names(table)
         self._links: dict[str, Link] = {}

@@ -20,6 +20,10 @@ from mindformers_ckpt.storage.source import Source, TensorInfo
 _FACTOR = re.compile(r"(.+)([._])lora_[ab]")
 
 
+def is_adapter(name: str) -> bool:
+    return _FACTOR.fullmatch(name) is not None
+
+
 def adapters(source: Source) -> dict[str, tuple[str, str]]:
     """By weight, the factors whose product is added to it, left one first.
 

@@ -3,13 +3,16 @@
 from pathlib import Path
 
 from mindformers_ckpt.convert.importing import FromHuggingFace, PackingOf
+from mindformers_ckpt.convert.recorded import laid_over, recorded_rules
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.errors import CheckpointError, MismatchError
 from mindformers_ckpt.storage.filesystem import FileSystem
 from mindformers_ckpt.storage.huggingface import HuggingFaceFolder
 from mindformers_ckpt.storage.layered import LayeredSource
+from mindformers_ckpt.storage.manifest import Base
 from mindformers_ckpt.storage.native import NativeCheckpoint
 from mindformers_ckpt.storage.opening import find_step, open_folder
+from mindformers_ckpt.storage.paths import step_of
 from mindformers_ckpt.storage.source import Source
 
 
@@ -28,21 +31,22 @@ def open_source(
     A Hugging Face folder, as the step or as its base, is converted by its family's table and `rules`.
     """
 
-    def open_step(folder: Path) -> Source:
+    def open_step(folder: Path, rules: Conversion | None) -> Source:
         step = open_folder(fs, find_step(fs, folder))
         if isinstance(step, HuggingFaceFolder):
             return FromHuggingFace(step, checked_conversion(rules), packing_of)
         return step
 
-    source = open_step(path)
+    source = open_step(path, rules)
     if not isinstance(source, NativeCheckpoint) or (record := source.manifest.summary.progress.base) is None:
         return source
     # A root that was moved as a whole takes a base that it holds along.
     sibling = source.path.parent / Path(record.path).name
     is_moved = not fs.exists(Path(record.path)) and sibling != source.path and fs.exists(sibling)
-    base = base or (sibling if is_moved else Path(record.path))
+    base = recorded_step(fs, base or (sibling if is_moved else Path(record.path)), record)
+    rules = laid_over(recorded_rules(source), rules)
     try:
-        below = open_step(base)
+        below = open_step(base, rules)
         is_same = not check_base or below.weights_digest() == record.digest
     except CheckpointError as error:
         raise MismatchError(
@@ -52,6 +56,12 @@ def open_source(
     if not is_same:
         raise MismatchError(f"{source.path} was trained on other base weights than those in {below.path}")
     return LayeredSource(source, below)
+
+
+def recorded_step(fs: FileSystem, base: Path, record: Base) -> Path:
+    """If `base` is a root, the step that was trained on, which may no longer be its latest."""
+    step = base / Path(record.path).name
+    return step if step_of(step.name) is not None and fs.exists(step) else base
 
 
 def native_part(source: Source) -> NativeCheckpoint | None:

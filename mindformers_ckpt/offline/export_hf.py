@@ -5,18 +5,18 @@ from pathlib import Path
 from mindformers_ckpt.convert.casting import cast_dtype, float_dtype
 from mindformers_ckpt.convert.exporting import ToHuggingFace
 from mindformers_ckpt.convert.lora import MergedLora, adapters
+from mindformers_ckpt.convert.recorded import laid_over, recorded_rules
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.convert.table import Table
 from mindformers_ckpt.engine.settings import check_flags, whole_number
 from mindformers_ckpt.errors import CheckpointNotFoundError, InvalidArgumentError, MismatchError, some_of
-from mindformers_ckpt.offline.hf_adapters import find_alpha, open_with_base, untrained_aliases
+from mindformers_ckpt.offline.hf_adapters import check_base_is_used, find_alpha, open_with_base, untrained_aliases
 from mindformers_ckpt.offline.hf_assets import copy_assets, updated_config
 from mindformers_ckpt.offline.hf_weights import write_weights
-from mindformers_ckpt.offline.output import check_output, new_folder
+from mindformers_ckpt.offline.output import check_output, folders_of, new_folder
 from mindformers_ckpt.offline.streaming import OnProgress
 from mindformers_ckpt.storage.filesystem import LOCAL, FileSystem
 from mindformers_ckpt.storage.huggingface import CONFIG, read_config
-from mindformers_ckpt.storage.layered import LayeredSource
 from mindformers_ckpt.storage.paths import PathLike, as_path
 from mindformers_ckpt.storage.source import Source, TensorInfo
 
@@ -52,8 +52,12 @@ def export_hf(
     check_output(fs, out, [checkpoint, config_from])
 
     config = read_config(fs, config_from)
-    table = Table(conversion, config_from / CONFIG, config)
     stored = open_with_base(fs, checkpoint, None if base is None else as_path(base), conversion)
+    check_output(fs, out, folders_of(fs, stored))
+    if base is not None:
+        check_base_is_used(stored)
+    conversion = laid_over(recorded_rules(stored), conversion)
+    table = Table(conversion, config_from / CONFIG, config)
     stored.check_files(optimizer=False)
     _check_adapters(stored, table, merge_lora)
     source = ToHuggingFace(MergedLora(stored, find_alpha(fs, stored, lora_alpha)) if merge_lora else stored, table)
@@ -65,7 +69,7 @@ def export_hf(
     source.check_ties(untrained_aliases(stored))
 
     new_config = updated_config({**config, **conversion.config}, tensors)
-    with new_folder(fs, out, [stored.base.path] if isinstance(stored, LayeredSource) else []) as folder:
+    with new_folder(fs, out, ()) as folder:
         copy_assets(fs, config_from, folder, None if new_config == config else new_config)
         write_weights(fs, folder, source, tensors, max_shard_bytes, progress)
     return out

@@ -2,11 +2,13 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from mindformers_ckpt.convert.lora import adapters
+from mindformers_ckpt.convert.recorded import LORA_KEY
 from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.engine.sources import open_source
 from mindformers_ckpt.errors import InvalidArgumentError
@@ -15,9 +17,8 @@ from mindformers_ckpt.storage.filesystem import FileSystem
 from mindformers_ckpt.storage.layered import LayeredSource
 from mindformers_ckpt.storage.mindformers_reader import MAX_COMMON_BYTES, MindFormersCheckpoint, read_json
 from mindformers_ckpt.storage.opening import find_step, open_folder
+from mindformers_ckpt.storage.paths import ADAPTER_CONFIG
 from mindformers_ckpt.storage.source import Source
-
-_MINDFORMERS_RECORD = "mindformers_adapter_config.json"
 
 
 class _LoraConfig(Struct):
@@ -26,7 +27,7 @@ class _LoraConfig(Struct):
 
 class _Record(Struct):
     base_load_path: str = ""
-    lora_config: _LoraConfig | None = None
+    lora_config: dict[str, Any] | None = None
 
 
 def open_with_base(fs: FileSystem, path: Path, base: Path | None, rules: Conversion) -> Source:
@@ -45,6 +46,18 @@ def open_with_base(fs: FileSystem, path: Path, base: Path | None, rules: Convers
     return top if base is None else LayeredSource(top, open_source(fs, base, rules=rules))
 
 
+def check_base_is_used(source: Source) -> None:
+    """A base that adds nothing means that another checkpoint was meant."""
+    if not isinstance(source, LayeredSource) or (source.job is None and source.spare <= source.base.spare):
+        raise InvalidArgumentError(f"{source.path} holds all of its weights, so `base` would have no effect")
+
+
+def mindformers_lora_note(fs: FileSystem, source: Source) -> dict[str, Any]:
+    """What MindFormers keeps in a file beside an adapter, as we keep it in `extra`."""
+    config = _mindformers_record(fs, source).lora_config
+    return {LORA_KEY: config} if config else {}
+
+
 def untrained_aliases(source: Source) -> frozenset[str]:
     """The tied head that a Hugging Face base offers. It says nothing about an embedding that has been trained since."""
     if not isinstance(source, LayeredSource):
@@ -56,7 +69,7 @@ def find_alpha(fs: FileSystem, source: Source, given: float | None) -> float:
     """The tensors give the rank of an adapter, but not its scale."""
     try:
         if given is None:
-            saved = _mindformers_record(fs, source).lora_config or source.extra.get("lora_config", {})
+            saved = (mindformers_lora_note(fs, source) or source.extra).get(LORA_KEY, {})
             given = msgspec.convert(saved, _LoraConfig, strict=False).lora_alpha
         alpha = msgspec.convert(given, float | None, strict=False)
     except msgspec.ValidationError as error:
@@ -69,5 +82,5 @@ def find_alpha(fs: FileSystem, source: Source, given: float | None) -> float:
 
 
 def _mindformers_record(fs: FileSystem, source: Source) -> _Record:
-    path = source.path / _MINDFORMERS_RECORD
+    path = source.path / ADAPTER_CONFIG
     return read_json(fs, path, _Record, MAX_COMMON_BYTES) if fs.exists(path) else _Record()

@@ -88,6 +88,7 @@ def _describe(folder: Path, step: int | None, summary: Summary | None) -> StepIn
         return info
     info.format, info.layout, info.nbytes = found.format, found.layout, sum(bytes_by_rank(folder, found))
     info.has_optimizer = any(map(paths.is_optimizer_file, found.files))
+    info.trainable_only = paths.ADAPTER_CONFIG in found.listing
     # We never read MindFormers' two files of our own steps, and can do without its common.json.
     if missing := [name for name in found.missing if found.files[name].rank is not None]:
         info.state, info.problem = "missing files", f"{folder} lacks {some_of(missing, 3)}"

@@ -8,7 +8,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from mindformers_ckpt.errors import InvalidArgumentError, StorageError
+from mindformers_ckpt.storage import paths
 from mindformers_ckpt.storage.filesystem import FileSystem, reading
+from mindformers_ckpt.storage.layered import LayeredSource
+from mindformers_ckpt.storage.source import Source
 
 
 @contextmanager
@@ -45,6 +48,12 @@ def check_output(fs: FileSystem, out: Path, sources: Iterable[Path]) -> Path:
         if fs.exists(real) and (not fs.is_folder(real) or fs.list_folder(real)):
             raise InvalidArgumentError(f"{out} exists and is not an empty folder; choose another, or remove it first")
     return real
+
+
+def folders_of(fs: FileSystem, source: Source) -> list[Path]:
+    """A step's root counts too: an output in it would pass for one of its steps, or be in a job's way."""
+    steps = [source.path, *([source.base.path] if isinstance(source, LayeredSource) else [])]
+    return [step.parent if fs.exists(step.parent / paths.TRACKER) else step for step in steps]
 
 
 def _remove_if_empty(fs: FileSystem, folder: Path) -> None:

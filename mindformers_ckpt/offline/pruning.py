@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from mindformers_ckpt.engine.settings import as_list, check_flags
-from mindformers_ckpt.errors import DamagedCheckpointError, InvalidArgumentError, unknown_name
+from mindformers_ckpt.errors import DamagedCheckpointError, InvalidArgumentError, some_of, unknown_name
 from mindformers_ckpt.offline.maintenance import existing_root, locked
 from mindformers_ckpt.offline.streaming import OnProgress
 from mindformers_ckpt.offline.survey import tree_bytes
@@ -19,7 +19,7 @@ from mindformers_ckpt.storage.catalog import Catalog, Entry, read_catalog
 from mindformers_ckpt.storage.filesystem import LOCAL, reading
 from mindformers_ckpt.storage.manifest import Lineage, Progress, Summary
 from mindformers_ckpt.storage.opening import list_existing
-from mindformers_ckpt.storage.retention import KeepBest, KeepLast, KeepPolicy, steps_to_prune
+from mindformers_ckpt.storage.retention import KeepBest, KeepLast, KeepPolicy, KeepSteps, steps_to_prune
 
 
 class Removal(Struct, frozen=True):
@@ -74,7 +74,7 @@ def _plan(
     if not order or catalog.tracked_step is None:
         raise DamagedCheckpointError(f"{catalog.tracker_problem()}, so no step was removed; see `mfckpt rollback`")
     judged = _with_summaries(catalog, order)
-    _check_metrics(judged, policies)
+    _check_policies(judged, policies)
     line = [judged.entries[entry.step] for entry in order]
     if line[0].summary and not steps_to_prune(judged, line[0], policies):
         return [], {}
@@ -113,9 +113,14 @@ def _with_summaries(catalog: Catalog, order: list[Entry]) -> Catalog:
     return replace(catalog, entries=entries)
 
 
-def _check_metrics(catalog: Catalog, policies: Sequence[KeepPolicy]) -> None:
-    """A mistyped metric would keep nothing."""
+def _check_policies(catalog: Catalog, policies: Sequence[KeepPolicy]) -> None:
+    """A mistyped metric or step would keep nothing."""
     known = {name for entry in catalog.entries.values() if entry.summary for name in entry.summary.progress.metrics}
     for policy in policies:
         if isinstance(policy, KeepBest) and policy.metric not in known:
             raise InvalidArgumentError(f"{unknown_name('metric', policy.metric, known)}. No step was removed")
+        if isinstance(policy, KeepSteps) and (absent := sorted(set(policy.steps) - catalog.entries.keys())):
+            raise InvalidArgumentError(
+                f"{catalog.root} has no step {some_of(absent)} to keep, only {some_of(list(catalog.entries))}. "
+                "No step was removed"
+            )

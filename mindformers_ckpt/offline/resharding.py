@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mindformers_ckpt.convert.casting import cast_dtype, float_dtype
+from mindformers_ckpt.convert.recorded import LORA_KEY, RULES_KEY, recorded_rules, rules_note
 from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.engine.options import LoadOptions, Patterns, Rename
 from mindformers_ckpt.engine.sources import native_part
@@ -20,7 +21,8 @@ from mindformers_ckpt.layout.merge import GlobalTensor
 from mindformers_ckpt.layout.ownership import Assignment, Holders
 from mindformers_ckpt.layout.shard import MODEL
 from mindformers_ckpt.offline import selection
-from mindformers_ckpt.offline.output import check_output, new_folder
+from mindformers_ckpt.offline.hf_adapters import check_base_is_used, mindformers_lora_note
+from mindformers_ckpt.offline.output import check_output, folders_of, new_folder
 from mindformers_ckpt.offline.placing import Placer
 from mindformers_ckpt.offline.streaming import OnProgress, Origin
 from mindformers_ckpt.offline.survey import SavedLayout, describe_job
@@ -31,12 +33,12 @@ from mindformers_ckpt.storage import paths
 from mindformers_ckpt.storage.filesystem import LOCAL, FileSystem
 from mindformers_ckpt.storage.header import METADATA
 from mindformers_ckpt.storage.huggingface import HuggingFaceFolder
-from mindformers_ckpt.storage.layered import LayeredSource
 from mindformers_ckpt.storage.manifest import Progress
-from mindformers_ckpt.storage.mindformers_reader import MAX_COMMON_BYTES, read_json
+from mindformers_ckpt.storage.mindformers_reader import MAX_COMMON_BYTES, MindFormersCheckpoint, read_json
 from mindformers_ckpt.storage.mindformers_writer import why_inexpressible
 from mindformers_ckpt.storage.native import RESERVED, NativeCheckpoint
 from mindformers_ckpt.storage.source import Source
+from mindformers_ckpt.storage.values import encode_value
 
 
 class Resharding(Struct, frozen=True):
@@ -76,9 +78,16 @@ def reshard(
         raise InvalidArgumentError(f"layout must be a TargetLayout, not {layout!r}")
     options = LoadOptions(include=include, exclude=exclude, rename=rename, weights_only=weights_only)
     source = selection.as_model_sees(selection.open_stored(checkpoint), with_base, rules)
+    if not isinstance(with_base, bool):
+        check_base_is_used(source)
+    if isinstance(source, MindFormersCheckpoint) and LOCAL.exists(source.path / paths.ADAPTER_CONFIG):
+        raise InvalidArgumentError(
+            f"{source.path} is an adapter that MindFormers saved, and the result would lose track of its base. Add the "
+            "base with `with_base`"
+        )
     folder = None if out is None else paths.as_path(out)
     if folder:
-        check_output(filesystem, folder, _folders_of(source))
+        check_output(filesystem, folder, folders_of(filesystem, source))
     contents, problems, notes = _plan(source, target, options, float_dtype(dtype))
     source.check_files(optimizer=not weights_only)
     if folder and not dry_run:
@@ -110,13 +119,6 @@ def import_hf(
     return reshard(hf_dir, out, layout=layout, dtype=dtype, rules=rules, progress=progress)
 
 
-def _folders_of(source: Source) -> list[Path]:
-    """A step's root counts too: an output in it would pass for one of its steps, or be in a job's way."""
-    steps = [source.path, *([source.base.path] if isinstance(source, LayeredSource) else [])]
-    is_in_root = [LOCAL.exists(step.parent / paths.TRACKER) for step in steps]
-    return [step.parent if in_root else step for step, in_root in zip(steps, is_in_root, strict=True)]
-
-
 def _plan(
     source: Source, target: TargetLayout, options: LoadOptions, dtype: str | None
 ) -> tuple[Contents, list[str], list[str]]:
@@ -130,7 +132,10 @@ def _plan(
     assignment, progress = assign_writers(job), _progress(source)
     if progress.base and options.rename:
         raise InvalidArgumentError(f"{source.path} holds only trainable weights; to rename them, include its base")
-    extra = {key: blob for key, blob in source.extra_blobs().items() if _keeps_extra(source, key, options)}
+    known = rules_note(recorded_rules(source)) | mindformers_lora_note(LOCAL, source)
+    blobs = source.extra_blobs() | {key: encode_value(value, key) for key, value in known.items()}
+    selection.refuse_idle_options(source, options, blobs)
+    extra = {key: blob for key, blob in blobs.items() if _keeps_extra(source, key, options)}
     differing = sorted(selection.differing_copies(source).keys() & chosen.values())
     differing += [f"extra.{key}" for key in extra if key in source.differing_extra]
     problems, notes = placer.problems, placer.notes
@@ -185,6 +190,8 @@ def _progress(source: Source) -> Progress:
 
 def _keeps_extra(source: Source, key: str, options: LoadOptions) -> bool:
     """A rank's own state, such as its data loader's, goes with the optimizer."""
+    if key in (RULES_KEY, LORA_KEY):  # they say how to read any part of the weights
+        options = LoadOptions(exclude=options.exclude)
     return options.selects(f"extra.{key}") and not (options.weights_only and key in source.differing_extra)
 
 

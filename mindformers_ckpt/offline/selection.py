@@ -1,7 +1,10 @@
 """Which tensors of a checkpoint an operation takes, and under which names."""
 
+from collections.abc import Iterable, Mapping
+
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.engine.options import LoadOptions
+from mindformers_ckpt.engine.settings import as_list
 from mindformers_ckpt.errors import InvalidArgumentError
 from mindformers_ckpt.layout.ownership import Holders
 from mindformers_ckpt.layout.shard import MODEL
@@ -43,9 +46,30 @@ def select(source: Source, options: LoadOptions) -> dict[str, str]:
     return chosen
 
 
+def refuse_idle_options(source: Source, options: LoadOptions, extra_keys: Iterable[str]) -> None:
+    """A pattern or a renaming that matches nothing is a typo, and the result would not be what was meant."""
+    for old in options.rename if isinstance(options.rename, Mapping) else ():
+        removed = LoadOptions(rename={old: ""}).renamed
+        if all(removed(name) == name for name in source.tensors):
+            raise InvalidArgumentError(f"`rename` finds no dotted part {old!r} in {source.path}{_example(source)}")
+    names = [(options.renamed(name), info.role) for name, info in source.tensors.items()]
+    names += [(f"extra.{key}", MODEL) for key in extra_keys]
+    for option, patterns in (("include", options.include or ()), ("exclude", options.exclude)):
+        for pattern in as_list(option, patterns, str):
+            matches = LoadOptions(include=pattern).selects
+            if not any(matches(name, role) for name, role in names):
+                raise InvalidArgumentError(
+                    f"`{option}` {pattern!r} matches nothing in {source.path}. Patterns match whole names, after "
+                    f"renaming{_example(source)}"
+                )
+
+
 def nothing_selected(source: Source) -> InvalidArgumentError:
-    example = f"; its names look like {min(source.tensors)!r}" if source.tensors else ""
-    return InvalidArgumentError(f"no tensor of {source.path} is selected. Patterns match whole names{example}")
+    return InvalidArgumentError(f"no tensor of {source.path} is selected. Patterns match whole names{_example(source)}")
+
+
+def _example(source: Source) -> str:
+    return f"; its names look like {min(source.tensors)!r}" if source.tensors else ""
 
 
 def differing_copies(source: Source) -> dict[str, list[int]]:

@@ -146,6 +146,7 @@ def adapter_job(callback, seed):
 def test_trainable_only_starts_from_the_base_and_resumes_on_it(tmp_path):
     base = Job([CheckpointCallback(tmp_path / "base")], 1).run()
     options = {"save_trainable_only": True, "base_load_path": tmp_path / "base", "auto_resume": True}
+    options["load_exclude"] = ["layers.1.weight"]
     first = adapter_job(CheckpointCallback(tmp_path / "run", **options), seed=1).run()
     assert list(open_checkpoint(tmp_path / "run").names()) == ["layers.1.lora_a"]
     second = adapter_job(CheckpointCallback(tmp_path / "run", **options), seed=2).run()

@@ -10,7 +10,7 @@ from mindformers_ckpt.cli import changing, looking
 from mindformers_ckpt.cli.main import run
 from mindformers_ckpt.cli.options import read_size
 from mindformers_ckpt.cli.terminal import size
-from tests.convert.folders import llama_weights, write_folder
+from tests.convert.folders import llama_weights, stored, write_folder
 from tests.offline.jobs import QKV, TRACKER, file_in, flip, model, save_on_four_ranks, save_whole
 from tests.support.steps import save, steps_in, write_steps
 
@@ -62,6 +62,11 @@ def test_a_wrong_path_is_one_line_and_a_json_object(mfckpt, tmp_path, command):
         ("reshard ckpt out --rename a", "OLD=NEW"),
         ("reshard ckpt out --layout none.yaml", "cannot read none.yaml"),
         ("prune ckpt --keep-last 0 --yes", "at least 1"),
+        ("prune ckpt --keep-step 30 --yes", "no step 30"),
+        ("reshard ckpt out --exclude typo", "--exclude 'typo' matches nothing"),
+        ("reshard ckpt out --include shared --include typo", "--include 'typo' matches nothing"),
+        ("reshard ckpt out --rename typo=b", "--rename finds no dotted part 'typo'"),
+        ("reshard ckpt out --base ckpt", "--base would have no effect"),
         ("prune ckpt --keep-lowest loss=x", "loss=2"),
         ("export-hf ckpt out --config-from x --max-shard-size big", "not a size"),
     ],
@@ -160,3 +165,18 @@ def test_sizes():
     assert [read_size(text) for text in ("5GB", "1.5 gb", "2MiB", "300")] == [5 * 10**9, 15 * 10**8, 2 << 20, 300]
     with pytest.raises(InvalidArgumentError):
         read_size("1,5GB")
+
+
+def test_an_export_follows_the_rules_of_the_import(mfckpt, tmp_path):
+    hf = write_folder(tmp_path / "hf", llama_weights())
+    (tmp_path / "job.yaml").write_text("checkpoint: {}\nconversion: {qkv: blocks, up_first: true}\n")
+    (tmp_path / "other.yaml").write_text("checkpoint: {}\n")
+    assert "no `conversion:` section" in mfckpt("import-hf", hf, "ckpt", "--rules", "other.yaml", code=2)
+    mfckpt("import-hf", hf, "ckpt", "--rules", "job.yaml")
+    assert open_checkpoint("ckpt").extra["hf_conversion"]["qkv"] == "blocks"
+    export = "export-hf", "--config-from", hf
+    assert "within its source" in mfckpt(*export, "ckpt/iteration_00000000", "ckpt/iteration_00000009", code=2)
+    assert "--base would have no effect" in mfckpt(*export, "ckpt", "out", "--base", hf, code=2)
+    assert "only with --merge-lora" in mfckpt(*export, "ckpt", "out", "--lora-alpha", 2, code=2)
+    mfckpt(*export, "ckpt", "out")
+    assert stored(tmp_path / "out") == stored(hf)

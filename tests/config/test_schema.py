@@ -147,3 +147,9 @@ def test_any_edit_is_read_or_clearly_refused(tmp_path, at, cut, insert):
 def test_reading_a_config_never_imports_mindspore():
     script = "import sys; from mindformers_ckpt.config.schema import load_config; load_config(sys.argv[1])"
     subprocess.run([sys.executable, "-c", f"{script}; assert 'mindspore' not in sys.modules", SAMPLE], check=True)
+
+
+@pytest.mark.parametrize("data", [{"load_checkpoint": ""}, {"remove_redundancy": True}, {"runner_config": {}}], ids=str)
+def test_a_graph_mode_file_is_named_as_such(data):
+    with pytest.raises(InvalidArgumentError, match=r"graph mode.*PyNative"):
+        load_config({"seed": 0, **data})

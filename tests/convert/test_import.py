@@ -135,7 +135,7 @@ def test_a_folder_can_be_the_base_of_trainable_only_steps(hf, tmp_path, root):
     other = write_folder(tmp_path / "other", weights(), {**LLAMA, "model_type": "other"})
     for base, options in [(hf, {}), (other, {"rules": Conversion(family="llama")})]:
         with Checkpointer(root / base.name, base=base, **options) as ckpt:
-            ckpt.save(1, model(2), trainable_only=True)
+            ckpt.save(1, model(1) | {QKV: model(2)[QKV]}, trainable_only=True)
             ckpt.resume(state := model(0))
         assert open_checkpoint(root / base.name).names() == [QKV]
         assert_same({n: p.asnumpy() for n, p in state.items()}, imported(hf) | {QKV: imported(hf)[QKV] * 2})

@@ -15,6 +15,7 @@ from mindformers_ckpt import (
     export_hf,
     load_hf_checkpoint,
     mark_fused,
+    offline,
 )
 from mindformers_ckpt.convert import lora
 from tests.convert.folders import QKV, K, Q, V, arrays, assert_same, imported, llama_weights, save, write_folder
@@ -69,6 +70,14 @@ def test_an_adapter_as_mindformers_saves_it(hf, tmp_path, out):
     record = {"base_load_path": str(hf), "lora_config": {"lora_rank": 2, "lora_alpha": 8}}
     (step / "mindformers_adapter_config.json").write_text(json.dumps(record))
     assert_same(imported(export_hf(step, out, config_from=hf, merge_lora=True)), merged(hf))
+
+    assert offline.list_steps(step).steps[0].trainable_only
+    with pytest.raises(InvalidArgumentError, match="with_base"):
+        offline.reshard(step, tmp_path / "whole")
+    offline.reshard(step, tmp_path / "whole", with_base=True)
+    assert_same(
+        imported(export_hf(tmp_path / "whole", tmp_path / "again", config_from=hf, merge_lora=True)), merged(hf)
+    )
 
 
 def test_a_merge_that_overflows_is_refused(hf, root, out):

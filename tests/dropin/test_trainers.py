@@ -132,6 +132,13 @@ def test_sigterm_stops_it_cleanly(inside):
     stopped, resumed = inside("sigterm")
     check_carries_on(inside, stopped, 1, 3)
     check_carries_on(inside, resumed, 4, 9)
+    assert (stopped["was_stopped"], resumed["was_stopped"]) == (True, False)
+
+
+def test_a_callback_of_ones_own_keeps_the_section_and_the_installed_options(inside):
+    steps, qkv, conflict = inside("own_callback_with_other_options")
+    assert (steps, qkv) == ([2, 4, 5], "blocks")
+    assert "keep_every is 3 in your CheckpointCallback, but 2" in conflict
 
 
 def test_unexpected_trainers_are_refused(inside):

@@ -16,7 +16,7 @@ from mindformers.pynative.trainer import TrainerState
 from safetensors.numpy import save_file
 
 from mindformers_ckpt import open_checkpoint
-from mindformers_ckpt.callbacks import CheckpointCallback, LossCallback, MaxLogitsMonitor, install
+from mindformers_ckpt.callbacks import CheckpointCallback, DropIn, LossCallback, MaxLogitsMonitor, install
 from tests.dropin.inside.jobs import (
     IS_NEWEST,
     IS_OLDEST,
@@ -173,7 +173,7 @@ def from_a_stock_adapter(folder):
     source = folder.parent / "stock_saves_an_adapter"
     section = {**NO_SAVES, "load_path": source / "adapter", "base_load_path": source / "base"}
     with patch("tests.dropin.inside.jobs.Half", adapted_half):
-        trainer = build(2, section, seed=1)
+        trainer = build(2, section, seed=1, callbacks=[DropIn(load_exclude=["second.weight"])])
         trainer.train()
     return [stage.weight.asnumpy().tolist() for stage in trainer.model]
 
@@ -234,7 +234,8 @@ class Terminate(TrainerCallback):
 
 def sigterm(folder):
     section = {"save_path": folder, "load_path": folder}
-    return [train(build(9, section, callbacks=[Terminate()])), train(build(9, section, seed=1))]
+    trainers = build(9, section, callbacks=[Terminate()]), build(9, section, seed=1)
+    return [train(trainer) | {"was_stopped": trainer.state.was_stopped} for trainer in trainers]
 
 
 def own_callbacks(folder):
@@ -244,6 +245,14 @@ def own_callbacks(folder):
     train(listing.trainer)
     resumed = train(build(3, {"save_path": folder, "load_path": folder}, callbacks=[CheckpointCallback(folder)]))
     return {"callbacks": listing.seen, "steps": steps_in(folder), "resumed_at": resumed["step"]}
+
+
+def own_callback_with_other_options(folder):
+    section = {"save_path": folder, "save_interleaved_steps": 1, "save_max": 4}
+    rules = {"qkv": "blocks"}
+    train(build(5, section, callbacks=[CheckpointCallback(folder, 1), DropIn(keep_every=2)], yaml_conversion=rules))
+    conflict = build(5, section, callbacks=[CheckpointCallback(folder, keep_every=3), DropIn(keep_every=2)])
+    return [steps_in(folder), open_checkpoint(folder).extra["hf_conversion"]["qkv"], error_of(conflict.train)]
 
 
 def subclass_with_its_own_loader(folder):
@@ -256,7 +265,7 @@ SCENARIOS = [
     *(unbroken, real_handler, our_callback_in_the_stock_trainer, stock_saves, refusals),
     *([stock_saves_an_adapter, throughput_of_a_real_config] if IS_NEWEST else []),
     *(yaml_entry, hooked_up, shuffled_data, from_a_stock_checkpoint, batch_size_change, other_starts, sigterm),
-    *(from_hugging_face, own_callbacks, subclass_with_its_own_loader),
+    *(from_hugging_face, own_callbacks, own_callback_with_other_options, subclass_with_its_own_loader),
     *([] if IS_OLDEST else [master_weights]),
     *([from_a_stock_adapter, ramp_up] if IS_NEWEST else []),
 ]

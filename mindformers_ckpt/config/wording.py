@@ -1,0 +1,34 @@
+"""The library's advice names Python's arguments. Users of a callback or of `mfckpt` know them by other names."""
+
+import re
+from collections.abc import Mapping
+
+CALLBACK_NAMES = {
+    "cast=True": "load_cast=True",
+    "strict=False": "load_strict=False",
+    "weights_only=True": "no_load_optim=True",
+    "exclude=": "load_exclude=",
+    "`exclude`": "`load_exclude`",
+    "`rename`": "`load_rename`",
+    "`base`": "`base_load_path`",
+    "Call resume() first": "Set auto_resume=True",
+}
+
+COMMAND_NAMES = {
+    "lora_alpha has an effect only with merge_lora": "--lora-alpha has an effect only with --merge-lora",
+    "pass merge_lora": "pass --merge-lora",
+    "pass lora_alpha": "pass --lora-alpha",
+    "lora_alpha must": "--lora-alpha must",
+    "max_shard_bytes must": "--max-shard-size must",
+    "`base`": "--base",
+    "`with_base`": "--with-base",
+    "`include`": "--include",
+    "`exclude`": "--exclude",
+    "`rename`": "--rename",
+    "`config` of `rules`": "`config` of --rules",
+}
+
+
+def reworded(message: str, names: Mapping[str, str]) -> str:
+    """Only after a space or a bracket, which leaves paths and longer names alone."""
+    return re.sub(rf"(?<![^ (])(?:{'|'.join(map(re.escape, names))})", lambda found: names[found[0]], message)
