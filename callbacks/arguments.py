@@ -3,17 +3,17 @@
 import inspect
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, TypeVar, cast
 
-_P = ParamSpec("_P")
+_Init = TypeVar("_Init", bound=Callable[..., None])
 
 
-def remembers_arguments(init: Callable[Concatenate[Any, _P], None]) -> Callable[Concatenate[Any, _P], None]:
+def remembers_arguments(init: _Init) -> _Init:
     """Keeps them by name in `arguments`, for a constructor that ends in `**options`."""
 
     @wraps(init)
-    def remembering(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> None:
+    def remembering(self: Any, /, *args: Any, **kwargs: Any) -> None:
         init(self, *args, **kwargs)
         self.arguments = dict(zip(list(inspect.signature(init).parameters)[1:], args, strict=False)) | kwargs
 
-    return remembering
+    return cast(_Init, remembering)

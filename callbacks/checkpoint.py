@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from mindformers_ckpt.arguments import as_list
 from mindformers_ckpt.callbacks.arguments import remembers_arguments
 from mindformers_ckpt.callbacks.base import TrainerCallback
 from mindformers_ckpt.callbacks.hosts import PlainLoop, host_of
@@ -15,11 +16,10 @@ from mindformers_ckpt.callbacks.triggers import Triggers
 from mindformers_ckpt.checkpointer import Checkpointer
 from mindformers_ckpt.config.callback_options import CheckpointOptions, read_arguments
 from mindformers_ckpt.config.wording import CALLBACK_NAMES, reworded
-from mindformers_ckpt.convert.recorded import LORA_KEY, rules_note
+from mindformers_ckpt.convert.recorded import LORA_KEY
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.report import LoadReport
-from mindformers_ckpt.engine.settings import as_list
 from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, RootInUseError
 from mindformers_ckpt.runtime.group import world
 from mindformers_ckpt.storage.filesystem import LOCAL, FileSystem
@@ -114,7 +114,7 @@ class CheckpointCallback(TrainerCallback):
             )
             self.loaded, carries_on = start.load()
             lora_config = self._lora_config or (self.loaded and self.loaded.extra.get(LORA_KEY))
-            self._notes = rules_note(start.inherited_rules()) | ({LORA_KEY: lora_config} if lora_config else {})
+            self._notes = {LORA_KEY: lora_config} if lora_config else {}
             if self.loaded and carries_on:
                 for name, value in self.loaded.extra.pop(_STATE_KEY, {}).items():
                     setattr(state, name, value)

@@ -148,7 +148,7 @@ def _checkpoint_callback(trainer: Any, checkpoint_path: str | None) -> Checkpoin
         if isinstance(entry, DropIn):
             installed |= entry.options
     explicit = {"load_path": checkpoint_path} if checkpoint_path else {}
-    merged = options | installed | explicit
+    merged: dict[str, Any] = options | installed | explicit
     for own in listed:
         if isinstance(own, CheckpointCallback):
             is_same_root = _root(own.options.save_path) == _root(merged.get("save_path"))

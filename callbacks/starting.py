@@ -2,14 +2,13 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mindformers_ckpt.checkpointer import Checkpointer
 from mindformers_ckpt.config.callback_options import CheckpointOptions
 from mindformers_ckpt.convert.lora import is_adapter
-from mindformers_ckpt.convert.recorded import laid_over, recorded_rules
 from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.meeting import from_first_rank, together
@@ -23,7 +22,7 @@ from mindformers_ckpt.runtime.loading import make_loader
 from mindformers_ckpt.storage import paths
 from mindformers_ckpt.storage.catalog import is_native, read_catalog
 from mindformers_ckpt.storage.filesystem import FileSystem
-from mindformers_ckpt.storage.opening import find_step, list_existing, open_folder
+from mindformers_ckpt.storage.opening import find_step, list_existing
 
 logger = logging.getLogger("mindformers_ckpt")
 
@@ -83,7 +82,6 @@ class Start:
     rules: Conversion
     global_batch_size: int | None
     configured_names: tuple[str, ...]
-    _loaded_steps: list[Path] = field(default_factory=list, init=False)
 
     def load(self) -> tuple[LoadReport | None, bool]:
         """What was loaded, and whether the run carries on from its step. Only a job that saves may find no root."""
@@ -94,7 +92,7 @@ class Start:
             return report, True
         if options.load_path:
             if saves and not options.overwrite and (step := _own_step(options)) is not None:
-                together(self.group, lambda: self.group.rank or self._refuse_going_back(step))
+                together(self.group, lambda: None if self.group.rank else self._refuse_going_back(step))
             if report := self._load_run(
                 options.load_path,
                 is_own=_continues_own_run(options),
@@ -105,18 +103,6 @@ class Start:
         if options.auto_resume or options.load_path:
             self._say(f"{options.save_path} holds no checkpoint: starting fresh")
         return self._load_base() if options.base_load_path else None, False
-
-    def inherited_rules(self) -> Conversion:
-        """Those that the loaded weights were imported by, under the callback's own."""
-
-        def read() -> Conversion:
-            rules = Conversion()
-            for step in self._loaded_steps:
-                if is_native(list_existing(self.fs, step)):
-                    rules = laid_over(rules, recorded_rules(open_folder(self.fs, step)))
-            return laid_over(rules, self.rules)
-
-        return from_first_rank(self.group, read, Conversion)
 
     def _say(self, message: str) -> None:
         if self.group.rank == 0:
@@ -195,7 +181,6 @@ class Start:
             shared |= {"base": options.base_load_path or None, "resuming": True}
             job = self.fs, self.group, self._adapter(), path, self.stages, self.optimizer
             report = resume_from(make_loader(*job, chosen, **shared))
-        self._loaded_steps += [report.path] if report else []
         return report
 
     def _is_foreign_adapter(self, path: Path) -> bool:
@@ -213,7 +198,7 @@ class Start:
             missing, advice = set(report.missing), "(see load_rename, load_exclude and load_strict)"
             if gaps := [shard.name for shard in self._weights() if shard.name in missing and not may_lack(shard)]:
                 raise MismatchError(f"{report.path} lacks the weights {some_of(gaps)} {advice}")
-            if surplus := [name for name in report.unexpected if not _is_bookkeeping(name)]:
+            if surplus := [name for name in report.unexpected if not names.is_optional(name)]:
                 raise MismatchError(f"no rank has a place for {some_of(surplus)} of {report.path} {advice}")
 
         together(self.group, check)
@@ -224,7 +209,3 @@ class Start:
 
     def _adapter(self) -> StateAdapter:
         return StateAdapter(self.group.rank, self.options.scratch)
-
-
-def _is_bookkeeping(name: str) -> bool:
-    return names.leaf(name) in names.OPTIONAL_SCRATCH or name == names.STEP_COUNTER or names.is_learning_rate(name)

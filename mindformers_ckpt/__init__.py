@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mindformers_ckpt.checkpointer import Checkpointer as Checkpointer
     from mindformers_ckpt.common_info import CommonInfo as CommonInfo
+    from mindformers_ckpt.config.conversion import load_rules as load_rules
+    from mindformers_ckpt.convert.rules import Conversion as Conversion
+    from mindformers_ckpt.convert.rules import Rule as Rule
     from mindformers_ckpt.data import batch_indices as batch_indices
     from mindformers_ckpt.data import skip_samples as skip_samples
     from mindformers_ckpt.engine.async_manager import AsyncSaveManager as AsyncSaveManager
@@ -18,7 +21,13 @@ if TYPE_CHECKING:
     from mindformers_ckpt.errors import *  # noqa: F403
     from mindformers_ckpt.functions import load_checkpoint as load_checkpoint
     from mindformers_ckpt.functions import save_checkpoint as save_checkpoint
+    from mindformers_ckpt.huggingface import load_hf_checkpoint as load_hf_checkpoint
     from mindformers_ckpt.layout.box import Box as Box
+    from mindformers_ckpt.layout_adapter import LayoutAdapter as LayoutAdapter
+    from mindformers_ckpt.layout_adapter import ShardedTensor as ShardedTensor
+    from mindformers_ckpt.layout_adapter import apply_balance_shard_strategy as apply_balance_shard_strategy
+    from mindformers_ckpt.layout_adapter import get_all_sharded_tensor as get_all_sharded_tensor
+    from mindformers_ckpt.offline.export_hf import export_hf as export_hf
     from mindformers_ckpt.reader import get_checkpoint_path as get_checkpoint_path
     from mindformers_ckpt.reader import open_checkpoint as open_checkpoint
     from mindformers_ckpt.runtime.cells import renumber_layers as renumber_layers

@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from mindformers_ckpt.convert.rules import Conversion
+from mindformers_ckpt.arguments import as_list
+from mindformers_ckpt.convert.recorded import rules_note
+from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.engine.base_weights import BaseWeights
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.handle import SaveHandle
@@ -13,12 +15,12 @@ from mindformers_ckpt.engine.meeting import together
 from mindformers_ckpt.engine.report import LoadReport
 from mindformers_ckpt.engine.resume import resume_from
 from mindformers_ckpt.engine.saver import Saver
-from mindformers_ckpt.engine.settings import DEFAULT_TIMEOUT, SaveRequest, SaveSettings, as_list
+from mindformers_ckpt.engine.settings import DEFAULT_TIMEOUT, SaveRequest, SaveSettings
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.runtime.adapter import StateAdapter
 from mindformers_ckpt.runtime.fence import OptimizerFence
 from mindformers_ckpt.runtime.group import can_meet, world
-from mindformers_ckpt.runtime.loading import make_loader
+from mindformers_ckpt.runtime.loading import attach_notes, make_loader
 from mindformers_ckpt.storage.filesystem import LOCAL, FileSystem
 from mindformers_ckpt.storage.paths import PathLike, as_path
 from mindformers_ckpt.storage.retention import KeepLast, KeepPolicy
@@ -61,6 +63,7 @@ class Checkpointer:
                 policies, prefix, remove_redundancy, overlap, overwrite, mindformers_metadata, timeout
             )
             adapter = StateAdapter(self.group.rank, as_list("scratch", scratch, str))
+            adapter.notes = rules_note(checked_conversion(rules))
             return as_path(root), None if base is None else as_path(base), settings, adapter
 
         self.root, self._base, settings, self.adapter = together(self.group, check)
@@ -104,6 +107,8 @@ class Checkpointer:
             global_batch_size=global_batch_size,
         )
         report = resume_from(loader)
+        attach_notes(loader, stages)
+        self.adapter.notes |= loader.notes
         if loader.continued:
             self.saver.continue_from(*loader.continued)
         if self._base_weights:

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from mindformers_ckpt.engine.settings import whole_number
+from mindformers_ckpt.arguments import whole_number
 from mindformers_ckpt.errors import InvalidArgumentError
 from mindformers_ckpt.layout.dtypes import Array
 

@@ -18,7 +18,7 @@ from mindformers_ckpt.errors import InvalidArgumentError
 from mindformers_ckpt.layout.shard import OPTIMIZER
 from mindformers_ckpt.runtime.adapter import StateAdapter
 from mindformers_ckpt.runtime.group import world
-from mindformers_ckpt.runtime.loading import make_loader
+from mindformers_ckpt.runtime.loading import attach_notes, make_loader
 from mindformers_ckpt.storage.filesystem import LOCAL
 from mindformers_ckpt.storage.paths import PathLike, as_path
 from mindformers_ckpt.storage.retention import KeepLast
@@ -107,6 +107,7 @@ def load_checkpoint(
     adapter = StateAdapter(group.rank)
     loader = make_loader(LOCAL, group, adapter, checkpoint, network, optimizer, options, base=base, step=global_step)
     report = loader.load_latest()
+    attach_notes(loader, network)
     if loader.continued:
         implicit.note_load(group, loader.continued)
     return report

@@ -101,16 +101,23 @@ def load_on(target, step, results):
     specs, params, arrays = shards(pp, tp)
     job, group = cells(specs, params), SingleProcess() if pp * tp == 1 else GROUP
 
+    def wait_asleep():
+        """A rank that waited in the next collective would spin, and take a core from the one that works."""
+        while not done.exists():
+            time.sleep(0.05)
+
     def ours():
         loaded = load_checkpoint(step, *job, group=group)
         results[f"{target}/read"] = [loaded.bytes_read]
         results[f"{target}/needed"] = [sum(array.nbytes for array in arrays)]
 
-    for _ in range(REPEATS + 1):
+    for number in range(REPEATS + 1):
         for name, load in (("ours", ours), ("MindFormers", lambda: load_with_mindformers(step, specs, params, tp))):
             for param in params:
                 param.asnumpy()[...] = 0
+            done = step.parent / f"done-{target}-{name}-{number}"
             results[f"{target}/{name}"].append(timed_together(latest_clock, load if params else lambda: None))
+            done.touch() if params else wait_asleep()
             assert all(np.array_equal(param.asnumpy(), array) for param, array in zip(params, arrays, strict=True)), (
                 name
             )

@@ -9,6 +9,8 @@ import msgspec
 import numpy as np
 import xxhash
 
+from mindformers_ckpt.arguments import whole_number
+from mindformers_ckpt.convert.recorded import laid_over, recorded_rules, rules_note
 from mindformers_ckpt.engine.candidates import Candidates, latest_only, with_fallbacks
 from mindformers_ckpt.engine.collector import collector_paused
 from mindformers_ckpt.engine.extra import restore_objects, restore_random_state, stateful_objects
@@ -19,7 +21,6 @@ from mindformers_ckpt.engine.meeting import from_first_rank, gather, share, toge
 from mindformers_ckpt.engine.options import LoadOptions
 from mindformers_ckpt.engine.relay import Relay
 from mindformers_ckpt.engine.report import LoadReport, log_surprises
-from mindformers_ckpt.engine.settings import whole_number
 from mindformers_ckpt.engine.sources import native_part, open_source
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.engine.visibility import await_files, count_files
@@ -60,6 +61,7 @@ class _Checked:
     source: Source
     matches: dict[str, Match]
     report: LoadReport
+    notes: dict[str, Any]
     random_state: bytes | None = None
 
 
@@ -76,6 +78,7 @@ class Loader:
         self._job = merge(blobs, by_rank)
         self._configured_rates = self._learning_rates()
         self.base: Base | None = None  # of the step loaded, if it is trainable-only
+        self.notes: dict[str, Any] = {}  # what later saves of these weights have to record
         self.touched: set[str] = set()  # names that a failed load may have overwritten
         self.continued: tuple[Path, Lineage | None] | None = None  # the step loaded, unless only weights were
 
@@ -99,6 +102,7 @@ class Loader:
             together(group, lambda: fill(state, checked.source, relay.to_read, group.rank, budget))
         together(group, lambda: self._complete(checked, relay))
         self.touched.clear()
+        self.notes = checked.notes
         if not self._options.weights_only and (self.request.resuming or state.has_optimizer):
             native = native_part(checked.source)
             self.base = native.manifest.summary.progress.base if native else None
@@ -160,7 +164,8 @@ class Loader:
         wants_optimizer = not options.weights_only and any(t.role == OPTIMIZER for t in self._job.tensors)
         # Damage comes first: a step that is damaged should be passed over even if it would not have fitted.
         source.check_files(optimizer=wants_optimizer, part=group.rank, parts=group.size)
-        checked = _Checked(source, *match(self._job, source, options, whole_model=request.resuming))
+        notes = rules_note(laid_over(recorded_rules(source), options.rules))
+        checked = _Checked(source, *match(self._job, source, options, whole_model=request.resuming), notes)
         report = checked.report
         if options.weights_only:
             report.step, report.consumed_samples = 0, 0

@@ -43,14 +43,13 @@ def gather(group: Group, produce: Callable[[], Sequence[int]], width: int) -> Ar
 
 def together(group: Group, action: Callable[[], _T]) -> _T:
     """Run `action` on every rank, and return its result only if it succeeded on all."""
-    results = []
-
-    def run() -> tuple[()]:
-        results.append(action())
-        return ()
-
-    gather(group, run, 0)
-    return results[0]
+    try:
+        result, failure = [action()], None
+    except Exception as error:
+        result, failure = [], as_checkpoint_error(error)
+    if _all_reduce(group, np.array([failure is not None], np.int32)):
+        raise _common_error(group, failure)
+    return result[0]
 
 
 def share(group: Group, produce: Callable[[], Sequence[bytes]]) -> Shared:

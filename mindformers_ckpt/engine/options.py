@@ -7,8 +7,8 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
+from mindformers_ckpt.arguments import as_list, check_flags, whole_number
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
-from mindformers_ckpt.engine.settings import as_list, check_flags, whole_number
 from mindformers_ckpt.errors import InvalidArgumentError, unknown_name
 from mindformers_ckpt.layout.names import suffixes
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Role

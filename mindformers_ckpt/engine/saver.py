@@ -164,7 +164,14 @@ class Saver:
             if self.committer:
                 self.committer.check_ownership(overwrite=self.settings.overwrite)
             transfer = state.transfer
-            agreed.append(_Agreed(request, state, encode_extra(request.extra, transfer), encode_random_state(transfer)))
+            agreed.append(
+                _Agreed(
+                    request,
+                    state,
+                    encode_extra({**state.notes, **request.extra}, transfer),
+                    encode_random_state(transfer),
+                )
+            )
             arguments = repr((request.agreed, self.settings.prefix, self.settings.remove_redundancy)).encode()
             return [self._description.digest, xxhash.xxh3_64_intdigest(arguments), secrets.randbits(64)]
 

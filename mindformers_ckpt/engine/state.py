@@ -59,6 +59,7 @@ class LocalState:
     transfer: Transfer
     twins: list[Twin] = field(default_factory=list)
     has_optimizer: bool = False
+    notes: dict[str, Any] = field(default_factory=dict)  # saved along with `extra`
 
     @cached_property
     def indexes(self) -> dict[str, int]:
@@ -76,4 +77,4 @@ class LocalState:
         kept = {index: new for new, index in enumerate(i for i, shard in enumerate(self.shards) if keep(shard))}
         twins = [Twin(kept[twin.index], twin.tensor, twin.origins) for twin in self.twins if twin.index in kept]
         shards, tensors = [self.shards[i] for i in kept], [self.tensors[i] for i in kept]
-        return LocalState(shards, tensors, self.transfer, twins, self.has_optimizer)
+        return LocalState(shards, tensors, self.transfer, twins, self.has_optimizer, self.notes)

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
+from mindformers_ckpt.arguments import check_flags, whole_number
 from mindformers_ckpt.convert.casting import cast_dtype, float_dtype
 from mindformers_ckpt.convert.exporting import ToHuggingFace
 from mindformers_ckpt.convert.lora import MergedLora, adapters
 from mindformers_ckpt.convert.recorded import laid_over, recorded_rules
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.convert.table import Table
-from mindformers_ckpt.engine.settings import check_flags, whole_number
 from mindformers_ckpt.errors import CheckpointNotFoundError, InvalidArgumentError, MismatchError, some_of
 from mindformers_ckpt.offline.hf_adapters import check_base_is_used, find_alpha, open_with_base, untrained_aliases
 from mindformers_ckpt.offline.hf_assets import copy_assets, updated_config

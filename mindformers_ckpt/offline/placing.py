@@ -7,7 +7,7 @@ from math import prod
 
 from msgspec.structs import replace
 
-from mindformers_ckpt.engine.settings import as_list
+from mindformers_ckpt.arguments import as_list
 from mindformers_ckpt.errors import some_of
 from mindformers_ckpt.layout import names
 from mindformers_ckpt.layout.box import Shape, with_dim

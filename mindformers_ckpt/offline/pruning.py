@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from mindformers_ckpt.engine.settings import as_list, check_flags
+from mindformers_ckpt.arguments import as_list, check_flags
 from mindformers_ckpt.errors import DamagedCheckpointError, InvalidArgumentError, some_of, unknown_name
 from mindformers_ckpt.offline.maintenance import existing_root, locked
 from mindformers_ckpt.offline.streaming import OnProgress

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 
+from mindformers_ckpt.arguments import as_list
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.engine.options import LoadOptions
-from mindformers_ckpt.engine.settings import as_list
 from mindformers_ckpt.errors import InvalidArgumentError
 from mindformers_ckpt.layout.ownership import Holders
 from mindformers_ckpt.layout.shard import MODEL

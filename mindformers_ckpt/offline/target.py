@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from mindformers_ckpt.engine.settings import whole_number
+from mindformers_ckpt.arguments import whole_number
 from mindformers_ckpt.errors import InvalidArgumentError, unknown_name
 
 MAX_TARGET_RANKS = 1 << 16

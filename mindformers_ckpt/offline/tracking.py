@@ -4,7 +4,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from mindformers_ckpt.engine.settings import whole_number
+from mindformers_ckpt.arguments import whole_number
 from mindformers_ckpt.errors import CheckpointNotFoundError, DamagedCheckpointError, InvalidArgumentError, some_of
 from mindformers_ckpt.offline.maintenance import existing_root, locked
 from mindformers_ckpt.offline.streaming import OnProgress

@@ -16,7 +16,7 @@ from mindformers_ckpt.layout.dtypes import DTYPES, FROM_MINDSPORE
 from mindformers_ckpt.layout.shard import OPTIMIZER, Shard
 from mindformers_ckpt.layout.sharding import MAX_DIMS, Placement
 from mindformers_ckpt.runtime.collect import Found, collect
-from mindformers_ckpt.runtime.marks import ATTRIBUTE, NO_MARKS, Marks, checked_placement
+from mindformers_ckpt.runtime.marks import ATTRIBUTE, NO_MARKS, NOTES, Marks, checked_placement
 from mindformers_ckpt.runtime.transfer import MindSporeTransfer
 from mindformers_ckpt.storage.header import METADATA
 from mindformers_ckpt.storage.native import RESERVED
@@ -29,6 +29,7 @@ class StateAdapter:
     """Looks at every tensor each time, but builds the shard records only when something has changed."""
 
     def __init__(self, rank: int, scratch: Iterable[str] = ()) -> None:
+        self.notes: dict[str, Any] = {}  # for every save, besides those that the tensors carry
         self._rank = rank
         self._scratch = names.SCRATCH.union(scratch)
         self._facts: list[tuple[str, bool, list[_Facts]]] | None = None
@@ -51,7 +52,8 @@ class StateAdapter:
         twins = [Twin(index, local_tensors[position], origins) for index, position, origins in self._twins]
         tensors = [local_tensors[position] for position in self._firsts] if twins else local_tensors
         has_optimizer = any(part.role == OPTIMIZER for part in found)
-        return LocalState(self._shards, tensors, MindSporeTransfer(), twins, has_optimizer)
+        notes = {k: v for part in found for first in part.tensors[:1] for k, v in getattr(first, NOTES, {}).items()}
+        return LocalState(self._shards, tensors, MindSporeTransfer(), twins, has_optimizer, self.notes | notes)
 
     def _describe(self, found: list[Found], facts: list[list[_Facts]]) -> None:
         shards: list[Shard] = []

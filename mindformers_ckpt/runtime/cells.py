@@ -10,7 +10,7 @@ from typing import Any
 
 import mindspore as ms
 
-from mindformers_ckpt.engine.settings import whole_number
+from mindformers_ckpt.arguments import whole_number
 from mindformers_ckpt.errors import InvalidArgumentError
 
 _BUFFER_PREFIX = "_mindformers_ckpt_prefix"

@@ -7,6 +7,8 @@ from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.loader import Loader, LoadRequest
 from mindformers_ckpt.engine.options import load_options
 from mindformers_ckpt.runtime.adapter import StateAdapter
+from mindformers_ckpt.runtime.collect import collect as collect_tensors
+from mindformers_ckpt.runtime.marks import NOTES
 from mindformers_ckpt.storage.filesystem import FileSystem
 from mindformers_ckpt.storage.paths import PathLike, as_path
 
@@ -31,3 +33,11 @@ def make_loader(
         return LoadRequest(as_path(path), state, load_options(options), base_path, **request_fields)
 
     return Loader(fs, group, collect)
+
+
+def attach_notes(loader: Loader, stages: Any) -> None:
+    """The rules of an import stay with the weights, so that whichever call saves them records those too."""
+    for part in collect_tensors(stages, None) if loader.notes else ():
+        for tensor in part.tensors:
+            if hasattr(tensor, "__dict__"):
+                vars(tensor)[NOTES] = loader.notes

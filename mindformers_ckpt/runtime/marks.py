@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import mindspore as ms
 
-from mindformers_ckpt.engine.settings import whole_number
+from mindformers_ckpt.arguments import whole_number
 from mindformers_ckpt.errors import InvalidArgumentError, LayoutError
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.layout.packing import Packing
@@ -13,6 +13,7 @@ from mindformers_ckpt.layout.sharding import Placement, TensorMap, place
 
 _T = TypeVar("_T")
 ATTRIBUTE = "_mindformers_ckpt_marks"
+NOTES = "_mindformers_ckpt_notes"
 
 
 class Marks(NamedTuple):

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Literal, get_args
 
+from mindformers_ckpt.arguments import LARGEST_NUMBER
 from mindformers_ckpt.errors import InvalidArgumentError
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -17,7 +18,7 @@ COMMON = "common.json"
 ADAPTER_CONFIG = "mindformers_adapter_config.json"
 STATE_SUFFIX = ".state"
 
-MAX_STEP = 2**63 - 1
+MAX_STEP = LARGEST_NUMBER
 MAX_PREFIX_BYTES = 128
 
 FileKind = Literal["model", "optimizer", "state", "copies"]

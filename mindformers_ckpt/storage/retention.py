@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from mindformers_ckpt.arguments import whole_number
 from mindformers_ckpt.errors import InvalidArgumentError
 from mindformers_ckpt.storage.catalog import Catalog, Entry
 from mindformers_ckpt.storage.manifest import Summary
@@ -22,7 +23,7 @@ class KeepLast(KeepPolicy):
     count: int
 
     def __post_init__(self) -> None:
-        _check_positive("the number of checkpoints to keep", self.count)
+        whole_number("the number of checkpoints to keep", self.count, least=1)
 
     def select(self, history: Sequence[Summary]) -> Iterable[Summary]:
         return history[: self.count]
@@ -33,7 +34,7 @@ class KeepEvery(KeepPolicy):
     steps: int
 
     def __post_init__(self) -> None:
-        _check_positive("KeepEvery's steps", self.steps)
+        whole_number("KeepEvery's steps", self.steps, least=1)
 
     def select(self, history: Sequence[Summary]) -> Iterable[Summary]:
         return [summary for summary in history if summary.progress.step % self.steps == 0]
@@ -51,7 +52,7 @@ class KeepBest(KeepPolicy):
     mode: Literal["min", "max"] = "min"
 
     def __post_init__(self) -> None:
-        _check_positive("KeepBest's count", self.count)
+        whole_number("KeepBest's count", self.count, least=1)
         if self.mode not in ("min", "max"):
             raise InvalidArgumentError(f"KeepBest's mode must be 'min' or 'max', not {self.mode!r}")
 
@@ -106,8 +107,3 @@ def is_milestone(summary: Summary, history: Sequence[Summary], policies: Sequenc
     """Whether the policies keep a step for more than being recent."""
     lasting = (policy for policy in policies if not isinstance(policy, KeepLast))
     return not policies or any(summary in policy.select(history) for policy in lasting)
-
-
-def _check_positive(what: str, value: object) -> None:
-    if type(value) is not int or value < 1:
-        raise InvalidArgumentError(f"{what} must be a whole number of at least 1, not {value!r}")

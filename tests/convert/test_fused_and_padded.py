@@ -219,3 +219,15 @@ def test_the_mark_is_needed_on_both_sides_even_at_tp_1(root, is_saved_marked):
     save_on(None, root, {"w": saved})
     with pytest.raises(MismatchError, match="mark_fused"):
         load_checkpoint(root, {"w": loaded})
+
+
+def test_the_rules_of_an_import_follow_the_weights_through_any_save(hf, root, out):
+    def blank():
+        return {name: parameter(np.zeros_like(weight), name) for name, weight in imported(hf).items()}
+
+    load_hf_checkpoint(hf, first := blank(), rules=Conversion(qkv="blocks", gate_up="halves"))
+    save_on(None, root, first)
+    with Checkpointer(root) as ckpt:
+        ckpt.resume(second := blank())
+        ckpt.save(2, second)
+    assert stored(export_hf(root, out, config_from=hf)) == stored(hf)
