@@ -18,8 +18,8 @@ def main():
         table = medians(results[case])
         for axes, (measure, (label, limit)) in zip(row, MEASURES.items(), strict=True):
             bars = axes.barh(names, [table[name][measure] for name in names], color=["#1f6fb2"] + ["#b5bcc4"] * 3)
-            axes.bar_label(bars, fmt="%.3g s", padding=3, fontsize=9)
-            axes.axvline(table["machine"][limit], color="black", linestyle=":", linewidth=1)
+            axes.bar_label(bars, fmt="%.3g s", padding=3, fontsize=9, bbox={"color": "white", "pad": 0.5})
+            axes.axvline(table["machine"][limit], color="black", linestyle=":", linewidth=1, zorder=0)
             axes.set(title=f"{title}: {label}", xticks=[], xmargin=0.22, ylim=(3.6, -0.6))
             axes.title.set_fontsize(10)
             axes.spines[["top", "right", "bottom"]].set_visible(False)

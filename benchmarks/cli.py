@@ -1,6 +1,6 @@
 """Measures `mfckpt` through the real command, and prints the results beside their targets.
 
-python benchmarks/cli.py --gigabytes 6 --folder DIR --json OUT
+python -m benchmarks.cli --gigabytes 6 --folder DIR --json OUT
 
 DIR needs room for twice the size. Every cold run starts with the files dropped from the page cache.
 """
@@ -19,8 +19,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from simulated_job import write_simulated_checkpoint
 
+from benchmarks.simulated_job import write_simulated_checkpoint
 from mindformers_ckpt.engine.options import DEFAULT_MEMORY_BUDGET
 from mindformers_ckpt.layout.merge import GlobalTensor
 from mindformers_ckpt.offline import TargetLayout, verify

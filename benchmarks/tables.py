@@ -59,7 +59,10 @@ def one_process(workload, results):
             "memcpy",
             2,
             PEERS[:1],
-            also=[at_most(ours["stall"] / machine["memcpy"], 1.15, "memcpy")],
+            also=[
+                at_most(ours["stall"] / machine["memcpy"], 1.15, "memcpy"),
+                f"{ours['stall'] / machine['threaded_memcpy']:.2f}x a threaded one",
+            ],
         )
         add("Stall, overlap=True", "overlap_stall", None, 10, PEERS[:2], theirs="stall")
     add("Stall, first save", "first_stall")

@@ -1,4 +1,4 @@
-"""The machine's limits for the same bytes: one memcpy, a direct write with its fsync, and plain reads."""
+"""The machine's limits for the same bytes: memcpy, a direct write with its fsync, and plain reads."""
 
 import mmap
 import os
@@ -19,6 +19,11 @@ def buffer(nbytes):
     memory = mmap.mmap(-1, -(-nbytes // 4096) * 4096, flags=mmap.MAP_PRIVATE)
     memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, np.uint8)
+
+
+def copy(target, source, threads):
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(np.copyto, np.array_split(target, threads), np.array_split(source, threads)))
 
 
 def transfer(call, path, flags, data, threads):
@@ -42,8 +47,8 @@ def main():
     target[:] = 1
     direct = 0 if folder.is_relative_to("/dev/shm") else os.O_DIRECT
     for _ in repeats():
-        results["memcpy"].append(timed(lambda: np.copyto(target, source)))
         for threads in (1, 2, 4):
+            results[f"memcpy/{threads}"].append(timed(lambda: copy(target, source, threads)))
             path.unlink(missing_ok=True)
             os.sync()
             flags = os.O_WRONLY | os.O_CREAT | direct
@@ -53,8 +58,10 @@ def main():
             for threads in (1, 2, 4):
                 prepare(folder)
                 results[f"{name}/{threads}"].append(timed(lambda: transfer(os.preadv, path, flags, target, threads)))
-    for name in ("write", "read_cold", "read_warm"):
+    one_thread = results["memcpy/1"]
+    for name in ("memcpy", "write", "read_cold", "read_warm"):
         results[name] = min((results.pop(f"{name}/{threads}") for threads in (1, 2, 4)), key=np.median)
+    results["threaded_memcpy"], results["memcpy"] = results["memcpy"], one_thread
     path.unlink()
     report(results)
 

@@ -21,16 +21,20 @@ class MindSporeTransfer:
         return device_copies.allocate(nbytes)
 
     def copy_out(self, tensors: Sequence[Any], buffers: Sequence[Array]) -> None:
-        remote_tensors, remote_buffers = [], []
+        remote_tensors, remote_buffers, large = [], [], []
         for tensor, buffer in zip(tensors, buffers, strict=True):
             address = self._zero_copy and not isinstance(tensor, np.ndarray) and host_memory.address_of(tensor)
             if address and tensor.is_contiguous():
-                host_memory.copy_contiguous(address, buffer)
+                if len(buffer) < host_memory.LARGE_BYTES:
+                    host_memory.copy_contiguous(address, buffer)
+                else:
+                    large.append((address, buffer))
             elif (memory := self.alias(_initialised(tensor))) is None:
                 remote_tensors.append(tensor)
                 remote_buffers.append(buffer)
             else:
                 _copy(memory, buffer)
+        host_memory.copy_large(large)
         device_copies.copy_to_host(remote_tensors, remote_buffers)
 
     def start_copy_out(self, tensors: Sequence[Any], buffers: Sequence[Array]) -> Callable[[], None]:

@@ -17,6 +17,7 @@ from mindformers_ckpt.layout.dtypes import Array
 
 ALIGNMENT = 4096  # of memory, offsets and lengths in direct I/O
 MAX_BUFFERS_PER_READ = 1024
+_HUGE_PAGES_FROM = 4 << 20
 
 Buffer = Array | memoryview | bytes | bytearray
 
@@ -32,7 +33,7 @@ def align_up(nbytes: int) -> int:
 def aligned_buffer(nbytes: int) -> Array:
     """Page-aligned bytes that data loader workers do not inherit, so a fork costs no second copy."""
     memory = mmap.mmap(-1, align_up(max(nbytes, 1)), flags=mmap.MAP_PRIVATE)
-    for advice in (mmap.MADV_DONTFORK, mmap.MADV_HUGEPAGE):
+    for advice in [mmap.MADV_DONTFORK] + [mmap.MADV_HUGEPAGE] * (nbytes >= _HUGE_PAGES_FROM):
         with suppress(OSError):
             memory.madvise(advice)
     return np.frombuffer(memory, np.uint8)[:nbytes]

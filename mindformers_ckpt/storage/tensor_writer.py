@@ -77,7 +77,8 @@ class StreamWriter:
         self._layout = layout
         self._metadata = metadata
         self._offset = layout.data_start(metadata)
-        self._buffer = _take_buffer()
+        self._is_small = layout.data_bytes < _STREAM_BUFFER_BYTES
+        self._buffer = aligned_buffer(align_up(layout.data_bytes + 1)) if self._is_small else _take_buffer()
         self._filled = 0
         self._in_flight: deque[tuple[Future[None], Array]] = deque()
         self._sums: list[list[bytes]] = [[] for _ in layout.sizes]
@@ -91,7 +92,8 @@ class StreamWriter:
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         self._threads.shutdown(cancel_futures=True)
         self._file.close()
-        _spare_buffers.extend([self._buffer, *(buffer for _, buffer in self._in_flight)])
+        if not self._is_small:
+            _spare_buffers.extend([self._buffer, *(buffer for _, buffer in self._in_flight)])
 
     def append(self, array: Array) -> None:
         """The next tensor, or the next part of one. The array may be reused on return."""
@@ -136,7 +138,7 @@ class StreamWriter:
     def _flush(self) -> None:
         data = self._buffer[: align_up(self._filled)]
         offset, self._offset, self._filled = self._offset, self._offset + self._filled, 0
-        if not self._threaded:
+        if self._is_small or not self._threaded:
             self._file.write(data, offset)
             return
         self._in_flight.append((self._threads.submit(self._file.write, data, offset), self._buffer))
