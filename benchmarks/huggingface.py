@@ -1,6 +1,6 @@
 """Hugging Face import and export, side by side with a durable file copy and with safetensors.
 
-    python benchmarks/huggingface.py --gigabytes 3 --folder DIR --json OUT
+    python -m benchmarks.huggingface --gigabytes 3 --folder DIR --json OUT
 
 Needs about 4.5 times the model's size on disk. Contenders take turns, after one round to warm them up, and read
 from a warm page cache. A write is timed until it is durable.
