@@ -150,10 +150,12 @@ class _Job:
                     )
 
 
-def _split(network: Any) -> tuple[list[Any], list[Any] | None]:
+def _split(network: Any) -> tuple[list[Any], Any]:
     cells = list(network) if isinstance(network, list | tuple) else [network]
     optimizers = [cell for cell in cells if isinstance(cell, ms.nn.Optimizer)]
-    return [cell for cell in cells if not isinstance(cell, ms.nn.Optimizer)], optimizers or None
+    stages = [cell for cell in cells if not isinstance(cell, ms.nn.Optimizer)]
+    # In a list, a lone optimizer's learning rate would get other names than a save gives it.
+    return stages, optimizers[0] if len(optimizers) == 1 else optimizers or None
 
 
 def _parameters(network: Any, rank: int) -> LocalState:
