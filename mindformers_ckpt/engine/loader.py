@@ -182,9 +182,9 @@ class Loader:
         if source.step is None:
             raise MismatchError(f"{source.path} records no step, so it cannot be resumed; pass weights_only=True")
         batch_size = self.request.global_batch_size
-        if batch_size in (None, source.global_batch_size) or source.consumed_samples is None:
+        if batch_size is None or batch_size == source.global_batch_size or source.consumed_samples is None:
             return source.step
-        return source.consumed_samples // (batch_size or 1)
+        return source.consumed_samples // batch_size
 
     def _read_extra(self, source: Source, report: LoadReport) -> dict[str, Any]:
         def is_selected(key: str) -> bool:

@@ -158,7 +158,7 @@ class Saver:
                 pending.raise_if_failed()
             request, state = collect()
             state = savable_part(state, request, self._base)
-            if self._description is None or not _same(self._description.shards, state.shards):
+            if self._description is None or self._description.shards != state.shards:
                 self._description = Description(state.shards)
             check_savable(state, overlap=self.settings.overlap and not request.blocking)
             if self.committer:
@@ -237,10 +237,6 @@ class Saver:
             _log_end(handle, outcome, self._group.rank)
         finally:
             handle.outcome.set_result(outcome)
-
-
-def _same(first: object, second: object) -> bool:
-    return first is second or first == second
 
 
 def _log_end(handle: SaveHandle, outcome: Outcome, rank: int) -> None:

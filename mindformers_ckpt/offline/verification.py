@@ -9,7 +9,6 @@ from itertools import product
 from pathlib import Path
 
 import numpy as np
-import xxhash
 from msgspec import Struct
 
 from mindformers_ckpt.engine.sources import open_source
@@ -18,9 +17,9 @@ from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.offline.selection import differing_copies
 from mindformers_ckpt.offline.streaming import Meter, OnProgress, in_batches, run_ahead
 from mindformers_ckpt.offline.survey import bytes_by_rank, survey
-from mindformers_ckpt.storage import paths
+from mindformers_ckpt.storage import checksums, paths
 from mindformers_ckpt.storage.catalog import Entry, is_root, read_catalog
-from mindformers_ckpt.storage.filesystem import LOCAL, reading
+from mindformers_ckpt.storage.filesystem import LOCAL
 from mindformers_ckpt.storage.native import NativeCheckpoint
 from mindformers_ckpt.storage.opening import list_existing, open_folder
 from mindformers_ckpt.storage.source import FileSource
@@ -150,11 +149,8 @@ class _Check:
     def _check_sidecars(self, source: NativeCheckpoint, present: set[str]) -> None:
         for name, record in source.manifest.files.sidecars.items():
             if name in present:
-                with self._noting(name), reading(self._folder / name):
-                    running = xxhash.xxh3_64()
-                    for chunk in LOCAL.read_chunks(self._folder / name):
-                        running.update(chunk)
-                    if running.hexdigest() != record.digest:
+                with self._noting(name):
+                    if checksums.digest_files(LOCAL, [self._folder / name]) != record.digest:
                         raise DamagedCheckpointError(f"{self._folder / name} has changed; only MindFormers reads it")
                     self._verdict.bytes_read += record.nbytes
 

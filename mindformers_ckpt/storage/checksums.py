@@ -1,8 +1,11 @@
 """Block checksums: each tensor is cut into equal blocks, so a ranged read can verify what it reads."""
 
-from xxhash import xxh3_64_digest, xxh3_64_hexdigest
+from collections.abc import Iterable
+from pathlib import Path
 
-from mindformers_ckpt.storage.filesystem import Buffer
+from xxhash import xxh3_64, xxh3_64_digest, xxh3_64_hexdigest
+
+from mindformers_ckpt.storage.filesystem import Buffer, FileSystem, reading
 
 SUM_BYTES = 8
 MAX_BLOCK_BYTES = 16 << 20
@@ -41,3 +44,13 @@ def tensor_sums(data: Buffer) -> bytes:
 
 def digest(data: Buffer) -> str:
     return xxh3_64_hexdigest(data)  # type: ignore[arg-type]
+
+
+def digest_files(fs: FileSystem, paths: Iterable[Path]) -> str:
+    """Of their bytes, one file after the other."""
+    running = xxh3_64()
+    for path in paths:
+        with reading(path):
+            for chunk in fs.read_chunks(path):
+                running.update(chunk)
+    return running.hexdigest()

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import xxhash
 
 from mindformers_ckpt.errors import DamagedCheckpointError
 from mindformers_ckpt.layout.box import span, strides
@@ -87,15 +86,11 @@ class TensorFiles:
         with ExitStack() as stack:
             self._open(name, stack).check(tensors)
 
-    def digest_contents(self, names: Iterable[str]) -> str:
+    def digest_contents(self, names: Sequence[str]) -> str:
         """Hash whole files. For foreign ones, whose headers say nothing about their data."""
-        running = xxhash.xxh3_64()
         for name in names:
             self.header(name)
-            with reading(self._folder / name):
-                for chunk in self._fs.read_chunks(self._folder / name):
-                    running.update(chunk)
-        return running.hexdigest()
+        return checksums.digest_files(self._fs, (self._folder / name for name in names))
 
     def _open(self, name: str, stack: ExitStack) -> "_FileReader":
         header, path = self.header(name), self._folder / name
