@@ -19,12 +19,12 @@ _POST_TRIES = 3
 _T = TypeVar("_T")
 
 
-def polls(timeout: float, longest_pause: float = 0.25) -> Iterator[None]:
+def polls(timeout: float, longest_pause: float = 0.25, shortest_pause: float = 0.001) -> Iterator[None]:
     """Yields at once, then at growing intervals, and once more when the time is up."""
     start = time.monotonic()
     yield
     while (elapsed := time.monotonic() - start) < timeout:
-        time.sleep(min(0.001 + elapsed / 16, longest_pause, timeout - elapsed))
+        time.sleep(min(shortest_pause + elapsed / 16, longest_pause, timeout - elapsed))
         yield
 
 
