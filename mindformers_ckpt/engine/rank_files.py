@@ -62,8 +62,8 @@ class RankFiles:
             payload, files = self._payload(), []
             sums: dict[str, bytes] = {}
             self.attempt.make_folders(self.attempt.data)
-            for role, layout in self.plan.layouts.items():
-                written = payload.write(self.fs, self._path(role), role, self._stamp())
+            all_written = payload.write(self.fs, {role: self._path(role) for role in self.plan.layouts}, self._stamp())
+            for (role, layout), written in zip(self.plan.layouts.items(), all_written, strict=True):
                 files.append(self._record(role, written))
                 if self.plan.writes.compared:
                     sums.update(zip(layout.entries, written.sums, strict=True))

@@ -27,7 +27,7 @@ from mindformers_ckpt.engine.visibility import preflight
 from mindformers_ckpt.engine.worker import Worker
 from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, SaveFailedError, some_of
 from mindformers_ckpt.planning.balance import assign_writers
-from mindformers_ckpt.storage import paths
+from mindformers_ckpt.storage import parallel_writer, paths
 from mindformers_ckpt.storage.attempt import Attempt
 from mindformers_ckpt.storage.filesystem import FileSystem
 from mindformers_ckpt.storage.manifest import Lineage, Progress
@@ -65,7 +65,7 @@ class Saver:
             if self.committer:
                 self.committer.release()
             raise
-        self._writer, self._helper = Worker("mfckpt-save"), Worker("mfckpt-write")
+        self._writer, self._helper = Worker("mfckpt-save"), Worker("mfckpt-write", parallel_writer.THREADS)
 
     @property
     def pending(self) -> SaveHandle | None:
@@ -92,7 +92,7 @@ class Saver:
         (request, state, extra, random_state), plan, attempt_id = self._meet(collect)
         payload: Payload | Exception
         try:
-            payload = LiveTensors(plan, state) if request.blocking else self._take_snapshot(plan, state)
+            payload = LiveTensors(plan, state, self._helper) if request.blocking else self._take_snapshot(plan, state)
         except Exception as error:
             payload = error  # the other ranks have moved on, so this has to go through the folder
         settings = self.settings

@@ -1,4 +1,4 @@
-"""A thread that still takes work while the interpreter exits, which the standard executors do not."""
+"""Threads that still take work while the interpreter exits, which the standard executors do not."""
 
 import threading
 from collections.abc import Callable
@@ -10,10 +10,11 @@ _T = TypeVar("_T")
 
 
 class Worker:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, threads: int = 1) -> None:
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
-        self._thread.start()
+        self._threads = [threading.Thread(target=self._serve, name=name, daemon=True) for _ in range(threads)]
+        for thread in self._threads:
+            thread.start()
 
     def submit(self, job: Callable[[], _T]) -> Future[_T]:
         future: Future[_T] = Future()
@@ -21,8 +22,10 @@ class Worker:
         return future
 
     def close(self) -> None:
-        self._jobs.put(None)
-        self._thread.join()
+        for _ in self._threads:
+            self._jobs.put(None)
+        for thread in self._threads:
+            thread.join()
 
     def _serve(self) -> None:
         while self._run_next():

@@ -1,14 +1,16 @@
 """The one small interface that all file access passes through. Methods raise OSError."""
 
+import ctypes
 import errno
 import fcntl
 import mmap
 import os
 import secrets
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +26,8 @@ Buffer = Array | memoryview | bytes | bytearray
 # No access for others, as in MindFormers. The umask may narrow these.
 _FILE_MODE = 0o660
 _FOLDER_MODE = 0o770
+
+_mincore = ctypes.PyDLL(None).mincore
 
 
 def align_up(nbytes: int) -> int:
@@ -42,6 +46,7 @@ def aligned_buffer(nbytes: int) -> Array:
 class File:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
+        self.is_direct = False
 
     def size(self) -> int:
         return os.fstat(self._descriptor).st_size
@@ -49,7 +54,7 @@ class File:
     def read_into(self, buffers: Sequence[Buffer], offset: int) -> int:
         """Fill flat byte buffers in turn. The count is short only at the end of the file."""
         pending, total = list(buffers), 0
-        while pending and (count := os.preadv(self._descriptor, pending, offset + total)):  # type: ignore[arg-type]
+        while pending and (count := self._transfer(os.preadv, pending, offset + total)):
             total += count
             filled = 0
             while filled < len(pending) and count >= len(pending[filled]):
@@ -68,25 +73,24 @@ class File:
     def write(self, data: Buffer, offset: int) -> None:
         view = memoryview(data)  # type: ignore[arg-type]
         while view:
-            try:
-                count = os.pwrite(self._descriptor, view, offset)
-            except OSError as error:
-                # Some file systems accept the flag and then refuse the write.
-                if error.errno != errno.EINVAL or not self.set_direct(False):
-                    raise
-                continue
+            count = self._transfer(os.pwrite, view, offset)
             view, offset = view[count:], offset + count
 
-    def set_direct(self, direct: bool) -> bool:
-        """Bypass the page cache, where the file system can. Returns whether anything changed."""
-        flags = fcntl.fcntl(self._descriptor, fcntl.F_GETFL)
-        if bool(flags & os.O_DIRECT) == direct:
-            return False
-        try:
-            fcntl.fcntl(self._descriptor, fcntl.F_SETFL, flags ^ os.O_DIRECT)
-        except OSError:
-            return False
-        return True
+    def bypass_cache(self) -> None:
+        """Turn direct I/O on, where the file system has it."""
+        with suppress(OSError):
+            fcntl.fcntl(self._descriptor, fcntl.F_GET_SEALS)
+            return  # only tmpfs has seals; it takes the flag, and goes through memory all the same
+        with suppress(OSError):
+            self._set_direct(True)
+
+    def is_cached(self, offset: int) -> bool:
+        """Whether the page cache has this byte. True if there is no telling."""
+        resident = ctypes.c_ubyte(1)
+        page = offset - offset % mmap.PAGESIZE
+        with suppress(OSError, ValueError), mmap.mmap(self._descriptor, 1, mmap.MAP_PRIVATE, offset=page) as mapped:
+            _mincore(ctypes.byref(ctypes.c_char.from_buffer(mapped)), ctypes.c_size_t(1), ctypes.byref(resident))
+        return bool(resident.value & 1)
 
     def resize(self, nbytes: int) -> None:
         os.ftruncate(self._descriptor, nbytes)
@@ -102,7 +106,24 @@ class File:
         return path.exists() and os.path.samestat(os.fstat(self._descriptor), path.stat())
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        descriptor, self._descriptor = self._descriptor, -1  # so that a straggling thread cannot reach another file
+        os.close(descriptor)
+
+    def _transfer(self, call: Callable[[int, Any, int], int], data: Any, offset: int) -> int:
+        was_direct = self.is_direct  # another thread may turn it off meanwhile
+        try:
+            return call(self._descriptor, data, offset)
+        except OSError as error:
+            # Some file systems accept the flag and then refuse the transfer.
+            if error.errno != errno.EINVAL or not was_direct:
+                raise
+        self._set_direct(False)
+        return call(self._descriptor, data, offset)
+
+    def _set_direct(self, direct: bool) -> None:
+        flags = fcntl.fcntl(self._descriptor, fcntl.F_GETFL) & ~os.O_DIRECT
+        fcntl.fcntl(self._descriptor, fcntl.F_SETFL, flags | os.O_DIRECT * direct)
+        self.is_direct = direct
 
 
 class FileSystem:

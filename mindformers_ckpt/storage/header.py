@@ -42,6 +42,7 @@ class FileLayout:
             start, self.data_bytes = self.data_bytes, self.data_bytes + count_bytes(dtype, shape)
             self.entries[name] = Entry(DTYPES[dtype].safetensors, shape, (start, self.data_bytes))
         self.sizes = [entry.data_offsets[1] - entry.data_offsets[0] for entry in self.entries.values()]
+        self.starts = [entry.data_offsets[0] for entry in self.entries.values()]
         counts = {size: checksums.block_count(size) for size in set(self.sizes)}
         self.blocks = [checksums.block_bytes(size, counts[size]) for size in self.sizes]
         self._sums_length = max(0, sum(2 * checksums.SUM_BYTES * counts[size] + 1 for size in self.sizes) - 1)

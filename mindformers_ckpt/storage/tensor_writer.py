@@ -1,10 +1,8 @@
-"""Writing safetensors files durably, past the page cache, while their checksums are computed."""
+"""Writing a safetensors file durably and past the page cache, from tensors that come one after another."""
 
 import os
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import closing
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from types import TracebackType
 from typing import NamedTuple
@@ -16,13 +14,13 @@ from mindformers_ckpt.storage import checksums
 from mindformers_ckpt.storage.filesystem import File, FileSystem, align_up, aligned_buffer
 from mindformers_ckpt.storage.header import ATTEMPT, FileLayout
 
-_IMAGE_WRITE_BYTES = 64 << 20
-_STREAM_BUFFERS = 4
-_STREAM_BUFFER_BYTES = 8 << 20
+# Together small enough to stay in the processor's cache between the copy, the hash and the write.
+BUFFERS = 4
+BUFFER_BYTES = 4 << 20
 
 # Faulting fresh buffers in can take longer than writing a gigabyte through them.
-_spare_buffers: deque[Array] = deque(maxlen=_STREAM_BUFFERS)
-os.register_at_fork(after_in_child=_spare_buffers.clear)  # a child does not inherit their memory
+spare_buffers: deque[Array] = deque(maxlen=BUFFERS)
+os.register_at_fork(after_in_child=spare_buffers.clear)  # a child does not inherit their memory
 
 
 class WrittenFile(NamedTuple):
@@ -37,35 +35,6 @@ def stamp(attempt: str, rank: int) -> dict[str, str]:
     return {"format": "ms", ATTEMPT: f"{attempt}/{rank}"}
 
 
-def write_image(
-    fs: FileSystem,
-    path: Path,
-    layout: FileLayout,
-    metadata: dict[str, str],
-    image: Array,
-    submit: Callable[[Callable[[], None]], Future[None]],
-) -> WrittenFile:
-    """Write a file whose data lies ready in `image`, aligned and padded. `submit` lends a thread."""
-    start = layout.data_start(metadata)
-    with closing(_create(fs, path, start + len(image))) as file:
-
-        def write_data() -> None:
-            for offset in range(0, len(image), _IMAGE_WRITE_BYTES):
-                file.write(image[offset : offset + _IMAGE_WRITE_BYTES], start + offset)
-
-        writing = submit(write_data)
-        try:
-            view = image.data
-            sums = [
-                checksums.block_sums(view[slice(*entry.data_offsets)], block)
-                for entry, block in zip(layout.entries.values(), layout.blocks, strict=True)
-            ]
-        finally:
-            wait([writing])
-        writing.result()
-        return _finish(file, layout, metadata, sums)
-
-
 class StreamWriter:
     """Writes a file of any size through a few small buffers. Call `append` in file order, then `finish`."""
 
@@ -77,13 +46,13 @@ class StreamWriter:
         self._layout = layout
         self._metadata = metadata
         self._offset = layout.data_start(metadata)
-        self._is_small = layout.data_bytes < _STREAM_BUFFER_BYTES
-        self._buffer = aligned_buffer(align_up(layout.data_bytes + 1)) if self._is_small else _take_buffer()
+        self._is_small = layout.data_bytes < BUFFER_BYTES
+        self._buffer = aligned_buffer(align_up(layout.data_bytes + 1)) if self._is_small else take_buffer()
         self._filled = 0
         self._in_flight: deque[tuple[Future[None], Array]] = deque()
         self._sums: list[list[bytes]] = [[] for _ in layout.sizes]
         self._tensor, self._remaining, self._partial_block = -1, 0, b""
-        self._file = _create(fs, path, self._offset + align_up(layout.data_bytes))
+        self._file = create_file(fs, path, self._offset + align_up(layout.data_bytes))
         self._threads = ThreadPoolExecutor(2, "mfckpt-write")
 
     def __enter__(self) -> "StreamWriter":
@@ -93,7 +62,7 @@ class StreamWriter:
         self._threads.shutdown(cancel_futures=True)
         self._file.close()
         if not self._is_small:
-            _spare_buffers.extend([self._buffer, *(buffer for _, buffer in self._in_flight)])
+            spare_buffers.extend([self._buffer, *(buffer for _, buffer in self._in_flight)])
 
     def append(self, array: Array) -> None:
         """The next tensor, or the next part of one. The array may be reused on return."""
@@ -120,7 +89,7 @@ class StreamWriter:
             self._flush()
         for writing, _ in self._in_flight:
             writing.result()
-        return _finish(self._file, self._layout, self._metadata, [b"".join(parts) for parts in self._sums])
+        return finish_file(self._file, self._layout, self._metadata, [b"".join(parts) for parts in self._sums])
 
     def _hash(self, data: memoryview) -> None:
         block, sums = self._layout.blocks[self._tensor], self._sums[self._tensor]
@@ -142,24 +111,24 @@ class StreamWriter:
             self._file.write(data, offset)
             return
         self._in_flight.append((self._threads.submit(self._file.write, data, offset), self._buffer))
-        if len(self._in_flight) < _STREAM_BUFFERS:
-            self._buffer = _take_buffer()
+        if len(self._in_flight) < BUFFERS:
+            self._buffer = take_buffer()
         else:
             writing, self._buffer = self._in_flight.popleft()
             writing.result()
 
 
-def _take_buffer() -> Array:
+def take_buffer() -> Array:
     try:
-        return _spare_buffers.pop()
+        return spare_buffers.pop()
     except IndexError:
-        return aligned_buffer(_STREAM_BUFFER_BYTES)
+        return aligned_buffer(BUFFER_BYTES)
 
 
-def _create(fs: FileSystem, path: Path, padded_size: int) -> File:
+def create_file(fs: FileSystem, path: Path, padded_size: int) -> File:
     file = fs.create(path)
     try:
-        file.set_direct(True)
+        file.bypass_cache()
         file.resize(padded_size)  # direct writes that extend a file cannot run side by side
     except BaseException:
         file.close()
@@ -167,7 +136,7 @@ def _create(fs: FileSystem, path: Path, padded_size: int) -> File:
     return file
 
 
-def _finish(file: File, layout: FileLayout, metadata: dict[str, str], sums: list[bytes]) -> WrittenFile:
+def finish_file(file: File, layout: FileLayout, metadata: dict[str, str], sums: list[bytes]) -> WrittenFile:
     header, content = layout.header(metadata, sums)
     aligned = aligned_buffer(len(header))
     aligned[:] = np.frombuffer(header, np.uint8)
