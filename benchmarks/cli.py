@@ -72,7 +72,7 @@ class RandomModel(Source):
         self.random = np.random.default_rng(0)
         self.values = self.random.standard_normal(32 * MIB, np.float32)
 
-    def fill(self, requests):
+    def fill(self, requests, shared=False):
         for request in requests:
             start = self.random.integers(len(self.values) - request.out.size)
             request.out[...] = self.values[start : start + request.out.size].reshape(request.out.shape)

@@ -10,6 +10,7 @@ from mindformers_ckpt.checkpointer import Checkpointer
 from mindformers_ckpt.config.callback_options import CheckpointOptions
 from mindformers_ckpt.convert.lora import is_adapter
 from mindformers_ckpt.convert.rules import Conversion
+from mindformers_ckpt.engine.collector import collector_paused
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.meeting import from_first_rank, together
 from mindformers_ckpt.engine.report import LoadReport
@@ -180,7 +181,8 @@ class Start:
         else:
             shared |= {"base": options.base_load_path or None, "resuming": True}
             job = self.fs, self.group, self._adapter(), path, self.stages, self.optimizer
-            report = resume_from(make_loader(*job, chosen, **shared))
+            with collector_paused():
+                report = resume_from(make_loader(*job, chosen, **shared))
         return report
 
     def _is_foreign_adapter(self, path: Path) -> bool:

@@ -8,6 +8,7 @@ from mindformers_ckpt.arguments import as_list
 from mindformers_ckpt.convert.recorded import rules_note
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.engine.base_weights import BaseWeights
+from mindformers_ckpt.engine.collector import collector_paused
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.handle import SaveHandle
 from mindformers_ckpt.engine.lifetime import Safeguard
@@ -81,6 +82,7 @@ class Checkpointer:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self.close(after_error=kind is not None)
 
+    @collector_paused()
     def resume(
         self,
         stages: Any,

@@ -8,6 +8,7 @@ from typing import Any
 from mindformers_ckpt import implicit
 from mindformers_ckpt.common_info import CommonInfo
 from mindformers_ckpt.engine.async_manager import AsyncSaveManager
+from mindformers_ckpt.engine.collector import collector_paused
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.handle import SaveHandle
 from mindformers_ckpt.engine.meeting import together
@@ -84,6 +85,7 @@ def save_checkpoint(
     return handle
 
 
+@collector_paused()
 def load_checkpoint(
     checkpoint: PathLike,
     network: Any,

@@ -30,7 +30,7 @@ class Ours(MindSporeContender):
 
     def more(self, results):
         self._reopen()
-        tensor_writer.spare_buffers.clear()  # so that they count
+        tensor_writer.staging.clear()  # so that they count
         results["blocking_memory"].append(peak_growth(self.save))
         results["load_memory"].append(peak_growth(self.load))
         self._reopen()

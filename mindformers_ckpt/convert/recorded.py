@@ -28,7 +28,7 @@ def recorded_rules(source: Source) -> Conversion:
         return source.conversion
     if isinstance(source, LayeredSource):
         return laid_over(recorded_rules(source.adapter), recorded_rules(source.base))
-    if (blob := source.extra_blobs().get(RULES_KEY)) is None:
+    if (blob := source.extra_blobs(wanted=lambda key: key == RULES_KEY).get(RULES_KEY)) is None:
         return _DEFAULT
     try:
         return msgspec.convert(decode_value(blob, RULES_KEY), Conversion)

@@ -31,7 +31,7 @@ class View(Source):
     @abstractmethod
     def restate(self, request: Request) -> Iterator[Request | Derived]: ...
 
-    def fill(self, requests: Iterable[Request]) -> None:
+    def fill(self, requests: Iterable[Request], *, shared: bool = False) -> None:
         reads: list[Request] = []
         pending: list[Derived] = []
         held = 0
@@ -43,9 +43,9 @@ class View(Source):
             pending.append(step)
             held += sum(request.out.nbytes for request in step.inputs)
             if held >= _BATCH_BYTES:
-                self._carry_out(reads, pending)
+                self._carry_out(reads, pending, shared)
                 reads, pending, held = [], [], 0
-        self._carry_out(reads, pending)
+        self._carry_out(reads, pending, shared)
 
     @property
     def bytes_read(self) -> int:
@@ -57,8 +57,8 @@ class View(Source):
     def weights_digest(self) -> str:
         return self.inner.weights_digest()
 
-    def _carry_out(self, reads: list[Request], pending: list[Derived]) -> None:
-        self.inner.fill(stored for request in reads for stored in self.inner.as_stored(request))
+    def _carry_out(self, reads: list[Request], pending: list[Derived], shared: bool) -> None:
+        self.inner.fill((stored for request in reads for stored in self.inner.as_stored(request)), shared=shared)
         for inputs, finish in pending:
             finish(*(request.out for request in inputs))
 

@@ -63,7 +63,7 @@ class BaseWeights:
             else:
                 lost.append(shard.name)
         for batch, _ in staging_batches(frozen, [frozen.indexes[name] for name in matches], DEFAULT_MEMORY_BUDGET):
-            read_shards(frozen, source, matches, self._rank, batch)
+            read_shards(frozen, source, matches, self._rank, batch, shared=matches)
             for index, stored in batch.items():
                 if not np.array_equal(as_bytes(stored), as_bytes(frozen.read(index))):
                     lost.append(frozen.shards[index].name)

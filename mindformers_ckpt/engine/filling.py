@@ -1,6 +1,6 @@
 """Getting stored bytes into a rank's tensors, within a fixed amount of extra memory."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -15,29 +15,34 @@ from mindformers_ckpt.storage.source import Source
 _STAGING_ALIGNMENT = 64
 
 
-def fill(state: LocalState, source: Source, matches: Mapping[str, Match], rank: int, budget: int) -> None:
-    """Tensors in host memory are read into directly; the others pass through a reused buffer."""
+def fill(
+    state: LocalState, source: Source, matches: Mapping[str, Match], rank: int, budget: int, shared: Container[str] = ()
+) -> None:
+    """Tensors in host memory are read into directly; the others pass through a reused buffer.
+
+    `shared` names those of which another rank reads the same part.
+    """
     transfer = state.transfer
-    direct: list[Request] = []
+    in_place: dict[int, Array] = {}
     staged: list[int] = []
     owners: dict[Hashable, int] = {}
     tied: dict[int, int] = {}
     for index, (shard, tensor) in enumerate(zip(state.shards, state.tensors, strict=True)):
-        if (match := matches.get(shard.name)) is None:
+        if shard.name not in matches:
             continue
         if (owner := owners.setdefault(transfer.storage_id(tensor), index)) != index:
             tied[index] = owner
         elif (memory := transfer.alias(tensor)) is None:
             staged.append(index)
         else:
-            direct += _requests(shard, match, memory, source, rank)
-    source.fill(direct)
+            in_place[index] = memory
+    read_shards(state, source, matches, rank, in_place, shared)
 
     for batch, _ in staging_batches(state, staged, budget):
-        read_shards(state, source, matches, rank, batch)
+        read_shards(state, source, matches, rank, batch, shared)
         transfer.copy_in([state.tensors[index] for index in batch], list(batch.values()))
     for batch, _ in staging_batches(state, list(tied), budget):
-        read_shards(state, source, matches, rank, batch)
+        read_shards(state, source, matches, rank, batch, shared)
         for index, values in batch.items():
             if not np.array_equal(as_bytes(values), as_bytes(state.read(tied[index]))):
                 raise MismatchError(
@@ -47,10 +52,19 @@ def fill(state: LocalState, source: Source, matches: Mapping[str, Match], rank: 
 
 
 def read_shards(
-    state: LocalState, source: Source, matches: Mapping[str, Match], rank: int, batch: Mapping[int, Array]
+    state: LocalState,
+    source: Source,
+    matches: Mapping[str, Match],
+    rank: int,
+    outs: Mapping[int, Array],
+    shared: Container[str],
 ) -> None:
-    shards = {index: state.shards[index] for index in batch}
-    source.fill(r for i, s in shards.items() for r in _requests(s, matches[s.name], batch[i], source, rank))
+    requests: dict[bool, list[Request]] = {False: [], True: []}
+    for index, out in outs.items():
+        shard = state.shards[index]
+        requests[shard.name in shared] += _requests(shard, matches[shard.name], out, source, rank)
+    for is_shared, own in requests.items():
+        source.fill(own, shared=is_shared)
 
 
 def fill_twins(state: LocalState, matches: Mapping[str, Match]) -> None:

@@ -12,7 +12,6 @@ import xxhash
 from mindformers_ckpt.arguments import whole_number
 from mindformers_ckpt.convert.recorded import laid_over, recorded_rules, rules_note
 from mindformers_ckpt.engine.candidates import Candidates, latest_only, with_fallbacks
-from mindformers_ckpt.engine.collector import collector_paused
 from mindformers_ckpt.engine.extra import restore_objects, restore_random_state, stateful_objects
 from mindformers_ckpt.engine.filling import fill, fill_twins
 from mindformers_ckpt.engine.group import Group
@@ -68,7 +67,6 @@ class _Checked:
 class Loader:
     """Construction and `load` are collective. `load` may be tried on one step after another."""
 
-    @collector_paused()
     def __init__(self, fs: FileSystem, group: Group, collect: Callable[[], LoadRequest]) -> None:
         self.fs = fs
         self.group = group
@@ -89,7 +87,6 @@ class Loader:
         except CheckpointError as error:
             raise self.explain(error) from error.__cause__
 
-    @collector_paused()
     def load(self, candidate: str) -> LoadReport:
         checked = self._check_everywhere(candidate)
         matches, report = checked.matches, checked.report
@@ -195,7 +192,7 @@ class Loader:
                 f"the saved values of extra {some_of(keys)} differ between ranks, so they load only on the layout that "
                 f"saved them (or pass exclude='extra.{keys[0]}')"
             )
-        blobs = source.extra_blobs(self.group.rank)
+        blobs = source.extra_blobs(self.group.rank, is_selected)
         objects = stateful_objects(self.request.extra, self._state.transfer)
         absent = [key for key in objects if key not in blobs and is_selected(key)]
         if absent and self._options.strict and source.job is not None:
@@ -204,14 +201,21 @@ class Loader:
             )
         report.missing += [f"extra.{key}" for key in absent]
         to_tensor = self._state.transfer.to_tensor
-        return {key: decode_value(blob, key, to_tensor) for key, blob in blobs.items() if is_selected(key)}
+        return {key: decode_value(blob, key, to_tensor) for key, blob in blobs.items()}
 
     def _complete(self, checked: _Checked, relay: Relay | None) -> None:
         report = checked.report
         if relay:
             relay.pass_on(self._options.memory_budget)
         else:
-            fill(self._state, checked.source, checked.matches, self.group.rank, self._options.memory_budget)
+            fill(
+                self._state,
+                checked.source,
+                checked.matches,
+                self.group.rank,
+                self._options.memory_budget,
+                self._job.replicated(),
+            )
         fill_twins(self._state, checked.matches)
         if not self._options.weights_only:
             self._align_counter(report, is_loaded=STEP_COUNTER in checked.matches)

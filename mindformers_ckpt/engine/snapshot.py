@@ -15,7 +15,8 @@ from mindformers_ckpt.errors import SaveFailedError
 from mindformers_ckpt.layout.dtypes import Array, as_bytes
 from mindformers_ckpt.layout.names import STEP_COUNTER
 from mindformers_ckpt.layout.shard import OPTIMIZER, Role
-from mindformers_ckpt.storage.filesystem import ALIGNMENT, FileSystem, align_up
+from mindformers_ckpt.storage.buffers import ALIGNMENT, align_up
+from mindformers_ckpt.storage.filesystem import FileSystem
 from mindformers_ckpt.storage.header import FileLayout
 from mindformers_ckpt.storage.parallel_writer import Contents, write_files
 from mindformers_ckpt.storage.tensor_writer import StreamWriter, WrittenFile

@@ -44,6 +44,11 @@ class JobLayout(Struct, frozen=True):
     layouts: tuple[Layout, ...]
     tensors: tuple[GlobalTensor, ...]
 
+    def replicated(self) -> set[str]:
+        """The tensors of which several ranks hold the same elements."""
+        repeats = [sum(map(len, layout.meshes)) > layout.sharding.piece_count for layout in self.layouts]
+        return {tensor.name for tensor in self.tensors if len(tensor.layouts) > 1 or repeats[tensor.layouts[0]]}
+
 
 class _Table(Struct, array_like=True):
     cuts: list[tuple[Sharding, int] | None]  # with the number of the blob that holds the rank list

@@ -13,7 +13,7 @@ from mindformers_ckpt.layout.box import Box, Shape
 from mindformers_ckpt.layout.dtypes import DTYPES, ITEMSIZE, Array, count_bytes
 from mindformers_ckpt.layout.packing import Packing
 from mindformers_ckpt.planning.reads import Request, to_plain
-from mindformers_ckpt.storage.filesystem import aligned_buffer
+from mindformers_ckpt.storage.buffers import aligned_buffer
 from mindformers_ckpt.storage.source import Source
 
 BATCH_BYTES = 16 << 20

@@ -8,7 +8,7 @@ import mindspore as ms
 import numpy as np
 
 from mindformers_ckpt.layout.dtypes import Array, as_bytes
-from mindformers_ckpt.storage.filesystem import ALIGNMENT, aligned_buffer
+from mindformers_ckpt.storage.buffers import ALIGNMENT, aligned_buffer
 
 _MINDSPORE_DTYPES = {"bfloat16": ms.bfloat16, "float8_e4m3fn": ms.float8_e4m3fn, "float8_e5m2": ms.float8_e5m2}
 _FLOAT8 = (ms.float8_e4m3fn, ms.float8_e5m2)

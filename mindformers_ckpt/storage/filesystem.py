@@ -17,9 +17,7 @@ import numpy as np
 from mindformers_ckpt.errors import CheckpointError, DamagedCheckpointError, StorageError
 from mindformers_ckpt.layout.dtypes import Array
 
-ALIGNMENT = 4096  # of memory, offsets and lengths in direct I/O
 MAX_BUFFERS_PER_READ = 1024
-_HUGE_PAGES_FROM = 4 << 20
 
 Buffer = Array | memoryview | bytes | bytearray
 
@@ -30,22 +28,10 @@ _FOLDER_MODE = 0o770
 _mincore = ctypes.PyDLL(None).mincore
 
 
-def align_up(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
-
-
-def aligned_buffer(nbytes: int) -> Array:
-    """Page-aligned bytes that data loader workers do not inherit, so a fork costs no second copy."""
-    memory = mmap.mmap(-1, align_up(max(nbytes, 1)), flags=mmap.MAP_PRIVATE)
-    for advice in [mmap.MADV_DONTFORK] + [mmap.MADV_HUGEPAGE] * (nbytes >= _HUGE_PAGES_FROM):
-        with suppress(OSError):
-            memory.madvise(advice)
-    return np.frombuffer(memory, np.uint8)[:nbytes]
-
-
 class File:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
+        self._mapping: mmap.mmap | None = None
         self.is_direct = False
 
     def size(self) -> int:
@@ -87,9 +73,11 @@ class File:
     def is_cached(self, offset: int) -> bool:
         """Whether the page cache has this byte. True if there is no telling."""
         resident = ctypes.c_ubyte(1)
-        page = offset - offset % mmap.PAGESIZE
-        with suppress(OSError, ValueError), mmap.mmap(self._descriptor, 1, mmap.MAP_PRIVATE, offset=page) as mapped:
-            _mincore(ctypes.byref(ctypes.c_char.from_buffer(mapped)), ctypes.c_size_t(1), ctypes.byref(resident))
+        with suppress(OSError, ValueError):
+            # Never touched, so it cannot fault if the file shrinks.
+            self._mapping = self._mapping or mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+            page = np.frombuffer(self._mapping, np.uint8, 1, offset - offset % mmap.PAGESIZE).ctypes.data
+            _mincore(ctypes.c_void_p(page), ctypes.c_size_t(1), ctypes.byref(resident))
         return bool(resident.value & 1)
 
     def resize(self, nbytes: int) -> None:
@@ -106,6 +94,7 @@ class File:
         return path.exists() and os.path.samestat(os.fstat(self._descriptor), path.stat())
 
     def close(self) -> None:
+        self._mapping = None
         descriptor, self._descriptor = self._descriptor, -1  # so that a straggling thread cannot reach another file
         os.close(descriptor)
 

@@ -14,7 +14,8 @@ from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.layout.dtypes import DTYPES, FROM_SAFETENSORS, ITEMSIZE, count_bytes
 from mindformers_ckpt.layout.sharding import MAX_DIMS
 from mindformers_ckpt.storage import checksums
-from mindformers_ckpt.storage.filesystem import File, align_up
+from mindformers_ckpt.storage.buffers import align_up
+from mindformers_ckpt.storage.filesystem import File
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 METADATA = "__metadata__"

@@ -1,6 +1,6 @@
 """A trainable-only checkpoint on top of its base, read as one."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.layout.shard import MODEL
@@ -25,10 +25,10 @@ class LayeredSource(Source):
     def bytes_read(self) -> int:
         return self.adapter.bytes_read + self.base.bytes_read
 
-    def fill(self, requests: Iterable[Request]) -> None:
+    def fill(self, requests: Iterable[Request], *, shared: bool = False) -> None:
         requests = list(requests)
-        self.base.fill(request for request in requests if request.name in self.spare)
-        self.adapter.fill(request for request in requests if request.name not in self.spare)
+        self.base.fill((request for request in requests if request.name in self.spare), shared=shared)
+        self.adapter.fill((request for request in requests if request.name not in self.spare), shared=shared)
 
     def check_files(self, *, optimizer: bool = True, part: int = 0, parts: int = 1) -> None:
         self.base.check_files(optimizer=False, part=part, parts=parts)
@@ -40,8 +40,8 @@ class LayeredSource(Source):
     def weights_digest(self) -> str:
         return checksums.digest((self.base.weights_digest() + self.adapter.weights_digest()).encode())
 
-    def extra_blobs(self, rank: int | None = None) -> dict[str, bytes]:
-        return self.adapter.extra_blobs(rank)
+    def extra_blobs(self, rank: int | None = None, wanted: Callable[[str], bool] = lambda _: True) -> dict[str, bytes]:
+        return self.adapter.extra_blobs(rank, wanted)
 
     def random_state_blob(self, rank: int) -> bytes | None:
         return self.adapter.random_state_blob(rank)

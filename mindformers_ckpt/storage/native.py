@@ -1,6 +1,6 @@
 """Reading our own checkpoints."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -65,10 +65,11 @@ class NativeCheckpoint(FileSource):
             files = self._piece_files[key] = [self._file(tensor.role, writer) for writer in writers]
         return self._job.layouts[key[0]].sharding.grid(tensor.shape) if len(files) > 1 else None, files
 
-    def extra_blobs(self, rank: int | None = None) -> dict[str, bytes]:
+    def extra_blobs(self, rank: int | None = None, wanted: Callable[[str], bool] = lambda _: True) -> dict[str, bytes]:
         return {
             key: self._blob(rank if rank is not None and rank in ranks else ranks[0], EXTRA + key)
             for key, ranks in self.manifest.files.extra.items()
+            if wanted(key)
         }
 
     def random_state_blob(self, rank: int) -> bytes | None:
@@ -98,7 +99,7 @@ class NativeCheckpoint(FileSource):
         if (found := self.files.header(file).entries.get(entry)) is None:
             raise DamagedCheckpointError(f"{self.path / file} should hold {entry!r}, but does not")
         out = np.empty(found.data_offsets[1] - found.data_offsets[0], np.uint8)
-        self.files.read({file: [ReadItem(entry, "uint8", out.shape, Box.whole(out.shape), out)]})
+        self.files.read({file: [ReadItem(entry, "uint8", out.shape, Box.whole(out.shape), out)]}, shared=True)
         return out.tobytes()
 
     def _file(self, kind: paths.FileKind, rank: int) -> str:

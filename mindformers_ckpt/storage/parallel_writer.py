@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.storage import checksums
-from mindformers_ckpt.storage.filesystem import File, FileSystem, align_up
+from mindformers_ckpt.storage.buffers import align_up
+from mindformers_ckpt.storage.filesystem import File, FileSystem
 from mindformers_ckpt.storage.header import FileLayout
 from mindformers_ckpt.storage.tensor_writer import (
     BUFFER_BYTES,
@@ -21,8 +22,7 @@ from mindformers_ckpt.storage.tensor_writer import (
     WrittenFile,
     create_file,
     finish_file,
-    spare_buffers,
-    take_buffer,
+    staging,
 )
 
 THREADS = BUFFERS
@@ -76,7 +76,7 @@ class _ChunkedFile:
         self._sums: dict[int, tuple[int, list[bytes]]] = {}  # by chunk: its first tensor, and each one's sums
 
     def work(self) -> None:
-        buffer = take_buffer() if self._image is None else self._image
+        buffer = staging.take() if self._image is None else self._image
         try:
             while (low := self._next_chunk()) is not None:
                 self._write_chunk(low, min(low + self._chunk_bytes, self._layout.data_bytes), buffer)
@@ -85,7 +85,7 @@ class _ChunkedFile:
             raise
         finally:
             if self._image is None:
-                spare_buffers.append(buffer)
+                staging.give_back(buffer)
 
     def finish(self, metadata: dict[str, str]) -> WrittenFile:
         sums = [b""] * len(self._tensors)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,8 +53,8 @@ class Source(ABC):
     def check_files(self, *, optimizer: bool = True, part: int = 0, parts: int = 1) -> None:
         """Check the header and size of every file, or of one share of them, without reading data."""
 
-    def extra_blobs(self, rank: int | None = None) -> dict[str, bytes]:
-        """The encoded `extra` as `rank` saved it; by default as the lowest rank did."""
+    def extra_blobs(self, rank: int | None = None, wanted: Callable[[str], bool] = lambda _: True) -> dict[str, bytes]:
+        """The `wanted` keys of the encoded `extra`, as `rank` saved them; by default as the lowest rank did."""
         return {}
 
     def random_state_blob(self, rank: int) -> bytes | None:
@@ -66,8 +66,11 @@ class Source(ABC):
         return {key: decode_value(blob, key) for key, blob in self.extra_blobs().items()}
 
     @abstractmethod
-    def fill(self, requests: Iterable[Request]) -> None:
-        """Carry out requests for boxes of the tensors as stored. Pass many at once: reads are merged."""
+    def fill(self, requests: Iterable[Request], *, shared: bool = False) -> None:
+        """Carry out requests for boxes of the tensors as stored. Pass many at once: reads are merged.
+
+        `shared` says that other ranks ask for the same boxes.
+        """
 
     @property
     @abstractmethod
@@ -155,8 +158,8 @@ class FileSource(Source):
                 items[files[piece]].append(item)
         return items
 
-    def fill(self, requests: Iterable[Request]) -> None:
-        self.files.read(self.plan(requests))
+    def fill(self, requests: Iterable[Request], *, shared: bool = False) -> None:
+        self.files.read(self.plan(requests), shared=shared)
 
 
 class ForeignSource(FileSource):

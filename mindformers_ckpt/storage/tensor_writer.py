@@ -1,6 +1,5 @@
 """Writing a safetensors file durably and past the page cache, from tensors that come one after another."""
 
-import os
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -11,16 +10,14 @@ import numpy as np
 
 from mindformers_ckpt.layout.dtypes import Array, as_bytes
 from mindformers_ckpt.storage import checksums
-from mindformers_ckpt.storage.filesystem import File, FileSystem, align_up, aligned_buffer
+from mindformers_ckpt.storage.buffers import BufferPool, align_up, aligned_buffer
+from mindformers_ckpt.storage.filesystem import File, FileSystem
 from mindformers_ckpt.storage.header import ATTEMPT, FileLayout
 
 # Together small enough to stay in the processor's cache between the copy, the hash and the write.
 BUFFERS = 4
 BUFFER_BYTES = 4 << 20
-
-# Faulting fresh buffers in can take longer than writing a gigabyte through them.
-spare_buffers: deque[Array] = deque(maxlen=BUFFERS)
-os.register_at_fork(after_in_child=spare_buffers.clear)  # a child does not inherit their memory
+staging = BufferPool(BUFFER_BYTES, BUFFERS)
 
 
 class WrittenFile(NamedTuple):
@@ -47,7 +44,7 @@ class StreamWriter:
         self._metadata = metadata
         self._offset = layout.data_start(metadata)
         self._is_small = layout.data_bytes < BUFFER_BYTES
-        self._buffer = aligned_buffer(align_up(layout.data_bytes + 1)) if self._is_small else take_buffer()
+        self._buffer = aligned_buffer(align_up(layout.data_bytes + 1)) if self._is_small else staging.take()
         self._filled = 0
         self._in_flight: deque[tuple[Future[None], Array]] = deque()
         self._sums: list[list[bytes]] = [[] for _ in layout.sizes]
@@ -62,7 +59,7 @@ class StreamWriter:
         self._threads.shutdown(cancel_futures=True)
         self._file.close()
         if not self._is_small:
-            spare_buffers.extend([self._buffer, *(buffer for _, buffer in self._in_flight)])
+            staging.give_back(self._buffer, *(buffer for _, buffer in self._in_flight))
 
     def append(self, array: Array) -> None:
         """The next tensor, or the next part of one. The array may be reused on return."""
@@ -112,17 +109,10 @@ class StreamWriter:
             return
         self._in_flight.append((self._threads.submit(self._file.write, data, offset), self._buffer))
         if len(self._in_flight) < BUFFERS:
-            self._buffer = take_buffer()
+            self._buffer = staging.take()
         else:
             writing, self._buffer = self._in_flight.popleft()
             writing.result()
-
-
-def take_buffer() -> Array:
-    try:
-        return spare_buffers.pop()
-    except IndexError:
-        return aligned_buffer(BUFFER_BYTES)
 
 
 def create_file(fs: FileSystem, path: Path, padded_size: int) -> File:
