@@ -1,8 +1,8 @@
 """Where a save takes its bytes from: a copy in reused host buffers, or the live tensors."""
 
 import threading
-from collections.abc import Callable
-from itertools import accumulate
+from collections.abc import Callable, Iterator
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Protocol
 
@@ -85,19 +85,15 @@ class Snapshot:
         self._helper = helper
         sizes = [layout.data_bytes for layout in plan.layouts.values()]
         starts = list(accumulate(map(align_up, sizes), initial=0))
-        extents = {
-            name: (start + entry.data_offsets[0], start + entry.data_offsets[1])
-            for start, layout in zip(starts, plan.layouts.values(), strict=False)
-            for name, entry in layout.entries.items()
-        }
-        end = starts[-1]
+        end, compared = starts[-1], {}
         for item in plan.only_compared:
-            extents[item.tensor.name] = end, end + item.nbytes
+            compared[item.tensor.name] = slice(end, end + item.nbytes)
             end += -(-item.nbytes // 8) * 8
         self._memory = transfer.allocate(end)
         self._images = {role: self._memory[starts[n] : starts[n + 1]] for n, role in enumerate(plan.layouts)}
-        self._buffers = {name: self._memory[start:end] for name, (start, end) in extents.items()}
-        self._indexes = [plan.indexes[name] for name in extents]
+        self._compared = {name: self._memory[extent] for name, extent in compared.items()}
+        names = chain(*(layout.entries for layout in plan.layouts.values()), compared)
+        self._indexes = [plan.indexes[name] for name in names]
         self._unfinished: Callable[[], None] | None = None
         self._copied = threading.Event()
         self._copied.set()
@@ -108,13 +104,13 @@ class Snapshot:
 
     def take(self, state: LocalState) -> None:
         tensors = state.tensors
-        state.transfer.copy_out([tensors[index] for index in self._indexes], list(self._buffers.values()))
+        state.transfer.copy_out([tensors[index] for index in self._indexes], self._buffers())
 
     def start(self, state: LocalState) -> None:
         """Copy what a forward pass may change now, and leave the rest to `complete`."""
         now: tuple[list[object], list[Array]] = [], []
         later: tuple[list[object], list[Array]] = [], []
-        for index, buffer in zip(self._indexes, self._buffers.values(), strict=True):
+        for index, buffer in zip(self._indexes, self._buffers(), strict=True):
             shard = state.shards[index]
             may_wait = len(buffer) >= _SMALLEST_OVERLAPPED and (shard.trainable or shard.role == OPTIMIZER)
             tensors, buffers = later if may_wait else now
@@ -152,11 +148,19 @@ class Snapshot:
         return not self._copied.is_set() and self._copied.wait()
 
     def write(self, fs: FileSystem, paths: dict[Role, Path], metadata: dict[str, str]) -> list[WrittenFile]:
-        contents = {
-            paths[role]: Contents(layout, [self._buffers[name] for name in layout.entries], self._images[role])
-            for role, layout in self._plan.layouts.items()
-        }
+        contents = {paths[role]: Contents(layout, self._images[role]) for role, layout in self._plan.layouts.items()}
         return write_files(fs, contents, metadata, self._helper.submit)
 
     def bytes_of(self, name: str) -> Array:
-        return self._buffers[name]
+        for role, layout in self._plan.layouts.items():
+            if entry := layout.entries.get(name):
+                return self._images[role][slice(*entry.data_offsets)]
+        return self._compared[name]
+
+    def _buffers(self) -> Iterator[Array]:
+        """In the order of `_indexes`. Views that were kept would add much to the memory of small tensors."""
+        for role, layout in self._plan.layouts.items():
+            image = self._images[role]
+            for start, size in zip(layout.starts, layout.sizes, strict=True):
+                yield image[start : start + size]
+        yield from self._compared.values()

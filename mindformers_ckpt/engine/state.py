@@ -1,6 +1,6 @@
 """What the engine knows of a rank's tensors, and how it moves their bytes."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
@@ -15,7 +15,7 @@ class Transfer(Protocol):
     def allocate(self, nbytes: int) -> Array:
         """Page-aligned bytes that tensors can be copied to and from at full speed."""
 
-    def copy_out(self, tensors: Sequence[Any], buffers: Sequence[Array]) -> None:
+    def copy_out(self, tensors: Sequence[Any], buffers: Iterable[Array]) -> None:
         """Copy each tensor into its flat byte buffer."""
 
     def start_copy_out(self, tensors: Sequence[Any], buffers: Sequence[Array]) -> Callable[[], None]:

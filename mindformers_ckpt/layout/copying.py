@@ -11,12 +11,6 @@ from mindformers_ckpt.layout.dtypes import DTYPES, Array
 
 _BAND_ROWS = 128
 _CACHE_LINE_BYTES = 64
-_WORTH_THE_GIL = 256 << 10
-
-
-def copy_bytes(out: Array, data: memoryview) -> None:
-    """NumPy lets other threads run meanwhile, which for a small copy costs more than it gains."""
-    (out.data if len(data) < _WORTH_THE_GIL else out)[:] = data
 
 
 def copy_values(name: str, out: Array, values: Array) -> None:

@@ -7,6 +7,7 @@ distinct blobs grow with tensors + ranks.
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from sys import intern
 
 import msgspec
 from msgspec import Struct
@@ -114,11 +115,16 @@ class _Merger:
                     self._check_same(first, claims[tensor.name][0][0], tensor, blob)
                     claims[tensor.name] += own_claims[tensor.layouts[0]]
         resolved: dict[tuple[_Claim, ...], Shape] = {}
+        shapes: dict[Shape, Shape] = {}  # the job lasts as long as its plan, so tensors that are alike share theirs
         tensors = []
         for name, claim in claims.items():
             if claim not in resolved:
                 resolved[claim] = self._resolve(name, claim)
-            tensors.append(msgspec.structs.replace(first_seen[name], layouts=resolved[claim]))
+            first = first_seen[name]
+            shape = shapes.setdefault(first.shape, first.shape)
+            tensors.append(
+                msgspec.structs.replace(first, dtype=intern(first.dtype), shape=shape, layouts=resolved[claim])
+            )
         return JobLayout(len(self._blobs_by_rank), tuple(self._layouts), tuple(tensors))
 
     def _check_same(self, first: GlobalTensor, first_table: int, other: GlobalTensor, other_table: int) -> None:

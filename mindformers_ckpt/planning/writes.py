@@ -32,7 +32,7 @@ def plan_writes(assignment: Assignment, rank: int, holders: Holders | None = Non
     job = assignment.job
     holders = holders or Holders(job, assignment.write_all)
     duties: dict[tuple[Shape, bool, WriterRule], tuple[int, int, bool, bool] | None] = {}
-    boxes: dict[tuple[int, Shape], Box] = {}
+    boxes: dict[tuple[int, Shape, str], tuple[Box, int]] = {}
     files: dict[Role, list[WriteItem]] = {}
     compared = []
     for tensor, rule in zip(job.tensors, assignment.writers, strict=True):
@@ -42,9 +42,10 @@ def plan_writes(assignment: Assignment, rank: int, holders: Holders | None = Non
         if (duty := duties[key]) is None:
             continue
         layout, piece, writes, compares = duty
-        if (box := boxes.get((layout, tensor.shape))) is None:
-            box = boxes[layout, tensor.shape] = job.layouts[layout].sharding.grid(tensor.shape).box(piece)
-        item = WriteItem(tensor, piece, box, count_bytes(tensor.dtype, box.shape))
+        if (kind := (layout, tensor.shape, tensor.dtype)) not in boxes:
+            box = job.layouts[layout].sharding.grid(tensor.shape).box(piece)
+            boxes[kind] = box, count_bytes(tensor.dtype, box.shape)
+        item = WriteItem(tensor, piece, *boxes[kind])
         if writes:
             files.setdefault(tensor.role, []).append(item)
         if compares:

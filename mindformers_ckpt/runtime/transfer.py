@@ -1,6 +1,6 @@
 """Moving each tensor's bytes by the path that suits where it lives."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import mindspore as ms
@@ -20,7 +20,7 @@ class MindSporeTransfer:
     def allocate(self, nbytes: int) -> Array:
         return device_copies.allocate(nbytes)
 
-    def copy_out(self, tensors: Sequence[Any], buffers: Sequence[Array]) -> None:
+    def copy_out(self, tensors: Sequence[Any], buffers: Iterable[Array]) -> None:
         remote_tensors, remote_buffers, large = [], [], []
         for tensor, buffer in zip(tensors, buffers, strict=True):
             address = self._zero_copy and not isinstance(tensor, np.ndarray) and host_memory.address_of(tensor)

@@ -1,6 +1,6 @@
 """Block checksums: each tensor is cut into equal blocks, so a ranged read can verify what it reads."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from xxhash import xxh3_64, xxh3_64_digest, xxh3_64_hexdigest
@@ -46,11 +46,19 @@ def digest(data: Buffer) -> str:
     return xxh3_64_hexdigest(data)  # type: ignore[arg-type]
 
 
+def digest_parts(parts: Iterable[bytes | bytearray]) -> str:
+    running = xxh3_64()
+    for part in parts:
+        running.update(part)
+    return running.hexdigest()
+
+
 def digest_files(fs: FileSystem, paths: Iterable[Path]) -> str:
     """Of their bytes, one file after the other."""
-    running = xxh3_64()
-    for path in paths:
-        with reading(path):
-            for chunk in fs.read_chunks(path):
-                running.update(chunk)
-    return running.hexdigest()
+
+    def chunks() -> Iterator[bytearray]:
+        for path in paths:
+            with reading(path):
+                yield from fs.read_chunks(path)
+
+    return digest_parts(chunks())

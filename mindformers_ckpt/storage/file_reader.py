@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from mindformers_ckpt.errors import DamagedCheckpointError
 from mindformers_ckpt.layout.box import span, strides
-from mindformers_ckpt.layout.copying import copy_bytes, copy_values
+from mindformers_ckpt.layout.copying import copy_values
 from mindformers_ckpt.layout.dtypes import DTYPES, Array, as_bytes
 from mindformers_ckpt.planning.reads import ReadItem
 from mindformers_ckpt.storage import checksums
@@ -164,16 +164,33 @@ class FileReader:
         return read_and_copy
 
     def _fill(self, file: File, extents: list[_Extent]) -> int:
-        start = extents[0].start
-        if file.is_direct:
-            with self._fetched(file, extents) as data:
-                for extent in extents:
-                    copy_bytes(extent.out, data[extent.start - start : extent.end - start])
-        else:
-            outs = [extent.out for extent in extents]
+        start, outs = extents[0].start, [extent.out for extent in extents]
+        if not file.is_direct:
             self._read(file, outs, start, extents)
             self._verify(extents, outs)
+        elif len(extents) == 1:
+            self._read_shifted(file, extents[0])
+            self._verify(extents, outs)
+        else:
+            with self._fetched(file, extents) as data:
+                for extent in extents:
+                    extent.out.data[:] = data[extent.start - start : extent.end - start]
         return extents[-1].end - start
+
+    def _read_shifted(self, file: File, extent: _Extent) -> None:
+        """A direct read needs aligned memory, so read into the aligned middle of `out` and move the bytes down.
+
+        A disk fills a reused buffer up to twice as slowly, because the processor still has it in its cache.
+        """
+        out, skipped = extent.out, extent.start % ALIGNMENT
+        middle = out[-out.ctypes.data % ALIGNMENT :]
+        middle = middle[: len(middle) - len(middle) % ALIGNMENT]
+        in_middle = len(middle) - skipped
+        rest = self._scratch.take()
+        self._read(file, [middle, rest[: align_up(len(out) - in_middle)]], extent.start - skipped, [extent])
+        out[:in_middle] = middle[skipped:]
+        out[in_middle:] = rest[: len(out) - in_middle]
+        self._scratch.give_back(rest)
 
     @contextmanager
     def _fetched(self, file: File, extents: list[_Extent]) -> Iterator[memoryview]:
@@ -213,11 +230,14 @@ def _extents(tensor: _Stored, first: int, last: int) -> Iterator[_Extent]:
 
 
 def _batched(parts: Iterable[_Extent | Task]) -> Iterator[list[_Extent] | Task]:
-    """Gather extents that follow each other in the file. Tasks pass through."""
+    """Gather small extents that follow each other in the file. Tasks pass through."""
     batch: list[_Extent] = []
     for part in parts:
         if not isinstance(part, _Extent):
             yield part
+            continue
+        if part.end - part.start >= _SMALLEST_DIRECT:
+            yield [part]
             continue
         if batch and (
             part.start != batch[-1].end or part.end - batch[0].start > TASK_BYTES or len(batch) == MAX_BUFFERS_PER_READ

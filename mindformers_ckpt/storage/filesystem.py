@@ -31,7 +31,7 @@ _mincore = ctypes.PyDLL(None).mincore
 class File:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self._mapping: mmap.mmap | None = None
+        self._mapping: tuple[int, Array] | None = None  # with its address
         self.is_direct = False
 
     def size(self) -> int:
@@ -74,9 +74,10 @@ class File:
         """Whether the page cache has this byte. True if there is no telling."""
         resident = ctypes.c_ubyte(1)
         with suppress(OSError, ValueError):
-            # Never touched, so it cannot fault if the file shrinks.
-            self._mapping = self._mapping or mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
-            page = np.frombuffer(self._mapping, np.uint8, 1, offset - offset % mmap.PAGESIZE).ctypes.data
+            if self._mapping is None:  # never touched, so it cannot fault if the file shrinks
+                mapped = np.frombuffer(mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ), np.uint8)
+                self._mapping = mapped.ctypes.data, mapped
+            page = self._mapping[0] + offset - offset % mmap.PAGESIZE
             _mincore(ctypes.c_void_p(page), ctypes.c_size_t(1), ctypes.byref(resident))
         return bool(resident.value & 1)
 
@@ -103,8 +104,8 @@ class File:
         try:
             return call(self._descriptor, data, offset)
         except OSError as error:
-            # Some file systems accept the flag and then refuse the transfer.
-            if error.errno != errno.EINVAL or not was_direct:
+            # Some file systems accept the flag and then refuse the transfer; some refuse a driver's pinned memory.
+            if error.errno not in (errno.EINVAL, errno.EFAULT) or not was_direct:
                 raise
         self._set_direct(False)
         return call(self._descriptor, data, offset)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from math import prod
 from pathlib import Path
 from typing import Annotated
@@ -11,10 +12,10 @@ from msgspec import Meta, Struct
 
 from mindformers_ckpt.errors import DamagedCheckpointError, InvalidArgumentError, UnsupportedFormatError
 from mindformers_ckpt.layout.box import Shape
-from mindformers_ckpt.layout.dtypes import DTYPES, FROM_SAFETENSORS, ITEMSIZE, count_bytes
+from mindformers_ckpt.layout.dtypes import DTYPES, FROM_SAFETENSORS, ITEMSIZE, Array, count_bytes
 from mindformers_ckpt.layout.sharding import MAX_DIMS
 from mindformers_ckpt.storage import checksums
-from mindformers_ckpt.storage.buffers import align_up
+from mindformers_ckpt.storage.buffers import align_up, aligned_buffer
 from mindformers_ckpt.storage.filesystem import File
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
@@ -38,35 +39,41 @@ class FileLayout:
     def __init__(self, tensors: Iterable[tuple[str, str, Shape]]) -> None:
         """Takes (name, dtype, shape) in file order, widest dtype first."""
         self.entries: dict[str, Entry] = {}
+        self.sizes: list[int] = []
         self.data_bytes = 0
+        size_of = cache(count_bytes)  # tensors that are alike share one number, which counts when they are small
         for name, dtype, shape in tensors:
-            start, self.data_bytes = self.data_bytes, self.data_bytes + count_bytes(dtype, shape)
+            self.sizes.append(size := size_of(dtype, shape))
+            start, self.data_bytes = self.data_bytes, self.data_bytes + size
             self.entries[name] = Entry(DTYPES[dtype].safetensors, shape, (start, self.data_bytes))
-        self.sizes = [entry.data_offsets[1] - entry.data_offsets[0] for entry in self.entries.values()]
         self.starts = [entry.data_offsets[0] for entry in self.entries.values()]
         counts = {size: checksums.block_count(size) for size in set(self.sizes)}
-        self.blocks = [checksums.block_bytes(size, counts[size]) for size in self.sizes]
+        blocks = {size: checksums.block_bytes(size, count) for size, count in counts.items()}
+        self.blocks = [blocks[size] for size in self.sizes]
         self._sums_length = max(0, sum(2 * checksums.SUM_BYTES * counts[size] + 1 for size in self.sizes) - 1)
         self._table = msgspec.json.encode(self.entries)
 
     def data_start(self, metadata: dict[str, str]) -> int:
         """Known before the checksums are, so that data can be written while it is hashed."""
         sums_length = self._sums_length if ATTEMPT in metadata else 0
-        start = align_up(8 + len(self._text(metadata, "")) + sums_length)
+        start = align_up(8 + sum(map(len, self._text(metadata, ""))) + sums_length)
         if start > MAX_HEADER_BYTES:
             raise InvalidArgumentError(f"{len(self.entries)} tensors need a header above safetensors' 100 MB limit")
         return start
 
-    def header(self, metadata: dict[str, str], sums: Sequence[bytes]) -> tuple[bytes, str]:
-        """The bytes before the data, and a digest of the tensors that no attempt id affects."""
-        length = self.data_start(metadata) - 8
-        sums_text = ",".join(map(bytes.hex, sums))
-        content = checksums.digest(self._table + sums_text.encode())
-        return length.to_bytes(8, "little") + self._text(metadata, sums_text).ljust(length), content
+    def header(self, metadata: dict[str, str], sums: Sequence[bytes]) -> tuple[Array, str]:
+        """The bytes before the data, in aligned memory, and a digest of the tensors that no attempt id affects."""
+        header = aligned_buffer(self.data_start(metadata))
+        sums_text, end = ",".join(map(bytes.hex, sums)), 0
+        for part in (len(header) - 8).to_bytes(8, "little"), *self._text(metadata, sums_text):
+            start, end = end, end + len(part)
+            header.data[start:end] = part
+        header[end:] = ord(" ")
+        return header, checksums.digest_parts([self._table, sums_text.encode()])
 
-    def _text(self, metadata: dict[str, str], sums: str) -> bytes:
+    def _text(self, metadata: dict[str, str], sums: str) -> list[bytes | memoryview]:
         opening = msgspec.json.encode({METADATA: {**metadata, CHECKSUMS: sums} if ATTEMPT in metadata else metadata})
-        return opening[:-1] + b"," + self._table[1:] if self.entries else opening
+        return [opening[:-1], b",", memoryview(self._table)[1:]] if self.entries else [opening]
 
 
 @dataclass(frozen=True)

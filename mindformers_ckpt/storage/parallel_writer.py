@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,8 +34,8 @@ _MOST_CALLS_PER_CHUNK = 16  # more parts than this are quicker to copy together
 
 class Contents(NamedTuple):
     layout: FileLayout
-    tensors: Sequence[Array]  # flat bytes, in file order
-    image: Array | None = None  # if the tensors lie end to end in aligned and padded memory
+    # Each tensor's flat bytes in file order, or an image: all of them end to end, aligned and padded.
+    data: list[Array] | Array
 
 
 def write_files(
@@ -68,59 +69,59 @@ def write_files(
 class _ChunkedFile:
     def __init__(self, file: File, start: int, contents: Contents) -> None:
         self._file, self._start = file, start
-        self._layout, self._tensors, self._image = contents
-        self._chunk_bytes = BUFFER_BYTES if self._image is None else _IMAGE_CHUNK_BYTES
-        self.todo = deque(range(0, self._layout.data_bytes, self._chunk_bytes))
+        self._layout, self._data = contents
+        total, step = self._layout.data_bytes, BUFFER_BYTES if isinstance(self._data, list) else _IMAGE_CHUNK_BYTES
+        self.todo = deque((low, min(low + step, total)) for low in range(0, total, step))
         # Writes through the page cache take a lock on the file, so a second thread would only spin.
         self.useful_threads = min(len(self.todo), THREADS if file.is_direct else 1)
         self._sums: dict[int, tuple[int, list[bytes]]] = {}  # by chunk: its first tensor, and each one's sums
 
     def work(self) -> None:
-        buffer = staging.take() if self._image is None else self._image
         try:
-            while (low := self._next_chunk()) is not None:
-                self._write_chunk(low, min(low + self._chunk_bytes, self._layout.data_bytes), buffer)
-        except BaseException:
-            self.todo.clear()
-            raise
+            while chunk := self._next_chunk():
+                self._write_chunk(*chunk)
         finally:
-            if self._image is None:
-                staging.give_back(buffer)
+            self.todo.clear()
 
     def finish(self, metadata: dict[str, str]) -> WrittenFile:
-        sums = [b""] * len(self._tensors)
+        sums = [b""] * len(self._layout.sizes)
         for _, (first, parts) in sorted(self._sums.items()):
             sums[first : first + len(parts)] = [sums[first] + parts[0], *parts[1:]]
         return finish_file(self._file, self._layout, metadata, sums)
 
-    def _next_chunk(self) -> int | None:
+    def _next_chunk(self) -> tuple[int, int] | None:
         try:
             return self.todo.popleft()
         except IndexError:
             return None
 
-    def _write_chunk(self, low: int, high: int, buffer: Array) -> None:
-        starts = self._layout.starts
+    def _write_chunk(self, low: int, high: int) -> None:
+        data, starts, sizes = self._data, self._layout.starts, self._layout.sizes
         first, end = bisect_right(starts, low) - 1, bisect_left(starts, high)
-        if self._image is not None:
-            outgoing = [self._image[low : align_up(high)]]
+        start_in_first, end_in_last = low - starts[first], high - starts[end - 1]
+        if isinstance(data, list):
+            tensors = data[first:end]
+            self._write_parts(_cut(tensors, start_in_first, end_in_last), self._start + low)
         else:
-            outgoing = _cut(self._tensors[first:end], low - starts[first], high - starts[end - 1])
-            if self._file.is_direct or len(outgoing) > _MOST_CALLS_PER_CHUNK:
-                _gather(outgoing, buffer)
-                outgoing = [buffer[: align_up(high - low)]]
+            tensors = [data[starts[number] : starts[number] + sizes[number]] for number in range(first, end)]
+            self._file.write(data[low : align_up(high)], self._start + low)
         # A block belongs to the chunk in which it starts.
         blocks = self._layout.blocks[first:end]
-        whole_blocks = _cut(
-            self._tensors[first:end],
-            _round_up(low - starts[first], blocks[0]),
-            _round_up(high - starts[end - 1], blocks[-1]),
-        )
+        whole_blocks = _cut(tensors, _round_up(start_in_first, blocks[0]), _round_up(end_in_last, blocks[-1]))
         self._sums[low] = first, list(map(checksums.block_sums, whole_blocks, blocks))
-        offset = self._start + low
-        for part in outgoing:
-            self._file.write(part, offset)
-            offset += len(part)
+
+    def _write_parts(self, parts: list[Array], offset: int) -> None:
+        offsets = list(accumulate(map(len, parts), initial=0))
+        if not self._file.is_direct and len(parts) <= _MOST_CALLS_PER_CHUNK:
+            for part, start in zip(parts, offsets, strict=False):
+                self._file.write(part, offset + start)
+            return
+        buffer = staging.take()
+        view = buffer.data
+        for part, (start, end) in zip(parts, pairwise(offsets), strict=True):
+            view[start:end] = part.data
+        self._file.write(view[: align_up(offsets[-1])], offset)
+        staging.give_back(buffer)
 
 
 def _cut(tensors: Sequence[Array], start_in_first: int, end_in_last: int) -> list[Array]:
@@ -131,10 +132,3 @@ def _cut(tensors: Sequence[Array], start_in_first: int, end_in_last: int) -> lis
 
 def _round_up(offset: int, block: int) -> int:
     return offset + -offset % block
-
-
-def _gather(parts: Sequence[Array], buffer: Array) -> None:
-    view, end = buffer.data, 0
-    for part in parts:
-        start, end = end, end + len(part)
-        view[start:end] = part.data

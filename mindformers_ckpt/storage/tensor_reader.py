@@ -1,11 +1,11 @@
 """The tensor files of one folder, read on several threads."""
 
 import os
-from collections import deque
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 
 from mindformers_ckpt.errors import DamagedCheckpointError
@@ -16,7 +16,7 @@ from mindformers_ckpt.storage.file_reader import TASK_BYTES, FileReader, Task
 from mindformers_ckpt.storage.filesystem import FileSystem, reading
 from mindformers_ckpt.storage.header import Header, read_header
 
-READ_THREADS = min(8, max(4, len(os.sched_getaffinity(0))))  # even on few cores, a cold disk needs reads in flight
+READ_THREADS = min(8, max(2, len(os.sched_getaffinity(0))))  # more than the cores would stall each other on the GIL
 _OPEN_FILES = 32
 
 
@@ -47,7 +47,9 @@ class TensorFiles:
         for first in range(0, len(names), _OPEN_FILES):
             with ExitStack() as stack:
                 readers = {name: self._open(name, stack, shared) for name in names[first : first + _OPEN_FILES]}
-                self._run(task for name, reader in readers.items() for task in reader.tasks(items_by_file[name]))
+                self.bytes_read += _run(
+                    task for name, reader in readers.items() for task in reader.tasks(items_by_file[name])
+                )
 
     def check(self, name: str, tensors: Iterable[str]) -> None:
         """Read and verify whole tensors on this thread, through a buffer that stays in the processor's cache."""
@@ -64,14 +66,24 @@ class TensorFiles:
         reader = FileReader(self._fs, self._folder / name, self.header(name), self._scratch, shared=shared)
         return stack.enter_context(closing(reader))
 
-    def _run(self, tasks: Iterator[Task]) -> None:
-        if len(first := list(islice(tasks, 2))) < 2:
-            self.bytes_read += sum(task() for task in first)
-            return
-        running: deque[Future[int]] = deque()
-        with ThreadPoolExecutor(READ_THREADS, "mfckpt-read") as threads:
-            for task in chain(first, tasks):
-                running.append(threads.submit(task))
-                if len(running) > 8 * READ_THREADS:
-                    self.bytes_read += running.popleft().result()
-            self.bytes_read += sum(future.result() for future in running)
+
+def _run(tasks: Iterator[Task]) -> int:
+    """Each thread plans its own next task, so none is woken only to hand work out."""
+    first = list(islice(tasks, READ_THREADS))
+    turn, stop = threading.Lock(), threading.Event()
+
+    def work(task: Task | None) -> int:
+        nbytes = 0
+        try:
+            while task and not stop.is_set():
+                nbytes += task()
+                with turn:
+                    task = next(tasks, None)
+        except BaseException:
+            stop.set()
+            raise
+        return nbytes
+
+    with ThreadPoolExecutor(READ_THREADS, "mfckpt-read") as threads:
+        others = [threads.submit(work, task) for task in first[1:]]
+        return sum([*map(work, first[:1]), *(other.result() for other in others)])

@@ -6,8 +6,6 @@ from pathlib import Path
 from types import TracebackType
 from typing import NamedTuple
 
-import numpy as np
-
 from mindformers_ckpt.layout.dtypes import Array, as_bytes
 from mindformers_ckpt.storage import checksums
 from mindformers_ckpt.storage.buffers import BufferPool, align_up, aligned_buffer
@@ -128,9 +126,7 @@ def create_file(fs: FileSystem, path: Path, padded_size: int) -> File:
 
 def finish_file(file: File, layout: FileLayout, metadata: dict[str, str], sums: list[bytes]) -> WrittenFile:
     header, content = layout.header(metadata, sums)
-    aligned = aligned_buffer(len(header))
-    aligned[:] = np.frombuffer(header, np.uint8)
-    file.write(aligned, 0)
+    file.write(header, 0)
     size = len(header) + layout.data_bytes
     file.resize(size)
     file.sync()
