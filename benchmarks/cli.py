@@ -7,7 +7,6 @@ DIR needs room for twice the size. Every cold run starts with the files dropped 
 
 import argparse
 import json
-import mmap
 import os
 import statistics
 import subprocess
@@ -16,10 +15,13 @@ import tempfile
 import time
 import timeit
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks.contenders.measuring import evict, files_in, preload
 from benchmarks.simulated_job import write_simulated_checkpoint
 from mindformers_ckpt.engine.options import DEFAULT_MEMORY_BUDGET
 from mindformers_ckpt.layout.merge import GlobalTensor
@@ -28,6 +30,7 @@ from mindformers_ckpt.offline.placing import Placer
 from mindformers_ckpt.offline.streaming import Origin
 from mindformers_ckpt.offline.writing import Contents, write_root
 from mindformers_ckpt.planning.balance import assign_writers
+from mindformers_ckpt.storage.buffers import aligned_buffer
 from mindformers_ckpt.storage.filesystem import LOCAL
 from mindformers_ckpt.storage.manifest import Progress
 from mindformers_ckpt.storage.source import Source, TensorInfo
@@ -106,33 +109,24 @@ def median_seconds(runs, *arguments):
     return statistics.median(mfckpt(*arguments)[0] for _ in range(runs))
 
 
-def files_of(root):
-    return [path for path in root.rglob("*") if path.is_file()]
-
-
-def drop_from_cache(root):
-    for path in files_of(root):
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def read_seconds(root, threads):
+def read_seconds(root, threads, flags):
     """Plain reads into a reused buffer, with nothing done to the bytes."""
 
     def read(path):
-        with path.open("rb", buffering=0) as file, mmap.mmap(-1, 4 * MIB) as buffer:
+        buffer = aligned_buffer(4 * MIB)
+        with open(os.open(path, flags), "rb", buffering=0) as file:
             while file.readinto(buffer):
                 pass
 
     start = time.perf_counter()
     with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(read, files_of(root)))
+        list(pool.map(read, files_in(root)))
     return time.perf_counter() - start
 
 
 def verify_rates(root, nbytes, rounds, prepare):
-    """In GB/s, taking turns. The machine's rate is that of its best number of threads."""
-    ways = {threads: lambda threads=threads: read_seconds(root, threads) for threads in (1, 4)}
+    """In GB/s, taking turns. The machine's rate is that of its best way, direct or not."""
+    ways = {way: partial(read_seconds, root, *way) for way in product((1, 4), (0, os.O_DIRECT))}
     ways["command"] = lambda: mfckpt("verify", root)[0]
     ways["function"] = lambda: timeit.timeit(lambda: verify(root), number=1)
     rates = {way: [] for way in ways}
@@ -147,10 +141,10 @@ def verify_rates(root, nbytes, rounds, prepare):
 def measure(folder, gigabytes):
     source, resharded, simulated = folder / "source", folder / "resharded", folder / "simulated"
     write_model(source, gigabytes * 1e9)
-    nbytes = sum(path.stat().st_size for path in files_of(source))
+    nbytes = sum(path.stat().st_size for path in files_in(source))
     rows = [("checkpoint size", nbytes / 1e9, "GB", None)]
     rows.append(("list: start to exit", median_seconds(7, "list", source), "s", ("<", 0.4)))
-    for state, prepare in (("cold", drop_from_cache), ("warm", lambda root: None)):
+    for state, prepare in (("cold", evict), ("warm", preload)):
         command, function, machine = verify_rates(source, nbytes, 3, prepare)
         rows.append((f"plain read, {state}", machine, "GB/s", None))
         rows.append((f"verify, {state}, without start-up", function, "GB/s", None))

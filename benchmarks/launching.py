@@ -9,7 +9,7 @@ from pathlib import Path
 from tests.support.environments import PEERS_PYTHON, mindformers_path
 from tests.support.processes import REPO, environment, msrun
 
-TIME_LIMIT = 1500
+TIME_LIMIT = 2400
 
 
 def results_in(output):

@@ -41,14 +41,15 @@ def one_process(workload, results):
     table, is_small = medians(results), workload.startswith("small")
     ours, machine = table["ours"], table["machine"]
     nbytes = sum(spec.nbytes for spec in workloads.parse(workload))
-    rows = [["Measure", "Ours", *PEERS, "Machine", "Result"]]
+    rows = [["Measure", "Ours", *PEERS, "Machine", "with hashing", "Result"]]
 
     def add(title, measure, limit=None, target=None, rivals=PEERS, theirs=None, also=()):
         peers = {name: table[name].get(theirs or measure) for name in PEERS}
         known = [peers[name] for name in rivals if peers[name] is not None]
         best = "the best peer" if rivals == PEERS else " or ".join(rivals)
         verdicts = [at_least(min(known) / ours[measure], target, best)] if known and ours[measure] > 0 else []
-        rows.append([title, ours[measure], *peers.values(), machine.get(limit), "; ".join([*verdicts, *also])])
+        limits = machine.get(limit), machine.get(f"{limit}_hashed")
+        rows.append([title, ours[measure], *peers.values(), *limits, "; ".join([*verdicts, *also])])
 
     if is_small:
         add("Stall, steady", "stall", "memcpy", 3)
@@ -72,7 +73,14 @@ def one_process(workload, results):
     add("Training time lost", "lost")
     if not is_small:
         add("Training time lost, overlap=True", "overlap_lost", theirs="lost")
-    to_limit = [] if is_small else [at_least(machine["write"] / ours["durable"], 0.85, "the limit")]
+    to_limit = (
+        []
+        if is_small
+        else [
+            at_least(machine["write"] / ours["durable"], 0.85, "the limit"),
+            at_least(machine["write_hashed"] / ours["durable"], None, "the limit with hashing"),
+        ]
+    )
     add("Durable save, the better way", "durable", "write", 2 if is_small else 1, also=to_limit)
     add("Durable save, in the background", "background", "write")
     for cache in ("warm", "cold"):
@@ -84,12 +92,13 @@ def one_process(workload, results):
             megabytes(ours["save_memory"]),
             *peers,
             "",
+            "",
             at_most(ours["save_memory"] / nbytes, 1.1, "the state"),
         ]
     )
     for title, measure in (("blocking save", "blocking_memory"), ("load", "load_memory")):
         verdict = at_most(ours[measure] / MEMORY_BUDGET, 1, "the budget")
-        rows.append([f"Extra memory, {title}", megabytes(ours[measure]), *[""] * 4, verdict])
+        rows.append([f"Extra memory, {title}", megabytes(ours[measure]), *[""] * 5, verdict])
     return rows
 
 
@@ -105,9 +114,16 @@ def four_ranks(results):
 
     ours, theirs, written = slowest("replicas/ours"), slowest("replicas/MindFormers"), total("written")
     evenness = at_most(max(written) * len(written) / sum(written), 1.05, "an even split on the busiest rank")
-    rows = [["Measure", "Ours", *PEERS, "Result"]]
+    limits = [median(results["machine"][name]) for name in ("read_warm", "read_warm_hashed")]
+    rows = [["Measure", "Ours", *PEERS, "Machine", "with hashing", "Result"]]
     rows.append(
-        ["Durable save, 4 replicas", ours, theirs, "", "", f"{at_least(theirs / ours, 3, 'MindFormers')}; {evenness}"]
+        [
+            "Durable save, 4 replicas",
+            ours,
+            theirs,
+            *[""] * 4,
+            f"{at_least(theirs / ours, 3, 'MindFormers')}; {evenness}",
+        ]
     )
     for target in TARGETS:
         ours = slowest(f"{target}/ours")
@@ -116,9 +132,15 @@ def four_ranks(results):
         # TP4 also cuts by columns, for which there is no target.
         reads = f"reads {read:.2f}x what it needs" if target == "TP4" else at_most(read, 1.1, "the bytes needed")
         rows.append(
-            [f"Load PP2 x TP2 on {target}", ours, *peers, f"{at_least(min(peers) / ours, 2, 'the best peer')}; {reads}"]
+            [
+                f"Load PP2 x TP2 on {target}",
+                ours,
+                *peers,
+                *limits,
+                f"{at_least(min(peers) / ours, 2, 'the best peer')}; {reads}",
+            ]
         )
-    rows.append(["One collective", slowest("collective"), "", "", "", ""])
+    rows.append(["One collective", slowest("collective"), *[""] * 6])
     return rows
 
 

@@ -1,18 +1,25 @@
-"""The machine's limits for the same bytes: memcpy, a direct write with its fsync, and plain reads."""
+"""The machine's limits for the same bytes: memcpy, a direct write with its fsync, and plain reads.
+
+Writes and reads are also timed with nothing added but the XXH3 of each chunk, in one call that frees the GIL.
+"""
 
 import mmap
 import os
 import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 
 import numpy as np
+from xxhash import xxh3_64_digest
 
 from benchmarks import workloads
 from benchmarks.contenders.measuring import evict, preload, repeats, report, timed
 
-CHUNK = 16 << 20
+THREADS = (1, 2, 4)
+DISK_CHUNK = 16 << 20
+CACHE_CHUNK = 2 << 20  # is hashed while the processor still has it
 
 
 def buffer(nbytes):
@@ -26,44 +33,59 @@ def copy(target, source, threads):
         list(pool.map(np.copyto, np.array_split(target, threads), np.array_split(source, threads)))
 
 
-def transfer(call, path, flags, data, threads):
-    descriptor = os.open(path, flags)
-    if flags & os.O_CREAT:
+def transfer(path, flags, data, threads, *, chunk=DISK_CHUNK, hashed=False):
+    """Writes if the flags create the file, and else reads."""
+    descriptor, is_write = os.open(path, flags), flags & os.O_CREAT
+    starts = iter(range(0, len(data), chunk))
+
+    def work(_):
+        for start in starts:
+            (os.pwritev if is_write else os.preadv)(descriptor, [data[start : start + chunk]], start)
+            if hashed:
+                xxh3_64_digest(data[start : start + chunk])
+
+    if is_write:
         os.ftruncate(descriptor, len(data))
     with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(lambda start: call(descriptor, [data[start : start + CHUNK]], start), range(0, len(data), CHUNK)))
-    if flags & os.O_CREAT:
+        list(pool.map(work, range(threads)))
+    if is_write:
         os.fsync(descriptor)
     os.close(descriptor)
 
 
 def main():
-    specs, folder, results = workloads.parse(sys.argv[1]), Path(sys.argv[2]), defaultdict(list)
+    specs, folder = workloads.parse(sys.argv[1]), Path(sys.argv[2])
     folder.mkdir(parents=True, exist_ok=True)
     nbytes, path = sum(spec.nbytes for spec in specs), folder / "data"
-    source, target = buffer(nbytes), buffer(nbytes)
-    for start in range(0, len(source), CHUNK):
-        source[start : start + CHUNK] = start // CHUNK % 250 + 1
+    source, target, end = buffer(nbytes), buffer(nbytes), 0
+    for number, spec in enumerate(specs):
+        start, end = end, end + spec.nbytes
+        source[start:end] = workloads.values(spec, number).ravel().view(np.uint8)
     target[:] = 1
     direct = 0 if folder.is_relative_to("/dev/shm") else os.O_DIRECT
-    for _ in repeats():
-        for threads in (1, 2, 4):
-            results[f"memcpy/{threads}"].append(timed(lambda: copy(target, source, threads)))
-            path.unlink(missing_ok=True)
-            os.sync()
-            flags = os.O_WRONLY | os.O_CREAT | direct
-            results[f"write/{threads}"].append(timed(lambda: transfer(os.pwritev, path, flags, source, threads)))
-    for name, prepare, flags in (("read_cold", evict, direct), ("read_warm", preload, 0)):
+    samples = defaultdict(lambda: defaultdict(list))
+
+    def delete(_):
+        path.unlink(missing_ok=True)
+        os.sync()
+
+    def measure(name, prepare, flags, data, chunk):
+        prepare(folder)
         for _ in repeats():
-            for threads in (1, 2, 4):
+            for threads, hashed in product(THREADS, (False, True)):
                 prepare(folder)
-                results[f"{name}/{threads}"].append(timed(lambda: transfer(os.preadv, path, flags, target, threads)))
-    one_thread = results["memcpy/1"]
-    for name in ("memcpy", "write", "read_cold", "read_warm"):
-        results[name] = min((results.pop(f"{name}/{threads}") for threads in (1, 2, 4)), key=np.median)
-    results["threaded_memcpy"], results["memcpy"] = results["memcpy"], one_thread
+                seconds = timed(lambda: transfer(path, flags, data, threads, chunk=chunk, hashed=hashed))
+                samples[name + "_hashed" * hashed][threads].append(seconds)
+
+    for _ in repeats():
+        for threads in THREADS:
+            samples["threaded_memcpy"][threads].append(timed(lambda: copy(target, source, threads)))
+    measure("write", delete, os.O_WRONLY | os.O_CREAT | direct, source, DISK_CHUNK)
+    measure("read_cold", evict, direct, target, DISK_CHUNK)
+    measure("read_warm", preload, 0, target, CACHE_CHUNK)
     path.unlink()
-    report(results)
+    results = {name: min(by_threads.values(), key=np.median) for name, by_threads in samples.items()}
+    report({**results, "memcpy": samples["threaded_memcpy"][1]})
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import resource
 import shutil
 import sys
 import time
@@ -14,6 +15,7 @@ import numpy as np
 REPEATS = 5
 SECONDS_PER_MEASURE = 6  # slow contenders repeat less often
 TRAINING_MARGIN = 1.3
+MOST_PRELOADS = 10
 
 
 def files_in(folder):
@@ -35,11 +37,17 @@ def evict(folder):
 
 
 def preload(folder):
+    """Until a pass needs no disk: on a virtual machine, pages can leave the cache while it is being filled."""
     buffer = bytearray(4 << 20)
-    for path in files_in(folder):
-        with open(path, "rb", buffering=0) as file:
-            while file.readinto(buffer):
-                pass
+    for _ in range(MOST_PRELOADS):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        for path in files_in(folder):
+            with open(path, "rb", buffering=0) as file:
+                while file.readinto(buffer):
+                    pass
+        if resource.getrusage(resource.RUSAGE_SELF).ru_inblock == before:
+            return
+    raise RuntimeError(f"{folder} does not stay in the page cache")
 
 
 def memory(field):
@@ -142,6 +150,7 @@ def measure(build):
 
     expected = workloads.values(specs[-1], len(specs) - 1).tobytes()
     for cache, prepare in (("warm", preload), ("cold", evict)) if is_full or len(specs) < 1000 else [("warm", preload)]:
+        prepare(contender.folder)  # the first time is slow, and should not cost repeats
         for _ in repeats():
             contender.scramble()
             assert contender.last_tensor() != expected

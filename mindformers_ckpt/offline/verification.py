@@ -22,7 +22,7 @@ from mindformers_ckpt.storage.filesystem import LOCAL
 from mindformers_ckpt.storage.native import NativeCheckpoint
 from mindformers_ckpt.storage.opening import list_existing, open_folder
 from mindformers_ckpt.storage.source import FileSource
-from mindformers_ckpt.storage.tensor_reader import READ_THREADS, TensorFiles
+from mindformers_ckpt.storage.tensor_reader import DISK_THREADS, TensorFiles
 
 _TASK_BYTES = 128 << 20
 _LOST = DamagedCheckpointError, CheckpointNotFoundError
@@ -121,7 +121,7 @@ class _Check:
         names = [name for name in sorted(present) if found.files[name].rank is not None]
         reads = (read for name in names for read in self._reads(name, digests.get(name), expected[name]))
         meter, indexed = Meter(self._progress, sum(bytes_by_rank(self._folder, found))), verdict.bytes_read
-        for nbytes, damage in run_ahead(reads, threads=READ_THREADS, ahead=2 * READ_THREADS):
+        for nbytes, damage in run_ahead(reads, threads=DISK_THREADS, ahead=2 * DISK_THREADS):
             verdict.bytes_read += nbytes
             verdict.damage += damage
             meter.reach(verdict.bytes_read - indexed)

@@ -51,6 +51,7 @@ class FileReader:
     def __init__(self, fs: FileSystem, path: Path, header: Header, scratch: BufferPool, *, shared: bool) -> None:
         self._fs, self._path, self._header, self._scratch, self._shared = fs, path, header, scratch, shared
         self._direct: File | None = None
+        self.needs_disk = False  # for some of the tasks so far
         with reading(path):
             self._cached = fs.open(path)
 
@@ -75,10 +76,12 @@ class FileReader:
             with self._fetched(self._file_for(batch), batch):
                 pass
 
-    def _file_for(self, extents: list[_Extent]) -> File:
+    def _file_for(self, extents: list[_Extent], *, shared: bool = False) -> File:
         start, end = extents[0].start, extents[-1].end
         # Ask about the end, since the start may be there only by a neighbour's read-ahead.
-        if self._shared or end - start < _SMALLEST_DIRECT or self._cached.is_cached(end - 1):
+        is_cold = not self._cached.is_cached(end - 1)
+        self.needs_disk |= is_cold
+        if not is_cold or self._shared or shared or end - start < _SMALLEST_DIRECT:
             return self._cached
         if self._direct is None:
             with reading(self._path):
@@ -154,7 +157,7 @@ class FileReader:
         end = start + span(out.shape, byte_steps) - 1 + dtype.itemsize
         first, last = start - start % tensor.block, min(end + -end % tensor.block, tensor.nbytes)
         blocks = [_Extent(tensor.start + first, tensor.start + last, tensor)]
-        file = self._cached if shared else self._file_for(blocks)
+        file = self._file_for(blocks, shared=shared)
 
         def read_and_copy() -> int:
             with self._fetched(file, blocks) as data:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from mindformers_ckpt.errors import DamagedCheckpointError
@@ -16,7 +16,8 @@ from mindformers_ckpt.storage.file_reader import TASK_BYTES, FileReader, Task
 from mindformers_ckpt.storage.filesystem import FileSystem, reading
 from mindformers_ckpt.storage.header import Header, read_header
 
-READ_THREADS = min(8, max(2, len(os.sched_getaffinity(0))))  # more than the cores would stall each other on the GIL
+_CACHE_THREADS = min(8, len(os.sched_getaffinity(0)))  # more than the cores would stall each other on the GIL
+DISK_THREADS = max(4, _CACHE_THREADS)  # a disk needs several reads in flight
 _OPEN_FILES = 32
 
 
@@ -28,7 +29,7 @@ class TensorFiles:
         self._folder = folder
         self._digest_of = digest_of
         self._headers: dict[str, Header] = {}
-        self._scratch = BufferPool(2 * TASK_BYTES, READ_THREADS)
+        self._scratch = BufferPool(2 * TASK_BYTES, DISK_THREADS)
         self.bytes_read = 0
 
     def header(self, name: str) -> Header:
@@ -47,9 +48,10 @@ class TensorFiles:
         for first in range(0, len(names), _OPEN_FILES):
             with ExitStack() as stack:
                 readers = {name: self._open(name, stack, shared) for name in names[first : first + _OPEN_FILES]}
-                self.bytes_read += _run(
-                    task for name, reader in readers.items() for task in reader.tasks(items_by_file[name])
-                )
+                tasks = (task for name, reader in readers.items() for task in reader.tasks(items_by_file[name]))
+                ahead = list(islice(tasks, DISK_THREADS))
+                needs_disk = any(reader.needs_disk for reader in readers.values())
+                self.bytes_read += _run(chain(ahead, tasks), DISK_THREADS if needs_disk else _CACHE_THREADS)
 
     def check(self, name: str, tensors: Iterable[str]) -> None:
         """Read and verify whole tensors on this thread, through a buffer that stays in the processor's cache."""
@@ -67,9 +69,9 @@ class TensorFiles:
         return stack.enter_context(closing(reader))
 
 
-def _run(tasks: Iterator[Task]) -> int:
+def _run(tasks: Iterator[Task], thread_count: int) -> int:
     """Each thread plans its own next task, so none is woken only to hand work out."""
-    first = list(islice(tasks, READ_THREADS))
+    first = list(islice(tasks, thread_count))
     turn, stop = threading.Lock(), threading.Event()
 
     def work(task: Task | None) -> int:
@@ -84,6 +86,6 @@ def _run(tasks: Iterator[Task]) -> int:
             raise
         return nbytes
 
-    with ThreadPoolExecutor(READ_THREADS, "mfckpt-read") as threads:
+    with ThreadPoolExecutor(thread_count, "mfckpt-read") as threads:
         others = [threads.submit(work, task) for task in first[1:]]
         return sum([*map(work, first[:1]), *(other.result() for other in others)])
