@@ -71,7 +71,7 @@ class Checkpointer:
         self._fs, self._rules = filesystem, rules
         if predecessor := self.implicit.pop((self.root.resolve(), self.group.rank), None):
             predecessor.close()
-        self._base_weights = BaseWeights(filesystem, self._base, self.group, rules) if self._base else None
+        self._base_weights = BaseWeights(filesystem, self.root, self._base, self.group, rules) if self._base else None
         self.saver = Saver(filesystem, self.root, self.group, settings, self._base_weights)
         self._fence = OptimizerFence(self.saver.fence)
         self._safeguard = Safeguard(self, self.saver)

@@ -149,8 +149,8 @@ def prune(
 ) -> ExitCode:
     """Remove old steps and the leftovers of failed saves.
 
-    A step stays if any option keeps it. So do pinned steps, other runs' steps and the newest intact one, which is
-    verified first. With no --keep option only leftovers go.
+    A step stays if any option keeps it. So do pinned steps, bases, other runs' steps and the newest intact one,
+    which is verified first. With no --keep option only leftovers go.
 
     \b
     Example:

@@ -18,6 +18,7 @@ from mindformers_ckpt.layout.ownership import Assignment
 from mindformers_ckpt.storage import commit, paths
 from mindformers_ckpt.storage.branch import record_branch
 from mindformers_ckpt.storage.catalog import Catalog, Entry, read_catalog
+from mindformers_ckpt.storage.dependents import without_bases
 from mindformers_ckpt.storage.filesystem import FileSystem
 from mindformers_ckpt.storage.index_writer import IndexWriter
 from mindformers_ckpt.storage.lock import RootLock
@@ -130,7 +131,7 @@ class Committer:
             commit.settle_replaced_steps(self._fs, self._root)
             catalog = catalog.after_commit(latest)
             self._warn_of_absent_metrics(catalog, settings.keep)
-            doomed = steps_to_prune(catalog, latest, settings.keep)
+            doomed = without_bases(self._fs, steps_to_prune(catalog, latest, settings.keep))
             commit.remove_steps(self._fs, self._root, [entry.folder for entry in doomed])
         except Exception as error:
             logger.warning("Step %d is committed, but older steps could not be removed: %s", latest.step, error)

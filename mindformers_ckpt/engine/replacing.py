@@ -7,8 +7,9 @@ from pathlib import Path
 from mindformers_ckpt.errors import RootInUseError
 from mindformers_ckpt.layout.ownership import Assignment
 from mindformers_ckpt.layout.shard import OPTIMIZER
-from mindformers_ckpt.storage import commit
+from mindformers_ckpt.storage import commit, paths
 from mindformers_ckpt.storage.catalog import Catalog, Entry
+from mindformers_ckpt.storage.dependents import has_dependents
 from mindformers_ckpt.storage.filesystem import FileSystem
 from mindformers_ckpt.storage.manifest import Progress
 from mindformers_ckpt.storage.retention import KeepPolicy, is_milestone
@@ -40,7 +41,8 @@ def preserve_milestone(fs: FileSystem, before: Catalog, latest: Entry, policies:
     samples = old.progress.consumed_samples, new.progress.consumed_samples
     is_earlier = None not in samples and samples[0] != samples[1] and new.lineage.descends_from(old.lineage)
     loses_pin = old.progress.pinned and not (new.progress.pinned and new.weights_digest == old.weights_digest)
-    if loses_pin or (is_earlier and is_milestone(old, before.summaries, policies)):
+    is_base = has_dependents(fs, before.root / (paths.REPLACED + paths.step_folder(latest.step)))
+    if loses_pin or is_base or (is_earlier and is_milestone(old, before.summaries, policies)):
         name = f"kept_{old.lineage.sequence}_{replaced.folder.name}"
         commit.preserve_replaced_step(fs, before.root, latest.step, name)
         logger.warning("Step %d has come round again; the earlier one is now %s", latest.step, before.root / name)

@@ -16,6 +16,7 @@ from mindformers_ckpt.offline.survey import tree_bytes
 from mindformers_ckpt.offline.verification import verify_entry
 from mindformers_ckpt.storage import commit, paths
 from mindformers_ckpt.storage.catalog import Catalog, Entry, read_catalog
+from mindformers_ckpt.storage.dependents import without_bases
 from mindformers_ckpt.storage.filesystem import LOCAL, reading
 from mindformers_ckpt.storage.manifest import Lineage, Progress, Summary
 from mindformers_ckpt.storage.opening import list_existing
@@ -98,7 +99,8 @@ def _plan(
         for entry in catalog.entries.values()
         if entry.summary and (base := entry.summary.progress.base)
     }
-    doomed = steps_to_prune(sound, latest, policies)
+    with reading(catalog.root):
+        doomed = without_bases(LOCAL, steps_to_prune(sound, latest, policies))
     return [e for e in doomed if not (catalog.entries[e.step].is_foreign and e.folder.name in bases)], damaged
 
 

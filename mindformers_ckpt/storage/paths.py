@@ -12,6 +12,7 @@ TRACKER = "latest_checkpointed_iteration.txt"
 WORK = ".mindformers_ckpt"  # locks, saves under way and trash: nothing in it is a checkpoint
 BRANCH = ".branch.json"
 REPLACED = ".replaced-"  # before the name of a step that is being saved again
+USED_BY = "used_by"  # in a step that is the base of other roots' steps
 MANIFEST = "manifest.json"
 METADATA = "metadata.json"
 COMMON = "common.json"

@@ -1,3 +1,4 @@
+import errno
 import shutil
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from mindformers_ckpt import (
     open_checkpoint,
     save_checkpoint,
 )
+from mindformers_ckpt.offline import prune, verify
+from tests.support.disks import FailingDisk
 from tests.support.ranks import run_ranks
 from tests.support.steps import folder, resume, resumed, save, state, steps_in, write_steps
 from tests.support.tensors import parameter, raw_bytes, sharded, unique
@@ -195,6 +198,45 @@ def test_a_base_in_the_root_is_neither_pruned_nor_replaced(root, tmp_path):
     target = lora(0, 0.0)
     load_checkpoint(shutil.move(root, tmp_path / "moved"), target)
     assert raw_bytes(target["w"]) == raw_bytes(lora(0)["w"])
+
+
+def test_a_base_of_another_root_is_kept_until_its_note_is_deleted(root, tmp_path):
+    with (
+        Checkpointer(root, keep_last=1) as pretraining,
+        Checkpointer(tmp_path / "lora", base=pretraining.save(0, lora(0)).wait()) as tuning,
+    ):
+        tuning.save(1, lora(1), trainable_only=True)
+        for step in (1, 2):
+            pretraining.save(step, lora(0, 1.0 + step))
+    assert prune(root, keep_last=1, delete=True).kept == steps_in(root) == [0, 2]
+    target = lora(0, 0.0)
+    load_checkpoint(tmp_path / "lora", target)
+    assert raw_bytes(target["w"]) == raw_bytes(lora(0)["w"])
+    assert verify(folder(root, 0)).ok
+
+    [note] = (folder(root, 0) / "used_by").iterdir()
+    assert note.read_text() == f"{tmp_path / 'lora'}\n"
+    note.unlink()
+    assert prune(root, keep_last=1, delete=True).kept == [2]
+
+
+def test_a_base_of_another_root_outlives_being_replaced(root, base):
+    with Checkpointer(root, base=base) as ckpt:
+        ckpt.save(1, lora(1), trainable_only=True)
+    with Checkpointer(base, overwrite=True) as ckpt:
+        ckpt.save(0, {"w": lora(0, 5.0)["w"]})
+    target = lora(0, 0.0)
+    load_checkpoint(root, target, base=base / "kept_1_iteration_00000000")
+    assert raw_bytes(target["w"]) == raw_bytes(lora(0)["w"])
+
+
+def test_a_read_only_base_still_serves(root, base, caplog):
+    disk = FailingDisk(lambda call, path: call in ("create", "make_folder") and base in path.parents, errno.EROFS)
+    disk.arm()
+    with Checkpointer(root, base=base, filesystem=disk) as ckpt:
+        ckpt.save(1, lora(1), trainable_only=True)
+    assert "see that nobody prunes it" in caplog.text
+    assert load_checkpoint(root, lora(0)).step == 1
 
 
 def test_a_job_that_did_not_resume_leaves_another_run_alone(root, tmp_path):
