@@ -38,7 +38,9 @@ class Ours(MindSporeContender):
         results["prepared_stall"].append(timed(self.start_save))
         self._reopen(overlap=True)
         self.checkpointer.prepare(self.model, self.optimizer)
-        steps = round(2 * max(results["stall"]) / (timed(lambda: train(2000)) / 2000))
+        copy = timed(lambda: (self.start_save(), self.checkpointer.fence()))
+        self.checkpointer.wait()
+        steps = round(2 * copy / (timed(lambda: train(2000)) / 2000))
         for _ in repeats():
             self.clear()
             start = time.perf_counter()

@@ -16,7 +16,7 @@ from mindformers_ckpt.engine.extra import restore_objects, restore_random_state,
 from mindformers_ckpt.engine.filling import fill, fill_twins
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.matching import Match, match
-from mindformers_ckpt.engine.meeting import from_first_rank, gather, share, together
+from mindformers_ckpt.engine.meeting import agree, from_first_rank, share, together
 from mindformers_ckpt.engine.options import LoadOptions
 from mindformers_ckpt.engine.relay import Relay
 from mindformers_ckpt.engine.report import LoadReport, log_surprises
@@ -127,11 +127,11 @@ class Loader:
         return [*describe(request.state.shards), msgspec.msgpack.encode(candidates)]
 
     def _check_everywhere(self, candidate: str) -> _Checked:
-        folder, file_count, results = self.request.path / candidate, self.candidates.file_count, []
+        folder, file_count = self.request.path / candidate, self.candidates.file_count
         if candidate != self.candidates.folders[0]:
             file_count = from_first_rank(self.group, lambda: count_files(self.fs, folder), int)
 
-        def check() -> list[int]:
+        def check() -> tuple[_Checked, list[int]]:
             await_files(self.fs, folder, file_count)
             packings = {tensor.name: tensor.packing for tensor in self._job.tensors if tensor.packing}
             source = open_source(
@@ -142,19 +142,14 @@ class Loader:
                 rules=self._options.rules,
                 packing_of=lambda stored: packings.get(self._options.renamed(stored)),
             )
-            results.append(checked := self._check(source))
+            checked = self._check(source)
             native = native_part(checked.source)
             identity = native.manifest.summary.attempt if native else checked.source.step
             choices = identity, checked.report.step, self._options.balanced, list(checked.matches)
-            return [xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(choices))]
+            return checked, [xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(choices))]
 
-        digests = gather(self.group, check, 1)[:, 0]
-        if others := (digests != digests[0]).nonzero()[0].tolist():
-            raise InvalidArgumentError(
-                f"rank {some_of(others)} sees another checkpoint than rank 0, or has other options "
-                "or another batch size"
-            )
-        return results[0]
+        complaint = "sees another checkpoint than rank 0, or has other options or another batch size"
+        return agree(self.group, check, 1, complaint)[0]
 
     def _check(self, source: Source) -> _Checked:
         request, options, group = self.request, self._options, self.group

@@ -13,7 +13,14 @@ import xxhash
 
 from mindformers_ckpt import errors
 from mindformers_ckpt.engine.group import Group
-from mindformers_ckpt.errors import CheckpointError, CommunicationError, DamagedCheckpointError, StorageError, some_of
+from mindformers_ckpt.errors import (
+    CheckpointError,
+    CommunicationError,
+    DamagedCheckpointError,
+    InvalidArgumentError,
+    StorageError,
+    some_of,
+)
 from mindformers_ckpt.layout.dtypes import Array
 
 _T = TypeVar("_T")
@@ -39,6 +46,23 @@ def gather(group: Group, produce: Callable[[], Sequence[int]], width: int) -> Ar
     if table[:, 0].any():
         raise _common_error(group, failure)
     return table[:, 1:]
+
+
+def agree(
+    group: Group, produce: Callable[[], tuple[_T, Sequence[int]]], width: int, complaint: str
+) -> tuple[_T, Array]:
+    """This rank's result, and every rank's numbers. The first number must be the same on all ranks."""
+    results = []
+
+    def numbers() -> Sequence[int]:
+        result, own = produce()
+        results.append(result)
+        return own
+
+    table = gather(group, numbers, width)
+    if others := (table[:, 0] != table[0, 0]).nonzero()[0].tolist():
+        raise InvalidArgumentError(f"rank {some_of(others)} {complaint}")
+    return results[0], table
 
 
 def together(group: Group, action: Callable[[], _T]) -> _T:

@@ -15,7 +15,7 @@ from mindformers_ckpt.engine.committer import Committer
 from mindformers_ckpt.engine.extra import encode_extra, encode_random_state
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.handle import SaveHandle
-from mindformers_ckpt.engine.meeting import gather, together
+from mindformers_ckpt.engine.meeting import agree, together
 from mindformers_ckpt.engine.plan import Description, RankPlan, merge_ranks
 from mindformers_ckpt.engine.protocol import Follower, Outcome
 from mindformers_ckpt.engine.rank_files import RankFiles
@@ -25,7 +25,7 @@ from mindformers_ckpt.engine.snapshot import LiveTensors, Payload, Snapshot
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.engine.visibility import preflight
 from mindformers_ckpt.engine.worker import Worker
-from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, SaveFailedError, some_of
+from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, SaveFailedError
 from mindformers_ckpt.planning.balance import assign_writers
 from mindformers_ckpt.storage import parallel_writer, paths
 from mindformers_ckpt.storage.attempt import Attempt
@@ -33,6 +33,10 @@ from mindformers_ckpt.storage.filesystem import FileSystem
 from mindformers_ckpt.storage.manifest import Lineage, Progress
 
 logger = logging.getLogger("mindformers_ckpt")
+
+_DISAGREEMENT = (
+    "passed a different step, consumed_samples, global_batch_size or option than rank 0; all ranks must pass the same"
+)
 
 # Called inside the meeting, so that one rank's bad argument is raised on all.
 Collect = Callable[[], tuple[SaveRequest, LocalState]]
@@ -149,11 +153,11 @@ class Saver:
     def _meet(self, collect: Collect) -> tuple[_Agreed, RankPlan, str]:
         """One collective while the layout stays the same. It also carries the end of the last save."""
         self.check_open()
-        pending, agreed = self.pending, []
+        pending = self.pending
         if pending and not pending.is_safe_to_meet():
             pending.wait()
 
-        def contribute() -> list[int]:
+        def contribute() -> tuple[_Agreed, list[int]]:
             if pending:
                 pending.raise_if_failed()
             request, state = collect()
@@ -164,31 +168,20 @@ class Saver:
             if self.committer:
                 self.committer.check_ownership(overwrite=self.settings.overwrite)
             transfer = state.transfer
-            agreed.append(
-                _Agreed(
-                    request,
-                    state,
-                    encode_extra({**state.notes, **request.extra}, transfer),
-                    encode_random_state(transfer),
-                )
-            )
+            extra = encode_extra({**state.notes, **request.extra}, transfer)
             arguments = repr((request.agreed, self.settings.prefix, self.settings.remove_redundancy)).encode()
-            return [self._description.digest, xxhash.xxh3_64_intdigest(arguments), secrets.randbits(64)]
+            numbers = [xxhash.xxh3_64_intdigest(arguments), self._description.digest, secrets.randbits(64)]
+            return _Agreed(request, state, extra, encode_random_state(transfer)), numbers
 
         try:
-            table = gather(self._group, contribute, 3)
+            agreed, table = agree(self._group, contribute, 3, _DISAGREEMENT)
         except CheckpointError as error:
             if pending:
                 pending.settle(error if isinstance(error, SaveFailedError) or pending.failed() else None)
             raise
         if pending:
             pending.settle(None)
-        if others := (table[:, 1] != table[0, 1]).nonzero()[0].tolist():
-            raise InvalidArgumentError(
-                f"rank {some_of(others)} passed a different step, consumed_samples, global_batch_size or option "
-                "than rank 0; all ranks must pass the same"
-            )
-        return agreed[0], self._current_plan(table[:, 0].tobytes()), f"{int(table[0, 2]):016x}"
+        return agreed, self._current_plan(table[:, 1].tobytes()), f"{int(table[0, 2]):016x}"
 
     def _current_plan(self, digests: bytes) -> RankPlan:
         assert self._description is not None
