@@ -39,7 +39,6 @@ def run(rank, workload, folder):
     dist.init_process_group("gloo", init_method=f"file://{folder}/rendezvous", rank=rank, world_size=4)
     specs, step, results = workloads.parse(workload), folder / "step", defaultdict(list)
     dcp.save(shards(specs, *SAVED, rank)[0], checkpoint_id=step)
-    preload(step)
     for target, (pp, tp) in TARGETS.items():
         state, pairs = shards(specs, pp, tp, rank)
 
@@ -50,6 +49,7 @@ def run(rank, workload, folder):
         for _ in range(REPEATS + 1):
             for local, _ in pairs:
                 local.zero_()
+            preload(step)
             dist.all_reduce(seconds := torch.tensor([timed_together(latest_clock, load)]), dist.ReduceOp.MAX)
             results[target].append(seconds.item())
             assert all(np.array_equal(local.numpy(), array) for local, array in pairs)

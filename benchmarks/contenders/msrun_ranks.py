@@ -115,6 +115,7 @@ def load_on(target, step, results):
         for name, load in (("ours", ours), ("MindFormers", lambda: load_with_mindformers(step, specs, params, tp))):
             for param in params:
                 param.asnumpy()[...] = 0
+            preload(step)
             done = step.parent / f"done-{target}-{name}-{number}"
             results[f"{target}/{name}"].append(timed_together(latest_clock, load if params else lambda: None))
             done.touch() if params else wait_asleep()
@@ -130,7 +131,6 @@ def main():
     save_replicas(folder, results)
     with Checkpointer(folder, overwrite=True) as ckpt:
         step = ckpt.save(1, *cells(*shards(*SAVED)[:2]), blocking=True).path
-    preload(step)
     for target in TARGETS:
         load_on(target, step, results)
     report(results)

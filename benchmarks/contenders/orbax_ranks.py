@@ -28,11 +28,11 @@ def main():
     }
     checkpointer.save(folder, state)
     checkpointer.wait_until_finished()
-    preload(folder)
     for target, layout in TARGETS.items():
         wanted = {s.name: jax.ShapeDtypeStruct(s.shape, s.dtype, sharding=sharding(s, *layout)) for s in specs}
         for _ in range(REPEATS + 1):
             state.clear()
+            preload(folder)
             results[target].append(
                 timed(lambda: state.update(jax.block_until_ready(checkpointer.restore(folder, wanted))))
             )

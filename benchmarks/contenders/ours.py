@@ -6,7 +6,7 @@ from benchmarks.contenders.cells import MindSporeContender
 from benchmarks.contenders.measuring import measure, peak_growth, repeats, timed, train
 from mindformers_ckpt import Checkpointer, load_checkpoint
 from mindformers_ckpt.callbacks import CallbackHandler, CheckpointCallback, TrainerState
-from mindformers_ckpt.storage import tensor_writer
+from mindformers_ckpt.storage import buffers
 
 
 class Ours(MindSporeContender):
@@ -30,8 +30,9 @@ class Ours(MindSporeContender):
 
     def more(self, results):
         self._reopen()
-        tensor_writer.staging.clear()  # so that they count
+        buffers.spare_buffers.clear()  # so that they count
         results["blocking_memory"].append(peak_growth(self.save))
+        buffers.spare_buffers.clear()
         results["load_memory"].append(peak_growth(self.load))
         self._reopen()
         self.checkpointer.prepare(self.model, self.optimizer)

@@ -4,12 +4,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 from msgspec import Struct
 
 from mindformers_ckpt.engine.plan import RankPlan
-from mindformers_ckpt.engine.snapshot import Payload
+from mindformers_ckpt.layout.dtypes import Array
+from mindformers_ckpt.layout.shard import Role
 from mindformers_ckpt.planning.copies import summand
 from mindformers_ckpt.planning.writes import WriteItem, in_file_order
 from mindformers_ckpt.storage import checksums, paths
@@ -19,6 +21,17 @@ from mindformers_ckpt.storage.header import FileLayout
 from mindformers_ckpt.storage.index_writer import RankFile
 from mindformers_ckpt.storage.native import EXTRA, RANDOM_STATE
 from mindformers_ckpt.storage.tensor_writer import StreamWriter, WrittenFile, stamp
+
+
+class Payload(Protocol):
+    """Where a save takes its bytes from."""
+
+    def complete(self) -> None:
+        """Finish what the training thread left undone."""
+
+    def write(self, fs: FileSystem, paths: dict[Role, Path], metadata: dict[str, str]) -> list[WrittenFile]: ...
+
+    def bytes_of(self, name: str) -> Array: ...
 
 
 class Receipt(Struct, array_like=True):

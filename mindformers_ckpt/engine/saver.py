@@ -15,19 +15,20 @@ from mindformers_ckpt.engine.committer import Committer
 from mindformers_ckpt.engine.extra import encode_extra, encode_random_state
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.handle import SaveHandle
+from mindformers_ckpt.engine.live import LiveTensors
 from mindformers_ckpt.engine.meeting import agree, together
 from mindformers_ckpt.engine.plan import Description, RankPlan, merge_ranks
 from mindformers_ckpt.engine.protocol import Follower, Outcome
-from mindformers_ckpt.engine.rank_files import RankFiles
+from mindformers_ckpt.engine.rank_files import Payload, RankFiles
 from mindformers_ckpt.engine.savable import check_savable, savable_part
 from mindformers_ckpt.engine.settings import SaveRequest, SaveSettings
-from mindformers_ckpt.engine.snapshot import LiveTensors, Payload, Snapshot
+from mindformers_ckpt.engine.snapshot import Snapshot
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.engine.visibility import preflight
 from mindformers_ckpt.engine.worker import Worker
 from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, SaveFailedError
 from mindformers_ckpt.planning.balance import assign_writers
-from mindformers_ckpt.storage import parallel_writer, paths
+from mindformers_ckpt.storage import image_writer, paths
 from mindformers_ckpt.storage.attempt import Attempt
 from mindformers_ckpt.storage.filesystem import FileSystem
 from mindformers_ckpt.storage.manifest import Lineage, Progress
@@ -69,7 +70,7 @@ class Saver:
             if self.committer:
                 self.committer.release()
             raise
-        self._writer, self._helper = Worker("mfckpt-save"), Worker("mfckpt-write", parallel_writer.THREADS)
+        self._writer, self._helper = Worker("mfckpt-save"), Worker("mfckpt-write", image_writer.THREADS)
 
     @property
     def pending(self) -> SaveHandle | None:
@@ -96,7 +97,7 @@ class Saver:
         (request, state, extra, random_state), plan, attempt_id = self._meet(collect)
         payload: Payload | Exception
         try:
-            payload = LiveTensors(plan, state, self._helper) if request.blocking else self._take_snapshot(plan, state)
+            payload = LiveTensors(plan, state) if request.blocking else self._take_snapshot(plan, state)
         except Exception as error:
             payload = error  # the other ranks have moved on, so this has to go through the folder
         settings = self.settings

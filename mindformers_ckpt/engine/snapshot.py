@@ -1,10 +1,9 @@
-"""Where a save takes its bytes from: a copy in reused host buffers, or the live tensors."""
+"""What a background save takes its bytes from: a copy in a reused host buffer."""
 
 import threading
 from collections.abc import Callable, Iterator
 from itertools import accumulate, chain
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 
@@ -17,64 +16,10 @@ from mindformers_ckpt.layout.names import STEP_COUNTER
 from mindformers_ckpt.layout.shard import OPTIMIZER, Role
 from mindformers_ckpt.storage.buffers import ALIGNMENT, align_up
 from mindformers_ckpt.storage.filesystem import FileSystem
-from mindformers_ckpt.storage.header import FileLayout
-from mindformers_ckpt.storage.parallel_writer import Contents, write_files
-from mindformers_ckpt.storage.tensor_writer import StreamWriter, WrittenFile
+from mindformers_ckpt.storage.image_writer import Image, write_images
+from mindformers_ckpt.storage.tensor_writer import WrittenFile
 
 _SMALLEST_OVERLAPPED = 64 << 10  # below this, a copy is quicker than arranging for one
-_MOST_COPIED = 16 << 20  # held at once by a save that blocks
-
-
-class Payload(Protocol):
-    def complete(self) -> None:
-        """Finish what the training thread left undone."""
-
-    def write(self, fs: FileSystem, paths: dict[Role, Path], metadata: dict[str, str]) -> list[WrittenFile]: ...
-
-    def bytes_of(self, name: str) -> Array: ...
-
-
-class LiveTensors:
-    """For a save that blocks: no snapshot, only a few small buffers."""
-
-    def __init__(self, plan: RankPlan, state: LocalState, helper: Worker) -> None:
-        self._plan = plan
-        self._state = state
-        self._helper = helper
-
-    def complete(self) -> None:
-        return None
-
-    def write(self, fs: FileSystem, paths: dict[Role, Path], metadata: dict[str, str]) -> list[WrittenFile]:
-        layouts = {path: self._plan.layouts[role] for role, path in paths.items()}
-        if (contents := self._in_host_memory(layouts)) is not None:
-            return write_files(fs, contents, metadata, self._helper.submit)
-        return [self._stream(fs, path, layout, metadata) for path, layout in layouts.items()]
-
-    def bytes_of(self, name: str) -> Array:
-        return as_bytes(self._state.read(self._plan.indexes[name]))
-
-    def _in_host_memory(self, layouts: dict[Path, FileLayout]) -> dict[Path, Contents] | None:
-        """None if too much would have to be copied, as from a device."""
-        alias, tensors, indexes = self._state.transfer.alias, self._state.tensors, self._plan.indexes
-        contents, room = {}, _MOST_COPIED
-        for path, layout in layouts.items():
-            arrays = []
-            for name, size in zip(layout.entries, layout.sizes, strict=True):
-                if (memory := alias(tensors[indexes[name]])) is not None and memory.flags.c_contiguous:
-                    arrays.append(as_bytes(memory))
-                elif (room := room - size) >= 0:
-                    arrays.append(self.bytes_of(name))
-                else:
-                    return None
-            contents[path] = Contents(layout, arrays)
-        return contents
-
-    def _stream(self, fs: FileSystem, path: Path, layout: FileLayout, metadata: dict[str, str]) -> WrittenFile:
-        with StreamWriter(fs, path, layout, metadata) as writer:
-            for name in layout.entries:
-                writer.append(self.bytes_of(name))
-            return writer.finish()
 
 
 class Snapshot:
@@ -148,8 +93,8 @@ class Snapshot:
         return not self._copied.is_set() and self._copied.wait()
 
     def write(self, fs: FileSystem, paths: dict[Role, Path], metadata: dict[str, str]) -> list[WrittenFile]:
-        contents = {paths[role]: Contents(layout, self._images[role]) for role, layout in self._plan.layouts.items()}
-        return write_files(fs, contents, metadata, self._helper.submit)
+        images = {paths[role]: Image(layout, self._images[role]) for role, layout in self._plan.layouts.items()}
+        return write_images(fs, images, metadata, self._helper.submit)
 
     def bytes_of(self, name: str) -> Array:
         for role, layout in self._plan.layouts.items():

@@ -1,5 +1,6 @@
 """Reading every byte of a step, to say exactly what is damaged and what could not be checked."""
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -22,8 +23,9 @@ from mindformers_ckpt.storage.filesystem import LOCAL
 from mindformers_ckpt.storage.native import NativeCheckpoint
 from mindformers_ckpt.storage.opening import list_existing, open_folder
 from mindformers_ckpt.storage.source import FileSource
-from mindformers_ckpt.storage.tensor_reader import DISK_THREADS, TensorFiles
+from mindformers_ckpt.storage.tensor_reader import TensorFiles
 
+_THREADS = min(16, max(4, len(os.sched_getaffinity(0))))
 _TASK_BYTES = 128 << 20
 _LOST = DamagedCheckpointError, CheckpointNotFoundError
 
@@ -121,7 +123,7 @@ class _Check:
         names = [name for name in sorted(present) if found.files[name].rank is not None]
         reads = (read for name in names for read in self._reads(name, digests.get(name), expected[name]))
         meter, indexed = Meter(self._progress, sum(bytes_by_rank(self._folder, found))), verdict.bytes_read
-        for nbytes, damage in run_ahead(reads, threads=DISK_THREADS, ahead=2 * DISK_THREADS):
+        for nbytes, damage in run_ahead(reads, threads=_THREADS, ahead=2 * _THREADS):
             verdict.bytes_read += nbytes
             verdict.damage += damage
             meter.reach(verdict.bytes_read - indexed)

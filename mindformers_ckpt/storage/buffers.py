@@ -2,16 +2,23 @@
 
 import mmap
 import os
+import threading
 from collections import deque
-from contextlib import suppress
-from weakref import WeakSet
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
 from mindformers_ckpt.layout.dtypes import Array
 
 ALIGNMENT = 4096  # of memory, offsets and lengths in direct I/O
+BUFFER_BYTES = 4 << 20  # a few stay in the processor's cache between a copy, its hash and its transfer
 _HUGE_PAGES_FROM = 4 << 20
+_MOST_LARGE_BUFFERS = 4  # each is up to 20 MB for the files that we write
+
+# Faulting fresh buffers in can take longer than passing a gigabyte through them.
+spare_buffers: deque[Array] = deque(maxlen=8)
+os.register_at_fork(after_in_child=spare_buffers.clear)  # a child does not inherit their memory
 
 
 def align_up(nbytes: int) -> int:
@@ -27,32 +34,33 @@ def aligned_buffer(nbytes: int) -> Array:
     return np.frombuffer(memory, np.uint8)[:nbytes]
 
 
-class BufferPool:
-    """Faulting fresh buffers in can take longer than passing a gigabyte through them."""
-
-    def __init__(self, usual_bytes: int, most_kept: int) -> None:
-        self._usual_bytes = usual_bytes
-        self._spare: deque[Array] = deque(maxlen=most_kept)
-        _pools.add(self)
-
-    def take(self, nbytes: int = 0) -> Array:
-        """Aligned, and at least as large as asked and as usual."""
-        with suppress(IndexError):
-            if len(buffer := self._spare.pop()) >= nbytes:
-                return buffer
-        return aligned_buffer(max(nbytes, self._usual_bytes))
-
-    def give_back(self, *buffers: Array) -> None:
-        self._spare.extend(buffers)
-
-    def clear(self) -> None:
-        self._spare.clear()
+def take_buffer() -> Array:
+    """Of `BUFFER_BYTES`. Add it to `spare_buffers` afterwards."""
+    try:
+        return spare_buffers.pop()
+    except IndexError:
+        return aligned_buffer(BUFFER_BYTES)
 
 
-def _clear_pools() -> None:
-    for pool in _pools:
-        pool.clear()
+class Scratch:
+    """Lends buffers to the threads of one read. Those above the usual size last only as long as it does."""
 
+    def __init__(self) -> None:
+        self._large: list[Array] = []
+        self._turns = threading.Semaphore(_MOST_LARGE_BUFFERS)
 
-_pools: WeakSet[BufferPool] = WeakSet()
-os.register_at_fork(after_in_child=_clear_pools)  # a child does not inherit their memory
+    @contextmanager
+    def borrowed(self, nbytes: int) -> Iterator[Array]:
+        if nbytes <= BUFFER_BYTES:
+            yield (buffer := take_buffer())[:nbytes]
+            spare_buffers.append(buffer)
+            return
+        with self._turns:
+            try:
+                buffer = self._large.pop()
+            except IndexError:
+                buffer = np.empty(0, np.uint8)
+            if len(buffer) < nbytes:
+                buffer = aligned_buffer(nbytes + -nbytes % BUFFER_BYTES)
+            yield buffer[:nbytes]
+            self._large.append(buffer)

@@ -38,6 +38,11 @@ def block_sums(data: Buffer, block: int) -> bytes:
     return b"".join([xxh3_64_digest(view[start : start + block]) for start in range(0, len(view), block)])
 
 
+def running_sum(data: Buffer = b"") -> xxh3_64:
+    """For a block that comes in parts."""
+    return xxh3_64(data)  # type: ignore[arg-type]
+
+
 def tensor_sums(data: Buffer) -> bytes:
     return block_sums(data, block_bytes(len(data), block_count(len(data))))
 

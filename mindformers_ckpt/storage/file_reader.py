@@ -1,6 +1,6 @@
 """Ranged, verified reads from one safetensors file, straight into their destinations where possible."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
@@ -16,16 +16,15 @@ from mindformers_ckpt.layout.copying import copy_values
 from mindformers_ckpt.layout.dtypes import DTYPES, Array, as_bytes
 from mindformers_ckpt.planning.reads import ReadItem
 from mindformers_ckpt.storage import checksums
-from mindformers_ckpt.storage.buffers import ALIGNMENT, BufferPool, align_up
+from mindformers_ckpt.storage.buffers import ALIGNMENT, align_up
 from mindformers_ckpt.storage.filesystem import MAX_BUFFERS_PER_READ, Buffer, File, FileSystem, read_failure, reading
 from mindformers_ckpt.storage.header import Header
+from mindformers_ckpt.storage.read_job import ReadJob, Task
 
-TASK_BYTES = 4 << 20
+_TASK_BYTES = 3 << 20  # with the blocks at its edges, it fits a buffer of the usual size
 _SMALLEST_DIRECT = 512 << 10  # smaller reads need the kernel's read-ahead
 _HEX_PER_SUM = 2 * checksums.SUM_BYTES
 _NOWHERE = np.empty(0, np.uint8)
-
-Task = Callable[[], int]  # returns the bytes that it has read
 
 
 class _Stored(Struct, gc=False):
@@ -48,10 +47,9 @@ class _Extent(Struct, gc=False):
 class FileReader:
     """Bytes that are not in the page cache bypass it, which is twice as fast, unless others want them too."""
 
-    def __init__(self, fs: FileSystem, path: Path, header: Header, scratch: BufferPool, *, shared: bool) -> None:
-        self._fs, self._path, self._header, self._scratch, self._shared = fs, path, header, scratch, shared
+    def __init__(self, fs: FileSystem, path: Path, header: Header, job: ReadJob) -> None:
+        self._fs, self._path, self._header, self._job = fs, path, header, job
         self._direct: File | None = None
-        self.needs_disk = False  # for some of the tasks so far
         with reading(path):
             self._cached = fs.open(path)
 
@@ -79,9 +77,9 @@ class FileReader:
     def _file_for(self, extents: list[_Extent], *, shared: bool = False) -> File:
         start, end = extents[0].start, extents[-1].end
         # Ask about the end, since the start may be there only by a neighbour's read-ahead.
-        is_cold = not self._cached.is_cached(end - 1)
-        self.needs_disk |= is_cold
-        if not is_cold or self._shared or shared or end - start < _SMALLEST_DIRECT:
+        is_cached = self._cached.is_cached(end - 1)
+        self._job.needs_disk |= not is_cached
+        if is_cached is not False or self._job.shared or shared or end - start < _SMALLEST_DIRECT:
             return self._cached
         if self._direct is None:
             with reading(self._path):
@@ -109,7 +107,7 @@ class FileReader:
     def _parts(self, item: ReadItem) -> Iterable[_Extent | Task]:
         tensor, dtype, out = self._locate(item), DTYPES[item.dtype].numpy, item.out
         is_plain = out.dtype == dtype and out.flags.c_contiguous
-        if is_plain and out.nbytes == tensor.nbytes <= TASK_BYTES:
+        if is_plain and out.nbytes == tensor.nbytes <= _TASK_BYTES:
             return (_Extent(tensor.start, tensor.start + tensor.nbytes, tensor, as_bytes(out)),)
         steps = strides(item.piece_shape)
         is_one_run = span(item.region.shape, steps) == out.size
@@ -117,7 +115,7 @@ class FileReader:
             return self._contiguous_parts(tensor, sum(map(mul, item.region.offset, steps)) * dtype.itemsize, out)
         byte_steps = tuple(step * dtype.itemsize for step in steps)
         # Slabs share their edge blocks, so make them much larger than a block.
-        slabs = item.region.slabs(max(TASK_BYTES, 8 * tensor.block) // dtype.itemsize, item.piece_shape)
+        slabs = item.region.slabs(max(_TASK_BYTES, 8 * tensor.block) // dtype.itemsize, item.piece_shape)
         return (
             self._copying_task(
                 tensor,
@@ -171,7 +169,7 @@ class FileReader:
         if not file.is_direct:
             self._read(file, outs, start, extents)
             self._verify(extents, outs)
-        elif len(extents) == 1:
+        elif len(extents) == 1 and self._job.is_only_destination(outs[0]):
             self._read_shifted(file, extents[0])
             self._verify(extents, outs)
         else:
@@ -189,23 +187,21 @@ class FileReader:
         middle = out[-out.ctypes.data % ALIGNMENT :]
         middle = middle[: len(middle) - len(middle) % ALIGNMENT]
         in_middle = len(middle) - skipped
-        rest = self._scratch.take()
-        self._read(file, [middle, rest[: align_up(len(out) - in_middle)]], extent.start - skipped, [extent])
-        out[:in_middle] = middle[skipped:]
-        out[in_middle:] = rest[: len(out) - in_middle]
-        self._scratch.give_back(rest)
+        with self._job.scratch.borrowed(align_up(len(out) - in_middle)) as rest:
+            self._read(file, [middle, rest], extent.start - skipped, [extent])
+            out[:in_middle] = middle[skipped:]
+            out[in_middle:] = rest[: len(out) - in_middle]
 
     @contextmanager
     def _fetched(self, file: File, extents: list[_Extent]) -> Iterator[memoryview]:
         """Their verified bytes, in scratch memory."""
         start, end = extents[0].start, extents[-1].end
         origin = start - start % ALIGNMENT
-        scratch = self._scratch.take(align_up(end) - origin)
-        view = scratch.data[: align_up(end) - origin]
-        self._read(file, [view], origin, extents)
-        self._verify(extents, [view[extent.start - origin : extent.end - origin] for extent in extents])
-        yield view[start - origin : end - origin]
-        self._scratch.give_back(scratch)
+        with self._job.scratch.borrowed(align_up(end) - origin) as scratch:
+            view = scratch.data
+            self._read(file, [view], origin, extents)
+            self._verify(extents, [view[extent.start - origin : extent.end - origin] for extent in extents])
+            yield view[start - origin : end - origin]
 
     def _read(self, file: File, buffers: Sequence[Buffer], offset: int, extents: list[_Extent]) -> None:
         try:
@@ -227,7 +223,7 @@ class FileReader:
 
 
 def _extents(tensor: _Stored, first: int, last: int) -> Iterator[_Extent]:
-    step = max(1, TASK_BYTES // tensor.block) * tensor.block
+    step = max(1, _TASK_BYTES // tensor.block) * tensor.block
     for low in range(first, last, step):
         yield _Extent(tensor.start + low, tensor.start + min(low + step, last), tensor)
 
@@ -243,7 +239,7 @@ def _batched(parts: Iterable[_Extent | Task]) -> Iterator[list[_Extent] | Task]:
             yield [part]
             continue
         if batch and (
-            part.start != batch[-1].end or part.end - batch[0].start > TASK_BYTES or len(batch) == MAX_BUFFERS_PER_READ
+            part.start != batch[-1].end or part.end - batch[0].start > _TASK_BYTES or len(batch) == MAX_BUFFERS_PER_READ
         ):
             yield batch
             batch = []

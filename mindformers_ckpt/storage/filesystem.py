@@ -70,16 +70,19 @@ class File:
         with suppress(OSError):
             self._set_direct(True)
 
-    def is_cached(self, offset: int) -> bool:
-        """Whether the page cache has this byte. True if there is no telling."""
-        resident = ctypes.c_ubyte(1)
+    def is_cached(self, offset: int) -> bool | None:
+        """Whether the page cache has this byte, or None if there is no telling."""
         with suppress(OSError, ValueError):
-            if self._mapping is None:  # never touched, so it cannot fault if the file shrinks
+            if self._mapping is None:
+                if os.geteuid() not in (0, os.fstat(self._descriptor).st_uid):
+                    return None  # Linux would say yes, so as not to show what other users read
+                # Never touched, so it cannot fault if the file shrinks.
                 mapped = np.frombuffer(mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ), np.uint8)
                 self._mapping = mapped.ctypes.data, mapped
-            page = self._mapping[0] + offset - offset % mmap.PAGESIZE
-            _mincore(ctypes.c_void_p(page), ctypes.c_size_t(1), ctypes.byref(resident))
-        return bool(resident.value & 1)
+            page, resident = self._mapping[0] + offset - offset % mmap.PAGESIZE, ctypes.c_ubyte()
+            if _mincore(ctypes.c_void_p(page), ctypes.c_size_t(1), ctypes.byref(resident)) == 0:
+                return bool(resident.value & 1)
+        return None
 
     def resize(self, nbytes: int) -> None:
         os.ftruncate(self._descriptor, nbytes)

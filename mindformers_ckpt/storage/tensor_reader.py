@@ -1,23 +1,17 @@
-"""The tensor files of one folder, read on several threads."""
+"""The tensor files of one folder."""
 
-import os
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from itertools import chain, islice
 from pathlib import Path
 
 from mindformers_ckpt.errors import DamagedCheckpointError
 from mindformers_ckpt.planning.reads import ReadItem
 from mindformers_ckpt.storage import checksums
-from mindformers_ckpt.storage.buffers import BufferPool
-from mindformers_ckpt.storage.file_reader import TASK_BYTES, FileReader, Task
+from mindformers_ckpt.storage.file_reader import FileReader
 from mindformers_ckpt.storage.filesystem import FileSystem, reading
 from mindformers_ckpt.storage.header import Header, read_header
+from mindformers_ckpt.storage.read_job import ReadJob
 
-_CACHE_THREADS = min(8, len(os.sched_getaffinity(0)))  # more than the cores would stall each other on the GIL
-DISK_THREADS = max(4, _CACHE_THREADS)  # a disk needs several reads in flight
 _OPEN_FILES = 32
 
 
@@ -29,7 +23,6 @@ class TensorFiles:
         self._folder = folder
         self._digest_of = digest_of
         self._headers: dict[str, Header] = {}
-        self._scratch = BufferPool(2 * TASK_BYTES, DISK_THREADS)
         self.bytes_read = 0
 
     def header(self, name: str) -> Header:
@@ -43,20 +36,21 @@ class TensorFiles:
         return self._headers[name]
 
     def read(self, items_by_file: Mapping[str, Sequence[ReadItem]], *, shared: bool = False) -> None:
-        """`shared` says that other processes read the same bytes, so they are worth a place in the page cache."""
-        names = list(items_by_file)
+        """`shared` says that other processes read the same bytes."""
+        names, job = list(items_by_file), ReadJob(items_by_file.values(), shared=shared)
         for first in range(0, len(names), _OPEN_FILES):
             with ExitStack() as stack:
-                readers = {name: self._open(name, stack, shared) for name in names[first : first + _OPEN_FILES]}
-                tasks = (task for name, reader in readers.items() for task in reader.tasks(items_by_file[name]))
-                ahead = list(islice(tasks, DISK_THREADS))
-                needs_disk = any(reader.needs_disk for reader in readers.values())
-                self.bytes_read += _run(chain(ahead, tasks), DISK_THREADS if needs_disk else _CACHE_THREADS)
+                readers = {
+                    name: stack.enter_context(self._open(name, job)) for name in names[first : first + _OPEN_FILES]
+                }
+                self.bytes_read += job.run(
+                    task for name, reader in readers.items() for task in reader.tasks(items_by_file[name])
+                )
 
     def check(self, name: str, tensors: Iterable[str]) -> None:
         """Read and verify whole tensors on this thread, through a buffer that stays in the processor's cache."""
-        with ExitStack() as stack:
-            self._open(name, stack, False).check(tensors)
+        with self._open(name, ReadJob()) as reader:
+            reader.check(tensors)
 
     def digest_contents(self, names: Sequence[str]) -> str:
         """Hash whole files. For foreign ones, whose headers say nothing about their data."""
@@ -64,28 +58,5 @@ class TensorFiles:
             self.header(name)
         return checksums.digest_files(self._fs, (self._folder / name for name in names))
 
-    def _open(self, name: str, stack: ExitStack, shared: bool) -> FileReader:
-        reader = FileReader(self._fs, self._folder / name, self.header(name), self._scratch, shared=shared)
-        return stack.enter_context(closing(reader))
-
-
-def _run(tasks: Iterator[Task], thread_count: int) -> int:
-    """Each thread plans its own next task, so none is woken only to hand work out."""
-    first = list(islice(tasks, thread_count))
-    turn, stop = threading.Lock(), threading.Event()
-
-    def work(task: Task | None) -> int:
-        nbytes = 0
-        try:
-            while task and not stop.is_set():
-                nbytes += task()
-                with turn:
-                    task = next(tasks, None)
-        except BaseException:
-            stop.set()
-            raise
-        return nbytes
-
-    with ThreadPoolExecutor(thread_count, "mfckpt-read") as threads:
-        others = [threads.submit(work, task) for task in first[1:]]
-        return sum([*map(work, first[:1]), *(other.result() for other in others)])
+    def _open(self, name: str, job: ReadJob) -> "closing[FileReader]":
+        return closing(FileReader(self._fs, self._folder / name, self.header(name), job))

@@ -8,14 +8,11 @@ from typing import NamedTuple
 
 from mindformers_ckpt.layout.dtypes import Array, as_bytes
 from mindformers_ckpt.storage import checksums
-from mindformers_ckpt.storage.buffers import BufferPool, align_up, aligned_buffer
+from mindformers_ckpt.storage.buffers import BUFFER_BYTES, align_up, aligned_buffer, spare_buffers, take_buffer
 from mindformers_ckpt.storage.filesystem import File, FileSystem
 from mindformers_ckpt.storage.header import ATTEMPT, FileLayout
 
-# Together small enough to stay in the processor's cache between the copy, the hash and the write.
-BUFFERS = 4
-BUFFER_BYTES = 4 << 20
-staging = BufferPool(BUFFER_BYTES, BUFFERS)
+_BUFFERS = 3
 
 
 class WrittenFile(NamedTuple):
@@ -42,13 +39,14 @@ class StreamWriter:
         self._metadata = metadata
         self._offset = layout.data_start(metadata)
         self._is_small = layout.data_bytes < BUFFER_BYTES
-        self._buffer = aligned_buffer(align_up(layout.data_bytes + 1)) if self._is_small else staging.take()
+        self._buffer = aligned_buffer(align_up(layout.data_bytes + 1)) if self._is_small else take_buffer()
         self._filled = 0
         self._in_flight: deque[tuple[Future[None], Array]] = deque()
         self._sums: list[list[bytes]] = [[] for _ in layout.sizes]
-        self._tensor, self._remaining, self._partial_block = -1, 0, b""
+        self._tensor, self._remaining = -1, 0
+        self._in_block, self._partial_sum = 0, checksums.running_sum()  # of a block that is not complete yet
         self._file = create_file(fs, path, self._offset + align_up(layout.data_bytes))
-        self._threads = ThreadPoolExecutor(2, "mfckpt-write")
+        self._threads = ThreadPoolExecutor(useful_threads(self._file, _BUFFERS - 1), "mfckpt-write")
 
     def __enter__(self) -> "StreamWriter":
         return self
@@ -57,7 +55,7 @@ class StreamWriter:
         self._threads.shutdown(cancel_futures=True)
         self._file.close()
         if not self._is_small:
-            staging.give_back(self._buffer, *(buffer for _, buffer in self._in_flight))
+            spare_buffers.extend([self._buffer, *(buffer for _, buffer in self._in_flight)])
 
     def append(self, array: Array) -> None:
         """The next tensor, or the next part of one. The array may be reused on return."""
@@ -87,17 +85,21 @@ class StreamWriter:
         return finish_file(self._file, self._layout, self._metadata, [b"".join(parts) for parts in self._sums])
 
     def _hash(self, data: memoryview) -> None:
+        """Always the staged copy: a tensor that changes meanwhile must not spoil the whole checkpoint."""
         block, sums = self._layout.blocks[self._tensor], self._sums[self._tensor]
-        if self._partial_block:
-            missing = block - len(self._partial_block)
-            self._partial_block += data[:missing]
-            data = data[missing:]
-            if len(self._partial_block) < block and self._remaining:
+        if self._in_block:
+            missing = block - self._in_block
+            self._partial_sum.update(data[:missing])
+            if len(data) < missing and self._remaining:
+                self._in_block += len(data)
                 return
-            sums.append(checksums.block_sums(self._partial_block, block))
-        complete = len(data) - len(data) % block if self._remaining else len(data)
+            data = data[missing:]
+            sums.append(self._partial_sum.digest())
+        self._in_block = len(data) % block if self._remaining else 0
+        complete = len(data) - self._in_block
         sums.append(checksums.block_sums(data[:complete], block))
-        self._partial_block = bytes(data[complete:])
+        if self._in_block:
+            self._partial_sum = checksums.running_sum(data[complete:])
 
     def _flush(self) -> None:
         data = self._buffer[: align_up(self._filled)]
@@ -106,11 +108,16 @@ class StreamWriter:
             self._file.write(data, offset)
             return
         self._in_flight.append((self._threads.submit(self._file.write, data, offset), self._buffer))
-        if len(self._in_flight) < BUFFERS:
-            self._buffer = staging.take()
+        if len(self._in_flight) < _BUFFERS:
+            self._buffer = take_buffer()
         else:
             writing, self._buffer = self._in_flight.popleft()
             writing.result()
+
+
+def useful_threads(file: File, available: int) -> int:
+    """Writes through the page cache take a lock on the file, so a second thread would only spin."""
+    return available if file.is_direct else 1
 
 
 def create_file(fs: FileSystem, path: Path, padded_size: int) -> File:

@@ -7,8 +7,8 @@ import numpy as np
 from mindspore import communication
 
 from mindformers_ckpt import Checkpointer, InvalidArgumentError
+from mindformers_ckpt.runtime import group as group_module
 from mindformers_ckpt.runtime import host_memory
-from mindformers_ckpt.runtime.group import world
 from tests.support.tensors import cell_of, dtensor, oracle_slice, raw_bytes, tensor, unique
 
 # On the mesh (fsdp, tp): both axes on one dim, one axis each, uneven FSDP only, and replicated.
@@ -56,6 +56,7 @@ def run(root):
 
 def check_sums(group):
     """Lengths on both sides of the number of ranks, and values that a float would not hold."""
+    group_module._LONGEST_SLEEP = 3600  # a rank that failed to see the sum arrive would hang the job
     for length in (1, 3, 4, 5, 1001):
         own = [np.random.default_rng([rank, length]).integers(-(2**29), 2**29, length, np.int32) for rank in range(4)]
         assert np.array_equal(group.all_reduce(own[group.rank]), sum(own))
@@ -64,7 +65,7 @@ def check_sums(group):
 
 if __name__ == "__main__":
     communication.init("mccl")
-    check_sums(world())
+    check_sums(group_module.world())
     run(Path(sys.argv[1]) / "zero-copy")
     host_memory.is_addressable = lambda: False
     run(Path(sys.argv[1]) / "device")

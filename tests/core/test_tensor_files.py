@@ -5,6 +5,8 @@ import fcntl
 import os
 import tempfile
 import threading
+import time
+import weakref
 from contextlib import closing, suppress
 from pathlib import Path
 from unittest.mock import patch
@@ -13,18 +15,24 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
-from mindformers_ckpt import Checkpointer, DamagedCheckpointError, SaveFailedError, mark_sharded, open_checkpoint
-from mindformers_ckpt.engine import snapshot
+from mindformers_ckpt import (
+    Checkpointer,
+    DamagedCheckpointError,
+    SaveFailedError,
+    load_checkpoint,
+    mark_sharded,
+    open_checkpoint,
+)
 from mindformers_ckpt.engine.worker import Worker
 from mindformers_ckpt.layout.box import Box
 from mindformers_ckpt.planning.reads import ReadItem
-from mindformers_ckpt.storage import file_reader, parallel_writer
+from mindformers_ckpt.storage import buffers, checksums, file_reader, image_writer, read_job
 from mindformers_ckpt.storage.buffers import ALIGNMENT, align_up, aligned_buffer
 from mindformers_ckpt.storage.filesystem import LOCAL, File
 from mindformers_ckpt.storage.header import FileLayout
-from mindformers_ckpt.storage.parallel_writer import Contents, write_files
+from mindformers_ckpt.storage.image_writer import Image, write_images
 from mindformers_ckpt.storage.tensor_reader import TensorFiles
 from mindformers_ckpt.storage.tensor_writer import StreamWriter, stamp
 from tests.support.disks import FailingDisk, WatchedDisk
@@ -41,12 +49,22 @@ def noise(count, seed=0, dtype=np.uint8):
     return np.random.default_rng(seed).integers(0, 250, count).astype(dtype)
 
 
-def stream(path, tensors):
+def stream(path, tensors, step=10**6):
     layout = FileLayout((name, "uint8", data.shape) for name, data in tensors.items())
     with StreamWriter(LOCAL, path, layout, METADATA) as writer:
         for data in tensors.values():
-            writer.append(data)
+            for start in range(0, len(data), step):
+                writer.append(data[start : start + step])
         return layout, writer.finish()
+
+
+def foreign_step(root, tensors):
+    """As MindFormers writes one on a single card: with no checksums."""
+    (step := root / "iteration_00000001").mkdir(parents=True)
+    (root / "latest_checkpointed_iteration.txt").write_text("1")
+    (step / "common.json").write_text('{"global_step": 1}')
+    save_file(tensors, path := step / "ckpt-model-0000000-0000001.safetensors")
+    return path
 
 
 def evict(folder):
@@ -77,25 +95,28 @@ def direct_root(root, tmp_path):
     return root
 
 
-@given(sizes, st.sampled_from([1, 3, 16]), st.sampled_from([None, "/dev/shm"]))
-def test_all_writers_give_the_same_file(sizes, pages_per_chunk, parent):
+@given(sizes, st.sampled_from([1, 3, 16]), st.sampled_from([None, "/dev/shm"]), st.sampled_from([3001, 20_000, 10**6]))
+def test_both_writers_give_the_same_file(sizes, pages_per_chunk, parent, appended_at_once):
     tensors = {f"t{number}": noise(size, number) for number, size in enumerate(sizes)}
-    image, chunk = aligned_buffer(align_up(sum(sizes))), pages_per_chunk * ALIGNMENT
+    image = aligned_buffer(align_up(sum(sizes)))
     image[: sum(sizes)] = np.concatenate(list(tensors.values()))
     with (
         tempfile.TemporaryDirectory(dir=parent) as name,
-        closing(Worker("test", parallel_writer.THREADS)) as threads,
-        patch.multiple(parallel_writer, BUFFER_BYTES=chunk, _IMAGE_CHUNK_BYTES=chunk),
+        closing(Worker("test", image_writer.THREADS)) as threads,
+        patch.object(image_writer, "_CHUNK_BYTES", pages_per_chunk * ALIGNMENT),
     ):
-        streamed, scattered, whole = (Path(name) / kind for kind in ("streamed", "scattered", "whole"))
-        layout, expected = stream(streamed, tensors)
-        contents = {scattered: Contents(layout, list(tensors.values())), whole: Contents(layout, image)}
-        assert write_files(LOCAL, contents, METADATA, threads.submit) == [expected, expected]
-        assert scattered.read_bytes() == whole.read_bytes() == streamed.read_bytes()
-        judged = load_file(scattered)
+        streamed, *whole = (Path(name) / file for file in "abc")
+        layout, expected = stream(streamed, tensors, appended_at_once)
+        assert expected.sums == [checksums.tensor_sums(data) for data in tensors.values()]
+        assert (
+            write_images(LOCAL, dict.fromkeys(whole, Image(layout, image)), METADATA, threads.submit) == [expected] * 2
+        )
+        assert {path.read_bytes() for path in whole} == {streamed.read_bytes()}
+        judged = load_file(streamed)
         assert all(np.array_equal(judged[name], data) for name, data in tensors.items())
 
 
+@pytest.mark.usefixtures("direct_root")
 @given(sizes, st.integers(0, ALIGNMENT), st.booleans(), st.randoms(use_true_random=False))
 def test_reads_fill_exactly_their_destination_at_any_alignment(sizes, misalignment, is_cached, random):
     tensors = {f"t{number}": noise(size + 1, number) for number, size in enumerate(sizes)}
@@ -109,7 +130,7 @@ def test_reads_fill_exactly_their_destination_at_any_alignment(sizes, misalignme
         items.append(ReadItem(name, "uint8", data.shape, Box((first,), (end - first,)), memory[place]))
     with (
         tempfile.TemporaryDirectory() as folder,
-        patch.multiple(file_reader, TASK_BYTES=50_000, _SMALLEST_DIRECT=2 * ALIGNMENT),
+        patch.multiple(file_reader, _TASK_BYTES=50_000, _SMALLEST_DIRECT=2 * ALIGNMENT),
         patch.object(File, "is_cached", return_value=is_cached),
     ):
         _, written = stream(Path(folder) / "file", tensors)
@@ -118,7 +139,7 @@ def test_reads_fill_exactly_their_destination_at_any_alignment(sizes, misalignme
 
 
 def test_only_cold_bytes_are_read_directly(direct_root):
-    saved, disk = noise(LARGE, dtype=np.float32), CountingReads()
+    saved, disk = noise(8 * LARGE, dtype=np.float32), CountingReads()  # far more than the header's read-ahead
     with Checkpointer(direct_root, filesystem=disk) as ckpt:
         path = ckpt.save(1, {"w": saved}).wait()
         for is_cold in (True, False):
@@ -133,7 +154,7 @@ def test_only_cold_bytes_are_read_directly(direct_root):
 def test_bytes_that_several_ranks_need_go_through_the_cache(direct_root, tensor_map, is_direct):
     saved, disk = noise(2048 * 2048, dtype=np.float32).reshape(2048, 2048), CountingReads()
     with Checkpointer(direct_root) as ckpt:
-        evict(ckpt.save(1, {"w": saved}).wait())
+        ckpt.save(1, {"w": saved})
 
     def resume(group):
         own = np.split(saved, 2, tensor_map.index(0))[group.rank] if 0 in tensor_map else saved
@@ -142,7 +163,8 @@ def test_bytes_that_several_ranks_need_go_through_the_cache(direct_root, tensor_
             ckpt.resume({"w": weight})
         assert np.array_equal(weight.asnumpy(), own)
 
-    run_ranks(2, resume)
+    with patch.object(File, "is_cached", return_value=False):
+        run_ranks(2, resume)
     assert disk.by_directness[is_direct] > 9 * disk.by_directness[not is_direct]
 
 
@@ -179,7 +201,7 @@ def test_direct_transfers_that_are_refused_go_through_the_cache(direct_root, mon
 
         return transfer
 
-    monkeypatch.setattr(parallel_writer, "_IMAGE_CHUNK_BYTES", 1 << 20)
+    monkeypatch.setattr(image_writer, "_CHUNK_BYTES", 1 << 20)
     monkeypatch.setattr(os, "pwrite", refusing(os.pwrite))
     monkeypatch.setattr(os, "preadv", refusing(os.preadv))
     saved = noise(LARGE, dtype=np.float32)
@@ -204,13 +226,116 @@ def test_one_failed_chunk_fails_the_save_and_spares_the_last(root, failing_write
     assert np.array_equal(open_checkpoint(root).read("w"), second["w"])
 
 
-@pytest.mark.parametrize("room", [0, 1 << 30])
-def test_a_blocking_save_of_tensors_that_must_be_copied_first(root, monkeypatch, room):
-    monkeypatch.setattr(snapshot, "_MOST_COPIED", room)
-    saved = {"plain": noise(LARGE, 1, np.float32), "turned": noise(1500 * 1000, 2, np.float32).reshape(1500, 1000).T}
+def test_a_failed_image_is_reported_only_once_no_thread_writes(tmp_path):
+    class Disk(WatchedDisk):
+        def around(self, call, path, carry_out, *arguments):
+            if call == "write" and path.name == "failing":
+                assert started.wait(60)
+                raise OSError(errno.ENOSPC, "full")
+            if call == "write":
+                started.set()
+                time.sleep(0.1)
+                finished.set()
+            return carry_out()
+
+    started, finished = threading.Event(), threading.Event()
+    image = Image(FileLayout([("w", "uint8", (ALIGNMENT,))]), aligned_buffer(ALIGNMENT))
+    with closing(Worker("test", 2)) as threads:
+        with pytest.raises(OSError, match="full"):
+            write_images(Disk(), {tmp_path / "failing": image, tmp_path / "slow": image}, METADATA, threads.submit)
+        assert finished.is_set()
+
+
+@pytest.mark.usefixtures("transfer_path")
+def test_a_blocking_save_interleaves_its_files_without_mixing_them(root):
+    model = {"plain": noise(LARGE, 1, np.float32), "turned": noise(1500 * 1000, 2, np.float32).reshape(1500, 1000).T}
+    state = {"adam_m.plain": noise(LARGE, 3, np.float32), "empty": noise(0), "adam_v.plain": noise(LARGE, 4, "f2")}
     with Checkpointer(root) as ckpt:
-        ckpt.save(1, saved, blocking=True)
-    assert all(np.array_equal(open_checkpoint(root).read(name), values) for name, values in saved.items())
+        ckpt.save(1, model, {name: parameter(values, name) for name, values in state.items()}, blocking=True)
+    assert all(np.array_equal(open_checkpoint(root).read(name), values) for name, values in (model | state).items())
+
+
+def test_a_tensor_that_changes_during_a_blocking_save_does_not_spoil_the_step(root):
+    class Meddling(WatchedDisk):
+        def around(self, call, path, carry_out, *arguments):
+            if call == "write":
+                average[:] += 1
+            return carry_out()
+
+    average, steady = np.zeros(2 * LARGE, np.float32), noise(LARGE, 1, np.float32)
+    with Checkpointer(root, filesystem=Meddling()) as ckpt:
+        ckpt.save(1, {"average": average, "w": steady}, blocking=True)
+    assert len(np.unique(open_checkpoint(root).read("average"))) > 1
+    assert np.array_equal(open_checkpoint(root).read("w"), steady)
+
+
+@pytest.mark.parametrize("is_native", [True, False])
+def test_a_cold_load_fills_a_tensor_and_a_view_into_it(direct_root, is_native):
+    whole = noise(4 * LARGE, dtype=np.float32)
+    saved = {"fused": whole, "part": whole[1000:]}
+    if is_native:
+        with Checkpointer(direct_root) as ckpt:
+            ckpt.save(1, saved)
+    else:
+        foreign_step(direct_root, saved)
+    with patch.object(File, "is_cached", return_value=False):
+        for _ in range(5):
+            loaded = np.zeros_like(whole)
+            load_checkpoint(direct_root, {"fused": loaded, "part": loaded[1000:]})
+            assert np.array_equal(loaded, whole)
+
+
+@pytest.mark.parametrize("is_cached", [True, False])
+def test_a_file_without_checksums_that_shrinks_during_a_load_is_refused(root, is_cached):
+    saved = noise(LARGE, dtype=np.float32)
+    path = foreign_step(root, {"w": saved})
+    reader = open_checkpoint(root)
+    assert np.array_equal(reader.read("w"), saved)
+    os.truncate(path, path.stat().st_size - 1)
+    with (
+        patch.object(File, "is_cached", return_value=is_cached),
+        pytest.raises(DamagedCheckpointError, match="truncated"),
+    ):
+        reader.read("w")
+
+
+@pytest.mark.parametrize("answer", [False, None])
+def test_more_reads_get_under_way_once_one_needs_the_disk(root, monkeypatch, answer):
+    class Slow(WatchedDisk):
+        def around(self, call, path, carry_out, *arguments):
+            if call == "read_into" and len(asked) > 4 and not all_in.is_set():
+                waiting.append(call)
+                if len(waiting) == 8:
+                    all_in.set()
+                assert all_in.wait(20)
+            return carry_out()
+
+    saved, asked, waiting, all_in = noise(6 * LARGE, dtype=np.float32), [], [], threading.Event()
+    with Checkpointer(root, filesystem=Slow()) as ckpt:
+        ckpt.save(1, {"w": saved}).wait()
+        monkeypatch.setattr(read_job, "_CACHE_THREADS", 1)
+        monkeypatch.setattr(File, "is_cached", lambda *_: asked.append(1) or len(asked) <= 4 or answer)
+        ckpt.resume({"w": (loaded := np.zeros_like(saved))})
+    assert all_in.is_set()
+    assert np.array_equal(loaded, saved)
+
+
+def test_an_idle_reader_holds_no_file_and_no_large_buffer(direct_root, monkeypatch):
+    def watched(nbytes):
+        buffer = aligned_buffer(nbytes)
+        large.extend([weakref.ref(buffer.base)] * (nbytes > buffers.BUFFER_BYTES))
+        return buffer
+
+    saved, large = noise(8192 * 4096, dtype=np.float32).reshape(8192, 4096), []
+    with Checkpointer(direct_root) as ckpt:
+        evict(ckpt.save(1, {"w": saved}).wait())
+    monkeypatch.setattr(buffers, "aligned_buffer", watched)
+    reader, open_files = open_checkpoint(direct_root), len(os.listdir("/proc/self/fd"))
+    assert np.array_equal(reader.read("w"), saved)
+    assert np.array_equal(reader.read("w", Box((0, 0), (8192, 4000))), saved[:, :4000])
+    assert 1 <= len(large) <= 8
+    assert not any(buffer() is not None for buffer in large)
+    assert len(os.listdir("/proc/self/fd")) == open_files
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

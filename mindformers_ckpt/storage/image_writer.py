@@ -1,0 +1,88 @@
+"""Writing safetensors files whose data lies ready in memory, just as it goes to disk.
+
+The files are cut into chunks, and a few threads each write and hash one chunk at a time.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import NamedTuple
+
+from mindformers_ckpt.layout.dtypes import Array
+from mindformers_ckpt.storage import checksums
+from mindformers_ckpt.storage.buffers import align_up
+from mindformers_ckpt.storage.filesystem import File, FileSystem
+from mindformers_ckpt.storage.header import FileLayout
+from mindformers_ckpt.storage.tensor_writer import WrittenFile, create_file, finish_file, useful_threads
+
+THREADS = 4
+_CHUNK_BYTES = 64 << 20  # beside a busy trainer, each system call is followed by a wait of 5 ms for the GIL
+
+
+class Image(NamedTuple):
+    layout: FileLayout
+    data: Array  # aligned and padded; nothing may change it during the write
+
+
+def write_images(
+    fs: FileSystem,
+    images: dict[Path, Image],
+    metadata: dict[str, str],
+    submit: Callable[[Callable[[], None]], Future[None]],
+) -> list[WrittenFile]:
+    """`submit` lends one of `THREADS` threads. On return, or on an error, none of them is still at work."""
+    with ExitStack() as stack:
+        files = []
+        for path, image in images.items():
+            start = image.layout.data_start(metadata)
+            file = stack.enter_context(closing(create_file(fs, path, start + len(image.data))))
+            files.append(_ChunkedFile(file, start, image))
+        writing = [submit(chunked.work) for turn in range(THREADS) for chunked in files if turn < chunked.threads]
+        wait(writing)
+        for future in writing:
+            future.result()
+        return [chunked.finish(metadata) for chunked in files]
+
+
+class _ChunkedFile:
+    def __init__(self, file: File, start: int, image: Image) -> None:
+        self._file, self._start = file, start
+        self._layout, self._data = image
+        self._todo = deque(range(0, self._layout.data_bytes, _CHUNK_BYTES))
+        self._sums: dict[int, tuple[int, list[bytes]]] = {}  # by chunk: its first tensor, and each one's sums
+        self.threads = min(len(self._todo), useful_threads(file, THREADS))
+
+    def work(self) -> None:
+        try:
+            while (low := self._next_chunk()) is not None:
+                high = min(low + _CHUNK_BYTES, self._layout.data_bytes)
+                self._file.write(self._data[low : align_up(high)], self._start + low)
+                self._sums[low] = self._hash(low, high)
+        finally:
+            self._todo.clear()
+
+    def finish(self, metadata: dict[str, str]) -> WrittenFile:
+        sums = [b""] * len(self._layout.sizes)
+        for _, (first, parts) in sorted(self._sums.items()):
+            sums[first : first + len(parts)] = [sums[first] + parts[0], *parts[1:]]
+        return finish_file(self._file, self._layout, metadata, sums)
+
+    def _next_chunk(self) -> int | None:
+        try:
+            return self._todo.popleft()
+        except IndexError:
+            return None
+
+    def _hash(self, low: int, high: int) -> tuple[int, list[bytes]]:
+        """A block belongs to the chunk in which it starts."""
+        layout, view, sums = self._layout, self._data.data, []
+        first, end = bisect_right(layout.starts, low) - 1, bisect_left(layout.starts, high)
+        for number in range(first, end):
+            start, block = layout.starts[number], layout.blocks[number]
+            first_edge, last_edge = low + (start - low) % block, high + (start - high) % block
+            blocks = view[max(start, first_edge) : min(start + layout.sizes[number], last_edge)]
+            sums.append(checksums.block_sums(blocks, block))
+        return first, sums
