@@ -1,5 +1,6 @@
 """Resuming from a root: the latest step, or else the newest intact one before it."""
 
+import gc
 import logging
 
 from mindformers_ckpt.engine.candidates import Candidates
@@ -30,6 +31,8 @@ def resume_from(loader: Loader) -> LoadReport | None:
             report.skipped = skipped
             _log_choice(report, candidates, loader.group.rank)
             return report
+        if name not in candidates.known_damage:
+            gc.collect()  # the failure's traceback holds that load's buffers, in a cycle
     message = f"{path} has no intact checkpoint to resume from: {'; '.join(list(skipped.values())[:_REASONS_SHOWN])}"
     if candidates.other_steps:
         steps = some_of(candidates.other_steps)

@@ -28,6 +28,8 @@ from mindformers_ckpt import (
 from mindformers_ckpt.engine.worker import Worker
 from mindformers_ckpt.layout.box import Box
 from mindformers_ckpt.planning.reads import ReadItem
+from mindformers_ckpt.runtime import host_memory
+from mindformers_ckpt.runtime.transfer import MindSporeTransfer
 from mindformers_ckpt.storage import buffers, checksums, file_reader, image_writer, read_job
 from mindformers_ckpt.storage.buffers import ALIGNMENT, align_up, aligned_buffer
 from mindformers_ckpt.storage.filesystem import LOCAL, File
@@ -336,6 +338,24 @@ def test_an_idle_reader_holds_no_file_and_no_large_buffer(direct_root, monkeypat
     assert 1 <= len(large) <= 8
     assert not any(buffer() is not None for buffer in large)
     assert len(os.listdir("/proc/self/fd")) == open_files
+
+
+def test_a_fallback_starts_with_the_failed_load_s_buffers_freed(root, monkeypatch):
+    def allocate(_, nbytes):
+        alive.append(sum(buffer() is not None for buffer in made))
+        made.append(weakref.ref((buffer := aligned_buffer(nbytes)).base))
+        return buffer
+
+    saved, made, alive = noise(LARGE, dtype=np.float32), [], []
+    with Checkpointer(root) as ckpt:
+        for step in (1, 2, 3):
+            [path] = ckpt.save(step, {"w": saved}).wait().glob("*model*.safetensors")
+            if step > 1:
+                path.write_bytes(path.read_bytes()[:-4] + b"oops")
+        monkeypatch.setattr(host_memory, "is_addressable", lambda: False)
+        monkeypatch.setattr(MindSporeTransfer, "allocate", allocate)
+        assert ckpt.resume({"w": parameter(np.zeros_like(saved), "w")}).step == 1
+    assert alive == [0, 0, 0]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
