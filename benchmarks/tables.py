@@ -82,6 +82,10 @@ def one_process(workload, results):
         ]
     )
     add("Durable save, the better way", "durable", "write", 2 if is_small else 1, also=to_limit)
+    if not is_small:
+        write = min(seconds for name, seconds in ours.items() if name.startswith("turn_write/"))
+        verdict = at_least(write / ours["turn_save"], 0.85, "the limit")
+        rows.append(["Blocking save, in turn with the limit", ours["turn_save"], *[""] * 3, write, "", verdict])
     add("Durable save, in the background", "background", "write")
     for cache in ("warm", "cold"):
         add(f"Load, {cache}", f"load_{cache}", f"read_{cache}", 10 if is_small else 1.3)

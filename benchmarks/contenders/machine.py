@@ -28,6 +28,18 @@ def buffer(nbytes):
     return np.frombuffer(memory, np.uint8)
 
 
+def filled(specs):
+    data, end = buffer(sum(spec.nbytes for spec in specs)), 0
+    for number, spec in enumerate(specs):
+        start, end = end, end + spec.nbytes
+        data[start:end] = workloads.values(spec, number).ravel().view(np.uint8)
+    return data
+
+
+def direct_flag(folder):
+    return 0 if folder.is_relative_to("/dev/shm") else os.O_DIRECT
+
+
 def copy(target, source, threads):
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(np.copyto, np.array_split(target, threads), np.array_split(source, threads)))
@@ -56,13 +68,9 @@ def transfer(path, flags, data, threads, *, chunk=DISK_CHUNK, hashed=False):
 def main():
     specs, folder = workloads.parse(sys.argv[1]), Path(sys.argv[2])
     folder.mkdir(parents=True, exist_ok=True)
-    nbytes, path = sum(spec.nbytes for spec in specs), folder / "data"
-    source, target, end = buffer(nbytes), buffer(nbytes), 0
-    for number, spec in enumerate(specs):
-        start, end = end, end + spec.nbytes
-        source[start:end] = workloads.values(spec, number).ravel().view(np.uint8)
+    source, path, direct = filled(specs), folder / "data", direct_flag(folder)
+    target = buffer(len(source))
     target[:] = 1
-    direct = 0 if folder.is_relative_to("/dev/shm") else os.O_DIRECT
     samples = defaultdict(lambda: defaultdict(list))
 
     def delete(_):

@@ -2,8 +2,9 @@ import os
 import shutil
 import time
 
+from benchmarks.contenders import machine
 from benchmarks.contenders.cells import MindSporeContender
-from benchmarks.contenders.measuring import measure, peak_growth, repeats, timed, train
+from benchmarks.contenders.measuring import REPEATS, measure, peak_growth, repeats, timed, train
 from mindformers_ckpt import Checkpointer, load_checkpoint
 from mindformers_ckpt.callbacks import CallbackHandler, CheckpointCallback, TrainerState
 from mindformers_ckpt.storage import buffers
@@ -12,7 +13,7 @@ from mindformers_ckpt.storage import buffers
 class Ours(MindSporeContender):
     def __init__(self, specs, folder):
         super().__init__(specs, folder)
-        self.checkpointer = Checkpointer(folder)
+        self.specs, self.checkpointer = specs, Checkpointer(folder)
 
     def clear(self):
         for step in self.folder.glob("iteration_*"):
@@ -34,6 +35,7 @@ class Ours(MindSporeContender):
         results["blocking_memory"].append(peak_growth(self.save))
         buffers.spare_buffers.clear()
         results["load_memory"].append(peak_growth(self.load))
+        self._in_turn_with_the_disk(results)
         self._reopen()
         self.checkpointer.prepare(self.model, self.optimizer)
         results["prepared_stall"].append(timed(self.start_save))
@@ -58,6 +60,18 @@ class Ours(MindSporeContender):
             self.checkpointer.wait()
         self.checkpointer.close()
         self._through_the_callback(results)
+
+    def _in_turn_with_the_disk(self, results):
+        """The disk's speed drifts by more within a minute than the gap that is to be measured."""
+        data, path = machine.filled(self.specs), self.folder / "plain"
+        flags = os.O_WRONLY | os.O_CREAT | machine.direct_flag(self.folder)
+        for _ in range(REPEATS):
+            for threads in machine.THREADS:
+                self.clear()
+                results[f"turn_write/{threads}"].append(timed(lambda: machine.transfer(path, flags, data, threads)))
+                path.unlink()
+                self.clear()
+                results["turn_save"].append(timed(self.save))
 
     def _through_the_callback(self, results):
         self.clear()
