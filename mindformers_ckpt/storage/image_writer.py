@@ -3,11 +3,13 @@
 The files are cut into chunks, and a few threads each write and hash one chunk at a time.
 """
 
+import os
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,9 +18,11 @@ from mindformers_ckpt.storage import checksums
 from mindformers_ckpt.storage.buffers import align_up
 from mindformers_ckpt.storage.filesystem import File, FileSystem
 from mindformers_ckpt.storage.header import FileLayout
-from mindformers_ckpt.storage.tensor_writer import WrittenFile, create_file, finish_file, useful_threads
+from mindformers_ckpt.storage.tensor_writer import WrittenFile, create_file, finish_file
 
 THREADS = 4
+# Without direct I/O a write is a copy, under a lock on the file. Training keeps at least half of the cores.
+_COPYING_THREADS = max(1, len(os.sched_getaffinity(0)) // 2)
 _CHUNK_BYTES = 64 << 20  # beside a busy trainer, each system call is followed by a wait of 5 ms for the GIL
 
 
@@ -40,26 +44,32 @@ def write_images(
             start = image.layout.data_start(metadata)
             file = stack.enter_context(closing(create_file(fs, path, start + len(image.data))))
             files.append(_ChunkedFile(file, start, image))
-        writing = [submit(chunked.work) for turn in range(THREADS) for chunked in files if turn < chunked.threads]
+        is_direct = all(chunked.file.is_direct for chunked in files)
+        threads = THREADS if is_direct else min(len(files), _COPYING_THREADS)
+        writing = [submit(partial(_work, files[first:] + files[:first])) for first in range(threads)]
         wait(writing)
         for future in writing:
             future.result()
         return [chunked.finish(metadata) for chunked in files]
 
 
+def _work(files: list["_ChunkedFile"]) -> None:
+    for chunked in files:
+        chunked.work()
+
+
 class _ChunkedFile:
     def __init__(self, file: File, start: int, image: Image) -> None:
-        self._file, self._start = file, start
+        self.file, self._start = file, start
         self._layout, self._data = image
         self._todo = deque(range(0, self._layout.data_bytes, _CHUNK_BYTES))
         self._sums: dict[int, tuple[int, list[bytes]]] = {}  # by chunk: its first tensor, and each one's sums
-        self.threads = min(len(self._todo), useful_threads(file, THREADS))
 
     def work(self) -> None:
         try:
             while (low := self._next_chunk()) is not None:
                 high = min(low + _CHUNK_BYTES, self._layout.data_bytes)
-                self._file.write(self._data[low : align_up(high)], self._start + low)
+                self.file.write(self._data[low : align_up(high)], self._start + low)
                 self._sums[low] = self._hash(low, high)
         finally:
             self._todo.clear()
@@ -68,7 +78,7 @@ class _ChunkedFile:
         sums = [b""] * len(self._layout.sizes)
         for _, (first, parts) in sorted(self._sums.items()):
             sums[first : first + len(parts)] = [sums[first] + parts[0], *parts[1:]]
-        return finish_file(self._file, self._layout, metadata, sums)
+        return finish_file(self.file, self._layout, metadata, sums)
 
     def _next_chunk(self) -> int | None:
         try:

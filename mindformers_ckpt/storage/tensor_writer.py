@@ -46,7 +46,8 @@ class StreamWriter:
         self._tensor, self._remaining = -1, 0
         self._in_block, self._partial_sum = 0, checksums.running_sum()  # of a block that is not complete yet
         self._file = create_file(fs, path, self._offset + align_up(layout.data_bytes))
-        self._threads = ThreadPoolExecutor(useful_threads(self._file, _BUFFERS - 1), "mfckpt-write")
+        # Writes through the page cache take a lock on the file, so a second thread would only spin.
+        self._threads = ThreadPoolExecutor(_BUFFERS - 1 if self._file.is_direct else 1, "mfckpt-write")
 
     def __enter__(self) -> "StreamWriter":
         return self
@@ -113,11 +114,6 @@ class StreamWriter:
         else:
             writing, self._buffer = self._in_flight.popleft()
             writing.result()
-
-
-def useful_threads(file: File, available: int) -> int:
-    """Writes through the page cache take a lock on the file, so a second thread would only spin."""
-    return available if file.is_direct else 1
 
 
 def create_file(fs: FileSystem, path: Path, padded_size: int) -> File:
