@@ -46,7 +46,6 @@ def one_process(workload, parent, rounds):
 
 def four_ranks(workload, parent):
     return {
-        "machine": in_scratch(parent, lambda folder: run("machine", workload, folder)),
         "msrun": in_scratch(parent, lambda folder: run_under_msrun(workload, folder)),
         "DCP": in_scratch(parent, lambda folder: run("dcp_ranks", workload, folder)),
         "Orbax": in_scratch(parent, lambda folder: run("orbax_ranks", workload, folder)),

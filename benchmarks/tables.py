@@ -118,14 +118,13 @@ def four_ranks(results):
 
     ours, theirs, written = slowest("replicas/ours"), slowest("replicas/MindFormers"), total("written")
     evenness = at_most(max(written) * len(written) / sum(written), 1.05, "an even split on the busiest rank")
-    limits = [median(results["machine"][name]) for name in ("read_warm", "read_warm_hashed")]
-    rows = [["Measure", "Ours", *PEERS, "Machine", "with hashing", "Result"]]
+    rows = [["Measure", "Ours", *PEERS, "Only reading and hashing", "Result"]]
     rows.append(
         [
             "Durable save, 4 replicas",
             ours,
             theirs,
-            *[""] * 4,
+            *[""] * 3,
             f"{at_least(theirs / ours, 3, 'MindFormers')}; {evenness}",
         ]
     )
@@ -140,11 +139,11 @@ def four_ranks(results):
                 f"Load PP2 x TP2 on {target}",
                 ours,
                 *peers,
-                *limits,
+                slowest(f"{target}/limit"),
                 f"{at_least(min(peers) / ours, 2, 'the best peer')}; {reads}",
             ]
         )
-    rows.append(["One collective", slowest("collective"), *[""] * 6])
+    rows.append(["One collective", slowest("collective"), *[""] * 5])
     return rows
 
 

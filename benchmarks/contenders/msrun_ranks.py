@@ -14,6 +14,7 @@ from mindformers.checkpoint import metadata, reshard, sharded_tensor
 from mindspore import communication
 
 from benchmarks import workloads
+from benchmarks.contenders import machine
 from benchmarks.contenders.cells import cells, parameter
 from benchmarks.contenders.in_step import LAYERS, REPEATS, SAVED, TARGETS, timed_together
 from benchmarks.contenders.measuring import preload, report, sync_tree
@@ -96,13 +97,27 @@ def load_with_mindformers(step, specs, params, tp):
         np.copyto(param.asnumpy(), loaded[param.name].asnumpy())
 
 
+def read_and_hash(step, into, threads):
+    """The machine's limit: as many bytes as our load reads, with no layout, no checks and no collective."""
+    files = sorted(step.glob("*.safetensors"))
+    for path in files[RANK:] + files[:RANK]:
+        part, into = np.split(into, [path.stat().st_size])
+        if len(part):
+            machine.transfer(path, os.O_RDONLY, part, threads, chunk=machine.CACHE_CHUNK, hashed=True)
+
+
 def load_on(target, step, results):
     pp, tp = TARGETS[target]
     specs, params, arrays = shards(pp, tp)
     job, group = cells(specs, params), SingleProcess() if pp * tp == 1 else GROUP
 
-    def wait_asleep():
-        """A rank that waited in the next collective would spin, and take a core from the one that works."""
+    def measure(name, action):
+        """A rank that waited in the next collective would take a core from the one that works."""
+        done = step.parent / f"done-{target}-{name}-{len(results[f'{target}/{name}'])}"
+        preload(step)
+        results[f"{target}/{name}"].append(timed_together(latest_clock, action if params else lambda: None))
+        if params:
+            done.touch()
         while not done.exists():
             time.sleep(0.05)
 
@@ -111,17 +126,17 @@ def load_on(target, step, results):
         results[f"{target}/read"] = [loaded.bytes_read]
         results[f"{target}/needed"] = [sum(array.nbytes for array in arrays)]
 
-    for number in range(REPEATS + 1):
+    for _ in range(REPEATS + 1):
         for name, load in (("ours", ours), ("MindFormers", lambda: load_with_mindformers(step, specs, params, tp))):
             for param in params:
                 param.asnumpy()[...] = 0
-            preload(step)
-            done = step.parent / f"done-{target}-{name}-{number}"
-            results[f"{target}/{name}"].append(timed_together(latest_clock, load if params else lambda: None))
-            done.touch() if params else wait_asleep()
+            measure(name, load)
             assert all(np.array_equal(param.asnumpy(), array) for param, array in zip(params, arrays, strict=True)), (
                 name
             )
+    into = machine.buffer(sum(results.get(f"{target}/read", [1])))
+    for _ in range(REPEATS + 1):
+        measure("limit", lambda: read_and_hash(step, into, 2 if pp * tp == 1 else 1))
 
 
 def main():
