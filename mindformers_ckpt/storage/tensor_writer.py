@@ -55,7 +55,7 @@ class StreamWriter:
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         self._threads.shutdown(cancel_futures=True)
         self._file.close()
-        if not self._is_small:
+        if error is None and not self._is_small:  # after an error, one buffer may be in both places
             spare_buffers.extend([self._buffer, *(buffer for _, buffer in self._in_flight)])
 
     def append(self, array: Array) -> None:

@@ -30,7 +30,7 @@ from mindformers_ckpt.layout.box import Box
 from mindformers_ckpt.planning.reads import ReadItem
 from mindformers_ckpt.runtime import host_memory
 from mindformers_ckpt.runtime.transfer import MindSporeTransfer
-from mindformers_ckpt.storage import buffers, checksums, file_reader, image_writer, read_job
+from mindformers_ckpt.storage import buffers, checksums, file_reader, image_writer, read_job, tensor_writer
 from mindformers_ckpt.storage.buffers import ALIGNMENT, align_up, aligned_buffer
 from mindformers_ckpt.storage.filesystem import LOCAL, File
 from mindformers_ckpt.storage.header import FileLayout
@@ -226,6 +226,19 @@ def test_one_failed_chunk_fails_the_save_and_spares_the_last(root, failing_write
         assert np.array_equal(open_checkpoint(root).read("w"), first["w"])
         ckpt.save(2, second, optimizer, blocking=True)
     assert np.array_equal(open_checkpoint(root).read("w"), second["w"])
+
+
+def test_an_interrupted_save_leaves_no_buffer_to_be_lent_twice(root):
+    saved = noise(3 * LARGE, dtype=np.float32)
+    with Checkpointer(root) as ckpt:
+        with (
+            patch.object(tensor_writer, "take_buffer", side_effect=[buffers.take_buffer(), MemoryError()]),
+            pytest.raises(SaveFailedError, match="MemoryError"),
+        ):
+            ckpt.save(1, {"w": saved}, blocking=True)
+        assert len(set(map(id, buffers.spare_buffers))) == len(buffers.spare_buffers)
+        ckpt.save(1, {"w": saved}, blocking=True)
+    assert np.array_equal(open_checkpoint(root).read("w"), saved)
 
 
 def test_a_failed_image_is_reported_only_once_no_thread_writes(tmp_path):
