@@ -64,7 +64,8 @@ def read_shards(
         shard = state.shards[index]
         requests[shard.name in shared] += _requests(shard, matches[shard.name], out, source, rank)
     for is_shared, own in requests.items():
-        source.fill(own, shared=is_shared)
+        if own:
+            source.fill(own, shared=is_shared)
 
 
 def fill_twins(state: LocalState, matches: Mapping[str, Match]) -> None:

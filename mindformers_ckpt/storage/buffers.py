@@ -2,10 +2,10 @@
 
 import mmap
 import os
-import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from queue import LifoQueue
 
 import numpy as np
 
@@ -46,8 +46,9 @@ class Scratch:
     """Lends buffers to the threads of one read. Those above the usual size last only as long as it does."""
 
     def __init__(self) -> None:
-        self._large: list[Array] = []
-        self._turns = threading.Semaphore(_MOST_LARGE_BUFFERS)
+        self._large: LifoQueue[Array] = LifoQueue()  # each grows when it is first needed
+        for _ in range(_MOST_LARGE_BUFFERS):
+            self._large.put(np.empty(0, np.uint8))
 
     @contextmanager
     def borrowed(self, nbytes: int) -> Iterator[Array]:
@@ -55,12 +56,10 @@ class Scratch:
             yield (buffer := take_buffer())[:nbytes]
             spare_buffers.append(buffer)
             return
-        with self._turns:
-            try:
-                buffer = self._large.pop()
-            except IndexError:
-                buffer = np.empty(0, np.uint8)
+        buffer = self._large.get()
+        try:
             if len(buffer) < nbytes:
                 buffer = aligned_buffer(nbytes + -nbytes % BUFFER_BYTES)
             yield buffer[:nbytes]
-            self._large.append(buffer)
+        finally:
+            self._large.put(buffer)

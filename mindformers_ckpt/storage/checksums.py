@@ -39,7 +39,7 @@ def block_sums(data: Buffer, block: int) -> bytes:
 
 
 def running_sum(data: Buffer = b"") -> xxh3_64:
-    """For a block that comes in parts."""
+    """For bytes that come in parts."""
     return xxh3_64(data)  # type: ignore[arg-type]
 
 
@@ -52,7 +52,7 @@ def digest(data: Buffer) -> str:
 
 
 def digest_parts(parts: Iterable[bytes | bytearray]) -> str:
-    running = xxh3_64()
+    running = running_sum()
     for part in parts:
         running.update(part)
     return running.hexdigest()

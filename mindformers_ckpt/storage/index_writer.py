@@ -6,7 +6,6 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-import xxhash
 from msgspec import Struct
 
 from mindformers_ckpt.layout.ownership import Assignment
@@ -110,7 +109,7 @@ class IndexWriter:
         return self._write(path, mindformers_writer.render_metadata(self._assignment, self._prefix))
 
     def _write(self, path: Path, chunks: Iterable[bytes | bytearray]) -> FileRecord:
-        running, pending, written = xxhash.xxh3_64(), bytearray(), 0
+        running, pending, written = checksums.running_sum(), bytearray(), 0
         with closing(self._fs.create(path)) as file:
             for chunk in chunks:
                 running.update(chunk)
