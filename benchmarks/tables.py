@@ -73,16 +73,14 @@ def one_process(workload, results):
     add("Training time lost", "lost")
     if not is_small:
         add("Training time lost, overlap=True", "overlap_lost", theirs="lost")
-    to_limit = (
-        []
-        if is_small
-        else [
+    if is_small:
+        add("Durable save, the better way", "durable", "write", 2)
+    else:
+        to_limit = [
             at_least(machine["write"] / ours["durable"], 0.85, "the limit"),
             at_least(machine["write_hashed"] / ours["durable"], None, "the limit with hashing"),
         ]
-    )
-    add("Durable save, the better way", "durable", "write", 2 if is_small else 1, also=to_limit)
-    if not is_small:
+        add("Durable save, the better way", "durable", "write", 1, also=to_limit)
         write = min(seconds for name, seconds in ours.items() if name.startswith("turn_write/"))
         verdict = at_least(write / ours["turn_save"], 0.85, "the limit")
         rows.append(["Blocking save, in turn with the limit", ours["turn_save"], *[""] * 3, write, "", verdict])

@@ -82,6 +82,10 @@ def train(steps, matrix=np.ones((96, 96), np.float32)):  # noqa: B008
         matrix @ matrix
 
 
+def steps_lasting(seconds):
+    return round(seconds / (timed(lambda: train(2000)) / 2000))
+
+
 def report(results):
     print("RESULT", json.dumps(results), flush=True)
 
@@ -135,7 +139,7 @@ def measure(build):
     for _ in repeats():
         background_save()
     if is_full:
-        steps = round(TRAINING_MARGIN * max(results["background"]) / (timed(lambda: train(2000)) / 2000))
+        steps = steps_lasting(TRAINING_MARGIN * max(results["background"]))
         for _ in repeats():
             contender.clear()
             alone = timed(lambda: train(steps))

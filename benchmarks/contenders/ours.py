@@ -4,7 +4,16 @@ import time
 
 from benchmarks.contenders import machine
 from benchmarks.contenders.cells import MindSporeContender
-from benchmarks.contenders.measuring import REPEATS, measure, peak_growth, repeats, timed, train
+from benchmarks.contenders.measuring import (
+    REPEATS,
+    TRAINING_MARGIN,
+    measure,
+    peak_growth,
+    repeats,
+    steps_lasting,
+    timed,
+    train,
+)
 from mindformers_ckpt import Checkpointer, load_checkpoint
 from mindformers_ckpt.callbacks import CallbackHandler, CheckpointCallback, TrainerState
 from mindformers_ckpt.storage import buffers
@@ -43,7 +52,7 @@ class Ours(MindSporeContender):
         self.checkpointer.prepare(self.model, self.optimizer)
         copy = timed(lambda: (self.start_save(), self.checkpointer.fence()))
         self.checkpointer.wait()
-        steps = round(2 * copy / (timed(lambda: train(2000)) / 2000))
+        steps = steps_lasting(2 * copy)
         for _ in repeats():
             self.clear()
             start = time.perf_counter()
@@ -52,7 +61,7 @@ class Ours(MindSporeContender):
             train(steps)  # the next forward and backward, longer than the copy
             results["overlap_stall"].append(stall + timed(self.optimizer))
             wait()
-        steps = round(1.3 * max(results["background"]) / (timed(lambda: train(2000)) / 2000))
+        steps = steps_lasting(TRAINING_MARGIN * max(results["background"]))
         for _ in repeats():
             self.clear()
             alone = timed(lambda: train(steps))

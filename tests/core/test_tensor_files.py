@@ -17,6 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
+from benchmarks.contenders.measuring import evict
 from mindformers_ckpt import (
     Checkpointer,
     DamagedCheckpointError,
@@ -67,12 +68,6 @@ def foreign_step(root, tensors):
     (step / "common.json").write_text('{"global_step": 1}')
     save_file(tensors, path := step / "ckpt-model-0000000-0000001.safetensors")
     return path
-
-
-def evict(folder):
-    for path in folder.rglob("*.safetensors"):
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 class CountingReads(WatchedDisk):
