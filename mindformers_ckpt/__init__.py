@@ -54,8 +54,10 @@ _NAMES_BY_MODULE = {
     "errors": [
         "CheckpointError",
         "CheckpointNotFoundError",
+        "CheckpointPrunedError",
         "CommunicationError",
         "DamagedCheckpointError",
+        "DivergedError",
         "InvalidArgumentError",
         "LayoutError",
         "MismatchError",

@@ -18,6 +18,8 @@ from mindformers_ckpt.engine.resume import resume_from
 from mindformers_ckpt.engine.saver import Saver
 from mindformers_ckpt.engine.settings import DEFAULT_TIMEOUT, SaveRequest, SaveSettings
 from mindformers_ckpt.engine.state import LocalState
+from mindformers_ckpt.errors import CheckpointError
+from mindformers_ckpt.interrupts import holding_signals
 from mindformers_ckpt.runtime.adapter import StateAdapter
 from mindformers_ckpt.runtime.fence import OptimizerFence
 from mindformers_ckpt.runtime.group import can_meet, world
@@ -38,6 +40,7 @@ class Checkpointer:
     # Those that `save_checkpoint` opened. One that the user opens on the same root takes over.
     implicit: ClassVar[dict[tuple[Path, int], "Checkpointer"]] = {}
 
+    @holding_signals
     def __init__(
         self,
         root: PathLike,
@@ -51,6 +54,7 @@ class Checkpointer:
         base: PathLike | None = None,
         rules: Conversion | None = None,
         scratch: str | Sequence[str] = (),
+        allow_non_finite: str | Sequence[str] = (),
         mindformers_metadata: bool = True,
         timeout: float = DEFAULT_TIMEOUT,
         group: Group | None = None,
@@ -61,7 +65,8 @@ class Checkpointer:
         def check() -> tuple[Path, Path | None, SaveSettings, StateAdapter]:
             policies = as_list("keep", keep, KeepPolicy) + ([] if keep_last is None else [KeepLast(keep_last)])
             settings = SaveSettings(
-                policies, prefix, remove_redundancy, overlap, overwrite, mindformers_metadata, timeout
+                *(policies, prefix, remove_redundancy, overlap, overwrite, mindformers_metadata, timeout),
+                as_list("allow_non_finite", allow_non_finite, str),
             )
             adapter = StateAdapter(self.group.rank, as_list("scratch", scratch, str))
             adapter.notes = rules_note(checked_conversion(rules))
@@ -69,12 +74,20 @@ class Checkpointer:
 
         self.root, self._base, settings, self.adapter = together(self.group, check)
         self._fs, self._rules = filesystem, rules
-        if predecessor := self.implicit.pop((self.root.resolve(), self.group.rank), None):
-            predecessor.close()
+        if predecessor := self.implicit.get(key := (self.root.resolve(), self.group.rank)):
+            try:
+                predecessor.close()
+            finally:
+                del self.implicit[key]
         self._base_weights = BaseWeights(filesystem, self.root, self._base, self.group, rules) if self._base else None
         self.saver = Saver(filesystem, self.root, self.group, settings, self._base_weights)
         self._fence = OptimizerFence(self.saver.fence)
         self._safeguard = Safeguard(self, self.saver)
+        try:
+            self.saver.open()
+        except BaseException:
+            self.close(after_error=True)
+            raise
 
     def __enter__(self) -> "Checkpointer":
         return self
@@ -82,6 +95,7 @@ class Checkpointer:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self.close(after_error=kind is not None)
 
+    @holding_signals
     @collector_paused()
     def resume(
         self,
@@ -117,6 +131,7 @@ class Checkpointer:
             self._base_weights.follow(loader.base)
         return report
 
+    @holding_signals
     def save(
         self,
         step: int,
@@ -155,6 +170,7 @@ class Checkpointer:
 
         return self.saver.save(collect)
 
+    @holding_signals
     def prepare(
         self,
         stages: Any,
@@ -189,14 +205,23 @@ class Checkpointer:
         if pending := self.saver.pending:
             pending.wait()
 
+    @holding_signals
     def close(self, *, after_error: bool = False) -> None:
         """Finish the save under way, free the buffers and unlock the root.
 
         `after_error` uses no collective, since the other ranks may not be closing.
         """
-        self._safeguard.dismiss()
+        try:
+            self.saver.close(meet=not after_error and can_meet(self.group))
+        except CheckpointError:
+            self._let_go()
+            raise
+        self._let_go()
+
+    def _let_go(self) -> None:
+        """Not after an interrupt: the save may then still be under way, and need its fence and its safeguard."""
         self._fence.remove()
-        self.saver.close(meet=not after_error and can_meet(self.group))
+        self._safeguard.dismiss()
 
     def _state(self, stages: Any, optimizer: Any) -> LocalState:
         state = self.adapter.state(stages, optimizer)

@@ -20,6 +20,14 @@ class CheckpointNotFoundError(CheckpointError):
     """The path holds no checkpoint."""
 
 
+class CheckpointPrunedError(CheckpointNotFoundError):
+    """The step was removed or replaced while it was being read. Nothing is damaged: open the root again."""
+
+
+class DivergedError(CheckpointError):
+    """Every step that the run could carry on from has weights or a loss that are not finite."""
+
+
 class DamagedCheckpointError(CheckpointError):
     """Stored bytes are missing or wrong. The only error that makes `resume` try an older step."""
 

@@ -13,9 +13,11 @@ from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.handle import SaveHandle
 from mindformers_ckpt.engine.meeting import together
 from mindformers_ckpt.engine.report import LoadReport
+from mindformers_ckpt.engine.resume import resume_from
 from mindformers_ckpt.engine.settings import SaveRequest, SaveSettings
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.errors import InvalidArgumentError
+from mindformers_ckpt.interrupts import holding_signals
 from mindformers_ckpt.layout.shard import OPTIMIZER
 from mindformers_ckpt.runtime.adapter import StateAdapter
 from mindformers_ckpt.runtime.group import world
@@ -25,6 +27,7 @@ from mindformers_ckpt.storage.paths import PathLike, as_path
 from mindformers_ckpt.storage.retention import KeepLast
 
 
+@holding_signals
 def save_checkpoint(
     iteration: int,
     network: Any,
@@ -85,6 +88,7 @@ def save_checkpoint(
     return handle
 
 
+@holding_signals
 @collector_paused()
 def load_checkpoint(
     checkpoint: PathLike,
@@ -98,7 +102,7 @@ def load_checkpoint(
     group: Group | None = None,
     **options: Any,
 ) -> LoadReport:
-    """Load a step, or a root's latest, on any layout. Never falls back to an older step.
+    """Load a step, or a root's latest healthy one, on any layout. Damage is an error, with no fallback.
 
     Stored tensors that no rank asks for are reported, since this may be called once per stage.
     Reads are always parallel, so `reshard_worker_num` has no effect. `options` are the load options.
@@ -108,7 +112,8 @@ def load_checkpoint(
     options = {"balanced": balanced_load, **options}
     adapter = StateAdapter(group.rank)
     loader = make_loader(LOCAL, group, adapter, checkpoint, network, optimizer, options, base=base, step=global_step)
-    report = loader.load_latest()
+    report = resume_from(loader)
+    assert report is not None
     attach_notes(loader, network)
     if loader.continued:
         implicit.note_load(group, loader.continued)

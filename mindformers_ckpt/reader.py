@@ -1,10 +1,12 @@
 """Looking into a checkpoint with no model. Never imports MindSpore."""
 
 from mindformers_ckpt.engine.sources import open_source
+from mindformers_ckpt.errors import DivergedError
 from mindformers_ckpt.storage.filesystem import LOCAL
-from mindformers_ckpt.storage.opening import find_step, open_folder
+from mindformers_ckpt.storage.opening import open_step
 from mindformers_ckpt.storage.paths import PathLike, as_path
 from mindformers_ckpt.storage.source import Source
+from mindformers_ckpt.storage.vanishing import moving_on
 
 
 def open_checkpoint(path: PathLike, *, with_base: bool | PathLike = False) -> Source:
@@ -14,17 +16,23 @@ def open_checkpoint(path: PathLike, *, with_base: bool | PathLike = False) -> So
     where it was recorded, and a path says where it is now.
     """
     if with_base is False:
-        return open_folder(LOCAL, find_step(LOCAL, as_path(path)))
+        return open_step(LOCAL, as_path(path))
     return open_source(LOCAL, as_path(path), None if with_base is True else as_path(with_base))
 
 
 def get_checkpoint_path(checkpoint: PathLike | None, require_optimizer: bool = True) -> str:
-    """The folder of a root's latest step, once its files are known to be there. "" for no path.
+    """The folder of a root's latest healthy step, once its files are known to be there. "" for no path.
 
     As in MindFormers, `require_optimizer=False` excuses optimizer files that are missing.
     """
     if not checkpoint:
         return ""
-    source = open_checkpoint(checkpoint)
-    source.check_files(optimizer=require_optimizer)
-    return str(source.path)
+
+    def checked() -> str:
+        source = open_checkpoint(checkpoint)
+        if source.divergence and source.path != as_path(checkpoint):
+            raise DivergedError(f"{checkpoint} has no healthy step: in {source.path.name}, {source.divergence}")
+        source.check_files(optimizer=require_optimizer)
+        return str(source.path)
+
+    return moving_on(checked)

@@ -22,6 +22,13 @@ def transfer_path(request, monkeypatch):
     return request.param
 
 
+@pytest.fixture(autouse=True)
+def _retry_without_pauses(monkeypatch):
+    from mindformers_ckpt.storage import retrying
+
+    monkeypatch.setattr(retrying, "PAUSES", (0,) * len(retrying.PAUSES))
+
+
 @pytest.fixture
 def root(tmp_path):
     return tmp_path / "ckpt"

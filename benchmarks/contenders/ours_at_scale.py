@@ -16,7 +16,7 @@ from mindformers_ckpt.engine.matching import match
 from mindformers_ckpt.engine.meeting import USUAL_BLOBS
 from mindformers_ckpt.engine.options import LoadOptions
 from mindformers_ckpt.engine.plan import Description, RankPlan, merge_ranks
-from mindformers_ckpt.engine.protocol import Leader
+from mindformers_ckpt.engine.protocol import Leader, Outcome
 from mindformers_ckpt.engine.rank_files import Receipt
 from mindformers_ckpt.planning.balance import assign_writers
 from mindformers_ckpt.planning.reads import Request
@@ -77,13 +77,11 @@ def commit_once(fs, root, plan, step):
     )
     index, leader = IndexWriter(fs, plan.assignment, None, metadata=False), Leader(own, 60)
 
-    def seal(gathered):
-        return index.write(attempt.data, root, Progress(step), Lineage("run", step), attempt.id, gathered.files).nbytes
-
     start = time.perf_counter()
-    outcome = leader.announce(
-        leader.run(lambda: None, seal, lambda: commit.publish(fs, root, step, attempt.data, None))
-    )
+    index.write(attempt.data, root, Progress(step), Lineage("run", step), attempt.id, leader.gather().files)
+    leader.decide_to_commit()
+    commit.publish(fs, attempt.data, commit.Placing(root / paths.step_folder(step), step, None))
+    outcome = leader.announce(Outcome())
     assert not outcome.failure, outcome
     seconds = time.perf_counter() - start
     commit.clear_leftovers(fs, root)

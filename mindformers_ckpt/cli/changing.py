@@ -167,7 +167,7 @@ def prune(
     with progress_bar("Verifying") as progress:
         done = offline.prune(root, keep_last=keep_last, keep=keep, delete=yes, progress=progress)
     (print_json if as_json else show_pruning)(done)
-    return ExitCode.OK
+    return ExitCode.FAILED if done.stuck else ExitCode.OK
 
 
 def rollback(

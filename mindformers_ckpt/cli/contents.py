@@ -89,6 +89,7 @@ def _step_row(info: StepInfo, is_resumed: bool) -> list[Cell]:
     notes = {
         _FORMATS.get(info.format or "", ""): info.format in _FORMATS,
         "pinned": info.pinned,
+        f"in {info.path.name}": info.kept_aside,
         "trainable only": info.trainable_only,
         "no optimizer": is_whole and not info.has_optimizer,
         "not resumed": is_whole and not info.on_resume_path,

@@ -16,6 +16,8 @@ def show_verification(found: Verification) -> None:
             contents = f"{count(verdict.tensors, 'tensor')} in {count(verdict.files, 'file')}"
             say(f"  {contents}, {size(verdict.bytes_read)} read")
         _show_unchecked(verdict.unchecked)
+    for folder, divergence in found.diverged.items():
+        say(("DIVERGED  ", "bold red"), f"{folder}: {divergence}, so a resume passes over it")
 
 
 def show_comparison(found: Comparison) -> None:
@@ -70,6 +72,8 @@ def show_pruning(done: Pruning) -> None:
     say()
     for step, damage in done.damaged.items():
         say((f"Step {step} is damaged, so it stays and does not count: ", "red"), damage)
+    for folder, reason in done.stuck.items():
+        say((f"{folder} could not be removed: ", "red"), reason)
     say(f"Kept: step {', '.join(map(str, done.kept))}" if done.kept else "There are no steps.")
     freed = size(sum(removal.nbytes for removal in done.removals))
     if not done.removals:

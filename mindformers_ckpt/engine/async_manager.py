@@ -6,6 +6,7 @@ from mindformers_ckpt.engine.group import Group, SingleProcess
 from mindformers_ckpt.engine.handle import SaveHandle
 from mindformers_ckpt.engine.meeting import gather
 from mindformers_ckpt.errors import InvalidArgumentError
+from mindformers_ckpt.interrupts import holding_signals
 
 
 class AsyncSaveManager:
@@ -32,6 +33,7 @@ class AsyncSaveManager:
     def prepare_before_save(self) -> None:
         self.maybe_finalize(wait_finish=True)
 
+    @holding_signals
     def maybe_finalize(self, wait_finish: bool = False) -> None:
         """Collective while a save is unfinalized. Raises on every rank if that save failed."""
         if self._handle is None or not (wait_finish or self.sync_all_async_save_status(self.check_async_save_alive())):

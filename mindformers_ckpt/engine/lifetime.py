@@ -17,7 +17,6 @@ class Safeguard:
     def __init__(self, owner: object, saver: Saver) -> None:
         self._saver = saver
         self._has_failed = False
-        self._process = os.getpid()
         self._when_dropped = weakref.finalize(owner, self._dropped)
         self._when_dropped.atexit = False
         atexit.register(self._at_exit)
@@ -43,8 +42,7 @@ class Safeguard:
 
     def _finish(self) -> bool:
         try:
-            if os.getpid() == self._process:
-                self._saver.close(meet=False)
+            self._saver.close(meet=False)
         except CheckpointError as error:
             logger.error("The last save was lost, and nothing waited for it: %s", error)
             self._has_failed = True

@@ -22,7 +22,7 @@ from mindformers_ckpt.engine.relay import Relay
 from mindformers_ckpt.engine.report import LoadReport, log_surprises
 from mindformers_ckpt.engine.sources import native_part, open_source
 from mindformers_ckpt.engine.state import LocalState
-from mindformers_ckpt.engine.visibility import await_files, count_files
+from mindformers_ckpt.engine.visibility import Sighting, await_files, sight
 from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, MismatchError, some_of
 from mindformers_ckpt.layout.dtypes import DTYPES
 from mindformers_ckpt.layout.merge import describe, merge
@@ -80,12 +80,13 @@ class Loader:
         self.touched: set[str] = set()  # names that a failed load may have overwritten
         self.continued: tuple[Path, Lineage | None] | None = None  # the step loaded, unless only weights were
 
-    def load_latest(self) -> LoadReport:
-        """The requested step, or the requested root's latest, with no fallback."""
-        try:
-            return self.load(self.candidates.folders[0])
-        except CheckpointError as error:
-            raise self.explain(error) from error.__cause__
+    def find_candidates(self) -> Candidates:
+        """The steps to try, as this rank sees them."""
+        request = self.request
+        if not request.resuming:
+            return latest_only(self.fs, request.path)
+        ignored = [request.base] if request.base else []
+        return with_fallbacks(self.fs, request.path, may_be_empty=request.may_be_empty, ignored=ignored)
 
     def load(self, candidate: str) -> LoadReport:
         checked = self._check_everywhere(candidate)
@@ -120,19 +121,15 @@ class Loader:
         self.request = request
         if self.group.rank:
             return describe(request.state.shards)
-        if request.resuming:
-            candidates = with_fallbacks(self.fs, request.path, may_be_empty=request.may_be_empty)
-        else:
-            candidates = latest_only(self.fs, request.path)
-        return [*describe(request.state.shards), msgspec.msgpack.encode(candidates)]
+        return [*describe(request.state.shards), msgspec.msgpack.encode(self.find_candidates())]
 
     def _check_everywhere(self, candidate: str) -> _Checked:
-        folder, file_count = self.request.path / candidate, self.candidates.file_count
+        folder, seen = self.request.path / candidate, self.candidates.first
         if candidate != self.candidates.folders[0]:
-            file_count = from_first_rank(self.group, lambda: count_files(self.fs, folder), int)
+            seen = from_first_rank(self.group, lambda: sight(self.fs, folder), Sighting)
 
         def check() -> tuple[_Checked, list[int]]:
-            await_files(self.fs, folder, file_count)
+            await_files(self.fs, folder, seen)
             packings = {tensor.name: tensor.packing for tensor in self._job.tensors if tensor.packing}
             source = open_source(
                 self.fs,

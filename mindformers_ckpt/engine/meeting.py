@@ -39,8 +39,8 @@ def gather(group: Group, produce: Callable[[], Sequence[int]], width: int) -> Ar
     failure = None
     try:
         table[group.rank, 1:] = produce()
-    except Exception as error:
-        failure = as_checkpoint_error(error)
+    except BaseException as error:
+        failure = error
         table[group.rank, 0] = 1
     table = _all_reduce(group, table)
     if table[:, 0].any():
@@ -69,8 +69,8 @@ def together(group: Group, action: Callable[[], _T]) -> _T:
     """Run `action` on every rank, and return its result only if it succeeded on all."""
     try:
         result, failure = [action()], None
-    except Exception as error:
-        result, failure = [], as_checkpoint_error(error)
+    except BaseException as error:
+        result, failure = [], error
     if _all_reduce(group, np.array([failure is not None], np.int32)):
         raise _common_error(group, failure)
     return result[0]
@@ -120,12 +120,11 @@ def from_first_rank(group: Group, produce: Callable[[], _T], kind: type[_T]) -> 
     return msgspec.msgpack.decode(shared.blobs[0], type=kind)
 
 
-def as_checkpoint_error(error: Exception) -> CheckpointError:
+def as_checkpoint_error(error: BaseException) -> CheckpointError:
     if isinstance(error, CheckpointError):
         return error
-    wrapped = (
-        StorageError(str(error)) if isinstance(error, OSError) else CheckpointError(f"{type(error).__name__}: {error}")
-    )
+    text = f"{type(error).__name__}: {error}".removesuffix(": ")
+    wrapped = StorageError(str(error)) if isinstance(error, OSError) else CheckpointError(text)
     wrapped.__cause__ = error
     return wrapped
 
@@ -144,7 +143,13 @@ def _all_reduce(group: Group, array: Array) -> Array:
         raise CommunicationError(f"rank {group.rank} lost contact with the other ranks: {error}") from error
 
 
-def _common_error(group: Group, failure: CheckpointError | None) -> CheckpointError:
+def _common_error(group: Group, raised: BaseException | None) -> BaseException:
+    """An interrupted rank tells the others too, and then leaves with its own interrupt."""
+    common = _common_failure(group, None if raised is None else as_checkpoint_error(raised))
+    return common if raised is None or isinstance(raised, Exception) else raised
+
+
+def _common_failure(group: Group, failure: CheckpointError | None) -> CheckpointError:
     if failure and group.size == 1:
         return failure
     own = [f"{type(failure).__name__} {failure}".encode(errors="replace")] if failure else []

@@ -1,6 +1,6 @@
 """The plan of a save, kept until the layout changes on some rank."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from functools import cached_property
 
 import xxhash
@@ -26,8 +26,9 @@ def file_layout(items: Sequence[WriteItem]) -> FileLayout:
 class Description:
     """A rank's shards as it tells the others, with a digest that shows when they change."""
 
-    def __init__(self, shards: Sequence[Shard]) -> None:
+    def __init__(self, shards: Sequence[Shard], trained: Set[str] = frozenset()) -> None:
         self.shards = shards
+        self.trained = trained  # the weights that must be finite in a healthy step
         self.blobs = describe(shards)
         self.digest = xxhash.xxh3_64_intdigest(b"".join(self.blobs))
 
@@ -39,6 +40,14 @@ class RankPlan:
         self.layouts = {role: file_layout(items) for role, items in self.writes.files.items()}
         self.indexes = {shard.name: index for index, shard in enumerate(shards)}
         self.shards = shards
+        self.watched: Set[str] = frozenset()
+
+    def watch(self, names: Set[str]) -> None:
+        """Have these tensors checked for NaN and infinity as they are written."""
+        if names is not self.watched:
+            for layout in self.layouts.values():
+                layout.watch(names)
+            self.watched = names
 
     @cached_property
     def only_compared(self) -> list[WriteItem]:

@@ -9,7 +9,7 @@ The verdict is created exclusively, so a time-out cannot race a commit.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ from mindformers_ckpt.planning.copies import differing_copies
 from mindformers_ckpt.storage import paths
 from mindformers_ckpt.storage.attempt import polls
 from mindformers_ckpt.storage.index_writer import RankFile
+from mindformers_ckpt.storage.manifest import LOSS
 
 _REQUEST, _VERDICT, _OUTCOME = "request", "verdict", "outcome"
 _MAIN, _COPIES = "main", "copies"
@@ -31,6 +32,8 @@ class Outcome(Struct, frozen=True):
     # Some rank may be dead, so a collective might never return. Every rank that is alive knows this.
     silence: bool = False
     nbytes: int = 0
+    folder: str = ""  # the name under which the step was committed
+    divergence: str | None = None
 
 
 class Gathered(NamedTuple):
@@ -40,6 +43,7 @@ class Gathered(NamedTuple):
     differing: tuple[str, ...]
     extra: dict[str, tuple[int, ...]]
     metrics: dict[str, float | None]
+    non_finite_weight: str | None
 
 
 class _Request(Struct):
@@ -121,23 +125,17 @@ class Follower(_Party):
 
 
 class Leader(_Party):
-    def run(self, prepare: Callable[[], None], seal: Callable[[Gathered], int], publish: Callable[[], None]) -> Outcome:
-        """`seal` completes the staged folder and returns its size."""
-        try:
-            prepare()
-        except Exception as error:
-            self._own.payload = error
-        try:
-            nbytes = seal(self._gather())
-            if self._size > 1 and not self._attempt.claim(self._attempt.folder / _VERDICT, Outcome()):
-                raise self._given_up_on()
-            publish()
-            return Outcome(nbytes=nbytes)
-        except SaveFailedError as error:
+    """Call `gather`, then `decide_to_commit` and commit, and whatever has happened, `announce`."""
+
+    def decide_to_commit(self) -> None:
+        if self._size > 1 and not self._attempt.claim(self._attempt.folder / _VERDICT, Outcome()):
+            raise self._given_up_on()
+
+    def failure(self, error: Exception) -> Outcome:
+        if isinstance(error, SaveFailedError):
             return Outcome(str(error), silence=isinstance(error, _SilenceError))
-        except Exception as error:
-            self._own.cause = error
-            return Outcome(f"rank 0 could not commit: {error}")
+        self._own.cause = error
+        return Outcome(f"rank 0 could not commit: {error}")
 
     def announce(self, outcome: Outcome) -> Outcome:
         if self._size == 1:
@@ -153,7 +151,7 @@ class Leader(_Party):
             return Outcome(outcome.failure or f"rank 0 committed, but could not tell the others: {error}", True)
         return outcome
 
-    def _gather(self) -> Gathered:
+    def gather(self) -> Gathered:
         receipts = self._collect(_MAIN, range(self._size), self._own.write())
         in_order = [receipts[rank] for rank in range(self._size)]
         files = [file for receipt in in_order for file in receipt.files]
@@ -164,12 +162,15 @@ class Leader(_Party):
             for rank in filter(None, ranks):
                 keys[rank].append(key)
         wanted = {rank: CopiesWanted(tuple(tensors.get(rank, ())), tuple(keys[rank])) for rank in {*tensors, *keys}}
-        if wanted:
-            files += [file for receipt in self._request_copies(wanted).values() for file in receipt.files]
+        copies = list(self._request_copies(wanted).values()) if wanted else []
+        files += [file for receipt in copies for file in receipt.files]
         self._await_visible(files)
         differing = tuple(sorted({name for names in tensors.values() for name in names}))
         metrics = {name: value for receipt in reversed(in_order) for name, value in receipt.metrics.items()}
-        return Gathered(files, differing, extra, metrics)
+        if any(receipt.metrics.get(LOSS, 0) is None for receipt in in_order):
+            metrics[LOSS] = None
+        non_finite = next((r.non_finite_weight for r in in_order + copies if r.non_finite_weight is not None), None)
+        return Gathered(files, differing, extra, metrics, non_finite)
 
     def _request_copies(self, wanted: Mapping[int, CopiesWanted]) -> dict[int, Receipt]:
         kinds = {CopiesWanted(): 0}

@@ -42,6 +42,7 @@ class Receipt(Struct, array_like=True):
     extra: dict[str, str] = {}  # digests
     metrics: dict[str, float | None] = {}
     failure: str | None = None
+    non_finite_weight: str | None = None
 
 
 class CopiesWanted(Struct, frozen=True, array_like=True):
@@ -62,7 +63,7 @@ class RankFiles:
     extra: Mapping[str, bytes]
     random_state: bytes
     metrics: dict[str, float | None]
-    cause: Exception | None = field(default=None, init=False)
+    cause: BaseException | None = field(default=None, init=False)
 
     def complete_payload(self) -> None:
         try:
@@ -82,19 +83,23 @@ class RankFiles:
                     sums.update(zip(layout.entries, written.sums, strict=True))
             # The first rank's `extra` is the one that the others' are compared with.
             blobs = {EXTRA + key: blob for key, blob in self.extra.items() if self.rank == 0}
-            files.append(self._write_small("state", [], {RANDOM_STATE: self.random_state, **blobs}))
+            files.append(
+                self._record("state", self._write_small("state", [], {RANDOM_STATE: self.random_state, **blobs}))
+            )
             summands = [self._summand(item, sums.get(item.tensor.name)) for item in self.plan.writes.compared]
             digests = {key: checksums.digest(blob) for key, blob in self.extra.items()}
-            return Receipt(files, np.array(summands, "<u8").tobytes(), digests, self.metrics)
-        except Exception as error:
+            non_finite = next(filter(None, (written.non_finite for written in all_written)), None)
+            return Receipt(files, np.array(summands, "<u8").tobytes(), digests, self.metrics, None, non_finite)
+        except BaseException as error:  # Ctrl-C too: a blocking save writes on the training thread
             return self._failed(error)
 
     def write_copies(self, wanted: CopiesWanted) -> Receipt:
         try:
             names = set(wanted.tensors)
             items = in_file_order(item for item in self.plan.writes.compared if item.tensor.name in names)
-            return Receipt([self._write_small("copies", items, {EXTRA + key: self.extra[key] for key in wanted.extra})])
-        except Exception as error:
+            written = self._write_small("copies", items, {EXTRA + key: self.extra[key] for key in wanted.extra})
+            return Receipt([self._record("copies", written)], non_finite_weight=written.non_finite)
+        except BaseException as error:
             return self._failed(error)
 
     def _payload(self) -> Payload:
@@ -106,17 +111,18 @@ class RankFiles:
         data = self._payload().bytes_of(item.tensor.name)
         return summand(item, data, checksums.tensor_sums(data) if sums is None else sums)
 
-    def _write_small(self, kind: paths.FileKind, items: Sequence[WriteItem], blobs: Mapping[str, bytes]) -> RankFile:
+    def _write_small(self, kind: paths.FileKind, items: Sequence[WriteItem], blobs: Mapping[str, bytes]) -> WrittenFile:
         tensors = [(item.tensor.name, item.tensor.dtype, item.box.shape) for item in items]
         layout = FileLayout(tensors + [(name, "uint8", (len(blob),)) for name, blob in blobs.items()])
+        layout.watch(self.plan.watched)
         with StreamWriter(self.fs, self._path(kind), layout, self._stamp(), threaded=False) as writer:
             for item in items:
                 writer.append(self._payload().bytes_of(item.tensor.name))
             for blob in blobs.values():
                 writer.append(np.frombuffer(blob, np.uint8))
-            return self._record(kind, writer.finish())
+            return writer.finish()
 
-    def _failed(self, error: Exception) -> Receipt:
+    def _failed(self, error: BaseException) -> Receipt:
         self.cause = error
         # On a full disk, this makes room for the receipt.
         for kind in paths.FILE_KINDS:

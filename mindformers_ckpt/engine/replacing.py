@@ -1,7 +1,7 @@
-"""Saving a step number that the root already has, without losing what was promised safe."""
+"""Where a new step goes, without losing the step that already has its number."""
 
-import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from mindformers_ckpt.errors import RootInUseError
@@ -11,10 +11,8 @@ from mindformers_ckpt.storage import commit, paths
 from mindformers_ckpt.storage.catalog import Catalog, Entry
 from mindformers_ckpt.storage.dependents import has_dependents
 from mindformers_ckpt.storage.filesystem import FileSystem
-from mindformers_ckpt.storage.manifest import Progress
-from mindformers_ckpt.storage.retention import KeepPolicy, is_milestone
-
-logger = logging.getLogger("mindformers_ckpt")
+from mindformers_ckpt.storage.manifest import Progress, Summary
+from mindformers_ckpt.storage.retention import KeepPolicy, is_wanted_for_itself
 
 
 def check_replaceable(catalog: Catalog, progress: Progress, run_id: str, assignment: Assignment) -> None:
@@ -33,16 +31,40 @@ def check_replaceable(catalog: Catalog, progress: Progress, run_id: str, assignm
         )
 
 
-def preserve_milestone(fs: FileSystem, before: Catalog, latest: Entry, policies: Sequence[KeepPolicy]) -> None:
-    """After a rollback or a larger batch size, step numbers come round again with other weights under them."""
-    replaced = before.entries.get(latest.step)
-    if not (replaced and (old := replaced.summary) and (new := latest.summary)):
-        return
-    samples = old.progress.consumed_samples, new.progress.consumed_samples
-    is_earlier = None not in samples and samples[0] != samples[1] and new.lineage.descends_from(old.lineage)
-    loses_pin = old.progress.pinned and not (new.progress.pinned and new.weights_digest == old.weights_digest)
-    is_base = has_dependents(fs, before.root / (paths.REPLACED + paths.step_folder(latest.step)))
-    if loses_pin or is_base or (is_earlier and is_milestone(old, before.summaries, policies)):
-        name = f"kept_{old.lineage.sequence}_{replaced.folder.name}"
-        commit.preserve_replaced_step(fs, before.root, latest.step, name)
-        logger.warning("Step %d has come round again; the earlier one is now %s", latest.step, before.root / name)
+def place(
+    fs: FileSystem, catalog: Catalog, new: Summary, previous: Entry | None, policies: Sequence[KeepPolicy]
+) -> commit.Placing:
+    """`previous` is this job's last commit. A step that is kept aside stays under its run's retention."""
+    step, root = new.progress.step, catalog.root
+    entry, old, keep_as = Entry(step, root / paths.step_folder(step), new), catalog.entries.get(step), None
+    if old and new.divergence and not old.divergence:
+        entry = replace(entry, folder=root / commit.unused_kept_name(fs, root, new.lineage.sequence, step))
+    elif old and (has_dependents(fs, old.folder) or not _is_superseded(old, new, previous, catalog, policies)):
+        keep_as = commit.unused_kept_name(fs, root, old.sequence, step)
+    return commit.Placing(entry.folder, _step_to_track(catalog, entry), catalog.tracked_step, keep_as)
+
+
+def _is_superseded(
+    old: Entry, new: Summary, previous: Entry | None, catalog: Catalog, policies: Sequence[KeepPolicy]
+) -> bool:
+    """Whether the new step is the old one saved again, and not other work under a number that has come round."""
+    if (summary := old.summary) is None or summary.lineage.run_id != new.lineage.run_id:
+        return False
+    samples = summary.progress.consumed_samples, new.progress.consumed_samples
+    has_same_weights = summary.weights_digest == new.weights_digest
+    history = sorted([new, *catalog.summaries], key=lambda one: -one.lineage.sequence)
+    return (
+        (None in samples or samples[0] == samples[1])
+        and (has_same_weights or (old == previous and new.lineage.parent == old.sequence))
+        and (new.has_optimizer or not summary.has_optimizer)
+        and (not summary.progress.pinned or (has_same_weights and new.progress.pinned))
+        and not is_wanted_for_itself(summary, history, policies)
+    )
+
+
+def _step_to_track(catalog: Catalog, entry: Entry) -> int | None:
+    """The tracker stays on a healthy step, so that stock MindFormers does not resume from a diverged one either."""
+    healthy = (one for one in catalog.ancestors(entry) if not one.divergence) if entry.divergence else iter(())
+    if (ancestor := next(healthy, None)) and not ancestor.is_kept_aside:
+        return ancestor.step
+    return catalog.tracked_step if entry.is_kept_aside else entry.step

@@ -1,12 +1,14 @@
-"""Resuming from a root: the latest step, or else the newest intact one before it."""
+"""Choosing the step to load: the latest healthy one, or for a resume the newest intact one before it."""
 
 import gc
 import logging
 
-from mindformers_ckpt.engine.candidates import Candidates
+from mindformers_ckpt.engine.candidates import Candidates, all_fallbacks
 from mindformers_ckpt.engine.loader import Loader
+from mindformers_ckpt.engine.meeting import from_first_rank
 from mindformers_ckpt.engine.report import LoadReport
-from mindformers_ckpt.errors import CheckpointError, DamagedCheckpointError, some_of
+from mindformers_ckpt.errors import CheckpointError, CheckpointPrunedError, DamagedCheckpointError, some_of
+from mindformers_ckpt.storage.vanishing import moving_on
 
 logger = logging.getLogger("mindformers_ckpt")
 
@@ -14,30 +16,48 @@ _REASONS_SHOWN = 4
 
 
 def resume_from(loader: Loader) -> LoadReport | None:
+    """Collective. None if a root that may be empty is so."""
+
+    def attempt() -> LoadReport | None:
+        try:
+            return _load_first_intact(loader)
+        except CheckpointPrunedError:
+            loader.candidates = from_first_rank(loader.group, loader.find_candidates, Candidates)
+            raise
+
+    try:
+        return moving_on(attempt)
+    except CheckpointError as error:
+        raise loader.explain(error) from error.__cause__
+
+
+def _load_first_intact(loader: Loader) -> LoadReport | None:
     path, candidates = loader.request.path, loader.candidates
     if not candidates.folders and not candidates.tracker_problem:
         return None
     skipped = {"tracker": candidates.tracker_problem} if candidates.tracker_problem else {}
-    for name in candidates.folders:
+    while name := next((name for name in candidates.folders if name not in skipped), None):
         try:
             if name in candidates.known_damage:
                 raise DamagedCheckpointError(candidates.known_damage[name])
             report = loader.load(name)
         except DamagedCheckpointError as error:
+            if not loader.request.resuming:
+                raise
             skipped[name] = str(error)
-        except CheckpointError as error:
-            raise loader.explain(error) from error.__cause__
         else:
-            report.skipped = skipped
+            report.skipped = candidates.diverged | skipped
             _log_choice(report, candidates, loader.group.rank)
             return report
         if name not in candidates.known_damage:
             gc.collect()  # the failure's traceback holds that load's buffers, in a cycle
+        if candidates.has_more:
+            candidates = from_first_rank(loader.group, lambda: all_fallbacks(loader.fs, path), Candidates)
     message = f"{path} has no intact checkpoint to resume from: {'; '.join(list(skipped.values())[:_REASONS_SHOWN])}"
     if candidates.other_steps:
         steps = some_of(candidates.other_steps)
         message += f". Step {steps} is not an ancestor of the latest; `mfckpt rollback` can choose it"
-    raise loader.explain(DamagedCheckpointError(message))
+    raise DamagedCheckpointError(message)
 
 
 def _log_choice(report: LoadReport, candidates: Candidates, rank: int) -> None:

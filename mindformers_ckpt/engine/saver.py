@@ -1,9 +1,12 @@
 """The training thread's side of saving: agree, plan if needed, copy, and hand over."""
 
 import logging
+import os
 import secrets
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +18,7 @@ from mindformers_ckpt.engine.committer import Committer
 from mindformers_ckpt.engine.extra import encode_extra, encode_random_state
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.handle import SaveHandle
+from mindformers_ckpt.engine.health import trained_weights
 from mindformers_ckpt.engine.live import LiveTensors
 from mindformers_ckpt.engine.meeting import agree, together
 from mindformers_ckpt.engine.plan import Description, RankPlan, merge_ranks
@@ -25,15 +29,15 @@ from mindformers_ckpt.engine.settings import SaveRequest, SaveSettings
 from mindformers_ckpt.engine.snapshot import Snapshot
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.engine.visibility import preflight
-from mindformers_ckpt.engine.worker import Worker
+from mindformers_ckpt.engine.worker import Announcer, Worker
 from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, SaveFailedError
+from mindformers_ckpt.layout.dtypes import count_bytes
 from mindformers_ckpt.planning.balance import assign_writers
 from mindformers_ckpt.storage import image_writer, paths
 from mindformers_ckpt.storage.attempt import Attempt
 from mindformers_ckpt.storage.filesystem import FileSystem
 from mindformers_ckpt.storage.manifest import Lineage, Progress
-
-logger = logging.getLogger("mindformers_ckpt")
+from mindformers_ckpt.storage.tensor_writer import stamp
 
 _DISAGREEMENT = (
     "passed a different step, consumed_samples, global_batch_size or option than rank 0; all ranks must pass the same"
@@ -44,41 +48,46 @@ Collect = Callable[[], tuple[SaveRequest, LocalState]]
 
 
 class _Agreed(NamedTuple):
+    """What a save writes besides the tensors."""
+
     request: SaveRequest
-    state: LocalState
     extra: dict[str, bytes]
     random_state: bytes
 
 
 class Saver:
+    """An interrupt may strike anywhere in here, so what belongs together is assigned in one statement."""
+
     def __init__(
         self, fs: FileSystem, root: Path, group: Group, settings: SaveSettings, base: BaseWeights | None
     ) -> None:
+        """Call `open` next, and `close` in the end, even if `open` fails."""
         self.settings = settings
-        self.committer = Committer(fs, root) if group.rank == 0 else None
+        self._announcer = Announcer()
+        self.committer = Committer(fs, root, self._announcer) if group.rank == 0 else None
         self.latest: SaveHandle | None = None
         self._fs, self._root, self._group, self._base = fs, root, group, base
         self._description: Description | None = None
-        self._plan: RankPlan | None = None
-        self._plan_key = b""
-        self._is_closed = False
+        self._plan: tuple[bytes, RankPlan] | None = None
+        self._process = os.getpid()
+        self._is_closed = self._has_shut_down = False
         self._snapshot: Snapshot | None = None
-        try:
-            together(group, self.committer.claim if self.committer else lambda: None)
-            preflight(fs, root, group, settings.timeout)
-        except BaseException:
-            if self.committer:
-                self.committer.release()
-            raise
         self._writer, self._helper = Worker("mfckpt-save"), Worker("mfckpt-write", image_writer.THREADS)
+
+    def open(self) -> None:
+        together(self._group, self.committer.open if self.committer else lambda: None)
+        preflight(self._fs, self._root, self._group, self.settings.timeout)
 
     @property
     def pending(self) -> SaveHandle | None:
-        return self.latest if self.latest and not self.latest.is_settled else None
+        is_pending = self.latest and not self.latest.is_settled and os.getpid() == self._process
+        return self.latest if is_pending else None
 
     def check_open(self) -> None:
         if self._is_closed:
             raise InvalidArgumentError(f"the Checkpointer of {self._root} is closed")
+        if os.getpid() != self._process:
+            raise InvalidArgumentError(f"the Checkpointer of {self._root} belongs to the process that forked this one")
 
     def continue_from(self, folder: Path, lineage: Lineage | None) -> None:
         if self.committer:
@@ -86,42 +95,38 @@ class Saver:
 
     @collector_paused()
     def prepare(self, collect: Collect) -> None:
-        """All that a first save would have to do besides copying."""
-        agreed, plan, _ = self._meet(collect)
-        if not agreed.request.blocking:
-            together(self._group, lambda: self._buffers(plan, agreed.state).warm())
+        """All that a first save would have to do besides copying, and whatever would make it fail."""
+        agreed, state, plan, attempt_id = self._meet(collect)
+
+        def check() -> int:
+            starts = [layout.data_start(stamp(attempt_id, self._group.rank)) for layout in plan.layouts.values()]
+            if self.committer:
+                self.committer.index_writer(plan.assignment, self.settings)
+                self.committer.check_room(_step_bytes(plan))
+            if not agreed.request.blocking:
+                self._buffers(plan, state).warm()
+            return max(starts, default=0) + max((layout.data_bytes for layout in plan.layouts.values()), default=0)
+
+        preflight(self._fs, self._root, self._group, self.settings.timeout, together(self._group, check))
 
     @collector_paused()
     def save(self, collect: Collect) -> SaveHandle:
         started = time.perf_counter()
-        (request, state, extra, random_state), plan, attempt_id = self._meet(collect)
-        payload: Payload | Exception
-        try:
-            payload = LiveTensors(plan, state) if request.blocking else self._take_snapshot(plan, state)
-        except Exception as error:
-            payload = error  # the other ranks have moved on, so this has to go through the folder
-        settings = self.settings
-        attempt = Attempt(self._fs, self._root, attempt_id, settings.timeout)
-        own = RankFiles(
-            self._fs,
-            attempt,
-            self._group.rank,
-            settings.prefix,
-            plan,
-            payload,
-            extra,
-            random_state,
-            {**request.metrics},
-        )
+        agreed, state, plan, attempt_id = self._meet(collect)
+        request = agreed.request
         handle = SaveHandle(request.step, self._root / paths.step_folder(request.step), self._group, attempt_id)
+        carry_out = partial(self._carry_out, agreed, plan, self.settings, handle, started)
         if request.blocking:
-            self._carry_out(own, request, settings, handle, started)
+            return self._save_now(handle, partial(carry_out, LiveTensors(plan, state)))
+        try:
             self.latest = handle
-            handle.wait()
-        else:
+            payload = self._take_snapshot(plan, state)
             handle.stall_seconds = time.perf_counter() - started
-            self._writer.submit(lambda: self._carry_out(own, request, settings, handle, started))
-            self.latest = handle
+            self._writer.submit(partial(carry_out, payload))
+        except BaseException:
+            # The other ranks have moved on and await a receipt. If the save was handed over already, this does nothing.
+            self._writer.submit(partial(carry_out, None))
+            raise
         return handle
 
     def fence(self) -> None:
@@ -131,8 +136,11 @@ class Saver:
                 self.latest.stall_seconds += time.perf_counter() - started
 
     def close(self, *, meet: bool) -> None:
-        """Finish the save under way. Without `meet`, use no collective: the others may not come."""
-        if self._is_closed:
+        """Finish the save under way. Without `meet`, use no collective: the others may not come.
+
+        If this is interrupted, calling it again does the rest.
+        """
+        if self._has_shut_down or os.getpid() != self._process:
             return
         self._is_closed = True
         pending = self.pending
@@ -140,39 +148,60 @@ class Saver:
             if pending and meet:
                 pending.wait()
             elif pending:
+                pending.is_safe_to_meet()
                 pending.raise_if_failed()
-        finally:
-            self._writer.close()
-            self._helper.close()
-            self._snapshot = None
-            if self.committer:
-                # Unless all ranks have met since, some may not have read the last outcome yet.
-                last = self.latest
-                is_unread = last and self._group.size > 1 and not (last.is_settled and last.is_safe_to_meet())
-                self.committer.release(keep=(last.attempt_id,) if last and is_unread else ())
+        except CheckpointError as error:
+            self._shut_down()
+            if pending:
+                pending.settle(error)
+            raise
+        self._shut_down()
 
-    def _meet(self, collect: Collect) -> tuple[_Agreed, RankPlan, str]:
+    def _shut_down(self) -> None:
+        self._writer.close()
+        self._helper.close()
+        self._announcer.close(Announcer.PATIENCE)
+        self._snapshot = None
+        if self.committer:
+            # Unless all ranks have met since, some may not have read the last outcome yet.
+            last = self.latest
+            is_unread = last and self._group.size > 1 and not (last.is_settled and last.is_safe_to_meet())
+            self.committer.release(keep=(last.attempt_id,) if last and is_unread else ())
+        self._has_shut_down = True
+
+    def _save_now(self, handle: SaveHandle, carry_out: Callable[[], None]) -> SaveHandle:
+        carry_out()
+        self.latest = handle
+        if isinstance(handle.cause, Exception | None):
+            handle.wait()
+            return handle
+        with suppress(CheckpointError):
+            handle.wait()
+        raise handle.cause
+
+    def _meet(self, collect: Collect) -> tuple[_Agreed, LocalState, RankPlan, str]:
         """One collective while the layout stays the same. It also carries the end of the last save."""
         self.check_open()
         pending = self.pending
         if pending and not pending.is_safe_to_meet():
             pending.wait()
 
-        def contribute() -> tuple[_Agreed, list[int]]:
+        def contribute() -> tuple[tuple[_Agreed, LocalState], list[int]]:
             if pending:
                 pending.raise_if_failed()
             request, state = collect()
             state = savable_part(state, request, self._base)
             if self._description is None or self._description.shards != state.shards:
-                self._description = Description(state.shards)
+                self._description = Description(state.shards, trained_weights(state, self.settings.allow_non_finite))
             check_savable(state, overlap=self.settings.overlap and not request.blocking)
             if self.committer:
                 self.committer.check_ownership(overwrite=self.settings.overwrite)
+                self.committer.make_room(self.settings.keep)
             transfer = state.transfer
             extra = encode_extra({**state.notes, **request.extra}, transfer)
             arguments = repr((request.agreed, self.settings.prefix, self.settings.remove_redundancy)).encode()
             numbers = [xxhash.xxh3_64_intdigest(arguments), self._description.digest, secrets.randbits(64)]
-            return _Agreed(request, state, extra, encode_random_state(transfer)), numbers
+            return (_Agreed(request, extra, encode_random_state(transfer)), state), numbers
 
         try:
             agreed, table = agree(self._group, contribute, 3, _DISAGREEMENT)
@@ -182,33 +211,53 @@ class Saver:
             raise
         if pending:
             pending.settle(None)
-        return agreed, self._current_plan(table[:, 1].tobytes()), f"{int(table[0, 2]):016x}"
+        return *agreed, self._current_plan(table[:, 1].tobytes()), f"{int(table[0, 2]):016x}"
 
     def _current_plan(self, digests: bytes) -> RankPlan:
         assert self._description is not None
         write_all = not self.settings.remove_redundancy
         key = digests + bytes([write_all])
-        if self._plan is None or key != self._plan_key:
-            self._plan = self._snapshot = None  # so that two snapshots never exist together
+        if self._plan is None or key != self._plan[0]:
+            self._snapshot = self._plan = None  # so that two snapshots never exist together
             job = merge_ranks(self._group, self._description.blobs)
             if not job.tensors:
                 raise InvalidArgumentError("no rank has a tensor to save")
-            self._plan = RankPlan(assign_writers(job, write_all=write_all), self._group.rank, self._description.shards)
-            self._plan_key = key
-        return self._plan
+            assignment = assign_writers(job, write_all=write_all)
+            self._plan = key, RankPlan(assignment, self._group.rank, self._description.shards)
+        self._plan[1].watch(self._description.trained)
+        return self._plan[1]
 
     def _buffers(self, plan: RankPlan, state: LocalState) -> Snapshot:
         self._snapshot = self._snapshot or Snapshot(plan, state.transfer, self._helper)
         return self._snapshot
 
-    def _take_snapshot(self, plan: RankPlan, state: LocalState) -> Snapshot:
-        snapshot = self._buffers(plan, state)
-        (snapshot.start if self.settings.overlap else snapshot.take)(state)
-        return snapshot
+    def _take_snapshot(self, plan: RankPlan, state: LocalState) -> Snapshot | Exception:
+        try:
+            snapshot = self._buffers(plan, state)
+            (snapshot.start if self.settings.overlap else snapshot.take)(state)
+            return snapshot
+        except Exception as error:
+            return error  # the other ranks have moved on, so this has to go through the folder
 
     def _carry_out(
-        self, own: RankFiles, request: SaveRequest, settings: SaveSettings, handle: SaveHandle, started: float
+        self,
+        agreed: _Agreed,
+        plan: RankPlan,
+        settings: SaveSettings,
+        handle: SaveHandle,
+        started: float,
+        payload: Payload | Exception | None,
     ) -> None:
+        """This rank's part in the save, up to its end. There is no payload if the call of `save` was interrupted."""
+        if handle.done():
+            return
+        if payload is None:
+            handle.was_interrupted, payload = True, InterruptedError("the save was interrupted")
+        request, attempt = agreed.request, Attempt(self._fs, self._root, handle.attempt_id, settings.timeout)
+        own = RankFiles(
+            *(self._fs, attempt, self._group.rank, settings.prefix, plan, payload),
+            *(agreed.extra, agreed.random_state, {**request.metrics}),
+        )
         own.complete_payload()
         try:
             if self.committer:
@@ -228,19 +277,29 @@ class Saver:
             handle.stall_seconds = seconds
         if not outcome.failure:
             handle.commit_seconds, handle.nbytes = seconds, outcome.nbytes
+            handle.path, handle.divergence = self._root / outcome.folder, outcome.divergence
         try:
-            _log_end(handle, outcome, self._group.rank)
+            self._log_end(handle, outcome)
         finally:
             handle.outcome.set_result(outcome)
 
+    def _log_end(self, handle: SaveHandle, outcome: Outcome) -> None:
+        if outcome.failure:
+            self._announcer.say(logging.ERROR, f"Saving step {handle.step} failed: {outcome.failure}")
+        elif self._group.rank == 0 and handle.commit_seconds:
+            megabytes, seconds = outcome.nbytes / 1e6, handle.commit_seconds
+            self._announcer.say(
+                logging.INFO,
+                f"Saved step {handle.step} to {handle.path}: stall {handle.stall_seconds:.3f} s, committed after "
+                f"{seconds:.3f} s, {megabytes:.1f} MB at {megabytes / seconds:.1f} MB/s",
+            )
+            if outcome.divergence:
+                self._announcer.say(
+                    logging.ERROR,
+                    f"THE RUN HAS DIVERGED: in step {handle.step}, {outcome.divergence}. {handle.path} is marked, "
+                    "and displaces no healthy step. A resume passes over it.",
+                )
 
-def _log_end(handle: SaveHandle, outcome: Outcome, rank: int) -> None:
-    if outcome.failure:
-        logger.error("Saving step %d failed: %s", handle.step, outcome.failure)
-    elif rank == 0 and handle.commit_seconds:
-        megabytes = outcome.nbytes / 1e6
-        logger.info(
-            "Saved step %d to %s: stall %.3f s, committed after %.3f s, %.1f MB at %.1f MB/s",
-            *(handle.step, handle.path, handle.stall_seconds, handle.commit_seconds),
-            *(megabytes, megabytes / handle.commit_seconds),
-        )
+
+def _step_bytes(plan: RankPlan) -> int:
+    return sum(count_bytes(tensor.dtype, tensor.shape) for tensor in plan.assignment.job.tensors)

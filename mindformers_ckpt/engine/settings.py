@@ -23,6 +23,7 @@ class SaveSettings:
     overwrite: bool = False
     mindformers_metadata: bool = True
     timeout: float = DEFAULT_TIMEOUT
+    allow_non_finite: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         paths.check_prefix(self.prefix)

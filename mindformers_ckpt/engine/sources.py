@@ -6,12 +6,12 @@ from mindformers_ckpt.convert.importing import FromHuggingFace, PackingOf
 from mindformers_ckpt.convert.recorded import laid_over, recorded_rules
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.errors import CheckpointError, MismatchError
+from mindformers_ckpt.storage import opening
 from mindformers_ckpt.storage.filesystem import FileSystem
 from mindformers_ckpt.storage.huggingface import HuggingFaceFolder
 from mindformers_ckpt.storage.layered import LayeredSource
 from mindformers_ckpt.storage.manifest import Base
 from mindformers_ckpt.storage.native import NativeCheckpoint
-from mindformers_ckpt.storage.opening import find_step, open_folder
 from mindformers_ckpt.storage.paths import step_of
 from mindformers_ckpt.storage.source import Source
 
@@ -32,7 +32,7 @@ def open_source(
     """
 
     def open_step(folder: Path, rules: Conversion | None) -> Source:
-        step = open_folder(fs, find_step(fs, folder))
+        step = opening.open_step(fs, folder)
         if isinstance(step, HuggingFaceFolder):
             return FromHuggingFace(step, checked_conversion(rules), packing_of)
         return step

@@ -1,7 +1,9 @@
 """Threads that still take work while the interpreter exits, which the standard executors do not."""
 
+import logging
 import threading
 from collections.abc import Callable
+from concurrent import futures
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -21,11 +23,12 @@ class Worker:
         self._jobs.put((job, future))
         return future
 
-    def close(self) -> None:
+    def close(self, patience: float | None = None) -> None:
+        """Returns once the jobs that were submitted have ended. It may be called again."""
         for _ in self._threads:
             self._jobs.put(None)
         for thread in self._threads:
-            thread.join()
+            thread.join(patience)
 
     def _serve(self) -> None:
         while self._run_next():
@@ -41,3 +44,20 @@ class Worker:
         except BaseException as error:
             future.set_exception(error)
         return True
+
+
+class Announcer(Worker):
+    """Logs for the thread that saves, which must never wait long for a log handler.
+
+    A signal handler that waits for a save may have interrupted the main thread while that holds the log's lock.
+    """
+
+    PATIENCE = 1.0
+
+    def __init__(self) -> None:
+        super().__init__("mfckpt-log")
+
+    def say(self, level: int, message: str) -> None:
+        logger = logging.getLogger("mindformers_ckpt")
+        if logger.getEffectiveLevel() <= level:
+            futures.wait([self.submit(lambda: logger.log(level, "%s", message))], self.PATIENCE)

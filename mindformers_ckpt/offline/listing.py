@@ -7,15 +7,22 @@ from typing import Literal
 
 from msgspec import Struct
 
-from mindformers_ckpt.errors import CheckpointError, CheckpointNotFoundError, DamagedCheckpointError, some_of
+from mindformers_ckpt.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CheckpointPrunedError,
+    DamagedCheckpointError,
+    some_of,
+)
 from mindformers_ckpt.offline.survey import SavedLayout, bytes_by_rank, survey, tree_bytes
 from mindformers_ckpt.storage import commit, paths
 from mindformers_ckpt.storage.catalog import Entry, is_native, is_root, read_catalog
 from mindformers_ckpt.storage.filesystem import LOCAL, reading
 from mindformers_ckpt.storage.manifest import Summary, read_summary
 from mindformers_ckpt.storage.opening import list_existing
+from mindformers_ckpt.storage.vanishing import StepIdentity, moving_on
 
-State = Literal["complete", "unfinished", "missing files", "damaged", "unreadable"]
+State = Literal["complete", "unfinished", "missing files", "damaged", "unreadable", "diverged"]
 
 
 class StepInfo(Struct, kw_only=True):
@@ -30,6 +37,7 @@ class StepInfo(Struct, kw_only=True):
     has_optimizer: bool = False
     trainable_only: bool = False
     pinned: bool = False
+    kept_aside: bool = False  # another step has taken its number's folder
     metrics: dict[str, float | None] = {}
     on_resume_path: bool = False  # the latest step, or one that a resume could fall back to
 
@@ -48,9 +56,17 @@ def list_steps(path: paths.PathLike) -> Listing:
         only = _describe(path, paths.step_of(path.name), None)
         only.on_resume_path = True
         return Listing(path, [only], only if only.state == "complete" else None)
+    return moving_on(lambda: _list_root(path))
+
+
+def _list_root(path: Path) -> Listing:
     catalog = read_catalog(LOCAL, path)
-    steps = {step: _describe_entry(entry, catalog.tracked_step) for step, entry in catalog.entries.items()}
-    order = [steps[entry.step] for entry in catalog.resume_order()]
+    entries = sorted(catalog.all_entries, key=lambda entry: (entry.step, entry.sequence))
+    described = {entry.folder: _describe_entry(entry, catalog.tracked_step) for entry in entries}
+    steps = {folder: info for folder, info in described.items() if info}
+    if any(entry.folder not in steps for entry in catalog.line()[:1]):
+        raise CheckpointPrunedError(f"the steps of {path} are pruned faster than they can be listed")
+    order = [steps[entry.folder] for entry in catalog.resume_order() if entry.folder in steps]
     for info in order:
         info.on_resume_path = True
     # A resume passes over damage, but stops at a step that it is not able or allowed to read.
@@ -60,11 +76,16 @@ def list_steps(path: paths.PathLike) -> Listing:
     return Listing(path, [*steps.values(), *_unfinished_saves(path)], resume, tracker_problem)
 
 
-def _describe_entry(entry: Entry, tracked_step: int | None) -> StepInfo:
+def _describe_entry(entry: Entry, tracked_step: int | None) -> StepInfo | None:
+    """None if a job prunes the step meanwhile."""
+    identity = StepIdentity(LOCAL, entry.folder)
     try:
         info = _describe(entry.folder, entry.step, entry.summary)
     except CheckpointNotFoundError as error:
         info = StepInfo(step=entry.step, path=entry.folder, state="damaged", problem=str(error))
+    if info.problem and identity.has_gone():
+        return None
+    info.kept_aside = entry.is_kept_aside
     if entry.problem and info.state == "complete":
         info.state, info.problem = "damaged", str(entry.problem)
     # MindFormers writes a step in place, and moves the tracker last.
@@ -97,6 +118,8 @@ def _describe(folder: Path, step: int | None, summary: Summary | None) -> StepIn
         info.step = progress.step if step is None else step
         info.time = datetime.fromtimestamp(summary.created, timezone.utc)
         info.pinned, info.metrics, info.trainable_only = progress.pinned, progress.metrics, progress.base is not None
+        if summary.divergence and info.state == "complete":
+            info.state, info.problem = "diverged", f"{folder} has diverged: {summary.divergence}"
     return info
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from mindformers_ckpt.errors import CheckpointNotFoundError, InvalidArgumentError, StorageError
 from mindformers_ckpt.storage import paths
 from mindformers_ckpt.storage.catalog import is_root
-from mindformers_ckpt.storage.filesystem import LOCAL
+from mindformers_ckpt.storage.filesystem import LOCAL, is_full
 from mindformers_ckpt.storage.lock import RootLock
 from mindformers_ckpt.storage.opening import list_existing
 
@@ -24,8 +24,16 @@ def existing_root(path: paths.PathLike) -> Path:
 
 @contextmanager
 def locked(root: Path) -> Iterator[None]:
+    """Where a full disk has no room for the lock, no job can be holding it, and the change goes ahead."""
+    lock = RootLock(LOCAL, root)
     try:
-        with RootLock(LOCAL, root):
-            yield
+        try:
+            lock.acquire()
+        except OSError as error:
+            if not is_full(error):
+                raise
+        yield
     except OSError as error:
         raise StorageError(f"cannot change {root}: {error}") from error
+    finally:
+        lock.release()

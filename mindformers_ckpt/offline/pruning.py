@@ -35,6 +35,7 @@ class Pruning(Struct, frozen=True):
     removals: list[Removal]
     kept: list[int]
     damaged: dict[int, str]  # kept for a person to look at, and not counted by the policies
+    stuck: dict[str, str] = {}  # the folders that could not be removed, and why
 
 
 def prune(
@@ -50,26 +51,38 @@ def prune(
     policies = as_list("keep", keep, KeepPolicy) + ([] if keep_last is None else [KeepLast(keep_last)])
     path = existing_root(root)
     with locked(path) if delete else nullcontext():
+        replaced = _replaced_steps(path)
+        if delete:
+            commit.settle_replaced_steps(LOCAL, path)  # first, or one could stand in for a removed step
         catalog = read_catalog(LOCAL, path)
         doomed, damaged = _plan(catalog, policies, progress)
         with reading(path):
-            leftovers = commit.leftovers(LOCAL, path)
-        asides = (path / (paths.REPLACED + entry.folder.name) for entry in catalog.entries.values())
-        replaced = [aside for aside in asides if LOCAL.exists(aside)]
+            leftovers = commit.leftovers(LOCAL, path) + commit.stray_trash(LOCAL, path)
         removals = [Removal(entry.folder, entry.step, tree_bytes(entry.folder)) for entry in doomed]
-        removals += [Removal(leftover, None, tree_bytes(leftover)) for leftover in (*replaced, *leftovers)]
+        removals += [Removal(leftover, None, tree_bytes(leftover)) for leftover in leftovers]
+        stuck = {}
         if delete:
-            commit.discard(LOCAL, path, leftovers)
-            commit.remove_steps(LOCAL, path, replaced)  # first, or one could stand in for a removed step
-            commit.remove_steps(LOCAL, path, [entry.folder for entry in doomed])
-    return Pruning(path, delete, removals, sorted(catalog.entries.keys() - {entry.step for entry in doomed}), damaged)
+            stuck = commit.discard(LOCAL, path, leftovers)
+            stuck |= commit.remove_steps(LOCAL, path, [entry.folder for entry in doomed])
+    removals = [removal for removal in removals if removal.path not in stuck]
+    gone = {removal.path for removal in removals}
+    kept = sorted({entry.step for entry in catalog.all_entries if entry.folder not in gone})
+    reasons = {str(folder): error.strerror or str(error) for folder, error in stuck.items()}
+    return Pruning(path, delete, replaced + removals, kept, damaged, reasons)
+
+
+def _replaced_steps(root: Path) -> list[Removal]:
+    """Those that a crash left behind, although their replacements had arrived."""
+    listing = set(list_existing(LOCAL, root))
+    asides = [root / aside for name in sorted(listing) if (aside := paths.REPLACED + name) in listing]
+    return [Removal(aside, None, tree_bytes(aside)) for aside in asides]
 
 
 def _plan(
     catalog: Catalog, policies: Sequence[KeepPolicy], progress: OnProgress | None
 ) -> tuple[list[Entry], dict[int, str]]:
     """What is kept in place of the rest has to be intact: the latest step, and the latest with optimizer state."""
-    order = catalog.resume_order()
+    order = [entry for entry in catalog.resume_order() or catalog.line() if not entry.is_kept_aside]
     if not policies or not catalog.entries:
         return [], {}
     if not order or catalog.tracked_step is None:
@@ -95,13 +108,13 @@ def _plan(
     sound = replace(judged, entries={step: entry for step, entry in judged.entries.items() if step not in damaged})
     # Those that a stand-in summary cannot protect by digest.
     bases = {
-        Path(base.path).name
-        for entry in catalog.entries.values()
-        if entry.summary and (base := entry.summary.progress.base)
+        Path(base.path).name for entry in catalog.all_entries if entry.summary and (base := entry.summary.progress.base)
     }
     with reading(catalog.root):
         doomed = without_bases(LOCAL, steps_to_prune(sound, latest, policies))
-    return [e for e in doomed if not (catalog.entries[e.step].is_foreign and e.folder.name in bases)], damaged
+    spared = {entry.folder for entry in catalog.entries.values() if entry.is_foreign and entry.folder.name in bases}
+    spared |= {entry.folder for entry in catalog.line()[:1]}
+    return [entry for entry in doomed if entry.folder not in spared], damaged
 
 
 def _with_summaries(catalog: Catalog, order: list[Entry]) -> Catalog:

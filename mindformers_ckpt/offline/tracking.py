@@ -5,7 +5,13 @@ from pathlib import Path
 from msgspec import Struct
 
 from mindformers_ckpt.arguments import whole_number
-from mindformers_ckpt.errors import CheckpointNotFoundError, DamagedCheckpointError, InvalidArgumentError, some_of
+from mindformers_ckpt.errors import (
+    CheckpointNotFoundError,
+    DamagedCheckpointError,
+    DivergedError,
+    InvalidArgumentError,
+    some_of,
+)
 from mindformers_ckpt.offline.maintenance import existing_root, locked
 from mindformers_ckpt.offline.streaming import OnProgress
 from mindformers_ckpt.offline.verification import verify_entry
@@ -60,6 +66,14 @@ def _candidates(catalog: Catalog, step: int | None) -> list[Entry]:
     if step is not None:
         if step not in catalog.entries:
             raise CheckpointNotFoundError(f"{catalog.root} has no step {step}, only {some_of(list(catalog.entries))}")
+        if divergence := catalog.entries[step].divergence:
+            raise DivergedError(
+                f"in step {step} of {catalog.root}, {divergence}, so a resume would pass over it. Choose a healthy "
+                "step, or resume once with that step's folder as the path."
+            )
         return [catalog.entries[step]]
     # MindFormers can prune the tracked step before it tracks the next, which leaves only later ones.
-    return catalog.resume_order() or list(reversed(catalog.entries.values()))
+    order = catalog.resume_order() or list(reversed(catalog.entries.values()))
+    if not (usable := [entry for entry in order if not entry.divergence and not entry.is_kept_aside]):
+        raise DivergedError(f"{catalog.root} has no healthy step for the tracker to name")
+    return usable

@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
@@ -12,7 +12,13 @@ import numpy as np
 from msgspec import Struct
 
 from mindformers_ckpt.engine.sources import open_source
-from mindformers_ckpt.errors import CheckpointNotFoundError, DamagedCheckpointError, MismatchError, some_of
+from mindformers_ckpt.errors import (
+    CheckpointNotFoundError,
+    CheckpointPrunedError,
+    DamagedCheckpointError,
+    MismatchError,
+    some_of,
+)
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.offline.selection import differing_copies
 from mindformers_ckpt.offline.streaming import Meter, OnProgress, in_batches, run_ahead
@@ -24,6 +30,7 @@ from mindformers_ckpt.storage.native import NativeCheckpoint
 from mindformers_ckpt.storage.opening import list_existing, open_folder
 from mindformers_ckpt.storage.source import FileSource
 from mindformers_ckpt.storage.tensor_reader import TensorFiles
+from mindformers_ckpt.storage.vanishing import StepIdentity, moving_on
 
 _THREADS = min(16, max(4, len(os.sched_getaffinity(0))))
 _TASK_BYTES = 128 << 20
@@ -50,6 +57,7 @@ class Verdict(Struct):
     bytes_read: int = 0
     damage: list[Damage] = []
     unchecked: list[str] = []
+    divergence: str | None = None  # what is not finite, if the step is marked as diverged
 
     @property
     def fatal(self) -> list[Damage]:
@@ -62,6 +70,7 @@ class Verification(Struct, frozen=True):
     ok: bool
     steps: list[Verdict]
     tracker_problem: str | None = None
+    diverged: dict[str, str] = {}  # the marked steps among those checked and after them, and what is not finite
 
 
 def verify(
@@ -69,14 +78,25 @@ def verify(
 ) -> Verification:
     """A step, or a root's tracker and latest step. Damage is reported, not raised. `quick` reads no tensor data."""
     path = paths.as_path(checkpoint)
+    return moving_on(lambda: _verify(path, all_steps, quick, progress))
+
+
+def _verify(path: Path, all_steps: bool, quick: bool, progress: OnProgress | None) -> Verification:
+    verdicts, marked, tracker_problem = [], [], None
     if is_root(list_existing(LOCAL, path)):
         catalog = read_catalog(LOCAL, path)
-        entries = list(catalog.entries.values()) if all_steps else catalog.resume_order()[:1]
-        verdicts = [verify_entry(entry, quick=quick, progress=progress) for entry in entries]
-        tracker_problem = catalog.tracker_problem()
+        latest = (catalog.resume_order() or catalog.line())[:1]
+        for entry in catalog.all_entries if all_steps else latest:
+            with nullcontext() if entry in latest else suppress(CheckpointPrunedError):
+                verdicts.append(verify_entry(entry, quick=quick, progress=progress))
+        marked, tracker_problem = catalog.passed_over(), catalog.tracker_problem()
     else:
-        verdicts, tracker_problem = [_Check(path, quick, progress).run()], None
-    return Verification(not tracker_problem and not any(v.damage for v in verdicts), verdicts, tracker_problem)
+        verdicts.append(_Check(path, quick, progress).run())
+    diverged = {str(entry.folder): entry.divergence for entry in marked if entry.divergence}
+    diverged |= {str(verdict.path): verdict.divergence for verdict in verdicts if verdict.divergence}
+    return Verification(
+        not tracker_problem and not any(v.damage for v in verdicts), verdicts, tracker_problem, diverged
+    )
 
 
 def verify_entry(entry: Entry, *, quick: bool = False, progress: OnProgress | None = None) -> Verdict:
@@ -84,6 +104,8 @@ def verify_entry(entry: Entry, *, quick: bool = False, progress: OnProgress | No
         if entry.problem:
             raise entry.problem
         return _Check(entry.folder, quick, progress).run()
+    except CheckpointPrunedError:
+        raise
     except _LOST as error:
         return Verdict(entry.folder, entry.step, damage=[Damage(str(error))])
 
@@ -94,14 +116,17 @@ class _Check:
         self._verdict = Verdict(folder, paths.step_of(folder.name))
 
     def run(self) -> Verdict:
-        with self._noting(None):
+        identity = StepIdentity(LOCAL, self._folder)
+        with identity.unless_pruned(), self._noting(None):
             self._check(open_folder(LOCAL, self._folder))
+        if self._verdict.damage and identity.has_gone():
+            raise identity.pruned()
         return self._verdict
 
     def _check(self, source: FileSource) -> None:
         verdict, found = self._verdict, survey(self._folder)
         verdict.step, verdict.format, verdict.tensors = source.step, source.format, len(source.tensors)
-        verdict.files = len(found.files)
+        verdict.files, verdict.divergence = len(found.files), source.divergence
         verdict.damage += [Damage(f"{self._folder / name} is missing", name) for name in found.missing]
         present = found.files.keys() & found.listing
         if strangers := sorted(name for name in found.listing if name.endswith(".safetensors") and name not in present):

@@ -3,18 +3,35 @@
 import secrets
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack, suppress
+from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 from mindformers_ckpt.storage import paths
+from mindformers_ckpt.storage.dependents import has_dependents
 from mindformers_ckpt.storage.filesystem import FileSystem
 from mindformers_ckpt.storage.lock import LOCK_FILES
 
 
-def publish(fs: FileSystem, root: Path, step: int, staged: Path, previous_step: int | None) -> None:
-    """Move a durable folder into place and point the tracker at it. On failure, put things back."""
-    folder = root / paths.step_folder(step)
-    aside = root / (paths.REPLACED + folder.name)
-    tracker = _stage_tracker(fs, root, step)
+class Placing(NamedTuple):
+    """Where a finished step goes, and what becomes of the root's latest."""
+
+    folder: Path
+    tracked_step: int | None  # from now on
+    previous_step: int | None  # that the tracker has named so far
+    keep_replaced_as: str | None = None  # the lasting name of the step that is in `folder` now
+
+
+def publish(fs: FileSystem, staged: Path, placing: Placing) -> None:
+    """Move a durable folder into place, then the tracker. On failure, put things back.
+
+    A step that was there is set aside under a name that says what is to become of it, so that
+    `settle_replaced_steps` does the right thing after a crash too.
+    """
+    folder, root = placing.folder, placing.folder.parent
+    aside = root / (paths.REPLACED + (placing.keep_replaced_as or folder.name))
+    is_moving = placing.tracked_step is not None and placing.tracked_step != placing.previous_step
+    tracker = _stage_tracker(fs, root, placing.tracked_step or 0) if is_moving else None
     with ExitStack() as undo:
         if fs.exists(folder):
             fs.rename(folder, aside)
@@ -22,12 +39,13 @@ def publish(fs: FileSystem, root: Path, step: int, staged: Path, previous_step: 
         fs.rename(staged, folder)
         undo.callback(fs.rename, folder, staged)
         fs.sync_folder(root)
-        fs.rename(tracker, root / paths.TRACKER)
         # From here the folder may be taken back only if the tracker is, or the tracker would dangle.
         folder_undo = undo.pop_all()
-        undo.callback(_take_back, fs, root, previous_step, folder_undo)
-        fs.sync_folder(root)
-        undo.pop_all()
+        if tracker:
+            undo.callback(_take_back, fs, root, tracker, placing.previous_step, folder_undo)
+            fs.rename(tracker, root / paths.TRACKER)
+            fs.sync_folder(root)
+            undo.pop_all()
 
 
 def point_tracker(fs: FileSystem, root: Path, step: int) -> None:
@@ -35,45 +53,65 @@ def point_tracker(fs: FileSystem, root: Path, step: int) -> None:
     fs.sync_folder(root)
 
 
-def remove_steps(fs: FileSystem, root: Path, folders: Iterable[Path]) -> None:
-    """Out of sight first, so that no step is ever half deleted."""
-    trash = []
+def unused_kept_name(fs: FileSystem, root: Path, sequence: int, step: int) -> str:
+    return next(name for number in count(sequence) if not fs.exists(root / (name := paths.kept_folder(number, step))))
+
+
+def remove_steps(fs: FileSystem, root: Path, folders: Iterable[Path]) -> dict[Path, OSError]:
+    """Out of sight first, so that no step is ever half deleted. Returns those that are stuck, and why."""
+    stuck: dict[Path, OSError] = {}
+    trash: dict[Path, Path] = {}
     for folder in folders:
-        trash.append(root / paths.WORK / f"trash-{secrets.token_hex(8)}")
-        fs.rename(folder, trash[-1])
-    discard(fs, root, trash)
+        name = paths.TRASH + secrets.token_hex(4)
+        hidden = root / paths.WORK / name if fs.exists(root / paths.WORK) else root / name
+        try:
+            fs.rename(folder, hidden)
+            trash[hidden] = folder
+        except OSError as error:
+            stuck[folder] = error
+    return stuck | {trash[hidden]: error for hidden, error in discard(fs, root, list(trash)).items()}
 
 
-def discard(fs: FileSystem, root: Path, trash: Sequence[Path]) -> None:
-    """Delete from the work folder, once a power loss can no longer undo the renames that led there."""
+def discard(fs: FileSystem, root: Path, trash: Sequence[Path]) -> dict[Path, OSError]:
+    """Delete what is out of sight, once a power loss can no longer undo the renames that led there."""
     if trash:
         fs.sync_folder(root)
+    stuck = {}
     for path in trash:
-        fs.remove_tree(path)
+        try:
+            fs.remove_tree(path)
+        except OSError as error:
+            stuck[path] = error
+    return stuck
 
 
 def settle_replaced_steps(fs: FileSystem, root: Path) -> None:
-    """Delete each step that was set aside, or put it back if its replacement never arrived."""
+    """Keep or delete each step that was set aside, or put it back if its replacement never arrived."""
     listing = fs.list_folder(root)
-    aside = [n for n in listing if n.startswith(paths.REPLACED) and paths.step_of(n[len(paths.REPLACED) :]) is not None]
-    for name in aside:
-        if (original := name.removeprefix(paths.REPLACED)) in listing:
-            remove_steps(fs, root, [root / name])
-        else:
-            fs.rename(root / name, root / original)
-
-
-def preserve_replaced_step(fs: FileSystem, root: Path, step: int, name: str) -> None:
-    """Right after a commit: give the folder that it replaced a name that nothing prunes."""
-    fs.rename(root / (paths.REPLACED + paths.step_folder(step)), root / name)
+    for name in (name for name in listing if name.startswith(paths.REPLACED)):
+        if (step := paths.replaced_step_of(name)) is None:
+            continue
+        aside, later_name = root / name, name.removeprefix(paths.REPLACED)
+        if paths.step_folder(step) not in listing:
+            fs.rename(aside, root / paths.step_folder(step))
+        elif later_name != paths.step_folder(step):
+            fs.rename(aside, root / later_name)
+        elif has_dependents(fs, aside) or (remove_steps(fs, root, [aside]) and fs.exists(aside)):
+            # Left under this name, it would come back once its replacement is pruned.
+            fs.rename(aside, root / unused_kept_name(fs, root, 0, step))
 
 
 def leftovers(fs: FileSystem, root: Path, keep: Collection[str] = ()) -> list[Path]:
-    """Unfinished saves and trash."""
+    """Unfinished saves and trash in the work folder."""
     with suppress(FileNotFoundError):
         names = fs.list_folder(root / paths.WORK)
         return [root / paths.WORK / name for name in sorted(names) if name not in LOCK_FILES and name not in keep]
     return []
+
+
+def stray_trash(fs: FileSystem, root: Path) -> list[Path]:
+    """What a removal on a full disk left in the root itself, when it was cut short."""
+    return [root / name for name in fs.list_folder(root) if name.startswith(paths.TRASH)]
 
 
 def clear_leftovers(fs: FileSystem, root: Path, keep: Collection[str] = ()) -> None:
@@ -88,8 +126,10 @@ def _stage_tracker(fs: FileSystem, root: Path, step: int) -> Path:
     return staged
 
 
-def _take_back(fs: FileSystem, root: Path, previous_step: int | None, folder_undo: ExitStack) -> None:
-    if previous_step is None:
+def _take_back(fs: FileSystem, root: Path, tracker: Path, previous_step: int | None, folder_undo: ExitStack) -> None:
+    if fs.exists(tracker):
+        pass  # it never moved
+    elif previous_step is None:
         fs.remove(root / paths.TRACKER)
         fs.sync_folder(root)
     else:

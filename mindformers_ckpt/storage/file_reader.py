@@ -20,6 +20,7 @@ from mindformers_ckpt.storage.buffers import ALIGNMENT, align_up
 from mindformers_ckpt.storage.filesystem import MAX_BUFFERS_PER_READ, Buffer, File, FileSystem, read_failure, reading
 from mindformers_ckpt.storage.header import Header
 from mindformers_ckpt.storage.read_job import ReadJob, Task
+from mindformers_ckpt.storage.retrying import retried
 
 _TASK_BYTES = 3 << 20  # with the blocks at its edges, it fits a buffer of the usual size
 _SMALLEST_DIRECT = 512 << 10  # smaller reads need the kernel's read-ahead
@@ -51,7 +52,7 @@ class FileReader:
         self._fs, self._path, self._header, self._job = fs, path, header, job
         self._direct: File | None = None
         with reading(path):
-            self._cached = fs.open(path)
+            self._cached = retried(fs.open, path)
 
     def close(self) -> None:
         self._cached.close()
@@ -83,7 +84,7 @@ class FileReader:
             return self._cached
         if self._direct is None:
             with reading(self._path):
-                self._direct = self._fs.open(self._path)
+                self._direct = retried(self._fs.open, self._path)
             self._direct.bypass_cache()
         return self._direct
 
@@ -205,7 +206,7 @@ class FileReader:
 
     def _read(self, file: File, buffers: Sequence[Buffer], offset: int, extents: list[_Extent]) -> None:
         try:
-            reached = offset + file.read_into(buffers, offset)
+            reached = offset + retried(file.read_into, buffers, offset)
         except OSError as error:
             raise read_failure(self._path, error, extents[0].tensor.name) from error
         if reached < extents[-1].end:

@@ -7,6 +7,8 @@ import mmap
 import os
 import secrets
 import stat
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -16,6 +18,7 @@ import numpy as np
 
 from mindformers_ckpt.errors import CheckpointError, DamagedCheckpointError, StorageError
 from mindformers_ckpt.layout.dtypes import Array
+from mindformers_ckpt.storage.retrying import retried
 
 MAX_BUFFERS_PER_READ = 1024
 
@@ -25,14 +28,44 @@ Buffer = Array | memoryview | bytes | bytearray
 _FILE_MODE = 0o660
 _FOLDER_MODE = 0o770
 
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+_SIGNS_OF_DAMAGE = (*_ABSENT, errno.EISDIR)
+
 _mincore = ctypes.PyDLL(None).mincore
+
+# A data loader's forked worker would keep our locks, and the space of steps that are pruned, for as long as it lives.
+_open_files: "weakref.WeakSet[File]" = weakref.WeakSet()
+_no_fork = threading.RLock()  # held while a descriptor is open but not in that set
+
+
+def _close_in_child() -> None:
+    global _no_fork
+    _no_fork = threading.RLock()
+    for file in list(_open_files):
+        file.close()
+
+
+os.register_at_fork(
+    before=lambda: _no_fork.acquire(), after_in_parent=lambda: _no_fork.release(), after_in_child=_close_in_child
+)
 
 
 class File:
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+    _descriptor = -1
+
+    def __init__(self, path: Path, flags: int) -> None:
         self._mapping: tuple[int, Array] | None = None  # with its address
         self.is_direct = False
+        with _no_fork:
+            _open_files.add(self)
+            self._descriptor = os.open(path, flags, _FILE_MODE)
+
+    @property
+    def is_open(self) -> bool:
+        return self._descriptor >= 0
+
+    def is_regular(self) -> bool:
+        return stat.S_ISREG(os.fstat(self._descriptor).st_mode)
 
     def size(self) -> int:
         return os.fstat(self._descriptor).st_size
@@ -98,9 +131,15 @@ class File:
         return path.exists() and os.path.samestat(os.fstat(self._descriptor), path.stat())
 
     def close(self) -> None:
-        self._mapping = None
-        descriptor, self._descriptor = self._descriptor, -1  # so that a straggling thread cannot reach another file
-        os.close(descriptor)
+        with _no_fork:
+            self._mapping = None
+            descriptor, self._descriptor = self._descriptor, -1  # so that a straggling thread cannot reach another file
+            if descriptor >= 0:
+                os.close(descriptor)
+
+    def __del__(self) -> None:
+        if self.is_open:  # an interrupt has skipped the close
+            self.close()
 
     def _transfer(self, call: Callable[[int, Any, int], int], data: Any, offset: int) -> int:
         was_direct = self.is_direct  # another thread may turn it off meanwhile
@@ -124,24 +163,32 @@ class FileSystem:
 
     def open(self, path: Path) -> File:
         # Non-blocking, so that a named pipe in a checkpoint cannot hang the reader.
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-            os.close(descriptor)
+        file = File(path, os.O_RDONLY | os.O_NONBLOCK)
+        if not file.is_regular():
+            file.close()
             raise OSError(errno.EISDIR, "Not a regular file", str(path))
-        return File(descriptor)
+        return file
 
     def create(self, path: Path, *, exclusive: bool = True) -> File:
         """Open for writing. An existing file is an error if `exclusive`, and is never truncated."""
-        return File(os.open(path, os.O_RDWR | os.O_CREAT | (os.O_EXCL if exclusive else 0), _FILE_MODE))
+        return File(path, os.O_RDWR | os.O_CREAT | (os.O_EXCL if exclusive else 0))
 
     def list_folder(self, path: Path) -> list[str]:
         return os.listdir(path)
 
     def is_folder(self, path: Path) -> bool:
-        return path.is_dir()
+        return (status := _status(os.stat, path)) is not None and stat.S_ISDIR(status.st_mode)
 
     def exists(self, path: Path) -> bool:
-        return os.path.lexists(path)
+        return _status(os.lstat, path) is not None
+
+    def free_bytes(self, path: Path) -> int | None:
+        """How much this user may still write there, or None if the file system does not say."""
+        with suppress(OSError):
+            space = os.statvfs(path)
+            if space.f_blocks:
+                return space.f_frsize * (space.f_bavail if os.geteuid() else space.f_bfree)
+        return None
 
     def stat(self, path: Path) -> os.stat_result:
         return os.stat(path)
@@ -150,7 +197,7 @@ class FileSystem:
         os.mkdir(path, _FOLDER_MODE)
 
     def sync_folder(self, path: Path) -> None:
-        with closing(File(os.open(path, os.O_RDONLY | os.O_DIRECTORY))) as folder:
+        with closing(File(path, os.O_RDONLY | os.O_DIRECTORY)) as folder:
             try:
                 folder.sync()
             except OSError as error:
@@ -182,15 +229,18 @@ class FileSystem:
             self.sync_folder(path.parent)
 
     def read_bytes(self, path: Path, limit: int) -> bytearray:
-        with closing(self.open(path)) as file:
-            if (size := file.size()) > limit:
-                raise DamagedCheckpointError(f"{path} has {size} bytes, more than the limit of {limit}")
-            return file.read(0, size)
+        def read() -> bytearray:
+            with closing(self.open(path)) as file:
+                if (size := file.size()) > limit:
+                    raise DamagedCheckpointError(f"{path} has {size} bytes, more than the limit of {limit}")
+                return file.read(0, size)
+
+        return retried(read)
 
     def read_chunks(self, path: Path, chunk_bytes: int = 4 << 20) -> Iterator[bytearray]:
-        with closing(self.open(path)) as file:
-            for offset in range(0, file.size(), chunk_bytes):
-                yield file.read(offset, chunk_bytes)
+        with closing(retried(self.open, path)) as file:
+            for offset in range(0, retried(file.size), chunk_bytes):
+                yield retried(file.read, offset, chunk_bytes)
 
     def write_bytes(self, path: Path, data: bytes, *, durable: bool) -> None:
         with closing(self.create(path)) as file:
@@ -208,11 +258,23 @@ class FileSystem:
 
 LOCAL = FileSystem()
 
-_SIGNS_OF_DAMAGE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EIO)
+
+def _status(look: Callable[[Path], os.stat_result], path: Path) -> os.stat_result | None:
+    """None only if the path is absent. An I/O error that passed for absence would start a job from scratch."""
+    try:
+        return retried(look, path)
+    except OSError as error:
+        if error.errno not in _ABSENT:
+            raise
+        return None
+
+
+def is_full(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def read_failure(path: Path, error: OSError, tensor: str | None = None) -> CheckpointError:
-    """A lost file is damage. A permission or a limit of the process says nothing about the checkpoint."""
+    """A lost file is damage. An I/O error, a permission or a limit of the process says nothing about the checkpoint."""
     kind = DamagedCheckpointError if error.errno in _SIGNS_OF_DAMAGE else StorageError
     what = path if tensor is None else f"{tensor!r} in {path}"
     return kind(f"cannot read {what}: {error.strerror or error}")

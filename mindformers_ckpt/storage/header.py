@@ -1,6 +1,6 @@
 """The safetensors header, with our checksums in its metadata."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from math import prod
@@ -17,6 +17,7 @@ from mindformers_ckpt.layout.sharding import MAX_DIMS
 from mindformers_ckpt.storage import checksums
 from mindformers_ckpt.storage.buffers import align_up, aligned_buffer
 from mindformers_ckpt.storage.filesystem import File
+from mindformers_ckpt.storage.finite_check import FiniteCheck
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 METADATA = "__metadata__"
@@ -52,6 +53,11 @@ class FileLayout:
         self.blocks = [blocks[size] for size in self.sizes]
         self._sums_length = max(0, sum(2 * checksums.SUM_BYTES * counts[size] + 1 for size in self.sizes) - 1)
         self._table = msgspec.json.encode(self.entries)
+        self.finite_check = FiniteCheck({}, ())
+
+    def watch(self, names: Container[str]) -> None:
+        """Have the writers check these tensors for NaN and infinity."""
+        self.finite_check = FiniteCheck({n: (e.dtype, *e.data_offsets) for n, e in self.entries.items()}, names)
 
     def data_start(self, metadata: dict[str, str]) -> int:
         """Known before the checksums are, so that data can be written while it is hashed."""

@@ -64,6 +64,7 @@ class _ChunkedFile:
         self._layout, self._data = image
         self._todo = deque(range(0, self._layout.data_bytes, _CHUNK_BYTES))
         self._sums: dict[int, tuple[int, list[bytes]]] = {}  # by chunk: its first tensor, and each one's sums
+        self._non_finite: str | None = None
 
     def work(self) -> None:
         try:
@@ -71,6 +72,8 @@ class _ChunkedFile:
                 high = min(low + _CHUNK_BYTES, self._layout.data_bytes)
                 self.file.write(self._data[low : align_up(high)], self._start + low)
                 self._sums[low] = self._hash(low, high)
+                if name := self._layout.finite_check.first_non_finite(self._data[low:high], low):
+                    self._non_finite = name
         finally:
             self._todo.clear()
 
@@ -78,7 +81,7 @@ class _ChunkedFile:
         sums = [b""] * len(self._layout.sizes)
         for _, (first, parts) in sorted(self._sums.items()):
             sums[first : first + len(parts)] = [sums[first] + parts[0], *parts[1:]]
-        return finish_file(self.file, self._layout, metadata, sums)
+        return finish_file(self.file, self._layout, metadata, sums, self._non_finite)
 
     def _next_chunk(self) -> int | None:
         try:

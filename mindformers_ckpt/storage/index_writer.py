@@ -61,6 +61,7 @@ class IndexWriter:
         differing: tuple[str, ...] = (),
         extra: dict[str, tuple[int, ...]] | None = None,
         common: Mapping[str, Any] | None = None,
+        non_finite_weight: str | None = None,
     ) -> Summary:
         """On return `folder` is a whole, durable checkpoint, ready to be renamed to `final_folder`."""
         files = sorted(files, key=lambda file: (file.kind, file.rank))
@@ -92,6 +93,7 @@ class IndexWriter:
             has_optimizer="optimizer" in by_rank,
             nbytes=sum(file.nbytes for file in files),
             weights_digest=checksums.digest(" ".join(weights).encode()),
+            non_finite_weight=non_finite_weight,
         )
         text = encode_manifest(summary, Files(self._prefix, by_rank, sidecars, differing, extra or {}), self._encoded)
         self._fs.write_bytes(folder / paths.MANIFEST, text, durable=True)

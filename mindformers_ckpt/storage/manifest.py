@@ -15,9 +15,10 @@ from mindformers_ckpt.storage import checksums, paths
 from mindformers_ckpt.storage.filesystem import FileSystem, reading
 from mindformers_ckpt.storage.header import JSON_ERRORS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_MANIFEST_BYTES = 256 << 20
 MAX_ELEMENTS = 1 << 48
+LOSS = "loss"  # the metric that has to be finite in a healthy step
 
 Count = Annotated[int, Meta(ge=0, le=paths.MAX_STEP)]
 _T = TypeVar("_T")
@@ -58,7 +59,7 @@ class Progress(Struct, frozen=True):
     step: Count
     consumed_samples: Count | None = None
     global_batch_size: Count | None = None
-    metrics: dict[str, float | None] = {}
+    metrics: dict[str, float | None] = {}  # None stands for a value that is not finite
     pinned: bool = False
     base: Base | None = None
     skipped_samples: Count = 0  # passed over without training, and not among `consumed_samples`
@@ -75,6 +76,14 @@ class Summary(Struct, frozen=True):
     has_optimizer: bool
     nbytes: Count
     weights_digest: str
+    non_finite_weight: str | None = None  # one of the trainable weights that holds NaN or infinity
+
+    @property
+    def divergence(self) -> str | None:
+        """What shows that the run had diverged by this step, or None if the step is healthy."""
+        if self.non_finite_weight is not None:
+            return f"the weight {self.non_finite_weight!r} is not finite"
+        return "the loss is not finite" if self.progress.metrics.get(LOSS, 0) is None else None
 
 
 class FileRecord(Struct, frozen=True, array_like=True, gc=False):
@@ -119,12 +128,16 @@ class _SummaryOnly(Struct):
 
 def encode_assignment(assignment: Assignment) -> Raw:
     """The bulk of a manifest, which stays the same from save to save."""
-    return Raw(msgspec.json.encode(assignment))
+    return Raw(_within_limit(msgspec.json.encode(assignment)))
 
 
 def encode_manifest(summary: Summary, files: Files, assignment: Raw) -> bytes:
     body = msgspec.json.encode({"summary": summary, "files": files, "assignment": assignment})
-    text = msgspec.json.encode(_Envelope("mindformers_ckpt", FORMAT_VERSION, checksums.digest(body), Raw(body)))
+    envelope = _Envelope("mindformers_ckpt", FORMAT_VERSION, checksums.digest(body), Raw(body))
+    return _within_limit(msgspec.json.encode(envelope))
+
+
+def _within_limit(text: bytes) -> bytes:
     if len(text) > MAX_MANIFEST_BYTES:
         raise InvalidArgumentError(f"the manifest would take {len(text)} bytes; the limit is {MAX_MANIFEST_BYTES}")
     return text

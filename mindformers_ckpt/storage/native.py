@@ -27,9 +27,11 @@ class NativeCheckpoint(FileSource):
 
     def __init__(self, fs: FileSystem, folder: Path) -> None:
         self.path = folder
+        self.files = TensorFiles(fs, folder, self._digest_of)  # first, as it notes which step is there
         self.manifest = read_manifest(fs, folder)
         assignment, progress = self.manifest.assignment, self.manifest.summary.progress
         self.step = progress.step
+        self.divergence = self.manifest.summary.divergence
         self.consumed_samples = progress.consumed_samples
         self.skipped_samples = progress.skipped_samples
         self.global_batch_size = progress.global_batch_size
@@ -39,7 +41,6 @@ class NativeCheckpoint(FileSource):
         self.tensors = {t.name: TensorInfo(t.dtype, t.shape, t.role, t.packing) for t in self._job.tensors}
         self.differing = frozenset(self.manifest.files.differing)
         self.differing_extra = frozenset(key for key, ranks in self.manifest.files.extra.items() if len(ranks) > 1)
-        self.files = TensorFiles(fs, folder, self._digest_of)
         self._records = self.manifest.records()
         self._numbers = {name: number for number, name in enumerate(self.tensors)}
         self._holders = Holders(self._job, assignment.write_all)

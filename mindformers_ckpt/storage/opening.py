@@ -4,12 +4,14 @@ from pathlib import Path
 
 from mindformers_ckpt.errors import CheckpointNotFoundError, DamagedCheckpointError
 from mindformers_ckpt.storage import paths
-from mindformers_ckpt.storage.catalog import is_native, is_root, read_catalog
+from mindformers_ckpt.storage.catalog import is_native, is_root, read_catalog, read_latest
 from mindformers_ckpt.storage.filesystem import FileSystem, reading
 from mindformers_ckpt.storage.huggingface import HuggingFaceFolder, is_huggingface
 from mindformers_ckpt.storage.mindformers_reader import MindFormersCheckpoint
 from mindformers_ckpt.storage.native import NativeCheckpoint
+from mindformers_ckpt.storage.retrying import retried
 from mindformers_ckpt.storage.source import FileSource
+from mindformers_ckpt.storage.vanishing import StepIdentity, moving_on
 
 
 def list_existing(fs: FileSystem, path: Path) -> list[str]:
@@ -17,20 +19,36 @@ def list_existing(fs: FileSystem, path: Path) -> list[str]:
         if not fs.is_folder(path):
             problem = "is not a folder" if fs.exists(path) else "does not exist"
             raise CheckpointNotFoundError(f"{path} {problem}; give a checkpoint root or one of its steps")
-        return fs.list_folder(path)
+        return retried(fs.list_folder, path)
 
 
 def find_step(fs: FileSystem, path: Path) -> Path:
-    """The latest step of a root, or `path` itself if it is not a root. Never an older step in silence."""
+    """The latest healthy step of a root, or `path` itself if it is not a root. Damage is never passed over."""
+    if latest := read_latest(fs, path):
+        return latest.folder
     if not is_root(list_existing(fs, path)):
         return path
     catalog = read_catalog(fs, path)
     if catalog.has_tracker and (problem := catalog.tracker_problem()):
         raise DamagedCheckpointError(f"{problem}. Give the folder of a step, or mend it with `mfckpt rollback`.")
-    latest = catalog.resume_order()[0]
+    latest = (catalog.resume_order() or catalog.line())[0]
     if latest.problem:
         raise latest.problem
     return latest.folder
+
+
+def open_step(fs: FileSystem, path: Path) -> FileSource:
+    """A step, or a root's latest, as it is stored."""
+
+    def attempt() -> FileSource:
+        folder = find_step(fs, path)
+        identity = StepIdentity(fs, folder)
+        if folder == path:
+            list_existing(fs, folder)  # a path that never was is not a pruned step
+        with identity.unless_pruned():
+            return open_folder(fs, folder)
+
+    return moving_on(attempt)
 
 
 def open_folder(fs: FileSystem, folder: Path) -> FileSource:

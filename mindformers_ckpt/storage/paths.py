@@ -12,6 +12,8 @@ TRACKER = "latest_checkpointed_iteration.txt"
 WORK = ".mindformers_ckpt"  # locks, saves under way and trash: nothing in it is a checkpoint
 BRANCH = ".branch.json"
 REPLACED = ".replaced-"  # before the name of a step that is being saved again
+TRASH = ".trash-"  # in the work folder, or in the root if a full disk has no room for that folder
+SUMMARIES = ".summaries"  # a cache, in roots with many steps
 USED_BY = "used_by"  # in a step that is the base of other roots' steps
 MANIFEST = "manifest.json"
 METADATA = "metadata.json"
@@ -27,12 +29,17 @@ FILE_KINDS: tuple[FileKind, ...] = get_args(FileKind)
 PathLike = str | os.PathLike[str]
 
 _STEP_FOLDER = re.compile(r"iteration_([0-9]{8}|[1-9][0-9]{8,18})")
+_KEPT_FOLDER = re.compile(r"kept_[0-9]+_(.*)")
+_URL = re.compile(r"\s*[A-Za-z][A-Za-z0-9+.-]+:/")  # a Path has already turned "://" into ":/"
 
 
 def as_path(path: PathLike) -> Path:
     """Absolute, so that a later change of directory cannot move a save under way."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
         raise InvalidArgumentError(f"expected the path of a folder, got {path!r}")
+    if _URL.match(os.fspath(path)):
+        scheme = os.fspath(path).partition(":")[0].strip()
+        raise InvalidArgumentError(f"{scheme}:// is a URL, and only folders can be used; give the path of a folder")
     return Path(os.path.expanduser(path)).absolute()
 
 
@@ -43,6 +50,23 @@ def step_folder(step: int) -> str:
 def step_of(folder_name: str) -> int | None:
     match = _STEP_FOLDER.fullmatch(folder_name)
     return int(match[1]) if match else None
+
+
+def kept_folder(number: int, step: int) -> str:
+    """The name of a step whose own name belongs to another step of that number."""
+    return f"kept_{number}_{step_folder(step)}"
+
+
+def kept_step_of(folder_name: str) -> int | None:
+    match = _KEPT_FOLDER.fullmatch(folder_name)
+    return step_of(match[1]) if match else None
+
+
+def replaced_step_of(folder_name: str) -> int | None:
+    """The step that a folder holds which was set aside for a replacement."""
+    if (name := folder_name.removeprefix(REPLACED)) == folder_name:
+        return None
+    return step_of(name) if kept_step_of(name) is None else kept_step_of(name)
 
 
 def check_prefix(prefix: str | None) -> None:

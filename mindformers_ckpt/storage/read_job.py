@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from mindformers_ckpt import interrupts
 from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.planning.reads import ReadItem
 from mindformers_ckpt.storage.buffers import Scratch
@@ -32,9 +33,14 @@ class ReadJob:
         return bool(starts.searchsorted(end) - ends.searchsorted(start, "right") == 1)
 
     def run(self, tasks: Iterator[Task]) -> int:
-        with ThreadPoolExecutor(_DISK_THREADS, "mfckpt-read") as threads:
-            crew = _Crew(self, tasks, threads)
-            return crew.work() + sum(other.result() for other in crew.others)
+        threads = ThreadPoolExecutor(_DISK_THREADS, "mfckpt-read")
+        crew = _Crew(self, tasks, threads)
+        try:
+            with threads:
+                return crew.work() + sum(other.result() for other in crew.others)
+        except BaseException:
+            threads.shutdown()  # the wait itself may have been interrupted, and the tasks write to the user's tensors
+            raise
 
     @cached_property
     def _bounds(self) -> tuple[Array, Array]:
@@ -56,6 +62,7 @@ class _Crew:
             nbytes = task() if task else 0
             while task := self._next_task():
                 nbytes += task()
+                interrupts.allow()
             return nbytes
         finally:
             self._has_ended = True

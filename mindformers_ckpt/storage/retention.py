@@ -84,26 +84,40 @@ class KeepSteps(KeepPolicy):
 
 
 def steps_to_prune(catalog: Catalog, latest: Entry, policies: Sequence[KeepPolicy]) -> list[Entry]:
-    """Those of the latest step's run that nothing wants. With no policy, none. `latest` must be intact."""
+    """Those of the latest step's run that nothing wants, oldest first. With no policy, none.
+
+    `latest` must be intact. The policies choose among healthy steps alone, so a step that has diverged displaces none.
+    """
     if not policies or latest.summary is None:
         return []
     run_id = latest.summary.lineage.run_id
     summaries = catalog.summaries
     run = sorted((s for s in summaries if s.lineage.run_id == run_id), key=lambda s: -s.lineage.sequence)
     line = [latest.summary, *(entry.summary for entry in catalog.ancestors(latest) if entry.summary)]
+    healthy_run, healthy_line = ([s for s in history if not s.divergence] for history in (run, line))
 
-    kept = [latest.summary, *(summary for summary in run if summary.progress.pinned)]
-    kept += [summary for summary in line if summary.has_optimizer][:1]
+    kept = [latest.summary, *healthy_line[:1], *(summary for summary in run if summary.progress.pinned)]
+    kept += [summary for summary in healthy_line or line if summary.has_optimizer][:1]
     # Asking about both makes steps left behind by a rollback age out, without displacing a fallback.
-    kept += [summary for policy in policies for history in (line, run) for summary in policy.select(history)]
+    kept += _selected(policies, healthy_line or line) + _selected(policies, healthy_run)
+    if newest_diverged := next((summary for summary in run if summary.divergence), None):
+        kept += [summary for summary in _selected(policies, run) if summary is newest_diverged]
     kept += [summary for summary in summaries if summary.lineage.run_id != run_id]
-    kept_steps = {summary.progress.step for summary in kept}
+    attempts = {summary.attempt for summary in kept}
     bases = {summary.progress.base.digest for summary in kept if summary.progress.base}
-    doomed = [s for s in run if s.progress.step not in kept_steps and s.weights_digest not in bases]
-    return [catalog.entries[summary.progress.step] for summary in reversed(doomed)]
+    doomed = [
+        entry
+        for entry in catalog.all_entries
+        if entry.summary and entry.summary.attempt not in attempts and entry.summary.weights_digest not in bases
+    ]
+    return sorted(doomed, key=lambda entry: entry.sequence)
 
 
-def is_milestone(summary: Summary, history: Sequence[Summary], policies: Sequence[KeepPolicy]) -> bool:
-    """Whether the policies keep a step for more than being recent."""
-    lasting = (policy for policy in policies if not isinstance(policy, KeepLast))
-    return not policies or any(summary in policy.select(history) for policy in lasting)
+def is_wanted_for_itself(summary: Summary, history: Sequence[Summary], policies: Sequence[KeepPolicy]) -> bool:
+    """Whether a policy keeps a step for something that another step of its number would not have."""
+    particular = [policy for policy in policies if not isinstance(policy, KeepLast | KeepEvery | KeepSteps)]
+    return summary in _selected(particular, history)
+
+
+def _selected(policies: Sequence[KeepPolicy], history: Sequence[Summary]) -> list[Summary]:
+    return [summary for policy in policies for summary in policy.select(history)] if history else []

@@ -45,6 +45,7 @@ class Source(ABC):
     consumed_samples: int | None = None
     skipped_samples: int = 0
     global_batch_size: int | None = None
+    divergence: str | None = None  # what is not finite, if the step is marked as diverged
     job: JobLayout | None = None  # of the job that saved it, where the format records that
     differing: frozenset[str] = frozenset()  # tensors whose copies differ between ranks
     spare: frozenset[str] = frozenset()  # tensors that a model need not ask for

@@ -11,6 +11,8 @@ from mindformers_ckpt.storage.file_reader import FileReader
 from mindformers_ckpt.storage.filesystem import FileSystem, reading
 from mindformers_ckpt.storage.header import Header, read_header
 from mindformers_ckpt.storage.read_job import ReadJob
+from mindformers_ckpt.storage.retrying import retried
+from mindformers_ckpt.storage.vanishing import StepIdentity
 
 _OPEN_FILES = 32
 
@@ -23,6 +25,7 @@ class TensorFiles:
         self._folder = folder
         self._digest_of = digest_of
         self._headers: dict[str, Header] = {}
+        self.identity = StepIdentity(fs, folder)
         self.bytes_read = 0
 
     def header(self, name: str) -> Header:
@@ -30,8 +33,8 @@ class TensorFiles:
             path = self._folder / name
             if "/" in name or "\0" in name or name in ("", ".", ".."):
                 raise DamagedCheckpointError(f"{self._folder} names the file {name!r}, which is not within it")
-            with reading(path), closing(self._fs.open(path)) as file:
-                self._headers[name] = read_header(file, path, self._digest_of(name))
+            with self.identity.unless_pruned(), reading(path):
+                self._headers[name] = retried(self._read_header, path)
             self.bytes_read += self._headers[name].data_start
         return self._headers[name]
 
@@ -39,7 +42,7 @@ class TensorFiles:
         """`shared` says that other processes read the same bytes."""
         names, job = list(items_by_file), ReadJob(items_by_file.values(), shared=shared)
         for first in range(0, len(names), _OPEN_FILES):
-            with ExitStack() as stack:
+            with self.identity.unless_pruned(), ExitStack() as stack:
                 readers = {
                     name: stack.enter_context(self._open(name, job)) for name in names[first : first + _OPEN_FILES]
                 }
@@ -49,14 +52,19 @@ class TensorFiles:
 
     def check(self, name: str, tensors: Iterable[str]) -> None:
         """Read and verify whole tensors on this thread, through a buffer that stays in the processor's cache."""
-        with self._open(name, ReadJob()) as reader:
+        with self.identity.unless_pruned(), self._open(name, ReadJob()) as reader:
             reader.check(tensors)
 
     def digest_contents(self, names: Sequence[str]) -> str:
         """Hash whole files. For foreign ones, whose headers say nothing about their data."""
         for name in names:
             self.header(name)
-        return checksums.digest_files(self._fs, (self._folder / name for name in names))
+        with self.identity.unless_pruned():
+            return checksums.digest_files(self._fs, (self._folder / name for name in names))
+
+    def _read_header(self, path: Path) -> Header:
+        with closing(self._fs.open(path)) as file:
+            return read_header(file, path, self._digest_of(path.name))
 
     def _open(self, name: str, job: ReadJob) -> "closing[FileReader]":
         return closing(FileReader(self._fs, self._folder / name, self.header(name), job))

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import NamedTuple
 
+from mindformers_ckpt import interrupts
 from mindformers_ckpt.layout.dtypes import Array, as_bytes
 from mindformers_ckpt.storage import checksums
 from mindformers_ckpt.storage.buffers import BUFFER_BYTES, align_up, aligned_buffer, spare_buffers, take_buffer
@@ -20,6 +21,7 @@ class WrittenFile(NamedTuple):
     content: str  # equal for files with equal tensors
     nbytes: int
     sums: list[bytes]  # of each tensor's blocks
+    non_finite: str | None  # one of the watched tensors that holds NaN or infinity
 
 
 def stamp(attempt: str, rank: int) -> dict[str, str]:
@@ -37,7 +39,8 @@ class StreamWriter:
         self._threaded = threaded
         self._layout = layout
         self._metadata = metadata
-        self._offset = layout.data_start(metadata)
+        self._offset = self._data_start = layout.data_start(metadata)
+        self._non_finite: str | None = None
         self._is_small = layout.data_bytes < BUFFER_BYTES
         self._buffer = aligned_buffer(align_up(layout.data_bytes + 1)) if self._is_small else take_buffer()
         self._filled = 0
@@ -83,7 +86,8 @@ class StreamWriter:
             self._flush()
         for writing, _ in self._in_flight:
             writing.result()
-        return finish_file(self._file, self._layout, self._metadata, [b"".join(parts) for parts in self._sums])
+        sums = [b"".join(parts) for parts in self._sums]
+        return finish_file(self._file, self._layout, self._metadata, sums, self._non_finite)
 
     def _hash(self, data: memoryview) -> None:
         """Always the staged copy: a tensor that changes meanwhile must not spoil the whole checkpoint."""
@@ -103,17 +107,23 @@ class StreamWriter:
             self._partial_sum = checksums.running_sum(data[complete:])
 
     def _flush(self) -> None:
+        interrupts.allow()
         data = self._buffer[: align_up(self._filled)]
         offset, self._offset, self._filled = self._offset, self._offset + self._filled, 0
         if self._is_small or not self._threaded:
-            self._file.write(data, offset)
+            self._write(data, offset)
             return
-        self._in_flight.append((self._threads.submit(self._file.write, data, offset), self._buffer))
+        self._in_flight.append((self._threads.submit(self._write, data, offset), self._buffer))
         if len(self._in_flight) < _BUFFERS:
             self._buffer = take_buffer()
         else:
             writing, self._buffer = self._in_flight.popleft()
             writing.result()
+
+    def _write(self, data: Array, offset: int) -> None:
+        if name := self._layout.finite_check.first_non_finite(data, offset - self._data_start):
+            self._non_finite = name
+        self._file.write(data, offset)
 
 
 def create_file(fs: FileSystem, path: Path, padded_size: int) -> File:
@@ -127,10 +137,12 @@ def create_file(fs: FileSystem, path: Path, padded_size: int) -> File:
     return file
 
 
-def finish_file(file: File, layout: FileLayout, metadata: dict[str, str], sums: list[bytes]) -> WrittenFile:
+def finish_file(
+    file: File, layout: FileLayout, metadata: dict[str, str], sums: list[bytes], non_finite: str | None
+) -> WrittenFile:
     header, content = layout.header(metadata, sums)
     file.write(header, 0)
     size = len(header) + layout.data_bytes
     file.resize(size)
     file.sync()
-    return WrittenFile(checksums.digest(header), content, size, sums)
+    return WrittenFile(checksums.digest(header), content, size, sums, non_finite)
