@@ -33,10 +33,20 @@ class ToHuggingFace(View):
         for link in links:
             if not link.tied_to:
                 self._add(link)
+        self._tied_to = {link.name: link.tied_to for link in table.links if link.tied_to}
         self._ties = [(link, link.tied_to) for link in links if link.tied_to]
 
-    def check_ties(self, excused: Container[str]) -> None:
-        """Only one of two tied tensors is exported, so anything that the other has learnt would be lost."""
+    def check_ties(self, excused: Container[str], merged: Container[str]) -> None:
+        """Only one of two tied tensors is exported, so anything that the other has learnt would be lost.
+
+        `merged` names the weights that an adapter has been added to.
+        """
+        for name, original in self._tied_to.items():
+            if original in merged and name not in merged:
+                raise MismatchError(
+                    f"{self._config_path} ties {name!r} to {original!r}, so merging the adapter of {original!r} in "
+                    f"{self.path} would change both. Save the model with a head of its own, and untie them."
+                )
         for link, original in self._ties:
             if link.name not in excused and not self._are_equal(link, original):
                 raise MismatchError(
@@ -46,7 +56,7 @@ class ToHuggingFace(View):
 
     def restate(self, request: Request) -> Iterator[Request | Derived]:
         link, expert, part = self._places[request.name]
-        if not link.is_fused:
+        if not link.is_fused and not link.rotary:
             yield self._fused_request(link, expert, request.box, request.out)
             return
         for span in link.spans():
@@ -85,6 +95,11 @@ class ToHuggingFace(View):
             raise MismatchError(
                 f"{link.name!r} in {self.path} has shape {info.plain_shape}, but by {self._config_path} its parts have "
                 f"{' + '.join(map(str, link.rows))} rows{advice}"
+            )
+        if link.columns is not None and shape[1:] != link.columns:
+            raise MismatchError(
+                f"{link.name!r} in {self.path} has shape {info.plain_shape}, but by {self._config_path} "
+                f"{link.hf[0][0]!r} must have shape {link.rows[:1] + link.columns}, not {link.rows[:1] + shape[1:]}"
             )
         if link.is_fused and info.packing and (parts := fused_parts(info.packing)):
             if (info.packing.dim, parts) != (link.fused_dim(len(info.shape)), link.rows):

@@ -29,6 +29,9 @@ class Link(Struct, frozen=True):
     pad_to: int
     tied_to: str | None
     rule: Rule
+    columns: Shape | None = None  # the other dims in Hugging Face, if the rule states them
+    rotary: int = 0
+    rotary_heads: Shape = ()
 
     @property
     def hf_names(self) -> list[str]:
@@ -65,6 +68,11 @@ class Link(Struct, frozen=True):
             raise MismatchError(f"the parts of {self.name!r} have {self.rows} rows, so they cannot alternate")
         if self.groups and any(rows % self.groups for rows in self.rows):
             raise MismatchError(f"the parts of {self.name!r} have {self.rows} rows, not {self.groups} equal groups")
+        for rows, heads in zip(self.rows, self.rotary_heads, strict=False):
+            if heads and (self.rotary % 2 or rows % heads or rows // heads < self.rotary):
+                raise MismatchError(
+                    f"{rows} rows of {self.name!r} are not {heads} heads that end in {self.rotary} paired rows"
+                )
 
     def spans(self) -> Iterator[Span]:
         if self.groups is None:
@@ -74,8 +82,20 @@ class Link(Struct, frozen=True):
         for group in range(self.groups):
             for part, rows in enumerate(self.rows):
                 share = rows // self.groups
-                yield Span(part, group * share, fused_start, share, 1)
+                if self.rotary and self.rotary_heads[part]:
+                    yield from self._rotary_spans(part, fused_start)
+                else:
+                    yield Span(part, group * share, fused_start, share, 1)
                 fused_start += share
+
+    def _rotary_spans(self, part: int, fused_start: int) -> Iterator[Span]:
+        head_rows, half = self.rows[part] // self.rotary_heads[part], self.rotary // 2
+        for head in range(0, self.rows[part], head_rows):
+            first = head + head_rows - self.rotary
+            if first > head:
+                yield Span(part, head, fused_start + head, first - head, 1)
+            yield Span(part, first, fused_start + first, half, 2)
+            yield Span(part, first + half, fused_start + first + 1, half, 2)
 
 
 def fused_parts(packing: Packing | None) -> Shape | None:

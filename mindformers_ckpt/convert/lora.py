@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from mindformers_ckpt.convert.links import fused_parts
+from mindformers_ckpt.convert.lora_options import LoraOptions
 from mindformers_ckpt.convert.view import SLAB_ELEMENTS, Derived, View, temporary
 from mindformers_ckpt.errors import MismatchError
 from mindformers_ckpt.layout.box import Box
@@ -39,15 +40,17 @@ def adapters(source: Source) -> dict[str, tuple[str, str]]:
 
 
 class MergedLora(View):
-    def __init__(self, inner: Source, alpha: float) -> None:
+    def __init__(self, inner: Source, options: LoraOptions) -> None:
         super().__init__(inner)
-        self._alpha = alpha
         self._factors = adapters(inner)
-        self.tensors: dict[str, TensorInfo] = {name: _as_plain(info) for name, info in inner.tensors.items()}
+        self.tensors: dict[str, TensorInfo] = {name: as_plain(info) for name, info in inner.tensors.items()}
         for name, factors in self._factors.items():
             self._check(name, *factors)
             for factor in factors:
                 del self.tensors[factor]
+        self._scales = options.scales(
+            {n: inner.tensors[left].plain_shape[-1] for n, (left, _) in self._factors.items()}
+        )
         self.differing = inner.differing.union(n for n, pair in self._factors.items() if inner.differing & set(pair))
 
     def restate(self, request: Request) -> Iterator[Request | Derived]:
@@ -64,7 +67,7 @@ class MergedLora(View):
                 right: slab.along(last - 1, 0, rank),
             }
             inputs = [temporary(name, box, np.float32) for name, box in boxes.items()]
-            yield Derived(inputs, partial(_merge, request.part(slab), self._alpha / rank))
+            yield Derived(inputs, partial(_merge, request.part(slab), self._scales[request.name]))
 
     def _check(self, name: str, left: str, right: str) -> None:
         for needed in (name, left, right):
@@ -84,7 +87,7 @@ class MergedLora(View):
             )
 
 
-def _as_plain(info: TensorInfo) -> TensorInfo:
+def as_plain(info: TensorInfo) -> TensorInfo:
     """Still says which parts it is made of."""
     packing = info.packing and Packing(info.packing.dim, info.packing.parts, info.packing.heads, 1)
     return TensorInfo(info.dtype, info.plain_shape, info.role, packing)

@@ -27,6 +27,10 @@ class ModelConfig:
         value = self._values.get(key)
         return self._defaults[key](self) if value is None and key in self._defaults else value
 
+    def states(self, key: str) -> bool:
+        """Whether the file has the key, even if only as null."""
+        return key in self._values
+
     def size(self, size: Size, least: int = 1) -> int:
         terms = [[factor.strip() for factor in term.split("*")] for term in str(size).split("+")]
         total = sum(prod(self._number(factor) for factor in term) for term in terms)

@@ -1,6 +1,7 @@
 """The rules that weights were imported by. They travel in `extra`, since nothing else shows the order of fused rows."""
 
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import asdict
@@ -8,19 +9,48 @@ from msgspec.structs import asdict
 from mindformers_ckpt.convert.importing import FromHuggingFace
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.errors import UnsupportedFormatError
+from mindformers_ckpt.layout.shard import MODEL
 from mindformers_ckpt.storage.layered import LayeredSource
 from mindformers_ckpt.storage.source import Source
 from mindformers_ckpt.storage.values import decode_value
 
 RULES_KEY = "hf_conversion"
+RENAMED_KEY = "hf_renamed"
+ROTARY_KEY = "hf_rotary_in_pairs"  # in a trainable-only step whose base had its rotary rows reordered
 LORA_KEY = "lora_config"
 
 _DEFAULT = Conversion()
+_T = TypeVar("_T")
 
 
 def rules_note(rules: Conversion) -> dict[str, Any]:
-    """For `extra`."""
+    """The entry of `extra` that records the rules. The default rules need none."""
     return {} if rules == _DEFAULT else {RULES_KEY: msgspec.to_builtins(rules)}
+
+
+def noted_rules(notes: Mapping[str, Any]) -> Conversion:
+    """The reverse of `rules_note`."""
+    return msgspec.convert(notes.get(RULES_KEY, {}), Conversion)
+
+
+def import_notes(source: Source, rules: Conversion | None, renamed: Callable[[str], str]) -> dict[str, Any]:
+    """The entries of `extra` that say how weights loaded from `source` go back to Hugging Face's form."""
+    notes = rules_note(laid_over(recorded_rules(source), rules))
+    earlier = recorded_names(source)
+    if earlier or isinstance(source, FromHuggingFace):
+        # Name by name, because a function cannot be stored, and a mapping of parts cannot always be reversed.
+        pairs = ((renamed(name), earlier.get(name, name)) for name in dict.fromkeys([*source.tensors, *earlier]))
+        weights = {name for name, info in source.tensors.items() if info.role == MODEL} | set(earlier.values())
+        if names := {new: old for new, old in pairs if new != old and old in weights}:
+            notes[RENAMED_KEY] = names
+    return notes
+
+
+def recorded_names(source: Source) -> dict[str, str]:
+    """For each weight that was renamed since its import, the name that the rules gave it."""
+    if isinstance(source, LayeredSource):
+        return recorded_names(source.base) | recorded_names(source.adapter)
+    return _recorded(source, RENAMED_KEY, dict[str, str]) or {}
 
 
 def recorded_rules(source: Source) -> Conversion:
@@ -28,14 +58,16 @@ def recorded_rules(source: Source) -> Conversion:
         return source.conversion
     if isinstance(source, LayeredSource):
         return laid_over(recorded_rules(source.adapter), recorded_rules(source.base))
-    if (blob := source.extra_blobs(wanted=lambda key: key == RULES_KEY).get(RULES_KEY)) is None:
-        return _DEFAULT
+    return _recorded(source, RULES_KEY, Conversion) or _DEFAULT
+
+
+def _recorded(source: Source, key: str, kind: type[_T]) -> _T | None:
+    if (blob := source.extra_blobs(wanted=lambda stored: stored == key).get(key)) is None:
+        return None
     try:
-        return msgspec.convert(decode_value(blob, RULES_KEY), Conversion)
+        return msgspec.convert(decode_value(blob, key), kind)
     except msgspec.ValidationError as error:
-        raise UnsupportedFormatError(
-            f"the rules in extra[{RULES_KEY!r}] of {source.path} are not valid: {error}"
-        ) from None
+        raise UnsupportedFormatError(f"the rules in extra[{key!r}] of {source.path} are not valid: {error}") from None
 
 
 def laid_over(recorded: Conversion, given: Conversion | None) -> Conversion:

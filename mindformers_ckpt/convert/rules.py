@@ -31,6 +31,9 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True):
     tied_to: Text | None = None  # the model's tensor that this one equals; Hugging Face stores only that one
     copy: bool = False  # Hugging Face stores the tensor once more, under this name
     vocabulary: bool = False  # its rows are padded as `pad_vocab_to` says
+    columns: Size | tuple[Size, ...] | None = None  # the dims after the first in Hugging Face; () for a vector
+    rotary: Size = 0  # the last rows of each head: two halves in Hugging Face, and pairs in the model
+    rotary_heads: Size | tuple[Size, ...] = ()  # in each part; 0 for a part that has no such rows
 
     def __post_init__(self) -> None:
         parts, rows = listed(self.hf), listed(self.rows)
@@ -43,6 +46,11 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True):
             (
                 self.vocabulary and (len(rows) != 1 or self.transpose),
                 "needs one `rows`, and no transpose, to be padded",
+            ),
+            (
+                self.rotary
+                and (self.fuse != "blocks" or not len(rows) == len(listed(self.rotary_heads)) == len(parts)),
+                "needs `rows` and `rotary_heads` for each `hf` name, and fusing in blocks, to have `rotary` rows",
             ),
             (self.tied_to and len(parts) > 1, "cannot be both tied and fused"),
             (len(stacked) > 1 or EXPERT in self.name, f"may have {EXPERT} only in its `hf` names, and then in all"),

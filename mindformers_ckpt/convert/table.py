@@ -19,7 +19,7 @@ from mindformers_ckpt.layout.names import OPTIONAL_SCRATCH, leaf
 logger = logging.getLogger("mindformers_ckpt")
 
 MAX_TENSORS = 1 << 20
-_NOT_WEIGHTS = OPTIONAL_SCRATCH | {"inv_freq"}  # counters, and values that a model works out from its config
+NOT_WEIGHTS = OPTIONAL_SCRATCH | {"inv_freq"}  # counters, and values that a model works out from its config
 _NO_FAMILY = Family([], DEFAULTS)
 
 
@@ -29,6 +29,7 @@ class Table:
         values = {**config, **conversion.config}
         family = _family(conversion, values.get("model_type"), config_path)
         self.config = ModelConfig(config_path, values, family.defaults)
+        self.has_family = family is not _NO_FAMILY
         self._tensor_count = 0
         own = [link for rule in conversion.rules for link in self._spell_out(rule)]
         self._own_names = {link.name for link in own if not link.rule.copy}
@@ -43,11 +44,11 @@ class Table:
         _refuse_repeats(name for link in self.links for name in link.hf_names)
 
     def is_skipped(self, name: str) -> bool:
-        return _matches(name, self.conversion.skip)
+        return matches(name, self.conversion.skip)
 
     def mentions(self, name: str) -> bool:
         """For one of the model's tensors."""
-        return name in self._own_names or self.is_skipped(name) or _matches(name, self.conversion.keep)
+        return name in self._own_names or self.is_skipped(name) or matches(name, self.conversion.keep)
 
     def select(
         self, path: Path, stored: Iterable[str], needs: Callable[[Link], list[str]], copies: Container[str] = ()
@@ -66,10 +67,8 @@ class Table:
         ]
         used = {name for link in chosen for name in needs(link)}
         left = [name for name in stored if name in available and name not in used and name not in copies]
-        kept = [name for name in left if _matches(name, self.conversion.keep)]
-        uncovered = [
-            name for name in left if not _matches(name, self.conversion.keep) and leaf(name) not in _NOT_WEIGHTS
-        ]
+        kept = [name for name in left if matches(name, self.conversion.keep)]
+        uncovered = [name for name in left if not matches(name, self.conversion.keep) and leaf(name) not in NOT_WEIGHTS]
         problems = []
         if lacking := sorted(used - available):
             problems.append(f"it lacks {some_of(lacking)}")
@@ -97,11 +96,15 @@ class Table:
         groups = config.size(rule.groups) if rule.fuse == "kv_groups" else 1 if rule.fuse == "blocks" else None
         pad_to = self.conversion.pad_vocab_to if rule.vocabulary else 1
         first = config.size(rule.hf_first_layer, least=0)
+        columns = None if rule.columns is None else tuple(map(config.size, listed(rule.columns)))
+        rotary = config.size(rule.rotary, least=0)
+        heads = tuple(config.size(count, least=0) for count in listed(rule.rotary_heads)) if rotary else ()
         for layer in layers:
             names = [name.replace(LAYER, str(first + layer)) for name in parts]
             hf = tuple(tuple(name.replace(EXPERT, str(expert)) for name in names) for expert in experts)
             tied_to = rule.tied_to and rule.tied_to.replace(LAYER, str(layer))
-            yield Link(rule.name.replace(LAYER, str(layer)), hf, rows, groups, pad_to, tied_to, rule)
+            name = rule.name.replace(LAYER, str(layer))
+            yield Link(name, hf, rows, groups, pad_to, tied_to, rule, columns, rotary, heads)
 
 
 def respellings(name: str, prefixes: Mapping[str, str]) -> Iterator[str]:
@@ -139,7 +142,7 @@ def _restyled(rule: Rule, conversion: Conversion) -> Rule:
     )
 
 
-def _matches(name: str, patterns: str | tuple[str, ...]) -> bool:
+def matches(name: str, patterns: str | tuple[str, ...]) -> bool:
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in listed(patterns))
 
 

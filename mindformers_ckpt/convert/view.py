@@ -1,14 +1,15 @@
 """A source that restates each request as requests on another source."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mindformers_ckpt.layout.box import Box
+from mindformers_ckpt.layout.dtypes import DTYPES, as_bytes
 from mindformers_ckpt.planning.reads import Request
-from mindformers_ckpt.storage.source import Source
+from mindformers_ckpt.storage.source import Source, TensorInfo
 
 SLAB_ELEMENTS = 1 << 20  # of a result that is worked out from temporary arrays
 _BATCH_BYTES = 16 << 20  # of such arrays
@@ -61,6 +62,19 @@ class View(Source):
         self.inner.fill((stored for request in reads for stored in self.inner.as_stored(request)), shared=shared)
         for inputs, finish in pending:
             finish(*(request.out for request in inputs))
+
+
+def are_equal(source: Source, pair: Mapping[str, TensorInfo]) -> bool:
+    """Whether the first of two tensors is the second, bit for bit, once that has been cast to the first's dtype."""
+    first, second = pair.values()
+    if first.plain_shape != second.plain_shape:
+        return False
+    for slab in Box.whole(first.plain_shape).slabs(4 * SLAB_ELEMENTS):
+        ours, theirs = (temporary(name, slab, DTYPES[info.dtype].numpy) for name, info in pair.items())
+        source.fill([ours, theirs])
+        if not np.array_equal(as_bytes(ours.out), as_bytes(theirs.out.astype(ours.out.dtype, copy=False))):
+            return False
+    return True
 
 
 def temporary(name: str, box: Box, dtype: Any) -> Request:

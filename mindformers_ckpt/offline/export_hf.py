@@ -6,11 +6,18 @@ from mindformers_ckpt.arguments import check_flags, whole_number
 from mindformers_ckpt.convert.casting import cast_dtype, float_dtype
 from mindformers_ckpt.convert.exporting import ToHuggingFace
 from mindformers_ckpt.convert.lora import MergedLora, adapters
-from mindformers_ckpt.convert.recorded import laid_over, recorded_rules
+from mindformers_ckpt.convert.recorded import laid_over, recorded_names, recorded_rules
+from mindformers_ckpt.convert.renaming import Renamed
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.convert.table import Table
+from mindformers_ckpt.convert.target_model import TargetModel
 from mindformers_ckpt.errors import CheckpointNotFoundError, InvalidArgumentError, MismatchError, some_of
-from mindformers_ckpt.offline.hf_adapters import check_base_is_used, find_alpha, open_with_base, untrained_aliases
+from mindformers_ckpt.offline.hf_adapters import (
+    check_base_is_used,
+    find_lora_options,
+    open_with_base,
+    untrained_aliases,
+)
 from mindformers_ckpt.offline.hf_assets import copy_assets, updated_config
 from mindformers_ckpt.offline.hf_weights import write_weights
 from mindformers_ckpt.offline.output import check_output, folders_of, new_folder
@@ -56,17 +63,22 @@ def export_hf(
     check_output(fs, out, folders_of(fs, stored))
     if base is not None:
         check_base_is_used(stored)
-    conversion = laid_over(recorded_rules(stored), conversion)
-    table = Table(conversion, config_from / CONFIG, config)
+    given, conversion = conversion, laid_over(recorded_rules(stored), conversion)
+    target = TargetModel(fs, config_from, config, conversion)
+    table = target.table if given.skip else target.table_that_skips_only_surplus(stored.tensors)
     stored.check_files(optimizer=False)
     _check_adapters(stored, table, merge_lora)
-    source = ToHuggingFace(MergedLora(stored, find_alpha(fs, stored, lora_alpha)) if merge_lora else stored, table)
+    weights = MergedLora(stored, find_lora_options(fs, stored, lora_alpha)) if merge_lora else stored
+    original_names = {new: old for new, old in recorded_names(stored).items() if not target.knows(new)}
+    source = ToHuggingFace(Renamed(weights, original_names, stored.spare), table)
     tensors = {
         name: TensorInfo(cast_dtype(name, info.dtype, dtype), info.shape) for name, info in source.tensors.items()
     }
     if not tensors:
         raise MismatchError(f"the rules leave nothing of {stored.path} to export")
-    source.check_ties(untrained_aliases(stored))
+    target.check(stored.path, tensors)
+    merged = [original_names.get(name, name) for name in adapters(stored)] if merge_lora else []
+    source.check_ties(untrained_aliases(stored).difference(original_names.values()), merged)
 
     new_config = updated_config({**config, **conversion.config}, tensors)
     with new_folder(fs, out, ()) as folder:

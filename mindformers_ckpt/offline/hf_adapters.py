@@ -1,32 +1,29 @@
 """Finding what an export needs beside a LoRA checkpoint: its base, and the adapters' scale."""
 
-import math
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from mindformers_ckpt.convert.lora import adapters
+from mindformers_ckpt.convert.lora_options import LoraOptions, read_lora_options
 from mindformers_ckpt.convert.recorded import LORA_KEY
 from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.engine.sources import open_source
-from mindformers_ckpt.errors import InvalidArgumentError
+from mindformers_ckpt.errors import InvalidArgumentError, MismatchError
 from mindformers_ckpt.layout.packing import Packing
 from mindformers_ckpt.storage.filesystem import FileSystem
 from mindformers_ckpt.storage.layered import LayeredSource
+from mindformers_ckpt.storage.mindformers_fingerprint import base_fingerprint
 from mindformers_ckpt.storage.mindformers_reader import MAX_COMMON_BYTES, MindFormersCheckpoint, read_json
 from mindformers_ckpt.storage.opening import find_step, open_folder
 from mindformers_ckpt.storage.paths import ADAPTER_CONFIG
 from mindformers_ckpt.storage.source import Source
 
 
-class _LoraConfig(Struct):
-    lora_alpha: float | None = None
-
-
 class _Record(Struct):
     base_load_path: str = ""
+    base_fingerprint: str | None = None
     lora_config: dict[str, Any] | None = None
 
 
@@ -41,8 +38,14 @@ def open_with_base(fs: FileSystem, path: Path, base: Path | None, rules: Convers
 
     if not isinstance(top, MindFormersCheckpoint):
         return open_source(fs, top.path, base, rules=rules, packing_of=packing_of)
-    if base is None and (recorded := _mindformers_record(fs, top).base_load_path):
-        base = Path(recorded)
+    if base is None and (record := _mindformers_record(fs, top)).base_load_path:
+        base = Path(record.base_load_path)
+        # A root that has gained a step, for one, would give other weights than the adapter was trained on.
+        if record.base_fingerprint and fs.is_folder(base) and base_fingerprint(fs, base) != record.base_fingerprint:
+            raise MismatchError(
+                f"the files in {base} have changed or been copied since {top.path} was trained on them. Pass the "
+                "step or the folder that it was trained on as `base`."
+            )
     return top if base is None else LayeredSource(top, open_source(fs, base, rules=rules))
 
 
@@ -65,20 +68,10 @@ def untrained_aliases(source: Source) -> frozenset[str]:
     return source.base.spare.difference(source.adapter.tensors, adapters(source))
 
 
-def find_alpha(fs: FileSystem, source: Source, given: float | None) -> float:
-    """The tensors give the rank of an adapter, but not its scale."""
-    try:
-        if given is None:
-            saved = (mindformers_lora_note(fs, source) or source.extra).get(LORA_KEY, {})
-            given = msgspec.convert(saved, _LoraConfig, strict=False).lora_alpha
-        alpha = msgspec.convert(given, float | None, strict=False)
-    except msgspec.ValidationError as error:
-        raise InvalidArgumentError(f"lora_alpha must be a number: {error}") from None
-    if alpha is None:
-        raise InvalidArgumentError(f"{source.path} does not record the adapters' scale; pass lora_alpha")
-    if not 0 < alpha < math.inf:
-        raise InvalidArgumentError(f"lora_alpha must be a positive number, not {alpha}")
-    return float(alpha)
+def find_lora_options(fs: FileSystem, source: Source, alpha: float | None) -> LoraOptions:
+    """The tensors give the rank of an adapter, but not its scale. `alpha` replaces the recorded `lora_alpha`."""
+    recorded = (mindformers_lora_note(fs, source) or source.extra).get(LORA_KEY)
+    return read_lora_options(source.path, recorded or {}, alpha)
 
 
 def _mindformers_record(fs: FileSystem, source: Source) -> _Record:

@@ -10,7 +10,14 @@ from typing import Any
 from mindformers_ckpt.errors import DamagedCheckpointError
 from mindformers_ckpt.storage import paths
 from mindformers_ckpt.storage.filesystem import FileSystem, reading
-from mindformers_ckpt.storage.huggingface import CONFIG, DTYPE_KEYS, LFS_POINTER, MODEL_DTYPES, QUANTIZATION
+from mindformers_ckpt.storage.huggingface import (
+    CONFIG,
+    DTYPE_KEYS,
+    LFS_POINTER,
+    MODEL_DTYPES,
+    QUANTIZATION,
+    WEIGHTS_FILE,
+)
 from mindformers_ckpt.storage.source import TensorInfo
 
 _COPIED = (".json", ".txt", ".model", ".tiktoken", ".jinja", ".py", ".vocab", "license", "notice")
@@ -20,13 +27,13 @@ _TEMPLATES = "additional_chat_templates"
 
 
 def updated_config(config: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> dict[str, Any]:
-    """transformers casts to the dtype that the config states, and would look for a quantised model's scales."""
+    """transformers casts to the dtype that the config states, and would look for the old files and their scales."""
     sizes: Counter[str] = Counter()
     for info in tensors.values():
         if info.dtype in MODEL_DTYPES:
             sizes[info.dtype] += info.nbytes
     stated = {key: dtype for key in DTYPE_KEYS if key in config for dtype, _ in sizes.most_common(1)}
-    return {key: value for key, value in {**config, **stated}.items() if key != QUANTIZATION}
+    return {key: value for key, value in {**config, **stated}.items() if key not in (QUANTIZATION, WEIGHTS_FILE)}
 
 
 def copy_assets(fs: FileSystem, origin: Path, folder: Path, new_config: Mapping[str, Any] | None = None) -> None:

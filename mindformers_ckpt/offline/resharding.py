@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mindformers_ckpt.convert.casting import cast_dtype, float_dtype
-from mindformers_ckpt.convert.recorded import LORA_KEY, RULES_KEY, recorded_rules, rules_note
+from mindformers_ckpt.convert.recorded import LORA_KEY, RENAMED_KEY, ROTARY_KEY, RULES_KEY, import_notes
 from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.engine.options import LoadOptions, Patterns, Rename
 from mindformers_ckpt.engine.sources import native_part
@@ -132,7 +132,7 @@ def _plan(
     assignment, progress = assign_writers(job), _progress(source)
     if progress.base and options.rename:
         raise InvalidArgumentError(f"{source.path} holds only trainable weights; to rename them, include its base")
-    known = rules_note(recorded_rules(source)) | mindformers_lora_note(LOCAL, source)
+    known = import_notes(source, None, options.renamed) | mindformers_lora_note(LOCAL, source)
     blobs = source.extra_blobs() | {key: encode_value(value, key) for key, value in known.items()}
     selection.refuse_idle_options(source, options, blobs)
     extra = {key: blob for key, blob in blobs.items() if _keeps_extra(source, key, options)}
@@ -190,7 +190,9 @@ def _progress(source: Source) -> Progress:
 
 def _keeps_extra(source: Source, key: str, options: LoadOptions) -> bool:
     """A rank's own state, such as its data loader's, goes with the optimizer."""
-    if key in (RULES_KEY, LORA_KEY):  # they say how to read any part of the weights
+    if key == ROTARY_KEY:  # without it, the step would get other weights from its base
+        return True
+    if key in (RULES_KEY, RENAMED_KEY, LORA_KEY):  # they say how to read any part of the weights
         options = LoadOptions(exclude=options.exclude)
     return options.selects(f"extra.{key}") and not (options.weights_only and key in source.differing_extra)
 

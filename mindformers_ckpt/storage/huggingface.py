@@ -20,6 +20,7 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 QUANTIZATION = "quantization_config"
+WEIGHTS_FILE = "transformers_weights"  # a key of the config that names another file than these
 DTYPE_KEYS = ("dtype", "torch_dtype")  # in transformers 5, and before
 MODEL_DTYPES = ("bfloat16", "float16", "float32")
 LFS_POINTER = b"version https://git-lfs"

@@ -15,12 +15,19 @@ class Family(NamedTuple):
 
 
 EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
+HF_HEAD = "lm_head.weight"
 HF_LAYER = "model.layers.{layer}."
 
 DEFAULTS: Defaults = {
     "head_dim": lambda config: config.size("hidden_size") // config.size("num_attention_heads"),
     "num_key_value_heads": lambda config: config.size("num_attention_heads"),
 }
+
+
+def unless_stated(key: str, value: int) -> Defaults:
+    """transformers' value for a key that the file leaves out. Null still means what it does in other families."""
+    if_null = DEFAULTS.get(key, lambda _: None)
+    return {key: lambda config: if_null(config) if config.states(key) else value}
 
 
 def under(prefix: str, hf_prefix: str, rules: Iterable[Rule], **changes: Any) -> list[Rule]:
@@ -40,13 +47,27 @@ def attention(*rules: Rule) -> list[Rule]:
 
 def qkv(kind: str, when: str | None = None) -> Rule:
     rows = ("num_attention_heads * head_dim", "num_key_value_heads * head_dim", "num_key_value_heads * head_dim")
-    return Rule(f"linear_qkv.{kind}", tuple(f"{part}_proj.{kind}" for part in "qkv"), rows, "kv_groups", when=when)
+    parts = tuple(f"{part}_proj.{kind}" for part in "qkv")
+    return Rule(f"linear_qkv.{kind}", parts, rows, "kv_groups", when=when, columns=_inputs(kind, "hidden_size"))
+
+
+def vector(name: str, hf: str, rows: str, when: str | None = None) -> Rule:
+    return Rule(name, hf, rows, when=when, columns=())
+
+
+def vocabulary(name: str, hf: str, **options: Any) -> Rule:
+    return Rule(name, hf, "vocab_size", vocabulary=True, columns="hidden_size", **options)
+
+
+def _inputs(kind: str, size: str) -> tuple[str, ...]:
+    return (size,) if kind == "weight" else ()
 
 
 def gated_mlp(prefix: str, width: str, kind: str = "weight", when: str | None = None) -> list[Rule]:
+    gate_up = (f"gate_proj.{kind}", f"up_proj.{kind}")
     rules = [
-        Rule(f"linear_fc1.{kind}", (f"gate_proj.{kind}", f"up_proj.{kind}"), (width, width), "alternate"),
-        Rule(f"linear_fc2.{kind}", f"down_proj.{kind}", "hidden_size"),
+        Rule(f"linear_fc1.{kind}", gate_up, (width, width), "alternate", columns=_inputs(kind, "hidden_size")),
+        Rule(f"linear_fc2.{kind}", f"down_proj.{kind}", "hidden_size", columns=_inputs(kind, width)),
     ]
     return under(prefix, prefix, rules, when=when)
 
@@ -54,26 +75,26 @@ def gated_mlp(prefix: str, width: str, kind: str = "weight", when: str | None = 
 def routed_experts(count: str) -> list[Rule]:
     gate_up = ("{expert}.gate_proj.weight", "{expert}.up_proj.weight")
     stacks = [
-        Rule("weight1", gate_up, ("moe_intermediate_size", "moe_intermediate_size")),
-        Rule("weight2", "{expert}.down_proj.weight", "hidden_size"),
+        Rule("weight1", gate_up, ("moe_intermediate_size", "moe_intermediate_size"), columns="hidden_size"),
+        Rule("weight2", "{expert}.down_proj.weight", "hidden_size", columns="moe_intermediate_size"),
     ]
     return [
-        Rule("mlp.router.weight", "mlp.gate.weight", count),
+        Rule("mlp.router.weight", "mlp.gate.weight", count, columns="hidden_size"),
         *under("mlp.experts.", "mlp.experts.", stacks, transpose=True, experts=count),
     ]
 
 
 OUTER = [
-    Rule(EMBEDDING, "model.embed_tokens.weight", "vocab_size", vocabulary=True),
-    Rule("decoder.final_layernorm.weight", "model.norm.weight", "hidden_size"),
-    Rule(HEAD, "lm_head.weight", "vocab_size", vocabulary=True, when="not tie_word_embeddings"),
-    Rule(HEAD, "lm_head.weight", "vocab_size", vocabulary=True, when="tie_word_embeddings", tied_to=EMBEDDING),
+    vocabulary(EMBEDDING, "model.embed_tokens.weight"),
+    vector("decoder.final_layernorm.weight", "model.norm.weight", "hidden_size"),
+    vocabulary(HEAD, HF_HEAD, when="not tie_word_embeddings"),
+    vocabulary(HEAD, HF_HEAD, when="tie_word_embeddings", tied_to=EMBEDDING),
 ]
 NORMS = [
-    Rule("input_layernorm.weight", "input_layernorm.weight", "hidden_size"),
-    Rule("pre_mlp_layernorm.weight", "post_attention_layernorm.weight", "hidden_size"),
+    vector("input_layernorm.weight", "input_layernorm.weight", "hidden_size"),
+    vector("pre_mlp_layernorm.weight", "post_attention_layernorm.weight", "hidden_size"),
 ]
-PROJECTION = Rule("linear_proj.weight", "o_proj.weight", "hidden_size")
-PROJECTION_BIAS = Rule("linear_proj.bias", "o_proj.bias", "hidden_size", when="attention_bias")
+PROJECTION = Rule("linear_proj.weight", "o_proj.weight", "hidden_size", columns="num_attention_heads * head_dim")
+PROJECTION_BIAS = vector("linear_proj.bias", "o_proj.bias", "hidden_size", when="attention_bias")
 ATTENTION = attention(qkv("weight"), qkv("bias", when="attention_bias"), PROJECTION, PROJECTION_BIAS)
 MLP = gated_mlp("mlp.", "intermediate_size")

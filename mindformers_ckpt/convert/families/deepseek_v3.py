@@ -1,5 +1,7 @@
 """DeepSeek-V3: latent attention, shared experts, and MTP layers that Hugging Face numbers after the others."""
 
+from msgspec.structs import replace
+
 from mindformers_ckpt.convert.families.common import (
     EMBEDDING,
     HEAD,
@@ -7,13 +9,16 @@ from mindformers_ckpt.convert.families.common import (
     MLP,
     NORMS,
     OUTER,
-    PROJECTION,
+    PROJECTION_BIAS,
     Family,
     attention,
     gated_mlp,
     in_layers,
     routed_experts,
     under,
+    unless_stated,
+    vector,
+    vocabulary,
 )
 from mindformers_ckpt.convert.model_config import ModelConfig
 from mindformers_ckpt.convert.rules import Rule
@@ -22,38 +27,58 @@ _QUERIES = "num_attention_heads * qk_nope_head_dim + num_attention_heads * qk_ro
 _KEYS_AND_VALUES = "num_attention_heads * qk_nope_head_dim + num_attention_heads * v_head_dim"
 _LATENT, _LATENT_ROWS = "kv_a_proj_with_mqa.weight", "kv_lora_rank + qk_rope_head_dim"
 
+
+def _with_queries(hf: str, rows: str, heads: int | str, when: str) -> Rule:
+    """The first projection of the queries, fused with the latent one, whose last rows are the rotary key."""
+    parts, sizes = (hf, _LATENT), (rows, _LATENT_ROWS)
+    rule = Rule("linear_qkv.weight", parts, sizes, when=when, columns="hidden_size")
+    return replace(rule, rotary="rotary_rows_in_halves", rotary_heads=(heads, 1))
+
+
+_DOWN = _with_queries("q_a_proj.weight", "q_lora_rank", 0, when="q_lora_rank")
+_UP = Rule("linear_qb.weight", "q_b_proj.weight", _QUERIES, when="q_lora_rank", columns="q_lora_rank")
+_DOWN_BIASES = ("q_a_proj.bias", "kv_a_proj_with_mqa.bias")
 _ATTENTION = attention(
-    Rule("linear_qkv.weight", ("q_a_proj.weight", _LATENT), ("q_lora_rank", _LATENT_ROWS), when="q_lora_rank"),
-    Rule("linear_qkv.weight", ("q_proj.weight", _LATENT), (_QUERIES, _LATENT_ROWS), when="not q_lora_rank"),
-    Rule("q_layernorm.weight", "q_a_layernorm.weight", "q_lora_rank", when="q_lora_rank"),
-    Rule("linear_qb.weight", "q_b_proj.weight", _QUERIES, when="q_lora_rank"),
-    Rule("k_layernorm.weight", "kv_a_layernorm.weight", "kv_lora_rank"),
-    Rule("linear_kvb.weight", "kv_b_proj.weight", _KEYS_AND_VALUES),
-    PROJECTION,
+    _DOWN,
+    replace(_DOWN, name="linear_qkv.bias", hf=_DOWN_BIASES, columns=(), when="attention_bias"),
+    _with_queries("q_proj.weight", _QUERIES, "num_attention_heads", when="not q_lora_rank"),
+    vector("q_layernorm.weight", "q_a_layernorm.weight", "q_lora_rank", when="q_lora_rank"),
+    replace(_UP, rotary="rotary_rows_in_halves", rotary_heads="num_attention_heads"),
+    vector("k_layernorm.weight", "kv_a_layernorm.weight", "kv_lora_rank"),
+    Rule("linear_kvb.weight", "kv_b_proj.weight", _KEYS_AND_VALUES, columns="kv_lora_rank"),
+    Rule("linear_proj.weight", "o_proj.weight", "hidden_size", columns="num_attention_heads * v_head_dim"),
+    PROJECTION_BIAS,
 )
 _MOE = [
     *routed_experts("n_routed_experts"),
-    Rule("mlp.expert_bias", "mlp.gate.e_score_correction_bias", "n_routed_experts"),
+    vector("mlp.expert_bias", "mlp.gate.e_score_correction_bias", "n_routed_experts"),
     *gated_mlp("mlp.shared_experts.", "n_shared_experts * moe_intermediate_size", when="n_shared_experts"),
 ]
 _MTP_LAYER = [
-    Rule("enorm.weight", "enorm.weight", "hidden_size"),
-    Rule("hnorm.weight", "hnorm.weight", "hidden_size"),
-    Rule("eh_proj.weight", "eh_proj.weight", "hidden_size"),
-    Rule("final_layernorm.weight", "shared_head.norm.weight", "hidden_size"),
+    vector("enorm.weight", "enorm.weight", "hidden_size"),
+    vector("hnorm.weight", "hnorm.weight", "hidden_size"),
+    Rule("eh_proj.weight", "eh_proj.weight", "hidden_size", columns="2 * hidden_size"),
+    vector("final_layernorm.weight", "shared_head.norm.weight", "hidden_size"),
     *under("transformer_layer.", "", NORMS + _ATTENTION + _MOE),
 ]
 _MTP_COPIES = [
-    Rule(EMBEDDING, "embed_tokens.weight", "vocab_size", vocabulary=True, copy=True),
-    Rule(HEAD, "shared_head.head.weight", "vocab_size", vocabulary=True, copy=True),
+    vocabulary(EMBEDDING, "embed_tokens.weight", copy=True),
+    vocabulary(HEAD, "shared_head.head.weight", copy=True),
 ]
 # transformers drops the MTP weights and keeps their count in config.json.
 _IN_MTP = {"layers": "num_nextn_predict_layers", "hf_first_layer": "num_hidden_layers", "all_or_none": "mtp"}
 
 
 def _layers(config: ModelConfig, *, sparse: bool) -> list[int]:
-    first, step = config.size("first_k_dense_replace", least=0), config.size("moe_layer_freq")
+    first = config.size("first_k_dense_replace", least=0)
+    step = config.size("moe_layer_freq") if config.get("auto_map") else 1  # only a folder's own code reads this key
     return [n for n in config.numbers("num_hidden_layers") if (n >= first and n % step == 0) == sparse]
+
+
+def _rotary_rows_in_halves(config: ModelConfig) -> int:
+    """MindFormers always rotates neighbouring rows. So does transformers, unless this key is false or null."""
+    is_paired = not config.states("rope_interleave") or config.holds("rope_interleave")
+    return 0 if is_paired else config.size("qk_rope_head_dim")
 
 
 DEEPSEEK_V3 = Family(
@@ -66,7 +91,10 @@ DEEPSEEK_V3 = Family(
         *under("", HF_LAYER, _MTP_COPIES, **_IN_MTP),
     ],
     {
+        **unless_stated("q_lora_rank", 1536),
+        **unless_stated("n_shared_experts", 1),
         "moe_layer_freq": lambda _: 1,
+        "rotary_rows_in_halves": _rotary_rows_in_halves,
         "num_nextn_predict_layers": lambda config: config.get("num_mtp_layers") or 0,
         "dense_layers": lambda config: _layers(config, sparse=False),
         "moe_layers": lambda config: _layers(config, sparse=True),

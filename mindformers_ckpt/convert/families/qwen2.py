@@ -10,6 +10,10 @@ from mindformers_ckpt.convert.families.common import (
     attention,
     in_layers,
     qkv,
+    unless_stated,
 )
 
-QWEN2 = Family(OUTER + in_layers(NORMS + attention(qkv("weight"), qkv("bias"), PROJECTION) + MLP), DEFAULTS)
+QWEN2 = Family(
+    OUTER + in_layers(NORMS + attention(qkv("weight"), qkv("bias"), PROJECTION) + MLP),
+    {**DEFAULTS, **unless_stated("num_key_value_heads", 32)},
+)

@@ -9,12 +9,16 @@ from mindformers_ckpt.convert.families.common import (
     Family,
     attention,
     in_layers,
+    unless_stated,
+    vector,
 )
-from mindformers_ckpt.convert.rules import Rule
 
 HEAD_NORMS = attention(
-    Rule("q_layernorm.weight", "q_norm.weight", "head_dim"),
-    Rule("k_layernorm.weight", "k_norm.weight", "head_dim"),
+    vector("q_layernorm.weight", "q_norm.weight", "head_dim"),
+    vector("k_layernorm.weight", "k_norm.weight", "head_dim"),
 )
 
-QWEN3 = Family(OUTER + in_layers(NORMS + ATTENTION + HEAD_NORMS + MLP), {**DEFAULTS, "head_dim": lambda _: 128})
+QWEN3 = Family(
+    OUTER + in_layers(NORMS + ATTENTION + HEAD_NORMS + MLP),
+    {**DEFAULTS, "head_dim": lambda _: 128, **unless_stated("num_key_value_heads", 32)},
+)

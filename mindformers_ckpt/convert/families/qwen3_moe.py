@@ -9,6 +9,7 @@ from mindformers_ckpt.convert.families.common import (
     Family,
     in_layers,
     routed_experts,
+    unless_stated,
 )
 from mindformers_ckpt.convert.families.qwen3 import HEAD_NORMS
 from mindformers_ckpt.convert.model_config import ModelConfig
@@ -28,6 +29,7 @@ QWEN3_MOE = Family(
     ],
     {
         **DEFAULTS,
+        **unless_stated("num_key_value_heads", 4),
         "num_experts": lambda config: config.get("num_local_experts"),  # as transformers 5 writes it
         "mlp_only_layers": lambda _: [],
         "decoder_sparse_step": lambda _: 1,

@@ -1,0 +1,105 @@
+"""What a recorded `lora_config`, in MindFormers' or PEFT's words, means for merging the adapters."""
+
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, UnsupportedFormatError, some_of
+
+_T = TypeVar("_T")
+
+# With any of these, a layer does not compute its weight plus a scaled product of two factors.
+_UNMERGEABLE = frozenset(
+    {
+        *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out", "layer_replication"),
+        *("alora_invocation_tokens", "arrow_config", "trainable_token_indices"),
+    }
+)
+# These choose the layers, their first values or how they train. The checkpoint holds the outcome, and that includes
+# the frozen weights that an initialisation such as PiSSA changes.
+_WITHOUT_EFFECT = frozenset(
+    {
+        *("target_modules", "target_parameters", "exclude_modules", "exclude_layers", "modules_to_save", "bias"),
+        *("layers_to_transform", "layers_pattern", "freeze_include", "freeze_exclude", "ensure_weight_tying"),
+        *("lora_a_std", "lora_b_std", "lora_a_init", "lora_b_init", "init_lora_weights", "param_init_type"),
+        *("loftq_config", "eva_config", "corda_config", "lora_ga_config", "qalora_group_size"),
+        *("lora_dropout", "compute_dtype", "inference_mode", "runtime_config", "megatron_config", "megatron_core"),
+        *("task_type", "auto_mapping", "base_model_name_or_path", "revision", "peft_version"),
+    }
+)
+
+
+class LoraOptions(Struct, frozen=True):
+    """The options that decide the scale of each adapter."""
+
+    lora_alpha: float | None = None
+    alpha_pattern: dict[str, float] | None = None
+    use_rslora: bool | None = False
+    lora_rank: int | None = None  # MindFormers' name
+    r: int | None = None  # PEFT's name
+    rank_pattern: dict[str, int] | None = None
+    pet_type: str | None = None
+    peft_type: str | None = None
+
+    def scales(self, ranks: Mapping[str, int]) -> dict[str, float]:
+        """The scale of each weight's adapter, given the rank that its factors have."""
+        alphas = _by_pattern("alpha_pattern", self.alpha_pattern, ranks)
+        stated_ranks = _by_pattern("rank_pattern", self.rank_pattern, ranks)
+        scales = {}
+        for name, rank in ranks.items():
+            if (stated := stated_ranks.get(name, self.lora_rank or self.r or rank)) != rank:
+                raise MismatchError(
+                    f"the adapter of {name!r} has rank {rank}, but lora_config says {stated}, so its scale is unknown"
+                )
+            alpha = alphas.get(name, self.lora_alpha)
+            if alpha is None:
+                raise InvalidArgumentError(f"the checkpoint does not record the scale for {name!r}; pass lora_alpha")
+            if not 0 < alpha < math.inf:
+                raise InvalidArgumentError(f"lora_alpha must be a positive number, not {alpha}")
+            scales[name] = alpha / (math.sqrt(rank) if self.use_rslora else rank)
+        return scales
+
+
+def read_lora_options(path: Path, recorded: Any, alpha: float | None) -> LoraOptions:
+    """Refuse what cannot be merged. A caller who gives `alpha` answers for the options that are not known here."""
+    try:
+        config = msgspec.convert(recorded, dict[str, Any])
+        options = msgspec.convert(config | ({} if alpha is None else {"lora_alpha": alpha}), LoraOptions, strict=False)
+    except msgspec.ValidationError as error:
+        raise InvalidArgumentError(f"lora_alpha, or the lora_config of {path}, is not valid: {error}") from None
+    in_use = {key for key, value in config.items() if value}
+    methods = [kind for kind in (options.pet_type, options.peft_type) if kind and kind.lower() != "lora"]
+    if unmergeable := sorted(in_use & _UNMERGEABLE) + methods:
+        raise UnsupportedFormatError(
+            f"the lora_config of {path} has {some_of(unmergeable)}, so its adapters cannot be merged as a scaled "
+            "product. Merge them in the model, and save that."
+        )
+    if alpha is None and (unknown := sorted(in_use - _WITHOUT_EFFECT - set(options.__struct_fields__))):
+        raise UnsupportedFormatError(
+            f"the lora_config of {path} has {some_of(unknown)}, whose effect on a merge is not known. If it has none, "
+            "pass lora_alpha."
+        )
+    return options
+
+
+def _by_pattern(option: str, patterns: Mapping[str, _T] | None, weights: Mapping[str, int]) -> dict[str, _T]:
+    """As in PEFT, a key is a regular expression for the last dotted parts of a layer's name, and the first wins."""
+    values: dict[str, _T] = {}
+    for key, value in (patterns or {}).items():
+        try:
+            ending = re.compile(rf"(?:^|\.)(?:{key})$")
+        except re.error as error:
+            raise InvalidArgumentError(f"{key!r} in {option} is not a regular expression: {error}") from None
+        names = [name for name in weights if ending.search(name) or ending.search(name.rpartition(".")[0])]
+        if not names:
+            raise MismatchError(
+                f"{key!r} in the {option} of lora_config matches no adapter, so their scales are unknown. They "
+                f"belong to {some_of(list(weights))}."
+            )
+        values = dict.fromkeys(names, value) | values
+    return values
