@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from mindformers_ckpt.arguments import whole_number
-from mindformers_ckpt.convert.recorded import laid_over, recorded_rules, rules_note
+from mindformers_ckpt.convert.recorded import import_notes
 from mindformers_ckpt.engine.candidates import Candidates, latest_only, with_fallbacks
 from mindformers_ckpt.engine.extra import restore_objects, restore_random_state, stateful_objects
 from mindformers_ckpt.engine.filling import fill, fill_twins
@@ -156,7 +156,7 @@ class Loader:
         wants_optimizer = not options.weights_only and any(t.role == OPTIMIZER for t in self._job.tensors)
         # Damage comes first: a step that is damaged should be passed over even if it would not have fitted.
         source.check_files(optimizer=wants_optimizer, part=group.rank, parts=group.size)
-        notes = rules_note(laid_over(recorded_rules(source), options.rules))
+        notes = import_notes(source, options.rules, options.renamed)
         checked = _Checked(source, *match(self._job, source, options, whole_model=request.resuming), notes)
         report = checked.report
         if options.weights_only:
