@@ -3,16 +3,15 @@
 from pathlib import Path
 
 from mindformers_ckpt.convert.importing import FromHuggingFace, PackingOf
-from mindformers_ckpt.convert.recorded import laid_over, recorded_rules
+from mindformers_ckpt.convert.recorded import ROTARY_KEY, laid_over, recorded_rules
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
+from mindformers_ckpt.engine.base_keeping import locate_base
 from mindformers_ckpt.errors import CheckpointError, MismatchError
 from mindformers_ckpt.storage.filesystem import FileSystem
 from mindformers_ckpt.storage.huggingface import HuggingFaceFolder
 from mindformers_ckpt.storage.layered import LayeredSource
-from mindformers_ckpt.storage.manifest import Base
 from mindformers_ckpt.storage.native import NativeCheckpoint
 from mindformers_ckpt.storage.opening import find_step, open_folder
-from mindformers_ckpt.storage.paths import step_of
 from mindformers_ckpt.storage.source import Source
 
 
@@ -27,26 +26,31 @@ def open_source(
 ) -> Source:
     """A root or a step. A trainable-only step comes on top of its base, found at `base` if it has moved.
 
-    Checking a base that has no checksums means reading all of it, so one rank does that for the job.
+    `check_base` turns on the checks that read whole tensors, which one rank makes for the job: that a base with no
+    checksums is the recorded one, and that the tensors which a Hugging Face folder repeats are equal.
     A Hugging Face folder, as the step or as its base, is converted by its family's table and `rules`.
     """
 
     def open_step(folder: Path, rules: Conversion | None) -> Source:
         step = open_folder(fs, find_step(fs, folder))
         if isinstance(step, HuggingFaceFolder):
-            return FromHuggingFace(step, checked_conversion(rules), packing_of)
+            converted = FromHuggingFace(step, checked_conversion(rules), packing_of)
+            if check_base:
+                converted.check_duplicates()
+            return converted
         return step
 
     source = open_step(path, rules)
     if not isinstance(source, NativeCheckpoint) or (record := source.manifest.summary.progress.base) is None:
         return source
-    # A root that was moved as a whole takes a base that it holds along.
-    sibling = source.path.parent / Path(record.path).name
-    is_moved = not fs.exists(Path(record.path)) and sibling != source.path and fs.exists(sibling)
-    base = recorded_step(fs, base or (sibling if is_moved else Path(record.path)), record)
+    base = locate_base(fs, source.path.parent, record, base)
     rules = laid_over(recorded_rules(source), rules)
     try:
         below = open_step(base, rules)
+        is_reordered = isinstance(below, FromHuggingFace) and below.pairs_rotary_rows
+        if is_reordered and ROTARY_KEY not in source.manifest.files.extra:
+            # Release 0.2.0 took the rows as they are stored, so those are what its steps were trained on.
+            below = open_step(base, laid_over(rules, Conversion(config={"rope_interleave": True})))
         is_same = not check_base or below.weights_digest() == record.digest
     except CheckpointError as error:
         raise MismatchError(
@@ -55,13 +59,7 @@ def open_source(
         ) from error
     if not is_same:
         raise MismatchError(f"{source.path} was trained on other base weights than those in {below.path}")
-    return LayeredSource(source, below)
-
-
-def recorded_step(fs: FileSystem, base: Path, record: Base) -> Path:
-    """If `base` is a root, the step that was trained on, which may no longer be its latest."""
-    step = base / Path(record.path).name
-    return step if step_of(step.name) is not None and fs.exists(step) else base
+    return LayeredSource(source, below, below.ties if isinstance(below, FromHuggingFace) else None)
 
 
 def native_part(source: Source) -> NativeCheckpoint | None:

@@ -10,14 +10,15 @@ from mindformers_ckpt.storage.catalog import Entry
 from mindformers_ckpt.storage.filesystem import FileSystem
 
 
-def note_dependent(fs: FileSystem, base: Path, root: Path) -> None:
-    """One file for each root, which holds its path for a person to read."""
+def note_dependent(fs: FileSystem, base: Path, root: Path) -> Path:
+    """Returns the note. There is one for each root, and it holds that root's path for a person to read."""
     text = os.fsencode(root) + b"\n"
     if not fs.exists(note := base / paths.USED_BY / checksums.digest(text)):
         with suppress(FileExistsError):
             fs.make_folder(note.parent)
         fs.replace_file(note, text)
         fs.sync_folder(base)
+    return note
 
 
 def has_dependents(fs: FileSystem, step: Path) -> bool:

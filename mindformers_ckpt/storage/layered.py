@@ -1,6 +1,6 @@
 """A trainable-only checkpoint on top of its base, read as one."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.layout.shard import MODEL
@@ -10,12 +10,17 @@ from mindformers_ckpt.storage.source import Source
 
 
 class LayeredSource(Source):
-    def __init__(self, adapter: Source, base: Source) -> None:
+    """`ties` maps each tensor of the base that only repeats another to that other one."""
+
+    def __init__(self, adapter: Source, base: Source, ties: Mapping[str, str] | None = None) -> None:
         self.adapter = adapter
         self.base = base
         self.format, self.path, self.step, self.job = adapter.format, adapter.path, adapter.step, adapter.job
         self.consumed_samples, self.global_batch_size = adapter.consumed_samples, adapter.global_batch_size
         below = {n: info for n, info in base.tensors.items() if info.role == MODEL and n not in adapter.tensors}
+        for name, original in (ties or {}).items():
+            if original in adapter.tensors:  # it has been trained, so the base's repeat of it is out of date
+                below.pop(name, None)
         self.tensors = {**below, **adapter.tensors}
         self.spare = frozenset(below)
         self.differing = adapter.differing | (base.differing & self.spare)
