@@ -172,16 +172,20 @@ class Saver:
             extra = encode_extra({**state.notes, **request.extra}, transfer)
             arguments = repr((request.agreed, self.settings.prefix, self.settings.remove_redundancy)).encode()
             numbers = [xxhash.xxh3_64_intdigest(arguments), self._description.digest, secrets.randbits(64)]
+            numbers.append(bool(request.trainable_only and self._base and self._base.must_settle))
             return _Agreed(request, state, extra, encode_random_state(transfer)), numbers
 
         try:
-            agreed, table = agree(self._group, contribute, 3, _DISAGREEMENT)
+            agreed, table = agree(self._group, contribute, 4, _DISAGREEMENT)
         except CheckpointError as error:
             if pending:
                 pending.settle(error if isinstance(error, SaveFailedError) or pending.failed() else None)
             raise
         if pending:
             pending.settle(None)
+        if self._base and table[:, 3].any():
+            self._base.settle()
+            return self._meet(collect)
         return agreed, self._current_plan(table[:, 1].tobytes()), f"{int(table[0, 2]):016x}"
 
     def _current_plan(self, digests: bytes) -> RankPlan:
