@@ -18,6 +18,7 @@ from mindformers_ckpt.offline.selection import differing_copies
 from mindformers_ckpt.offline.streaming import Meter, OnProgress, in_batches, run_ahead
 from mindformers_ckpt.offline.survey import bytes_by_rank, survey
 from mindformers_ckpt.storage import checksums, paths
+from mindformers_ckpt.storage.base_copies import check_copy, copy_name
 from mindformers_ckpt.storage.catalog import Entry, is_root, read_catalog
 from mindformers_ckpt.storage.filesystem import LOCAL
 from mindformers_ckpt.storage.native import NativeCheckpoint
@@ -159,7 +160,10 @@ class _Check:
             return
         try:
             open_source(LOCAL, self._folder, check_base=not self._quick).check_files(optimizer=False)
-            self._verdict.unchecked.append(f"the values of its base, {base.path}: verify that too")
+            if not self._quick and LOCAL.exists(copy := self._folder.parent / copy_name(base.digest)):
+                check_copy(LOCAL, copy, base.digest)
+            else:
+                self._verdict.unchecked.append(f"the values of its base, {base.path}: verify that too")
         except (MismatchError, DamagedCheckpointError) as error:
             # Converting a Hugging Face base may take the user's own rules.
             if error.__cause__ is None or isinstance(error.__cause__, (*_LOST, OSError)):
