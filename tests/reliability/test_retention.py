@@ -142,7 +142,8 @@ def test_a_copied_base_is_accepted_and_a_different_one_refused(root, base, tmp_p
     with Checkpointer(root, base=base) as ckpt:
         ckpt.save(5, adapter, trainable_only=True)
     copy = shutil.copytree(base, tmp_path / "copy", copy_function=shutil.copyfile)
-    shutil.rmtree(base)
+    for removed in (base, *root.glob("base_*"), *copy.glob("*/used_by")):  # nothing else may hold the weights
+        shutil.rmtree(removed)
     with pytest.raises(MismatchError, match="If the base has moved"):
         load_checkpoint(root, adapter)
     assert load_checkpoint(root, adapter, base=copy).step == 5
@@ -156,14 +157,18 @@ def test_a_copied_base_is_accepted_and_a_different_one_refused(root, base, tmp_p
 
 
 def test_frozen_weights_that_the_base_lacks_are_not_dropped(root, base):
-    with Checkpointer(root, base=base) as ckpt, pytest.raises(MismatchError, match=r"'new'.*would be lost"):
+    with Checkpointer(root, base=base) as ckpt:
         ckpt.save(1, lora(1) | {"new": np.ones(1)}, trainable_only=True)
+    load_checkpoint(root, target := lora(0) | {"new": np.zeros(1)})
+    assert target["new"].tolist() == [1] and "w" not in open_checkpoint(root).names()
 
 
 @pytest.mark.usefixtures("transfer_path")
 def test_frozen_weights_that_came_from_elsewhere_are_not_dropped(root, base):
-    with Checkpointer(root, base=base) as ckpt, pytest.raises(MismatchError, match=r"'w'.*differ there"):
-        ckpt.prepare(lora(1, base_value=2.0), trainable_only=True)
+    with Checkpointer(root, base=base) as ckpt:
+        ckpt.save(1, lora(1, base_value=2.0), trainable_only=True)
+    load_checkpoint(root, target := lora(0))
+    assert raw_bytes(target["w"]) == raw_bytes(lora(0, base_value=2.0)["w"])
 
 
 def test_a_mistyped_metric_prunes_nothing(root, caplog):
@@ -230,12 +235,12 @@ def test_a_base_of_another_root_outlives_being_replaced(root, base):
     assert raw_bytes(target["w"]) == raw_bytes(lora(0)["w"])
 
 
-def test_a_read_only_base_still_serves(root, base, caplog):
+def test_a_read_only_base_still_serves(root, base):
     disk = FailingDisk(lambda call, path: call in ("create", "make_folder") and base in path.parents, errno.EROFS)
     disk.arm()
     with Checkpointer(root, base=base, filesystem=disk) as ckpt:
         ckpt.save(1, lora(1), trainable_only=True)
-    assert "see that nobody prunes it" in caplog.text
+    shutil.rmtree(base)
     assert load_checkpoint(root, lora(0)).step == 1
 
 
