@@ -34,6 +34,7 @@ DEEPSEEK = {
     "qk_rope_head_dim": 4,
     "v_head_dim": 5,
 }
+HALVES = {"rope_interleave": False, "qk_rope_head_dim": 6}
 MODELS = {
     "llama": ("llama", {}),
     "llama_tied_with_biases": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
@@ -53,6 +54,11 @@ MODELS = {
     ),
     "deepseek_v3": ("deepseek_v3", DEEPSEEK),
     "deepseek_v3_full_queries": ("deepseek_v3", {**DEEPSEEK, "q_lora_rank": None}),
+    "deepseek_v3_halves": ("deepseek_v3", {**DEEPSEEK, **HALVES, "attention_bias": True}),
+    "deepseek_v3_halves_full_queries": (
+        "deepseek_v3",
+        {**DEEPSEEK, **HALVES, "q_lora_rank": None, "rope_interleave": None},
+    ),
 }
 FP8_BLOCK = (8, 12)
 

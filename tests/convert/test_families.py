@@ -6,8 +6,20 @@ import sys
 import numpy as np
 import pytest
 
-from mindformers_ckpt import MismatchError, load_hf_checkpoint
+from mindformers_ckpt import (
+    Checkpointer,
+    Conversion,
+    MismatchError,
+    load_checkpoint,
+    load_hf_checkpoint,
+    offline,
+    open_checkpoint,
+)
+from mindformers_ckpt.convert.exporting import ToHuggingFace
+from mindformers_ckpt.convert.recorded import ROTARY_KEY
+from mindformers_ckpt.convert.table import Table
 from mindformers_ckpt.offline.export_hf import export_hf
+from mindformers_ckpt.storage.source import TensorInfo
 from tests.convert import forward
 from tests.convert.folders import (
     EMBEDDING,
@@ -30,6 +42,7 @@ from tests.support.tensors import oracle_slice, sharded, unique
 pytestmark = pytest.mark.slow
 
 MODELS = ["llama", "llama_tied_with_biases", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3", "deepseek_v3_full_queries"]
+MODELS += ["deepseek_v3_halves", "deepseek_v3_halves_full_queries"]
 
 
 @pytest.fixture(scope="module")
@@ -96,6 +109,56 @@ def test_exports_are_byte_equal_and_transformers_loads_them(models, tmp_path):
         np.testing.assert_allclose(actual, expected[original], atol=1e-5)
 
 
+@pytest.mark.parametrize("is_old", [False, True])
+def test_an_adapter_gets_back_the_rotary_rows_that_it_was_trained_on(models, tmp_path, root, is_old):
+    """Release 0.2.0 took the rows as stored, and recorded nothing about them."""
+    folder, as_stored = models / "deepseek_v3_halves", Conversion(config={"rope_interleave": True})
+    frozen = imported(folder, as_stored if is_old else None)
+    with Checkpointer(root, base=folder, rules=as_stored if is_old else None) as ckpt:
+        ckpt.save(1, frozen, {"m": np.ones(1)}, trainable_only=True)
+    assert open_checkpoint(root).names() == [
+        "decoder.layers.1.mlp.expert_bias",
+        "decoder.layers.2.mlp.expert_bias",
+        "m",
+    ]
+    offline.reshard(root, tmp_path / "copy", exclude="extra.hf_*")
+    assert list(open_checkpoint(tmp_path / "copy").extra) == [ROTARY_KEY] * (not is_old)
+    load_checkpoint(tmp_path / "copy", target := {name: np.zeros_like(value) for name, value in frozen.items()})
+    assert_same(target, frozen)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("qwen2", {"num_key_value_heads": ...}),
+        ("deepseek_v3", {"attention_bias": True}),
+        ("deepseek_v3", {"v_head_dim": 4, "qk_nope_head_dim": 7}),
+        ("deepseek_v3_full_queries", {"q_lora_rank": ...}),
+        ("deepseek_v3_full_queries", {"attention_bias": True}),
+    ],
+)
+def test_a_config_that_transformers_reads_as_another_model_is_refused(models, tmp_path, root, out, name, changes):
+    config = {key: value for key, value in (config_of(models / name) | changes).items() if value is not ...}
+    with pytest.raises(MismatchError):
+        export_hf(save(root, imported(models / name)), out, config_from=write_folder(tmp_path / "other", {}, config))
+    assert not out.exists()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_dim_of_every_weight_is_checked_against_the_config(models, tmp_path, name):
+    folder, weights = write_folder(tmp_path / "config", {}, config_of(models / name)), imported(models / name)
+    table = Table(Conversion(), folder / "config.json", config_of(folder))
+    source = open_checkpoint(save(tmp_path / "saved", weights))
+    whole = source.tensors
+    for key in {link.name for link in table.links if not link.tied_to} & whole.keys():
+        info = whole[key]
+        shapes = [(*info.shape[:dim], size + 2, *info.shape[dim + 1 :]) for dim, size in enumerate(info.shape)]
+        for shape in (*shapes, (*info.shape, 1)):
+            source.tensors = whole | {key: TensorInfo(info.dtype, shape)}
+            with pytest.raises(MismatchError):
+                ToHuggingFace(source, table)
+
+
 def test_fp8_blocks_are_scaled_as_torch_scales_them(models):
     weights = imported(models / "deepseek_v3_fp8")
     assert_same(weights, imported(models / "deepseek_v3_dequantised"))
@@ -132,6 +195,12 @@ def test_mtp_layers_follow_the_others(models, tmp_path, root, out):
     assert [name for name in ours if "embed" in name] == [EMBEDDING]
     export_hf(save(root, ours), out, config_from=folder)
     assert stored(out) == stored(folder)
+
+    for copy in ("model.layers.2.embed_tokens.weight", "model.layers.2.shared_head.head.weight"):
+        apart = write_folder(tmp_path / copy, weights | {copy: weights[copy] + 1}, config)
+        with pytest.raises(MismatchError, match=f"'{copy}' repeats .* but they differ"):
+            imported(apart)
+        assert_same(imported(apart, Conversion(skip=copy)), ours)
 
     del ours["mtp.layers.0.eh_proj.weight"]
     with pytest.raises(MismatchError, match=r"lacks 'mtp\.layers\.0\.eh_proj\.weight'"):

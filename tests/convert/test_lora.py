@@ -1,6 +1,8 @@
 """Adapters merged into their base on export."""
 
 import json
+import os
+import sys
 
 import numpy as np
 import pytest
@@ -12,13 +14,30 @@ from mindformers_ckpt import (
     InvalidArgumentError,
     MismatchError,
     Rule,
+    UnsupportedFormatError,
     export_hf,
     load_hf_checkpoint,
     mark_fused,
     offline,
 )
 from mindformers_ckpt.convert import lora
-from tests.convert.folders import QKV, K, Q, V, arrays, assert_same, imported, llama_weights, save, write_folder
+from tests.convert.folders import (
+    EMBEDDING,
+    HEAD,
+    LLAMA,
+    QKV,
+    K,
+    Q,
+    V,
+    arrays,
+    assert_same,
+    imported,
+    llama_weights,
+    run,
+    save,
+    write_folder,
+)
+from tests.support.environments import mindformers_path
 from tests.support.tensors import parameter, unique
 
 LORA_A, LORA_B = (QKV.replace("weight", name) for name in ("lora_a", "lora_b"))
@@ -78,6 +97,80 @@ def test_an_adapter_as_mindformers_saves_it(hf, tmp_path, out):
     assert_same(
         imported(export_hf(tmp_path / "whole", tmp_path / "again", config_from=hf, merge_lora=True)), merged(hf)
     )
+
+
+@pytest.mark.slow
+def test_a_base_that_has_moved_on_since_mindformers_saved_the_adapter(hf, tmp_path, root, out):
+    save(root, imported(hf))
+    (step := tmp_path / "iteration_00000005").mkdir()
+    save_file(ADAPTER, step / "checkpoint-model-0000000-0000001.safetensors")
+    script = (
+        "import sys; from mindformers.checkpoint.utils import get_base_checkpoint_fingerprint as of; "
+        "open('fingerprint', 'w').write(of(sys.argv[1]))"
+    )
+    environment = {**os.environ, "PYTHONPATH": str(mindformers_path("2.1.0")), "LOCAL_DEFAULT_PATH": str(tmp_path)}
+    run([sys.executable, "-c", script, root], env=environment, cwd=tmp_path)
+    record = {"base_load_path": str(root), "base_fingerprint": (tmp_path / "fingerprint").read_text()}
+    (step / "mindformers_adapter_config.json").write_text(json.dumps(record))
+    options = {"config_from": hf, "merge_lora": True, "lora_alpha": 8}
+    assert_same(imported(export_hf(step, tmp_path / "first", **options)), merged(hf))
+
+    with Checkpointer(root, overwrite=True) as ckpt:
+        ckpt.save(2, {name: value + 1 for name, value in imported(hf).items()})
+    with pytest.raises(MismatchError, match="have changed"):
+        export_hf(step, out, **options)
+    assert_same(imported(export_hf(step, out, base=root / "iteration_00000001", **options)), merged(hf))
+
+
+@pytest.mark.parametrize(
+    ("options", "given", "scale"),
+    [
+        ({"use_rslora": True, "r": 2}, None, 8 / 2**0.5),
+        ({"use_rslora": True}, 3, 3 / 2**0.5),
+        ({"alpha_pattern": {"linear_qkv": 32}}, 3, 16),
+        ({"alpha_pattern": {r"layers\.\d+\..*qkv": 6, "linear_qkv": 32}}, None, 3),
+        ({"r": 64, "rank_pattern": {"self_attention.linear_qkv": 2}}, None, 4),
+        ({"peft_type": "LORA", "use_dora": False, "alpha_pattern": {}, "lora_dropout": 0.1, "new": None}, None, 4),
+        ({"my_note": "first try"}, 8, 4),
+    ],
+)
+def test_options_that_change_the_scale_are_honoured(hf, root, out, options, given, scale):
+    save(root, imported(hf) | ADAPTER, extra={"lora_config": {"lora_alpha": 8, **options}})
+    export_hf(root, out, config_from=hf, merge_lora=True, lora_alpha=given)
+    expected = imported(hf)[QKV] + scale * ADAPTER[LORA_B] @ ADAPTER[LORA_A]
+    np.testing.assert_allclose(imported(out)[QKV], expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "message"),
+    [
+        ({"use_dora": True}, UnsupportedFormatError, "use_dora"),
+        ({"fan_in_fan_out": True}, UnsupportedFormatError, "fan_in_fan_out"),
+        ({"alora_invocation_tokens": [5]}, UnsupportedFormatError, "alora"),
+        ({"peft_type": "ADALORA"}, UnsupportedFormatError, "ADALORA"),
+        ({"pet_type": "slora"}, UnsupportedFormatError, "slora"),
+        ({"scaling": 2}, UnsupportedFormatError, "'scaling', whose effect"),
+        ({"alpha_pattern": {"q_proj": 32}}, MismatchError, "matches no adapter"),
+        ({"alpha_pattern": {"qkv": 32}}, MismatchError, "matches no adapter"),
+        ({"alpha_pattern": {"(": 32}}, InvalidArgumentError, "regular expression"),
+        ({"lora_rank": 4}, MismatchError, "has rank 2"),
+        ({"use_rslora": "perhaps"}, InvalidArgumentError, "use_rslora"),
+    ],
+)
+def test_options_that_cannot_be_honoured_are_refused(hf, root, out, options, kind, message):
+    save(root, imported(hf) | ADAPTER, extra={"lora_config": {"lora_alpha": 8, **options}})
+    with pytest.raises(kind, match=message):
+        export_hf(root, out, config_from=hf, merge_lora=True)
+    assert not out.exists()
+
+
+def test_an_adapter_of_a_tied_embedding_does_not_reach_the_head(hf, tmp_path, root, out):
+    tied = write_folder(tmp_path / "tied", {}, {**LLAMA, "tie_word_embeddings": True})
+    weights = {name: value for name, value in imported(hf).items() if name != HEAD}
+    weights[EMBEDDING.replace("weight", "lora_a")] = ADAPTER[LORA_A]
+    weights[EMBEDDING.replace("weight", "lora_b")] = unique("b", (101, 2))
+    with pytest.raises(MismatchError, match="would change both"):
+        export_hf(save(root, weights), out, config_from=tied, merge_lora=True, lora_alpha=8)
 
 
 def test_a_merge_that_overflows_is_refused(hf, root, out):
