@@ -1,6 +1,6 @@
 """The plan of a save, kept until the layout changes on some rank."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import xxhash
@@ -26,9 +26,9 @@ def file_layout(items: Sequence[WriteItem]) -> FileLayout:
 class Description:
     """A rank's shards as it tells the others, with a digest that shows when they change."""
 
-    def __init__(self, shards: Sequence[Shard], trained: Set[str] = frozenset()) -> None:
+    def __init__(self, shards: Sequence[Shard], trained: Mapping[str, bool] | None = None) -> None:
         self.shards = shards
-        self.trained = trained  # the weights that must be finite in a healthy step
+        self.trained = trained or {}  # the weights that must be finite in a healthy step
         self.blobs = describe(shards)
         self.digest = xxhash.xxh3_64_intdigest(b"".join(self.blobs))
 
@@ -40,9 +40,9 @@ class RankPlan:
         self.layouts = {role: file_layout(items) for role, items in self.writes.files.items()}
         self.indexes = {shard.name: index for index, shard in enumerate(shards)}
         self.shards = shards
-        self.watched: Set[str] = frozenset()
+        self.watched: Mapping[str, bool] = {}
 
-    def watch(self, names: Set[str]) -> None:
+    def watch(self, names: Mapping[str, bool]) -> None:
         """Have these tensors checked for NaN and infinity as they are written."""
         if names is not self.watched:
             for layout in self.layouts.values():

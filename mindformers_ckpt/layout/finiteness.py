@@ -12,8 +12,11 @@ def can_be_infinite(dtype: str) -> bool:
     return DTYPES[dtype].is_float or dtype == "complex64"
 
 
-def is_finite(data: Array, dtype: str) -> bool:
-    """Whether flat bytes hold only finite values. It allocates nothing, and leaves the GIL while it reads."""
+def is_finite(data: Array, dtype: str, may_be_mask: bool = False) -> bool:
+    """Whether flat bytes hold only finite values, or in a mask also minus infinity.
+
+    It allocates nothing, and leaves the GIL while it reads.
+    """
     dtype = "float32" if dtype == "complex64" else dtype
     if dtype in ("float32", "float64"):
         # One pass settles it, unless the sum overflows.
@@ -22,10 +25,9 @@ def is_finite(data: Array, dtype: str) -> bool:
                 return True
     # Read as integers, NaN and infinity lie above the largest value of their sign.
     width, largest = DTYPES[dtype].numpy.itemsize, _bits_of_largest(dtype)
-    sign = 1 << (8 * width - 1)
+    lowest = (largest | 1 << (8 * width - 1)) + (may_be_mask and dtype != "float8_e4m3fn")  # which has no infinity
     return bool(
-        int(data.view(f"i{width}").max(initial=0)) <= largest
-        and int(data.view(f"u{width}").max(initial=0)) <= largest | sign
+        int(data.view(f"i{width}").max(initial=0)) <= largest and int(data.view(f"u{width}").max(initial=0)) <= lowest
     )
 
 

@@ -68,7 +68,7 @@ def prune(
     gone = {removal.path for removal in removals}
     kept = sorted({entry.step for entry in catalog.all_entries if entry.folder not in gone})
     reasons = {str(folder): error.strerror or str(error) for folder, error in stuck.items()}
-    return Pruning(path, delete, replaced + removals, kept, damaged, reasons)
+    return Pruning(path, delete, removals + replaced, kept, damaged, reasons)
 
 
 def _replaced_steps(root: Path) -> list[Removal]:

@@ -30,8 +30,7 @@ def publish(fs: FileSystem, staged: Path, placing: Placing) -> None:
     """
     folder, root = placing.folder, placing.folder.parent
     aside = root / (paths.REPLACED + (placing.keep_replaced_as or folder.name))
-    is_moving = placing.tracked_step is not None and placing.tracked_step != placing.previous_step
-    tracker = _stage_tracker(fs, root, placing.tracked_step or 0) if is_moving else None
+    tracker = None if placing.tracked_step is None else _stage_tracker(fs, root, placing.tracked_step)
     with ExitStack() as undo:
         if fs.exists(folder):
             fs.rename(folder, aside)
@@ -66,7 +65,10 @@ def remove_steps(fs: FileSystem, root: Path, folders: Iterable[Path]) -> dict[Pa
         hidden = root / paths.WORK / name if fs.exists(root / paths.WORK) else root / name
         try:
             fs.rename(folder, hidden)
-            trash[hidden] = folder
+            if has_dependents(fs, hidden):  # the note has arrived since the step was chosen
+                fs.rename(hidden, folder)
+            else:
+                trash[hidden] = folder
         except OSError as error:
             stuck[folder] = error
     return stuck | {trash[hidden]: error for hidden, error in discard(fs, root, list(trash)).items()}
@@ -96,9 +98,10 @@ def settle_replaced_steps(fs: FileSystem, root: Path) -> None:
             fs.rename(aside, root / paths.step_folder(step))
         elif later_name != paths.step_folder(step):
             fs.rename(aside, root / later_name)
-        elif has_dependents(fs, aside) or (remove_steps(fs, root, [aside]) and fs.exists(aside)):
-            # Left under this name, it would come back once its replacement is pruned.
-            fs.rename(aside, root / unused_kept_name(fs, root, 0, step))
+        else:
+            remove_steps(fs, root, [aside])
+            if fs.exists(aside):  # left under this name, it would come back once its replacement is pruned
+                fs.rename(aside, root / unused_kept_name(fs, root, 0, step))
 
 
 def leftovers(fs: FileSystem, root: Path, keep: Collection[str] = ()) -> list[Path]:

@@ -1,6 +1,6 @@
 """The safetensors header, with our checksums in its metadata."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from math import prod
@@ -53,10 +53,10 @@ class FileLayout:
         self.blocks = [blocks[size] for size in self.sizes]
         self._sums_length = max(0, sum(2 * checksums.SUM_BYTES * counts[size] + 1 for size in self.sizes) - 1)
         self._table = msgspec.json.encode(self.entries)
-        self.finite_check = FiniteCheck({}, ())
+        self.finite_check = FiniteCheck({}, {})
 
-    def watch(self, names: Container[str]) -> None:
-        """Have the writers check these tensors for NaN and infinity."""
+    def watch(self, names: Mapping[str, bool]) -> None:
+        """Have the writers check these tensors for NaN and infinity. `FiniteCheck` explains the flags."""
         self.finite_check = FiniteCheck({n: (e.dtype, *e.data_offsets) for n, e in self.entries.items()}, names)
 
     def data_start(self, metadata: dict[str, str]) -> int:

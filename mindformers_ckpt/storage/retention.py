@@ -103,12 +103,12 @@ def steps_to_prune(catalog: Catalog, latest: Entry, policies: Sequence[KeepPolic
     if newest_diverged := next((summary for summary in run if summary.divergence), None):
         kept += [summary for summary in _selected(policies, run) if summary is newest_diverged]
     kept += [summary for summary in summaries if summary.lineage.run_id != run_id]
-    attempts = {summary.attempt for summary in kept}
+    identities = set(map(id, kept))
     bases = {summary.progress.base.digest for summary in kept if summary.progress.base}
     doomed = [
         entry
         for entry in catalog.all_entries
-        if entry.summary and entry.summary.attempt not in attempts and entry.summary.weights_digest not in bases
+        if entry.summary and id(entry.summary) not in identities and entry.summary.weights_digest not in bases
     ]
     return sorted(doomed, key=lambda entry: entry.sequence)
 
