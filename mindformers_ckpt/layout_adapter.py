@@ -48,7 +48,8 @@ class ShardedTensor:
 class LayoutAdapter:
     @staticmethod
     def is_pynative_mode() -> bool:
-        return bool(ms.get_context("mode") == ms.PYNATIVE_MODE)
+        # The public `get_context` is marked for removal, and nothing public replaces it for the mode.
+        return bool(ms.context._get_mode() == ms.PYNATIVE_MODE)
 
     @staticmethod
     def get_current_layout(network: Any, *, group: Group | None = None) -> Layouts:

@@ -10,6 +10,7 @@ from mindformers_ckpt.errors import MismatchError
 from mindformers_ckpt.layout.dtypes import DTYPES, Array, as_bytes, count_bytes
 from mindformers_ckpt.layout.shard import Shard
 from mindformers_ckpt.planning.reads import Request, to_plain
+from mindformers_ckpt.storage.buffers import aligned_buffer
 from mindformers_ckpt.storage.source import Source
 
 _STAGING_ALIGNMENT = 64
@@ -85,7 +86,9 @@ def staging_batches(state: LocalState, indexes: Sequence[int], budget: int) -> I
         return
     shards = [state.shards[index] for index in indexes]
     sizes = [-(-count_bytes(s.dtype, s.box.shape) // _STAGING_ALIGNMENT) * _STAGING_ALIGNMENT for s in shards]
-    memory = state.transfer.allocate(min(sum(sizes), max(budget // 2, *sizes)))
+    nbytes = min(sum(sizes), max(budget // 2, *sizes))
+    # Pinned memory is scarce, so a shard above the budget waits in plain memory and is uploaded in parts.
+    memory = state.transfer.allocate(nbytes) if nbytes <= budget else aligned_buffer(nbytes)
     batch: dict[int, Array] = {}
     used = 0
     for index, shard, size in zip(indexes, shards, sizes, strict=True):

@@ -1,7 +1,7 @@
 """The collectives that the engine needs. They run only on the training thread."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from mindformers_ckpt.layout.dtypes import Array
 
@@ -15,6 +15,17 @@ class Group(Protocol):
 
     def broadcast(self, values: Array, source: int, ranks: Sequence[int]) -> None:
         """Overwrite a flat int32 array with the source's. Only `ranks`, ascending, take part."""
+
+
+@runtime_checkable
+class Subgroups(Protocol):
+    """What a `Group` also has if a broadcast among some of its ranks needs a communicator of their own."""
+
+    def open_subgroup(self, ranks: Sequence[int]) -> None:
+        """Prepare for broadcasts among `ranks`, or raise. All of them call this."""
+
+    def close_subgroups(self) -> None:
+        """Free all that `open_subgroup` has made."""
 
 
 class SingleProcess:

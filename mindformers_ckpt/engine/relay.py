@@ -6,8 +6,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from mindformers_ckpt.engine.filling import staging_batches
-from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.engine.group import Group, Subgroups
 from mindformers_ckpt.engine.matching import Match
+from mindformers_ckpt.engine.meeting import together
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.layout.dtypes import as_bytes, count_bytes
@@ -37,6 +38,23 @@ class Relay:
         self.to_read = {name: match for name, match in matches.items() if name not in skipped}
 
     def pass_on(self, budget: int) -> None:
+        """Collective. Every rank calls it, even one that neither sends nor receives."""
+        group = self._group
+        if not isinstance(group, Subgroups):
+            self._broadcast(budget)
+            return
+
+        def open_subgroups() -> None:
+            for peers in dict.fromkeys(peers for _, peers, _ in sorted(self._transfers)):
+                group.open_subgroup(peers)
+
+        try:
+            together(group, open_subgroups)  # a rank that failed alone would leave its peers in a broadcast
+            self._broadcast(budget)
+        finally:
+            group.close_subgroups()
+
+    def _broadcast(self, budget: int) -> None:
         state = self._state
         for (_, peers, reader), indexes in sorted(self._transfers.items()):
             for batch, memory in staging_batches(state, indexes, budget):

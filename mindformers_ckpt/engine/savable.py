@@ -30,8 +30,8 @@ def check_savable(state: LocalState, *, overlap: bool) -> None:
             raise name_clash(state.shards[twin.index].name, twin.origins)
     if overlap and STEP_COUNTER not in state.indexes and any(shard.trainable for shard in state.shards):
         raise InvalidArgumentError(
-            f"overlap=True needs an optimizer with a `{STEP_COUNTER}` counter, which shows whether it stepped "
-            "during the copy"
+            f"overlap=True needs the optimizer, with its `{STEP_COUNTER}` counter, so that its next step can be made "
+            "to wait for the copy"
         )
 
 

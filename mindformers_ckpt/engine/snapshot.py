@@ -1,25 +1,55 @@
 """What a background save takes its bytes from: a copy in a reused host buffer."""
 
+import mmap
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import wait
+from functools import partial
 from itertools import accumulate, chain
 from pathlib import Path
 
-import numpy as np
-
 from mindformers_ckpt.engine.plan import RankPlan
-from mindformers_ckpt.engine.state import LocalState, Transfer
+from mindformers_ckpt.engine.state import LocalState, OverlappedCopy, Transfer
 from mindformers_ckpt.engine.worker import Worker
-from mindformers_ckpt.errors import SaveFailedError
-from mindformers_ckpt.layout.dtypes import Array, as_bytes
-from mindformers_ckpt.layout.names import STEP_COUNTER
+from mindformers_ckpt.errors import SaveFailedError, some_of
+from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.layout.shard import OPTIMIZER, Role
-from mindformers_ckpt.storage.buffers import ALIGNMENT, align_up
+from mindformers_ckpt.storage.buffers import align_up
 from mindformers_ckpt.storage.filesystem import FileSystem
-from mindformers_ckpt.storage.image_writer import Image, write_images
+from mindformers_ckpt.storage.image_writer import THREADS, Image, write_images
 from mindformers_ckpt.storage.tensor_writer import WrittenFile
 
 _SMALLEST_OVERLAPPED = 64 << 10  # below this, a copy is quicker than arranging for one
+
+
+class _Unfinished:
+    """What `Snapshot.start` leaves to the background. Whichever thread asks first finishes it."""
+
+    def __init__(self, copy: OverlappedCopy, names: list[str]) -> None:
+        self.copy, self.names = copy, names
+        self.has_ended = threading.Event()
+        self.error: Exception | None = None
+        self._lock = threading.RLock()
+
+    def finish(self) -> None:
+        with self._lock:
+            try:
+                if not self.has_ended.is_set():
+                    self.copy.finish()
+            except Exception as error:
+                self.error = error
+            finally:
+                self.has_ended.set()
+
+    def cancel(self) -> None:
+        with self._lock:
+            self.error = SaveFailedError("the save was interrupted while its state was being copied")
+            self.copy.cancel()
+            self.has_ended.set()
+
+    def changed(self, share: int) -> list[str]:
+        """Check one of `THREADS` shares of the tensors."""
+        return [self.names[n] for n in range(share, len(self.names), THREADS) if not self.copy.is_intact(n)]
 
 
 class Snapshot:
@@ -39,58 +69,73 @@ class Snapshot:
         self._compared = {name: self._memory[extent] for name, extent in compared.items()}
         names = chain(*(layout.entries for layout in plan.layouts.values()), compared)
         self._indexes = [plan.indexes[name] for name in names]
-        self._unfinished: Callable[[], None] | None = None
-        self._copied = threading.Event()
-        self._copied.set()
+        self._unfinished: _Unfinished | None = None
+        self._may_overlap = True
 
     def warm(self) -> None:
         """Fault the pages in now, so that the first save does not have to."""
-        self._memory[::ALIGNMENT] = 0
+        self._memory[:: mmap.PAGESIZE] = 0
 
     def take(self, state: LocalState) -> None:
+        self._forget_last_copy()
         tensors = state.tensors
         state.transfer.copy_out([tensors[index] for index in self._indexes], self._buffers())
 
     def start(self, state: LocalState) -> None:
         """Copy what a forward pass may change now, and leave the rest to `complete`."""
+        self._forget_last_copy()
         now: tuple[list[object], list[Array]] = [], []
         later: tuple[list[object], list[Array]] = [], []
+        names = []
         for index, buffer in zip(self._indexes, self._buffers(), strict=True):
             shard = state.shards[index]
             may_wait = len(buffer) >= _SMALLEST_OVERLAPPED and (shard.trainable or shard.role == OPTIMIZER)
-            tensors, buffers = later if may_wait else now
+            tensors, buffers = later if may_wait and self._may_overlap else now
             tensors.append(state.tensors[index])
             buffers.append(buffer)
+            if tensors is later[0]:
+                names.append(shard.name)
         state.transfer.copy_out(*now)
-        if not later[0]:
+        if not names:
             return
-        counter = state.tensors[self._plan.indexes[STEP_COUNTER]]
-        before = as_bytes(state.values_of(counter)).copy()
-        after = np.empty_like(before)
-        finish_copy = state.transfer.start_copy_out([*later[0], counter], [*later[1], after])
+        try:
+            self._unfinished = _Unfinished(state.transfer.overlapped_copy(), names)
+            self._unfinished.copy.begin(*later)
+        except BaseException:
+            self.abandon()
+            raise
 
-        def finish() -> None:
-            finish_copy()
-            if not np.array_equal(before, after):
-                raise SaveFailedError(
-                    "the optimizer stepped while its state was still being copied. With overlap=True and a "
-                    "compiled step, call fence() before the optimizer runs."
-                )
-
-        self._unfinished = finish
-        self._copied.clear()
+    def abandon(self) -> None:
+        """End a copy that `start` began, and make `complete` raise. Only the training thread calls this."""
+        if unfinished := self._unfinished:
+            unfinished.cancel()
 
     def complete(self) -> None:
-        finish, self._unfinished = self._unfinished, None
-        try:
-            if finish:
-                finish()
-        finally:
-            self._copied.set()
+        """Finish what `start` left, and raise unless the buffer holds the state as it was then."""
+        if (unfinished := self._unfinished) is None:
+            return
+        unfinished.finish()
+        self._unfinished = None
+        if unfinished.error:
+            raise unfinished.error
+        checks = [self._helper.submit(partial(unfinished.changed, share)) for share in range(THREADS)]
+        wait(checks)
+        if changed := sorted(name for check in checks for name in check.result()):
+            self._may_overlap = False  # a job that does this once may do it at every save, and would keep none
+            raise SaveFailedError(
+                f"{some_of(changed)} changed while the state was still being copied. With overlap=True, call fence() "
+                "before a compiled step, and before anything else that writes to weights or optimizer state. "
+                "Later saves will copy everything before they return."
+            )
 
     def wait_until_copied(self) -> bool:
-        """Returns whether there was anything to wait for."""
-        return not self._copied.is_set() and self._copied.wait()
+        """Return whether there was anything to wait for."""
+        unfinished = self._unfinished
+        if unfinished is None or unfinished.has_ended.is_set():
+            return False
+        # After an interrupt between `start` and the hand-over to the writer, nobody else would finish it.
+        self._helper.submit(unfinished.finish)
+        return unfinished.has_ended.wait()
 
     def write(self, fs: FileSystem, paths: dict[Role, Path], metadata: dict[str, str]) -> list[WrittenFile]:
         images = {paths[role]: Image(layout, self._images[role]) for role, layout in self._plan.layouts.items()}
@@ -101,6 +146,10 @@ class Snapshot:
             if entry := layout.entries.get(name):
                 return self._images[role][slice(*entry.data_offsets)]
         return self._compared[name]
+
+    def _forget_last_copy(self) -> None:
+        self.abandon()
+        self._unfinished = None
 
     def _buffers(self) -> Iterator[Array]:
         """In the order of `_indexes`. Views that were kept would add much to the memory of small tensors."""

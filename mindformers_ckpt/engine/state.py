@@ -8,18 +8,50 @@ from typing import Any, Protocol
 from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.layout.shard import Shard
 
+RANGE_ALIGNMENT = 16  # a multiple of every element's size
+
+
+class OverlappedCopy(Protocol):
+    """A copy out of tensors that goes on beside training, and finds out whether they changed under it.
+
+    The training thread calls `begin`. Then either any one thread calls `finish`, after which `is_intact` may be
+    asked, or the training thread calls `cancel`.
+    """
+
+    def begin(self, tensors: Sequence[Any], buffers: Sequence[Array]) -> None:
+        """Start to copy each tensor into its flat byte buffer. Any that cannot be watched is copied at once."""
+
+    def finish(self) -> None:
+        """Return once the buffers are full and the tensors are free to change."""
+
+    def cancel(self) -> None:
+        """Return once nothing touches the tensors or the buffers, however far `begin` or `finish` came."""
+
+    def is_intact(self, number: int) -> bool:
+        """Whether the buffer at this position holds what its tensor held at `begin`."""
+
 
 class Transfer(Protocol):
-    """Moves bytes between a framework's tensors and host memory. Host arrays here are contiguous."""
+    """Moves bytes between a framework's tensors and host memory. Host arrays here are contiguous.
+
+    Once a copying method has returned or raised, nothing touches its tensors or its buffers.
+    """
 
     def allocate(self, nbytes: int) -> Array:
-        """Page-aligned bytes that tensors can be copied to and from at full speed."""
+        """Bytes, aligned for direct I/O, that tensors can be copied to and from at full speed."""
 
     def copy_out(self, tensors: Sequence[Any], buffers: Iterable[Array]) -> None:
         """Copy each tensor into its flat byte buffer."""
 
-    def start_copy_out(self, tensors: Sequence[Any], buffers: Sequence[Array]) -> Callable[[], None]:
-        """The same, in order, but finished by the returned call, which any thread may make."""
+    def copy_ranges_out(self, tensors: Sequence[Any], starts: Sequence[int], buffers: Iterable[Array]) -> None:
+        """Fill each flat byte buffer with its tensor's row-major bytes from the byte offset `start` on.
+
+        A start is a multiple of `RANGE_ALIGNMENT`, and a range lies within its tensor. A tensor may be listed more
+        than once. The buffers may be any memory, though those from `allocate` spare a device's bytes a second copy.
+        """
+
+    def overlapped_copy(self) -> OverlappedCopy:
+        """Return a copy that has not begun, so that its owner can cancel it wherever an interrupt falls."""
 
     def copy_in(self, tensors: Sequence[Any], arrays: Sequence[Array]) -> None:
         """Overwrite each tensor with an array of its shape and dtype. The arrays are free on return."""

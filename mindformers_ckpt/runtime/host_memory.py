@@ -2,8 +2,9 @@
 
 import ctypes
 import os
+import threading
+import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -17,7 +18,7 @@ NUMPY_DTYPES = {getattr(ms, name.replace("bool", "bool_")): dtype.numpy for name
 
 
 # The whole address space as one buffer, since making a buffer for each tensor costs more than copying a small one.
-_LOWEST_ADDRESS = 4096
+_LOWEST_ADDRESS = 64  # ctypes takes no buffer at address 0
 _MEMORY = memoryview((ctypes.c_ubyte * (1 << 62)).from_address(_LOWEST_ADDRESS)).cast("B")
 
 LARGE_BYTES = 1 << 20
@@ -46,23 +47,49 @@ def copy_contiguous(address: int, buffer: Array) -> None:
 
 
 def copy_large(copies: Sequence[tuple[int, Array]]) -> None:
-    """From contiguous tensors, on several threads, because one core cannot saturate the memory."""
+    """Copy from contiguous tensors on several threads, because one core cannot saturate the memory.
+
+    However the call ends, even by an interrupt, none of the threads reads a tensor afterwards.
+    """
     parts = [
         (buffer[start : start + _PART_BYTES], address + start - _LOWEST_ADDRESS)
         for address, buffer in copies
         for start in range(0, len(buffer), _PART_BYTES)
     ]
+    at_work: set[int] = set()
+    errors: list[Exception] = []
 
-    def work() -> None:
+    def copy_parts() -> None:
         with suppress(IndexError):
             while True:
                 part, offset = parts.pop()
                 np.copyto(part, np.ndarray(part.shape, np.uint8, _MEMORY, offset))
 
-    if parts:
-        with ThreadPoolExecutor(_COPY_THREADS, "mfckpt-copy") as threads:
-            for copying in [threads.submit(work) for _ in range(_COPY_THREADS)]:
-                copying.result()
+    def help_out() -> None:
+        at_work.add(threading.get_ident())
+        try:
+            copy_parts()
+        except Exception as error:
+            errors.append(error)
+        finally:
+            at_work.remove(threading.get_ident())
+
+    helpers = [threading.Thread(target=help_out, name="mfckpt-copy") for _ in parts[1:_COPY_THREADS]]
+    try:
+        for helper in helpers:
+            helper.start()
+        copy_parts()
+        for helper in helpers:
+            helper.join()
+    except BaseException:
+        # An interrupted `start` or `join` leaves it unclear which threads can be joined.
+        parts.clear()
+        while at_work:
+            with suppress(KeyboardInterrupt):
+                time.sleep(0.001)
+        raise
+    if errors:
+        raise errors[0]
 
 
 def is_view(tensor: Any) -> bool:

@@ -1,14 +1,20 @@
 """Moving each tensor's bytes by the path that suits where it lives."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import mindspore as ms
 import numpy as np
+from mindspore.common import np_dtype
 
+from mindformers_ckpt.engine.state import RANGE_ALIGNMENT
 from mindformers_ckpt.errors import LayoutError
 from mindformers_ckpt.layout.dtypes import DTYPES, Array, as_bytes
-from mindformers_ckpt.runtime import device_copies, host_memory, optimizers
+from mindformers_ckpt.runtime import device_copies, device_overlap, host_memory, optimizers, pinned_memory
+from mindformers_ckpt.runtime.device_copies import Range
+from mindformers_ckpt.runtime.host_overlap import HostOverlap
+
+_FLOAT8 = {"float8_e4m3fn": ms.float8_e4m3fn, "float8_e5m2": ms.float8_e5m2}
 
 
 class MindSporeTransfer:
@@ -18,45 +24,25 @@ class MindSporeTransfer:
         self._zero_copy = host_memory.is_addressable()
 
     def allocate(self, nbytes: int) -> Array:
-        return device_copies.allocate(nbytes)
+        return pinned_memory.allocate(nbytes)
 
     def copy_out(self, tensors: Sequence[Any], buffers: Iterable[Array]) -> None:
-        remote_tensors, remote_buffers, large = [], [], []
-        for tensor, buffer in zip(tensors, buffers, strict=True):
-            address = self._zero_copy and not isinstance(tensor, np.ndarray) and host_memory.address_of(tensor)
-            if address and tensor.is_contiguous():
-                if len(buffer) < host_memory.LARGE_BYTES:
-                    host_memory.copy_contiguous(address, buffer)
-                else:
-                    large.append((address, buffer))
-            elif (memory := self.alias(_initialised(tensor))) is None:
-                remote_tensors.append(tensor)
-                remote_buffers.append(buffer)
-            else:
-                _copy(memory, buffer)
-        host_memory.copy_large(large)
-        device_copies.copy_to_host(remote_tensors, remote_buffers)
+        self._copy_out(zip(tensors, [0] * len(tensors), buffers, strict=True))
 
-    def start_copy_out(self, tensors: Sequence[Any], buffers: Sequence[Array]) -> Callable[[], None]:
-        pairs = [
-            (_initialised(tensor), self._lasting_memory(tensor), buffer)
-            for tensor, buffer in zip(tensors, buffers, strict=True)
-        ]
-        remote = [(tensor, buffer) for tensor, memory, buffer in pairs if memory is None]
-        finish_remote = device_copies.start_copy_to_host([t for t, _ in remote], [buffer for _, buffer in remote])
+    def copy_ranges_out(self, tensors: Sequence[Any], starts: Sequence[int], buffers: Iterable[Array]) -> None:
+        ranges = list(zip(tensors, starts, buffers, strict=True))
+        for tensor, start, buffer in ranges:
+            if start % RANGE_ALIGNMENT or not 0 <= start <= tensor.nbytes - len(buffer):
+                raise ValueError(f"cannot copy {len(buffer)} bytes from offset {start} of {tensor.nbytes}")
+        self._copy_out(ranges)
 
-        def finish() -> None:
-            finish_remote()
-            for _, memory, buffer in pairs:
-                if memory is not None:
-                    _copy(memory, buffer)
-
-        return finish
+    def overlapped_copy(self) -> "_OverlappedCopy":
+        return _OverlappedCopy(self)
 
     def copy_in(self, tensors: Sequence[Any], arrays: Sequence[Array]) -> None:
         remote_tensors, remote_arrays = [], []
         for tensor, array in zip(tensors, arrays, strict=True):
-            if isinstance(tensor, ms.Parameter) and tensor.has_init and not device_copies.has_accelerator():
+            if isinstance(tensor, ms.Parameter) and tensor.init is not None and not pinned_memory.has_accelerator():
                 tensor.set_data(self.to_tensor(array))  # spares the initializer
             elif (memory := self.alias(_initialised(tensor))) is not None:
                 np.copyto(memory, array)
@@ -71,11 +57,15 @@ class MindSporeTransfer:
         if (memory := self.alias(_initialised(value))) is not None:
             return memory
         array = np.empty(value.shape, host_memory.NUMPY_DTYPES[value.dtype])
-        device_copies.copy_to_host([value], [as_bytes(array)])
+        device_copies.copy_to_host([Range(value, 0, as_bytes(array))])
         return array
 
     def to_tensor(self, array: Array) -> Any:
-        return device_copies.over(array.copy())
+        array = array.copy()
+        if float8 := _FLOAT8.get(array.dtype.name):
+            return ms.from_numpy(array.view(np.uint8)).view(float8)
+        # MindSpore has a bfloat16 of its own, and viewing a tensor as one would move it to the card.
+        return ms.from_numpy(array.view(np_dtype.bfloat16) if array.dtype.name == "bfloat16" else array)
 
     def storage_id(self, tensor: Any) -> Hashable:
         if isinstance(tensor, np.ndarray):
@@ -102,24 +92,83 @@ class MindSporeTransfer:
         # On the CPU, `copy_` fails on a view or silently does nothing.
         return host_memory.memory_of(tensor, address) if self._zero_copy or host_memory.is_view(tensor) else None
 
-    def _lasting_memory(self, tensor: Any) -> Array | None:
-        """Memory that stays valid even if the tensor is given other storage meanwhile."""
-        memory = self.alias(tensor)
-        if memory is None or isinstance(tensor, np.ndarray):
-            return memory
-        if memory.itemsize == 1:  # float8 has no `asnumpy`
-            return memory.copy()
-        lasting: Array = tensor.asnumpy()
-        return lasting
+    def _copy_out(self, ranges: Iterable[tuple[Any, int, Array]]) -> None:
+        remote, large = [], []
+        for tensor, start, buffer in ranges:
+            address = self._zero_copy and not isinstance(tensor, np.ndarray) and host_memory.address_of(tensor)
+            if address and tensor.is_contiguous():
+                if len(buffer) < host_memory.LARGE_BYTES:
+                    host_memory.copy_contiguous(address + start, buffer)
+                else:
+                    large.append((address + start, buffer))
+            elif (memory := self.alias(_initialised(tensor))) is None:
+                remote.append(Range(tensor, start, buffer))
+            else:
+                _copy(memory, start, buffer)
+        host_memory.copy_large(large)
+        device_copies.copy_to_host(remote)
+
+
+class _OverlappedCopy:
+    """Leaves a tensor for later only if a change to it would show, and copies the others at once."""
+
+    def __init__(self, transfer: MindSporeTransfer) -> None:
+        self._transfer = transfer
+        self._on_host, self._on_device = HostOverlap(), device_overlap.DeviceOverlap()
+
+    def begin(self, tensors: Sequence[Any], buffers: Sequence[Array]) -> None:
+        on_host, on_device, at_once = {}, {}, []
+        for number, (tensor, buffer) in enumerate(zip(tensors, buffers, strict=True)):
+            is_on_host = isinstance(tensor, np.ndarray) or _initialised(tensor).device == "CPU"
+            if is_on_host and (memory := _lasting_bytes(tensor)) is not None:
+                on_host[number] = memory, buffer
+            elif not is_on_host and device_overlap.can_overlap(tensor, buffer):
+                on_device[number] = tensor, buffer
+            else:
+                at_once.append(number)
+        self._transfer.copy_out([tensors[number] for number in at_once], [buffers[number] for number in at_once])
+        self._on_host.begin(on_host)
+        self._on_device.begin(on_device)
+
+    def finish(self) -> None:
+        try:
+            self._on_host.finish()
+        finally:
+            self._on_device.finish()
+
+    def cancel(self) -> None:
+        self._on_host.cancel()
+        self._on_device.cancel()
+
+    def is_intact(self, number: int) -> bool:
+        return self._on_host.is_intact(number) and self._on_device.is_intact(number)
+
+
+def _lasting_bytes(tensor: Any) -> Array | None:
+    """A host tensor's bytes in one piece, which stay valid even if it is given other storage meanwhile."""
+    if isinstance(tensor, np.ndarray):
+        return as_bytes(tensor) if tensor.flags.c_contiguous else None
+    if not tensor.is_contiguous() or tensor.dtype in _FLOAT8.values():  # float8 has no `asnumpy`
+        return None
+    return as_bytes(tensor.asnumpy())
 
 
 def _initialised(tensor: Any) -> Any:
-    if getattr(tensor, "has_init", False):
-        tensor.init_data()
-        if tensor.has_init:
+    if getattr(tensor, "init", None) is not None:
+        if isinstance(tensor, ms.Parameter):
+            tensor.init_data()
+        else:
+            tensor.asnumpy()  # runs the initializer
+        if tensor.init is not None:
             raise LayoutError(f"{getattr(tensor, 'name', 'a tensor')} has no storage yet; call init_parameters_data()")
     return tensor
 
 
-def _copy(memory: Array, buffer: Array) -> None:
-    np.copyto(np.ndarray(memory.shape, memory.dtype, buffer), memory)
+def _copy(memory: Array, start: int, buffer: Array) -> None:
+    if len(buffer) == memory.nbytes:
+        np.copyto(np.ndarray(memory.shape, memory.dtype, buffer), memory)
+    elif memory.flags.c_contiguous:
+        buffer[:] = as_bytes(memory)[start : start + len(buffer)]
+    else:
+        first, end = start // memory.itemsize, -(-(start + len(buffer)) // memory.itemsize)
+        buffer[:] = as_bytes(memory.flat[first:end])[: len(buffer)]

@@ -11,7 +11,8 @@ import numpy as np
 
 from mindformers_ckpt.layout.dtypes import Array
 
-ALIGNMENT = 4096  # of memory, offsets and lengths in direct I/O
+# Of memory, offsets and lengths in direct I/O, and of a file's data. It is the disk's block, not the page size.
+ALIGNMENT = 4096
 BUFFER_BYTES = 4 << 20  # a few stay in the processor's cache between a copy, its hash and its transfer
 _HUGE_PAGES_FROM = 4 << 20
 _MOST_LARGE_BUFFERS = 4  # each is up to 20 MB for the files that we write
