@@ -20,7 +20,7 @@ from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.meeting import from_first_rank, share, together
 from mindformers_ckpt.engine.sources import open_source
 from mindformers_ckpt.engine.state import LocalState
-from mindformers_ckpt.engine.visibility import await_files, count_files
+from mindformers_ckpt.engine.visibility import Sighting, await_files, sight
 from mindformers_ckpt.errors import CheckpointNotFoundError, DamagedCheckpointError, InvalidArgumentError, some_of
 from mindformers_ckpt.layout.names import UPDATED_WHILE_FROZEN, leaf
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Shard
@@ -37,7 +37,7 @@ class _Placed(msgspec.Struct):
     """What rank 0 tells the others once it has protected the base."""
 
     record: Base | None = None
-    file_count: int = 0
+    seen: Sighting = Sighting()
     proof: str = ""
 
 
@@ -114,7 +114,7 @@ class BaseWeights:
     def _place(self) -> None:
         placed = from_first_rank(self._group, self._protect, _Placed)
         if record := placed.record:
-            together(self._group, lambda: await_files(self._fs, Path(record.path), placed.file_count))
+            together(self._group, lambda: await_files(self._fs, Path(record.path), placed.seen))
         self._notes = None
         self.record, self._proof, self._is_placed = record, Path(placed.proof), True
 
@@ -124,7 +124,7 @@ class BaseWeights:
         if kept is None:
             logger.warning("The base %s has been removed or replaced, so steps are saved in full", wanted.path)
             return _Placed()
-        return _Placed(Base(str(kept.folder), wanted.digest), count_files(self._fs, kept.folder), str(kept.proof))
+        return _Placed(Base(str(kept.folder), wanted.digest), sight(self._fs, kept.folder), str(kept.proof))
 
     def _note_changes(self, state: LocalState, folder: Path) -> None:
         # A resume converts the base by the rules that the step records, so the comparison must too.

@@ -42,7 +42,7 @@ def gather(group: Group, produce: Callable[[], Sequence[int]], width: int) -> Ar
     except BaseException as error:
         failure = error
         table[group.rank, 0] = 1
-    table = _all_reduce(group, table)
+    table = sum_over_ranks(group, table)
     if table[:, 0].any():
         raise _common_error(group, failure)
     return table[:, 1:]
@@ -71,7 +71,7 @@ def together(group: Group, action: Callable[[], _T]) -> _T:
         result, failure = [action()], None
     except BaseException as error:
         result, failure = [], error
-    if _all_reduce(group, np.array([failure is not None], np.int32)):
+    if sum_over_ranks(group, np.array([failure is not None], np.int32)):
         raise _common_error(group, failure)
     return result[0]
 
@@ -133,10 +133,11 @@ def _assemble(group: Group, nbytes: int, parts: dict[int, bytes]) -> bytes:
     whole = np.zeros(nbytes, np.uint8)
     for offset, part in parts.items():
         whole[offset : offset + len(part)] = np.frombuffer(part, np.uint8)
-    return _all_reduce(group, whole).tobytes() if nbytes else b""
+    return sum_over_ranks(group, whole).tobytes() if nbytes else b""
 
 
-def _all_reduce(group: Group, array: Array) -> Array:
+def sum_over_ranks(group: Group, array: Array) -> Array:
+    """The sum of all ranks' arrays, taken as int32. It carries no error."""
     try:
         return np.reshape(group.all_reduce(array.ravel().view(np.int32)).view(array.dtype), array.shape)
     except Exception as error:

@@ -26,9 +26,8 @@ def file_layout(items: Sequence[WriteItem]) -> FileLayout:
 class Description:
     """A rank's shards as it tells the others, with a digest that shows when they change."""
 
-    def __init__(self, shards: Sequence[Shard], trained: Mapping[str, bool] | None = None) -> None:
+    def __init__(self, shards: Sequence[Shard]) -> None:
         self.shards = shards
-        self.trained = trained or {}  # the weights that must be finite in a healthy step
         self.blobs = describe(shards)
         self.digest = xxhash.xxh3_64_intdigest(b"".join(self.blobs))
 

@@ -24,6 +24,7 @@ from mindformers_ckpt.engine.meeting import agree, together
 from mindformers_ckpt.engine.plan import Description, RankPlan, merge_ranks
 from mindformers_ckpt.engine.protocol import Follower, Outcome
 from mindformers_ckpt.engine.rank_files import Payload, RankFiles
+from mindformers_ckpt.engine.replicas import Fingerprints, Replica, declared_replicas, fingerprints, unequal_tensors
 from mindformers_ckpt.engine.savable import check_savable, savable_part
 from mindformers_ckpt.engine.settings import SaveRequest, SaveSettings
 from mindformers_ckpt.engine.snapshot import Snapshot
@@ -55,6 +56,14 @@ class _Agreed(NamedTuple):
     random_state: bytes
 
 
+class _Known(NamedTuple):
+    """What follows from a rank's shards alone, and so lasts from save to save."""
+
+    description: Description
+    trained: dict[str, bool]
+    replicas: list[Replica]
+
+
 class Saver:
     """An interrupt may strike anywhere in here, so what belongs together is assigned in one statement."""
 
@@ -67,8 +76,10 @@ class Saver:
         self.committer = Committer(fs, root, self._announcer) if group.rank == 0 else None
         self.latest: SaveHandle | None = None
         self._fs, self._root, self._group, self._base = fs, root, group, base
-        self._description: Description | None = None
-        self._plan: tuple[bytes, RankPlan] | None = None
+        self._known: _Known | None = None
+        self._plan: tuple[object, RankPlan] | None = None
+        self._unequal: frozenset[str] = frozenset()  # tensors whose declared replicas have differed
+        self._seed = ""  # the same on all ranks, and another at every save
         self._process = os.getpid()
         self._is_closed = self._has_shut_down = False
         self._snapshot: Snapshot | None = None
@@ -96,7 +107,7 @@ class Saver:
     @collector_paused()
     def prepare(self, collect: Collect) -> None:
         """All that a first save would have to do besides copying, and whatever would make it fail."""
-        agreed, state, plan, attempt_id = self._meet(collect)
+        agreed, state, plan, attempt_id = self._meet(collect, compare_replicas=False)
 
         def check() -> int:
             starts = [layout.data_start(stamp(attempt_id, self._group.rank)) for layout in plan.layouts.values()]
@@ -126,6 +137,7 @@ class Saver:
         except BaseException:
             # The other ranks have moved on and await a receipt. If the save was handed over already, this does nothing.
             self._writer.submit(partial(carry_out, None))
+            self.fence()
             raise
         return handle
 
@@ -179,56 +191,68 @@ class Saver:
             handle.wait()
         raise handle.cause
 
-    def _meet(self, collect: Collect) -> tuple[_Agreed, LocalState, RankPlan, str]:
+    def _meet(self, collect: Collect, *, compare_replicas: bool = True) -> tuple[_Agreed, LocalState, RankPlan, str]:
         """One collective while the layout stays the same. It also carries the end of the last save."""
         self.check_open()
-        pending = self.pending
+        pending, settings = self.pending, self.settings
         if pending and not pending.is_safe_to_meet():
             pending.wait()
 
-        def contribute() -> tuple[tuple[_Agreed, LocalState], list[int]]:
+        def contribute() -> tuple[tuple[_Agreed, LocalState, _Known, Fingerprints], list[int]]:
             if pending:
                 pending.raise_if_failed()
             request, state = collect()
             state = savable_part(state, request, self._base)
-            if self._description is None or self._description.shards != state.shards:
-                self._description = Description(state.shards, trained_weights(state, self.settings.allow_non_finite))
-            check_savable(state, overlap=self.settings.overlap and not request.blocking)
+            known = self._know(state)
+            check_savable(state, overlap=settings.overlap and not request.blocking)
             if self.committer:
-                self.committer.check_ownership(overwrite=self.settings.overwrite)
-                self.committer.make_room(self.settings.keep)
-            transfer = state.transfer
-            extra = encode_extra({**state.notes, **request.extra}, transfer)
-            arguments = repr((request.agreed, self.settings.prefix, self.settings.remove_redundancy)).encode()
-            numbers = [xxhash.xxh3_64_intdigest(arguments), self._description.digest, secrets.randbits(64)]
-            numbers.append(bool(request.trainable_only and self._base and self._base.must_settle))
-            return (_Agreed(request, extra, encode_random_state(transfer)), state), numbers
+                self.committer.check_ownership(overwrite=settings.overwrite)
+                self.committer.make_room(settings.keep)
+            extra = encode_extra({**state.notes, **request.extra}, state.transfer)
+            replicas = known.replicas if compare_replicas and settings.remove_redundancy else []
+            own = fingerprints(state, replicas, self._unequal, f"{request.step} {self._seed}")
+            arguments = repr((request.agreed, settings.prefix, settings.remove_redundancy)).encode()
+            must_settle = bool(request.trainable_only and self._base and self._base.must_settle)
+            numbers = [xxhash.xxh3_64_intdigest(arguments), known.description.digest, secrets.randbits(64)]
+            agreed = _Agreed(request, extra, encode_random_state(state.transfer))
+            return (agreed, state, known, own), [*numbers, must_settle, own.total]
 
         try:
-            agreed, table = agree(self._group, contribute, 4, _DISAGREEMENT)
+            (agreed, state, known, own), table = agree(self._group, contribute, 5, _DISAGREEMENT)
         except CheckpointError as error:
             if pending:
                 pending.settle(error if isinstance(error, SaveFailedError) or pending.failed() else None)
             raise
         if pending:
             pending.settle(None)
-        if self._base and table[:, 3].any():
+        _, digests, chances, must_settle, fingerprint_totals = table.T
+        if self._base and must_settle.any():
             self._base.settle()
-            return self._meet(collect)
-        return *agreed, self._current_plan(table[:, 1].tobytes()), f"{int(table[0, 2]):016x}"
+            return self._meet(collect, compare_replicas=compare_replicas)
+        attempt_id = self._seed = f"{int(chances[0]):016x}"
+        plan = self._current_plan(known, digests.tobytes())
+        if fingerprint_totals.sum():
+            self._unequal |= unequal_tensors(self._group, plan.assignment.job, own)
+            plan = self._current_plan(known, digests.tobytes())
+        return agreed, state, plan, attempt_id
 
-    def _current_plan(self, digests: bytes) -> RankPlan:
-        assert self._description is not None
+    def _know(self, state: LocalState) -> _Known:
+        if self._known is None or self._known.description.shards != state.shards:
+            trained = trained_weights(state, self.settings.allow_non_finite)
+            self._known = _Known(Description(state.shards), trained, declared_replicas(state.shards, self._group.rank))
+        return self._known
+
+    def _current_plan(self, known: _Known, digests: bytes) -> RankPlan:
         write_all = not self.settings.remove_redundancy
-        key = digests + bytes([write_all])
+        key = digests, write_all, self._unequal
         if self._plan is None or key != self._plan[0]:
             self._snapshot = self._plan = None  # so that two snapshots never exist together
-            job = merge_ranks(self._group, self._description.blobs)
+            job = merge_ranks(self._group, known.description.blobs).with_unequal(self._unequal)
             if not job.tensors:
                 raise InvalidArgumentError("no rank has a tensor to save")
             assignment = assign_writers(job, write_all=write_all)
-            self._plan = key, RankPlan(assignment, self._group.rank, self._description.shards)
-        self._plan[1].watch(self._description.trained)
+            self._plan = key, RankPlan(assignment, self._group.rank, known.description.shards)
+        self._plan[1].watch(known.trained)
         return self._plan[1]
 
     def _buffers(self, plan: RankPlan, state: LocalState) -> Snapshot:

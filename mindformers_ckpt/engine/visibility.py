@@ -13,8 +13,9 @@ from mindformers_ckpt.errors import CheckpointError, StorageError
 from mindformers_ckpt.storage import paths
 from mindformers_ckpt.storage.attempt import once_visible, polls
 from mindformers_ckpt.storage.catalog import read_latest
-from mindformers_ckpt.storage.filesystem import FileSystem, is_full
+from mindformers_ckpt.storage.filesystem import FileSystem, is_full, reading
 from mindformers_ckpt.storage.rehearsal import rehearse_file
+from mindformers_ckpt.storage.retrying import retried
 
 _LONGEST_WAIT = 90.0  # NFS clients cache a folder's contents for up to a minute by default
 
@@ -100,8 +101,8 @@ def await_files(fs: FileSystem, folder: Path, seen: Sighting) -> None:
 
 
 def _count_files(fs: FileSystem, folder: Path) -> int:
-    with suppress(OSError):
-        return len(fs.list_folder(folder))
+    with reading(folder), suppress(FileNotFoundError, NotADirectoryError):
+        return len(retried(fs.list_folder, folder))
     return 0
 
 

@@ -6,7 +6,7 @@ distinct blobs grow with tensors + ranks.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from sys import intern
 
 import msgspec
@@ -38,12 +38,22 @@ class GlobalTensor(Struct, frozen=True, array_like=True, gc=False):
     packing: Packing | None = None
     scratch: bool = False
     buffer: bool = False
+    unequal: bool = False  # its declared replicas were found to differ
+
+    @property
+    def replicas_may_differ(self) -> bool:
+        """Then each replica counts as a copy: it is compared by its checksums, and kept if it differs."""
+        return self.scratch or self.unequal
 
 
 class JobLayout(Struct, frozen=True):
     world_size: int
     layouts: tuple[Layout, ...]
     tensors: tuple[GlobalTensor, ...]
+
+    def with_unequal(self, names: Collection[str]) -> "JobLayout":
+        tensors = (msgspec.structs.replace(t, unequal=True) if t.name in names else t for t in self.tensors)
+        return JobLayout(self.world_size, self.layouts, tuple(tensors)) if names else self
 
     def replicated(self) -> set[str]:
         """The tensors of which several ranks hold the same elements."""

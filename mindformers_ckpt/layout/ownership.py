@@ -1,7 +1,7 @@
 """Reading a writer rule: which rank's file holds a piece. Part of the format, unlike the planner.
 
-Replicas that a mesh declares are trusted to be equal. *Copies* are not: a tensor has one copy per
-mesh, or one per replica when it is scratch or when all replicas are written.
+Replicas that a mesh declares are written once. *Copies* are compared in full: a tensor has one copy per
+mesh, or one per replica when its replicas may differ or when all replicas are written.
 """
 
 from typing import NamedTuple
@@ -38,7 +38,7 @@ class Holders:
 
     def ranks(self, tensor: GlobalTensor, layout: int) -> Array:
         """Indexed [copy, piece, replica]."""
-        key = layout, tensor.scratch or self._write_all
+        key = layout, tensor.replicas_may_differ or self._write_all
         if key not in self._arranged:
             found = self._job.layouts[layout]
             ranks = found.sharding.arrange(found.meshes)

@@ -162,6 +162,7 @@ def _plan(
         _common(source.path / paths.COMMON),
         extra,
         source.random_state_blob if is_same_layout else lambda rank: None,
+        native.manifest.summary.non_finite_weight if native else None,
     )
     return contents, problems, notes
 
@@ -177,7 +178,7 @@ def _tensors(source: Source, chosen: dict[str, str], dtype: str | None) -> list[
             name, info.dtype, info.shape, info.role, (), info.packing, names.leaf(name) in names.SCRATCH
         )
         new_dtype = cast_dtype(name, info.dtype, dtype) if info.role == MODEL and not was.scratch else info.dtype
-        tensors.append(replace(was, name=name, dtype=new_dtype))
+        tensors.append(replace(was, name=name, dtype=new_dtype, unequal=False))
     return tensors
 
 

@@ -29,6 +29,7 @@ class Contents(NamedTuple):
     common: Mapping[str, Any]
     extra: Mapping[str, bytes]
     random_state: Callable[[int], bytes | None]
+    non_finite_weight: str | None = None  # the mark of a diverged step goes with its weights
 
 
 def write_root(fs: FileSystem, root: Path, contents: Contents, progress: OnProgress | None) -> None:
@@ -65,6 +66,9 @@ def write_root(fs: FileSystem, root: Path, contents: Contents, progress: OnProgr
     lineage = Lineage(secrets.token_hex(8), 1)
     extra: dict[str, tuple[int, ...]] = dict.fromkeys(contents.extra, (0,))
     IndexWriter(fs, assignment, contents.prefix).write(
-        folder, folder, contents.progress, lineage, attempt, files, extra=extra, common=contents.common
+        *(folder, folder, contents.progress, lineage, attempt, files),
+        extra=extra,
+        common=contents.common,
+        non_finite_weight=contents.non_finite_weight,
     )
     fs.write_bytes(root / paths.TRACKER, str(step).encode(), durable=True)

@@ -22,7 +22,7 @@ def assign_writers(job: JobLayout, *, write_all: bool = False) -> Assignment:
     rules: list[WriterRule] = [0] * len(job.tensors)
     alike: dict[tuple[int, bool], list[int]] = defaultdict(list)
     for index, tensor in enumerate(job.tensors):
-        alike[tensor.layouts[0], tensor.scratch].append(index)
+        alike[tensor.layouts[0], tensor.replicas_may_differ].append(index)
 
     open_choices = []
     for (layout, scratch), indexes in alike.items():

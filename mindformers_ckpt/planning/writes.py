@@ -36,7 +36,7 @@ def plan_writes(assignment: Assignment, rank: int, holders: Holders | None = Non
     files: dict[Role, list[WriteItem]] = {}
     compared = []
     for tensor, rule in zip(job.tensors, assignment.writers, strict=True):
-        key = tensor.layouts, tensor.scratch, rule
+        key = tensor.layouts, tensor.replicas_may_differ, rule
         if key not in duties:
             duties[key] = _duty(holders, tensor, rule, rank, assignment.write_all)
         if (duty := duties[key]) is None:

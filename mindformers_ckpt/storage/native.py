@@ -61,7 +61,7 @@ class NativeCheckpoint(FileSource):
         tensor, rule = self._job.tensors[number], self.manifest.assignment.writers[number]
         if name in self.differing and (own := self._own_copy(tensor, rule, rank)):
             return own
-        key = tensor.layouts[0], tensor.scratch, tensor.role, rule
+        key = tensor.layouts[0], tensor.replicas_may_differ, tensor.role, rule
         if (files := self._piece_files.get(key)) is None:
             writers = self._holders.writers(tensor, rule).tolist()
             files = self._piece_files[key] = [self._file(tensor.role, writer) for writer in writers]

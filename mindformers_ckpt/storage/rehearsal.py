@@ -7,6 +7,7 @@ from pathlib import Path
 from mindformers_ckpt.errors import StorageError
 from mindformers_ckpt.storage.filesystem import FileSystem
 
+MOUNTS = Path("/proc/self/mounts")
 # These copy a folder that is renamed, file by file, and acknowledge an fsync before the bytes have left the host.
 _BUCKET_MOUNTS = re.compile(r"fuse\.(rclone|s3fs|goofys|geesefs|ossfs2?|cosfs|blobfuse2?)")
 
@@ -32,7 +33,7 @@ def rehearse_file(fs: FileSystem, path: Path, nbytes: int = 2) -> None:
 
 def _mount_type(path: Path) -> str:
     kind, longest = "", -1
-    for line in Path("/proc/self/mounts").read_text(errors="surrogateescape").splitlines():
+    for line in MOUNTS.read_text(errors="surrogateescape").splitlines():
         _, escaped, mount_type, *_ = line.split(" ")
         point = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), escaped)
         if path.is_relative_to(point) and len(point) >= longest:
