@@ -124,6 +124,7 @@ class Checkpointer:
         optimizer: Any = None,
         *,
         consumed_samples: int | None = None,
+        skipped_samples: int = 0,
         global_batch_size: int | None = None,
         extra: Mapping[str, Any] | None = None,
         metrics: Mapping[str, Any] | None = None,
@@ -148,6 +149,7 @@ class Checkpointer:
                 pin,
                 trainable_only,
                 blocking,
+                skipped_samples=skipped_samples,
             )
             return request, self._state(stages, optimizer)
 

@@ -214,7 +214,8 @@ class Saver:
             if self.committer:
                 base = self._base.record if self._base and request.trainable_only else None
                 progress = Progress(
-                    request.step, request.consumed_samples, request.global_batch_size, {}, request.pin, base
+                    *(request.step, request.consumed_samples, request.global_batch_size, {}, request.pin, base),
+                    skipped_samples=request.skipped_samples,
                 )
                 outcome = self.committer.lead(own, progress, request.common, settings)
             else:

@@ -43,6 +43,7 @@ class SaveRequest:
     pin: bool = False
     trainable_only: bool = False
     blocking: bool = False
+    skipped_samples: int = 0
 
     def __post_init__(self) -> None:
         self.step = whole_number("step", self.step)
@@ -50,6 +51,7 @@ class SaveRequest:
             self.consumed_samples = whole_number("consumed_samples", self.consumed_samples)
         if self.global_batch_size is not None:
             self.global_batch_size = whole_number("global_batch_size", self.global_batch_size, least=1)
+        self.skipped_samples = whole_number("skipped_samples", self.skipped_samples)
         check_flags(pin=self.pin, trainable_only=self.trainable_only, blocking=self.blocking)
         for name, mapping in (("extra", self.extra), ("metrics", self.metrics), ("common", self.common)):
             if not isinstance(mapping, Mapping) or not all(isinstance(key, str) for key in mapping):
@@ -63,7 +65,8 @@ class SaveRequest:
     @property
     def agreed(self) -> tuple[object, ...]:
         """What all ranks have to pass alike."""
-        return self.step, self.consumed_samples, self.global_batch_size, self.pin, self.trainable_only, self.blocking
+        position = self.step, self.consumed_samples, self.skipped_samples, self.global_batch_size
+        return *position, self.pin, self.trainable_only, self.blocking
 
 
 def _metric(name: str, value: Any) -> float | None:

@@ -15,6 +15,7 @@ class LayeredSource(Source):
         self.base = base
         self.format, self.path, self.step, self.job = adapter.format, adapter.path, adapter.step, adapter.job
         self.consumed_samples, self.global_batch_size = adapter.consumed_samples, adapter.global_batch_size
+        self.skipped_samples = adapter.skipped_samples
         below = {n: info for n, info in base.tensors.items() if info.role == MODEL and n not in adapter.tensors}
         self.tensors = {**below, **adapter.tensors}
         self.spare = frozenset(below)

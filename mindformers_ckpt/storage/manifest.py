@@ -61,6 +61,7 @@ class Progress(Struct, frozen=True):
     metrics: dict[str, float | None] = {}
     pinned: bool = False
     base: Base | None = None
+    skipped_samples: Count = 0  # passed over without training, and not among `consumed_samples`
 
 
 class Summary(Struct, frozen=True):

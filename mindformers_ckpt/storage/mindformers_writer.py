@@ -26,7 +26,9 @@ def render_common(progress: Progress, given: Mapping[str, Any]) -> bytes:
         "ckpt_status": given.get("ckpt_status"),
     }
     inferred = progress.global_batch_size and common["global_step"] * progress.global_batch_size
-    if progress.consumed_samples not in (None, inferred):
+    if progress.skipped_samples:  # MindFormers finds its place in the data from this one number
+        common["consumed_samples"] = (progress.consumed_samples or inferred or 0) + progress.skipped_samples
+    elif progress.consumed_samples not in (None, inferred):
         common["consumed_samples"] = progress.consumed_samples
     return json.dumps(common, indent=4).encode()
 

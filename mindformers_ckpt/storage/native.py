@@ -31,6 +31,7 @@ class NativeCheckpoint(FileSource):
         assignment, progress = self.manifest.assignment, self.manifest.summary.progress
         self.step = progress.step
         self.consumed_samples = progress.consumed_samples
+        self.skipped_samples = progress.skipped_samples
         self.global_batch_size = progress.global_batch_size
         if progress.consumed_samples is None and progress.global_batch_size:
             self.consumed_samples = progress.step * progress.global_batch_size

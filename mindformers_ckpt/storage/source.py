@@ -43,6 +43,7 @@ class Source(ABC):
     tensors: Mapping[str, TensorInfo]
     step: int | None = None
     consumed_samples: int | None = None
+    skipped_samples: int = 0
     global_batch_size: int | None = None
     job: JobLayout | None = None  # of the job that saved it, where the format records that
     differing: frozenset[str] = frozenset()  # tensors whose copies differ between ranks
