@@ -99,7 +99,7 @@ def compare(unbroken, stopped, resumed):
 
 
 def main():
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # a shell starts background jobs with SIGINT ignored
         signal.signal(number, signal.default_int_handler)  # so that the clean-up runs
     print("A 4-layer transformer trains with AdamW as a pipeline (PP = number of processes).\n")
     with tempfile.TemporaryDirectory(prefix="mindformers_ckpt_demo_") as name:

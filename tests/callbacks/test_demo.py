@@ -16,7 +16,8 @@ DEMO = REPO / "examples" / "demo.py"
 def start(folder):
     env = environment(TMPDIR=str(folder), DEMO_TEST=str(folder))
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen([sys.executable, DEMO], cwd=folder, env=env, **output)
+    in_background = ["sh", "-c", 'trap "" INT; exec "$@"', "sh"]  # as a shell starts a job with `&`
+    return subprocess.Popen([*in_background, sys.executable, DEMO], cwd=folder, env=env, **output)
 
 
 def processes_of(folder):
