@@ -3,33 +3,35 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from mindformers_ckpt.arguments import as_list
 from mindformers_ckpt.callbacks.arguments import remembers_arguments
+from mindformers_ckpt.callbacks.attempts import SaveAttempts
 from mindformers_ckpt.callbacks.base import TrainerCallback
 from mindformers_ckpt.callbacks.hosts import PlainLoop, host_of
+from mindformers_ckpt.callbacks.loop_state import SCHEDULERS_KEY, STATE_KEY, LoopState
 from mindformers_ckpt.callbacks.outputs import show_log_lines
-from mindformers_ckpt.callbacks.stages import MetricReader, stages_of
+from mindformers_ckpt.callbacks.stages import stages_of
 from mindformers_ckpt.callbacks.starting import Start, check_start, loads_own_root
 from mindformers_ckpt.callbacks.triggers import Triggers
 from mindformers_ckpt.checkpointer import Checkpointer
 from mindformers_ckpt.config.callback_options import CheckpointOptions, read_arguments
 from mindformers_ckpt.config.wording import CALLBACK_NAMES, reworded
-from mindformers_ckpt.convert.recorded import LORA_KEY
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.engine.handle import SaveHandle
+from mindformers_ckpt.engine.meeting import together
 from mindformers_ckpt.engine.report import LoadReport
-from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, RootInUseError
+from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, RootInUseError, SaveFailedError
 from mindformers_ckpt.runtime.group import world
+from mindformers_ckpt.runtime.rates import note_origins
 from mindformers_ckpt.storage.filesystem import LOCAL, FileSystem
 from mindformers_ckpt.storage.paths import PathLike
 from mindformers_ckpt.storage.retention import KeepPolicy
 
 logger = logging.getLogger("mindformers_ckpt")
-
-_STATE_KEY = "trainer_state"
-_KEPT_FIELDS = {"loss_scale": float, "skipped_steps": int}
 
 
 class CheckpointCallback(TrainerCallback):
@@ -79,93 +81,62 @@ class CheckpointCallback(TrainerCallback):
         self.was_stopped = False
         self._keep = as_list("keep", keep, KeepPolicy)
         self._extra = {} if extra is None else extra
-        # Saved with each step, because merging an adapter into its base needs its scale.
         lora_config = lora_config.to_dict() if hasattr(lora_config, "to_dict") else lora_config
         self._lora_config = dict(lora_config or {})
-        self._notes: dict[str, Any] = {}
         self._rules = checked_conversion(rules)
         self._group, self._fs = group, filesystem
-        self._host: PlainLoop | None = None  # while training runs
+        self._loop: LoopState | None = None  # while training runs, as are the next two
         self._triggers: Triggers | None = None
+        self._attempts: SaveAttempts | None = None
         self._awaits_begin = False
-        self._saved_step = self._first_step = self._first_samples = 0
-        self._metrics: dict[str, Any] = {}
-        self._reader = MetricReader()
         show_log_lines()
 
-    def start(self, state: Any, host: PlainLoop, model: Any, optimizer: Any, dataset: Any) -> None:
-        """Load, then raise whatever the first save would. Does nothing if a trainer has just called it."""
-        if self._awaits_begin:
-            return
-        self.close(after_error=True)  # an earlier training may have ended in an exception
-        options, group, stages = self.options, self._group or world(), stages_of(model)
-        if model is None:
-            raise InvalidArgumentError("CheckpointCallback needs the model; pass `model=` to the CallbackHandler")
-        if options.auto_resume or (options.load_path and not options.no_load_optim):
-            host.check_can_resume(state)
-        self._host = host
-        self.was_stopped = state.was_stopped = False
-        with self._closing_on_error():
-            if options.enable_save:
-                self.checkpointer, self._triggers = self._open(group), Triggers(options, group)
-            start = Start(
-                *(options, self.checkpointer, group, self._fs, stages, optimizer, self._extra, self._rules),
-                *(host.batch_size(state), host.configured_names),
-            )
-            self.loaded, carries_on = start.load()
-            lora_config = self._lora_config or (self.loaded and self.loaded.extra.get(LORA_KEY))
-            self._notes = {LORA_KEY: lora_config} if lora_config else {}
-            if self.loaded and carries_on:
-                for name, value in self.loaded.extra.pop(_STATE_KEY, {}).items():
-                    setattr(state, name, value)
-                host.continue_from(self.loaded, state, dataset)
-            self._saved_step = self._first_step = state.global_step
-            self._first_samples = getattr(state, "consumed_samples", 0) or state.global_step * state.global_batch_size
-            if self.checkpointer and self._triggers:
-                self._prepare(self.checkpointer, stages, optimizer)
-                self._triggers.note_save()
-                self._triggers.listen()
-        self._awaits_begin = True
+    def start(
+        self, state: Any, host: PlainLoop, model: Any, optimizer: Any, dataset: Any, lr_scheduler: Any = None
+    ) -> None:
+        """Does the work of the coming `on_train_begin`, for a trainer that loads earlier. Repeating it does nothing."""
+        if not self._awaits_begin:
+            self._begin(state, host, model, optimizer, dataset, lr_scheduler)
+            self._awaits_begin = True
 
     def on_train_begin(self, args: Any, state: Any, **kwargs: Any) -> None:
-        self.start(state, host_of(state), kwargs.get("model"), kwargs.get("optimizer"), kwargs.get("train_dataset"))
+        if not self._awaits_begin:
+            given = map(kwargs.get, ("model", "optimizer", "train_dataset", "lr_scheduler"))
+            self._begin(state, host_of(state), *given)
         self._awaits_begin = False
 
     def on_step_begin(self, args: Any, state: Any, **kwargs: Any) -> None:
-        if self._host and state.global_step == self._first_step:
-            self._host.on_first_step()
+        if self._loop and state.global_step == self._loop.first_step:
+            self._loop.host.on_first_step()
             if self._triggers:
                 self._triggers.listen()
 
     def on_step_end(self, args: Any, state: Any, **kwargs: Any) -> None:
-        if self._host is None:
+        if self._loop is None:
             raise InvalidArgumentError("CheckpointCallback got on_step_end outside training; call on_train_begin first")
-        if not self.checkpointer or not self._triggers:
+        if not (self.checkpointer and self._triggers and self._attempts):
             return
-        metrics = kwargs.get("metrics")
-        self._metrics = {
-            "loss": kwargs.get("loss"),
-            **(metrics if isinstance(metrics, Mapping) else {"metrics": metrics}),
-        }
+        self._loop.note_step(state, kwargs)
         self._triggers.listen()
         verdict = self._triggers.decide(state.global_step, has_failed=self.checkpointer.failed())
         if not any(verdict):
             return
-        with self._closing_on_error():
-            if verdict.has_failed:
-                self.checkpointer.wait()
-            self._save(self.checkpointer, state, kwargs)
-            self._triggers.note_save()
+        save = partial(self._save, state, kwargs)
+        with self._closing_on(Exception):
             if verdict.must_stop:
-                self.checkpointer.wait()
+                self._attempts.save_last(state.global_step, save)
                 logger.warning("Stopping on request: step %d is saved", state.global_step)
                 self.was_stopped = state.was_stopped = True
                 state.max_steps = state.global_step
+            elif verdict.is_due:
+                self._attempts.save(state.global_step, save)
+            else:
+                self._attempts.settle()
 
     def on_train_end(self, args: Any, state: Any, **kwargs: Any) -> None:
-        with self._closing_on_error():
-            if self.checkpointer:
-                self._save(self.checkpointer, state, kwargs)
+        with self._closing_on(Exception):
+            if self._attempts:
+                self._attempts.save_last(state.global_step, partial(self._save, state, kwargs))
         self.close()
 
     def request_stop(self) -> None:
@@ -175,26 +146,69 @@ class CheckpointCallback(TrainerCallback):
 
     def close(self, *, after_error: bool = False) -> None:
         """Finish the save under way, unlock the root and give SIGTERM back. `on_train_end` does this."""
-        checkpointer, triggers = self.checkpointer, self._triggers
-        self.checkpointer = self._triggers = self._host = None
-        self._metrics, self._awaits_begin = {}, False
+        self._attempts = self._loop = None
+        self._awaits_begin = False
+        # Each is forgotten only once it has been released, so that another call finishes an interrupted one.
         try:
-            if checkpointer:
-                checkpointer.close(after_error=after_error)
+            if self.checkpointer:
+                self.checkpointer.close(after_error=after_error)
+                self.checkpointer = None
         finally:
-            if triggers:
-                triggers.stop_listening()
+            if self._triggers:
+                self._triggers.stop_listening()
+                self._triggers = None
 
     @contextmanager
-    def _closing_on_error(self) -> Iterator[None]:
+    def _closing_on(self, kind: type[BaseException]) -> Iterator[None]:
+        """During training this leaves out Ctrl-C, after which the loop may still want its last save."""
         try:
             yield
-        except BaseException as error:
+        except kind as error:
             if isinstance(error, CheckpointError):
                 error.args = (reworded(str(error), CALLBACK_NAMES),)
             with suppress(CheckpointError):  # already logged, and must not hide the first error
                 self.close(after_error=True)
             raise
+
+    def _begin(self, state: Any, host: PlainLoop, model: Any, optimizer: Any, dataset: Any, lr_scheduler: Any) -> None:
+        """Load, then raise whatever the first save would."""
+        with suppress(SaveFailedError):  # an earlier training may have ended in an exception; its failure is logged
+            self.close(after_error=True)
+        options, group, stages = self.options, self._group or world(), stages_of(model)
+        if model is None:
+            raise InvalidArgumentError("CheckpointCallback needs the model; pass `model=` to the CallbackHandler")
+        if options.auto_resume or (options.load_path and not options.no_load_optim):
+            host.check_can_resume(state)
+        self.was_stopped = state.was_stopped = False
+        with self._closing_on(BaseException):
+            self.checkpointer = self._open(group) if options.enable_save else None
+            for one in stages_of(optimizer):
+                note_origins(one, may_have_trained=False)
+            loop = together(group, lambda: LoopState(host, self._extra, self._lora_config, lr_scheduler))
+            start = Start(
+                *(options, self.checkpointer, group, self._fs, stages, optimizer, self._extra, self._rules),
+                host.batch_size(state),
+            )
+            self.loaded, carries_on = start.load()
+            together(group, lambda: self._find_place(loop, self.loaded if carries_on else None, state, dataset))
+            loop.begin(state, self.loaded)
+            if self.checkpointer:
+                self._prepare(self.checkpointer, stages, optimizer, loop.extra())
+                self._triggers = Triggers(options, group)
+                self._triggers.listen()
+            self._loop = loop
+            if self.checkpointer and self._triggers:  # last, so that a start that was cut short never leads to a save
+                self._attempts = SaveAttempts(self.checkpointer, state.global_step, self._triggers.note_failure)
+
+    def _find_place(self, loop: LoopState, resumed: LoadReport | None, state: Any, dataset: Any) -> None:
+        if resumed:
+            loop.restore(resumed, state)
+        if (more := self.options.skipped_samples - getattr(state, "skipped_samples", 0)) > 0:
+            loop.host.check_can_skip(more, state)
+            state.skipped_samples = self.options.skipped_samples
+            logger.info("Skipping %d samples, which makes %d in this run", more, state.skipped_samples)
+        if resumed or more > 0:
+            loop.host.seek(state, dataset)
 
     def _open(self, group: Group) -> Checkpointer:
         options = self.options
@@ -214,45 +228,28 @@ class CheckpointCallback(TrainerCallback):
             filesystem=self._fs,
         )
 
-    def _prepare(self, checkpointer: Checkpointer, stages: list[Any], optimizer: Any) -> None:
+    def _prepare(self, checkpointer: Checkpointer, stages: list[Any], optimizer: Any, extra: dict[str, Any]) -> None:
         optimizer = None if self.options.no_save_optim else optimizer
         try:
-            checkpointer.prepare(stages, optimizer, extra={**self._notes, **self._extra}, **self._manner())
+            checkpointer.prepare(stages, optimizer, extra=extra, **self._manner())
         except RootInUseError as error:
             if loads_own_root(self.options) and self.options.no_load_optim:
                 advice = "With no_load_optim, a load_path equal to save_path starts again from step 0."
                 raise RootInUseError(f"{error} {advice}") from None
             raise
 
-    def _save(self, checkpointer: Checkpointer, state: Any, given: dict[str, Any]) -> None:
-        if state.global_step == self._saved_step:
-            return
-        kept = {name: kind(getattr(state, name)) for name, kind in _KEPT_FIELDS.items() if hasattr(state, name)}
-        checkpointer.save(
-            state.global_step,
-            stages_of(given.get("model")),
-            None if self.options.no_save_optim else given.get("optimizer"),
-            consumed_samples=self._samples(state),
-            global_batch_size=state.global_batch_size or None,
-            extra={**self._notes, **self._extra, _STATE_KEY: kept},
-            metrics={str(name): self._reader.number(name, value) for name, value in self._metrics.items()},
-            common={
-                "epoch_num": int(getattr(state, "epoch", 0)) or 1,
-                "step_num": state.max_steps,
-                "loss_scale": kept.get("loss_scale", 1.0),
-            },
-            **self._manner(),
-        )
-        self._saved_step = state.global_step
+    def _save(self, state: Any, given: dict[str, Any]) -> SaveHandle:
+        assert self.checkpointer and self._triggers and self._loop
+        stages = stages_of(given.get("model"))
+        optimizer = None if self.options.no_save_optim else given.get("optimizer")
+        try:
+            arguments = self._loop.save_arguments(state) | self._manner()
+            return self.checkpointer.save(state.global_step, stages, optimizer, **arguments)
+        finally:
+            self._triggers.note_save()
 
     def _manner(self) -> dict[str, Any]:
         return {"trainable_only": self.options.save_trainable_only, "blocking": not self.options.is_asynchronous}
-
-    def _samples(self, state: Any) -> int | None:
-        """Worked out from the steps for a loop that does not count samples."""
-        if (counted := getattr(state, "consumed_samples", 0)) > self._first_samples:
-            return int(counted)
-        return int(self._first_samples + (state.global_step - self._first_step) * state.global_batch_size) or None
 
 
 def _check_fit(options: CheckpointOptions, extra: Any) -> None:
@@ -261,5 +258,5 @@ def _check_fit(options: CheckpointOptions, extra: Any) -> None:
     if options.no_save_optim and (options.auto_resume or options.overlap):
         raise InvalidArgumentError("auto_resume and overlap need the optimizer's state, which no_save_optim leaves out")
     check_start(options)
-    if extra is not None and (not isinstance(extra, Mapping) or _STATE_KEY in extra):
-        raise InvalidArgumentError(f"extra must be a mapping, with no key {_STATE_KEY!r}")
+    if extra is not None and (not isinstance(extra, Mapping) or STATE_KEY in extra or SCHEDULERS_KEY in extra):
+        raise InvalidArgumentError(f"extra must be a mapping, with no key {STATE_KEY!r} or {SCHEDULERS_KEY!r}")

@@ -32,6 +32,7 @@ _HOOKS = {
 _POSITION_FIELDS = ("_consumed_samples", "_resumed", "_base_units", "_balance_source")  # from 2.1 on
 _PYTHON_OBJECTS = ("keep", "extra", "rules", "lora_config", "group", "filesystem")
 _LOADING = ("load_path", "no_load_optim", "load_balanced", "base_load_path", "rules", "lora_config")
+_ONLY_FOR_SAVING = ("save_max", "save_interleaved_steps", "prefix")
 _OPTIONS = "_mindformers_ckpt_options"
 
 
@@ -114,7 +115,7 @@ def _train(trainer: Any, original: Any, checkpoint_path: str | None, mode: str) 
 
     def load(*_args: Any, **_kwargs: Any) -> None:
         # All stages in one pass, though 2.0 calls this once for each.
-        ours.start(trainer.state, host, trainer.model, trainer.optimizer, trainer.train_dataset)
+        ours.start(trainer.state, host, trainer.model, trainer.optimizer, trainer.train_dataset, trainer.lr_scheduler)
 
     handler.callbacks, trainer._load_checkpoint = _replace_built_ins(stock_list, ours), load
     try:
@@ -155,6 +156,8 @@ def _checkpoint_callback(trainer: Any, checkpoint_path: str | None) -> Checkpoin
             if is_same_root or not merged["enable_save"]:
                 inherited = options if merged["enable_save"] else {n: options[n] for n in _LOADING if n in options}
                 return _complete(own, inherited, installed, explicit)
+    if not merged["enable_save"]:  # the stock Trainer never reads these then, so they may hold anything
+        merged = {name: value for name, value in merged.items() if name not in _ONLY_FOR_SAVING}
     return CheckpointCallback(**merged)
 
 

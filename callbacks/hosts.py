@@ -1,5 +1,6 @@
 """What a resume has to tell the loop that runs the callbacks. Each trainer keeps its position elsewhere."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from mindformers_ckpt.engine.report import LoadReport
@@ -7,9 +8,7 @@ from mindformers_ckpt.errors import InvalidArgumentError
 
 
 class PlainLoop:
-    """The loop itself finds its place in the data, from `state.consumed_samples`."""
-
-    configured_names: tuple[str, ...] = ()  # which a load leaves as they are
+    """The loop itself finds its place in the data, from the state's consumed and skipped samples."""
 
     def check_can_resume(self, state: Any) -> None: ...
 
@@ -17,20 +16,27 @@ class PlainLoop:
         """The size to rescale the step to, if any."""
         return state.global_batch_size or None
 
-    def continue_from(self, report: LoadReport, state: Any, dataset: Any) -> None:
-        state.global_step = report.step
+    def continue_from(self, report: LoadReport, state: Any) -> None:
+        state.global_step, state.skipped_samples = report.step, report.skipped_samples
         if hasattr(state, "consumed_samples"):
             state.consumed_samples = samples_of(report, state)
         if hasattr(state, "update_epoch"):
             state.update_epoch()
 
+    def check_can_skip(self, samples: int, state: Any) -> None: ...
+
+    def seek(self, state: Any, dataset: Any) -> None:
+        """Move the data to the place that the state gives."""
+
     def on_first_step(self) -> None: ...
+
+    def skipped_update(self, state: Any, given: Mapping[str, Any]) -> bool:
+        """Whether this step left the weights alone, for a loop that does not count that in `skipped_steps`."""
+        return False
 
 
 class MindFormersLoop(PlainLoop):
     """`trainer` is known only through `install`, since MindFormers never passes itself to a callback."""
-
-    configured_names = ("learning_rate", "learning_rate_group_*")
 
     def __init__(self, trainer: Any = None) -> None:
         self._trainer = trainer
@@ -48,12 +54,25 @@ class MindFormersLoop(PlainLoop):
         is_scheduled = getattr(self._trainer, "dynamic_batch_enabled", False) or self._is_balanced()
         return None if is_scheduled else super().batch_size(state)
 
-    def continue_from(self, report: LoadReport, state: Any, dataset: Any) -> None:
-        super().continue_from(report, state, dataset)
-        trainer, batches = self._trainer, state.global_step
-        if hasattr(state, "consumed_samples"):  # from 2.1 on, datasets yield micro-batches
-            trainer._consumed_samples, trainer._resumed = state.consumed_samples, True
-            batches = state.consumed_samples // trainer._base_units
+    def continue_from(self, report: LoadReport, state: Any) -> None:
+        super().continue_from(report, state)
+        if hasattr(state, "consumed_samples"):
+            self._trainer._consumed_samples, self._trainer._resumed = state.consumed_samples, True
+
+    def check_can_skip(self, samples: int, state: Any) -> None:
+        self.check_can_resume(state)
+        if self._is_balanced():
+            raise InvalidArgumentError("skipped_samples cannot be used with balance_enabled, whose plan has no gaps")
+        if samples % (batch := self._samples_a_batch(state)):
+            raise InvalidArgumentError(
+                f"skipped_samples asks for {samples} more samples to be skipped, but this Trainer can only skip whole "
+                f"batches of {batch}"
+            )
+
+    def seek(self, state: Any, dataset: Any) -> None:
+        trainer = self._trainer
+        consumed = getattr(state, "consumed_samples", state.global_step * state.global_batch_size)
+        batches = (consumed + state.skipped_samples) // self._samples_a_batch(state)
         if self._is_balanced():
             if trainer._balance_source is not None:
                 trainer._balance_source.restore(state.consumed_samples, state.global_step)
@@ -67,6 +86,14 @@ class MindFormersLoop(PlainLoop):
         if self._offset_dataset is not None:
             self._offset_dataset.set_init_step(0)
             self._offset_dataset = None
+
+    def skipped_update(self, state: Any, given: Mapping[str, Any]) -> bool:
+        # Release 1.9 shows an overflow only by giving no gradient norm.
+        return not hasattr(state, "skipped_steps") and given.get("grad_norm", 0.0) is None
+
+    def _samples_a_batch(self, state: Any) -> int:
+        """From 2.1 on, datasets yield micro-batches."""
+        return int(self._trainer._base_units if hasattr(state, "consumed_samples") else state.global_batch_size)
 
     def _is_balanced(self) -> bool:
         return bool(getattr(self._trainer, "_uses_data_balance", bool)())

@@ -17,6 +17,7 @@ from mindformers_ckpt.engine.report import LoadReport
 from mindformers_ckpt.engine.resume import resume_from
 from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, MismatchError, RootInUseError, some_of
 from mindformers_ckpt.layout import names
+from mindformers_ckpt.layout.dtypes import is_lossless
 from mindformers_ckpt.layout.shard import MODEL, Shard
 from mindformers_ckpt.runtime.adapter import StateAdapter
 from mindformers_ckpt.runtime.loading import make_loader
@@ -82,7 +83,6 @@ class Start:
     extra: Mapping[str, Any]
     rules: Conversion
     global_batch_size: int | None
-    configured_names: tuple[str, ...]
 
     def load(self) -> tuple[LoadReport | None, bool]:
         """What was loaded, and whether the run carries on from its step. Only a job that saves may find no root."""
@@ -145,7 +145,8 @@ class Start:
         except MismatchError as error:
             raise MismatchError(f"{str(error).rstrip('.')}. {_ONLY_FOR_OTHERS}") from error.__cause__
 
-        def check(changed: Mapping[str, object]) -> None:
+        def check(casts: Mapping[str, tuple[str, str]]) -> None:
+            changed = {name for name, dtypes in casts.items() if not is_lossless(*dtypes)}
             if trained := [shard.name for shard in self._weights() if shard.trainable and shard.name in changed]:
                 raise MismatchError(f"{some_of(trained)} has another dtype in {path}. {_ONLY_FOR_OTHERS}")
 
@@ -167,14 +168,17 @@ class Start:
         return {
             "strict": options.load_strict,
             "cast": options.load_cast,
-            "exclude": [*options.load_exclude, *self.configured_names],
+            "exclude": options.load_exclude,
             "rename": options.load_rename or None,
         }
 
     def _resume(self, path: Path, is_optional: bool, choices: dict[str, Any]) -> LoadReport | None:
         options = self.options
-        chosen = {"balanced": options.load_balanced, "exclude": self.configured_names, "rules": self.rules, **choices}
-        shared: dict[str, Any] = {"extra": self.extra, "global_batch_size": self.global_batch_size}
+        chosen = {"balanced": options.load_balanced, "rules": self.rules, **choices}
+        shared: dict[str, Any] = {
+            "extra": {} if choices.get("weights_only") else self.extra,
+            "global_batch_size": self.global_batch_size,
+        }
         if self.checkpointer:
             where = None if is_optional else path
             report = self.checkpointer.resume(self.stages, self.optimizer, path=where, **shared, **chosen)

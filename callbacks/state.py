@@ -1,4 +1,4 @@
-"""How far training has come. The fields are MindFormers'."""
+"""How far training has come. The fields are MindFormers', but for the last two."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
@@ -26,6 +26,7 @@ class TrainerState:
     is_train_begin: bool = False
     is_train_end: bool = False
     was_stopped: bool = False  # saved and left early, on SIGTERM or `request_stop`
+    skipped_samples: int = 0  # passed over without training; the data carries on after these and the consumed ones
 
     def advance(self) -> None:
         """Count one step. Call it between the optimizer's update and `on_step_end`."""

@@ -1,5 +1,6 @@
 """When to save. Clocks and signals differ between ranks, so they vote, once every few steps."""
 
+import math
 import os
 import signal
 import threading
@@ -25,6 +26,7 @@ class Triggers:
         self.stop_requested = False
         self._options, self._group = options, group
         self._last_save = time.monotonic()
+        self._retry_at = math.inf
         self._process = os.getpid()
         self._previous_handler: Any = None
 
@@ -34,18 +36,24 @@ class Triggers:
         if self._group.size > 1 and not is_due and step % self._options.check_interval:
             return Verdict()
         is_due |= seconds is not None and time.monotonic() - self._last_save >= seconds
+        is_due |= time.monotonic() >= self._retry_at
         own = Verdict(has_failed, self.stop_requested, is_due)
         return own if self._group.size == 1 else Verdict(*gather(self._group, lambda: own, 3).any(axis=0).tolist())
 
     def note_save(self) -> None:
-        self._last_save = time.monotonic()
+        self._last_save, self._retry_at = time.monotonic(), math.inf
+
+    def note_failure(self) -> None:
+        """Trying again at once would use up every attempt within one short outage."""
+        self._retry_at = time.monotonic() + self._options.save_retry_seconds
 
     def listen(self) -> None:
         """Safe to repeat, which wins the signal back from data loaders that take it when they start."""
         if self._options.save_on_sigterm and threading.current_thread() is threading.main_thread():
-            previous = signal.signal(signal.SIGTERM, self._on_sigterm)
-            if self._previous_handler is None:
+            if self._previous_handler is None:  # noted first, so that an interrupt cannot lose it
+                previous = signal.getsignal(signal.SIGTERM)
                 self._previous_handler = signal.SIG_DFL if previous is None else previous
+            signal.signal(signal.SIGTERM, self._on_sigterm)
 
     def stop_listening(self) -> None:
         if self._previous_handler is not None and threading.current_thread() is threading.main_thread():

@@ -32,7 +32,8 @@ state = TrainerState(max_steps=args.steps, global_batch_size=8)
 handler.on_train_begin(args, state)  # loads the latest checkpoint, if any, into the stages, the optimizer and `state`
 while state.global_step < state.max_steps:
     handler.on_step_begin(args, state)
-    loss, gradients = pipeline.forward_and_backward(*batch(state.consumed_samples, state.global_batch_size))
+    position = state.consumed_samples + state.skipped_samples
+    loss, gradients = pipeline.forward_and_backward(*batch(position, state.global_batch_size))
     optimizer(gradients)
     state.advance()
     handler.on_step_end(args, state, loss=loss)  # logs, and saves when it is time or on SIGTERM

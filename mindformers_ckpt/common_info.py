@@ -5,8 +5,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from mindformers_ckpt.storage.filesystem import LOCAL
+from mindformers_ckpt.storage.manifest import read_manifest
 from mindformers_ckpt.storage.mindformers_reader import MAX_COMMON_BYTES, read_json
-from mindformers_ckpt.storage.paths import PathLike
+from mindformers_ckpt.storage.paths import MANIFEST, PathLike
 
 
 @dataclass
@@ -18,16 +19,23 @@ class CommonInfo:
     global_batch_size: int | None = None
     consumed_samples: int | None = None
     ckpt_status: int | None = None
+    skipped_samples: int = 0  # not MindFormers' own; common.json counts them among `consumed_samples`
 
     @classmethod
     def load_common(cls, common_filename: PathLike) -> "CommonInfo":
         info = read_json(LOCAL, Path(common_filename), cls, MAX_COMMON_BYTES)
+        if info.consumed_samples is not None and LOCAL.exists((folder := Path(common_filename).parent) / MANIFEST):
+            info.skipped_samples = read_manifest(LOCAL, folder).summary.progress.skipped_samples
+            info.consumed_samples -= info.skipped_samples
         if info.consumed_samples is None and info.global_step is not None and info.global_batch_size:
             info.consumed_samples = info.global_step * info.global_batch_size
         return info
 
     def save_common(self, common_filename: PathLike) -> None:
         fields = asdict(self)
-        if self.consumed_samples in (None, (self.global_step or 0) * (self.global_batch_size or 0) or None):
+        inferred = (self.global_step or 0) * (self.global_batch_size or 0)
+        if skipped := fields.pop("skipped_samples"):
+            fields["consumed_samples"] = (self.consumed_samples or inferred) + skipped
+        elif self.consumed_samples in (None, inferred or None):
             del fields["consumed_samples"]  # it can be inferred, and releases before 2.1 refuse the key
         LOCAL.replace_file(Path(common_filename), json.dumps(fields, indent=4).encode())

@@ -39,6 +39,7 @@ class CheckpointOptions(Struct, frozen=True):
 
     auto_resume: bool = False
     save_interval_seconds: Amount | None = None
+    save_retry_seconds: Annotated[float, Meta(ge=0)] = 300.0
     save_on_sigterm: bool = True
     check_interval: Count = 5
     overlap: bool = False
@@ -52,6 +53,7 @@ class CheckpointOptions(Struct, frozen=True):
     load_cast: bool = False
     load_exclude: list[str] = []
     load_rename: dict[str, str] = {}
+    skipped_samples: Annotated[int, Meta(ge=0)] = 0  # the run's total, so that a restart does not skip them again
     scratch: list[str] = []
     timeout: Amount = DEFAULT_TIMEOUT
 

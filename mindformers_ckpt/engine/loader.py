@@ -12,14 +12,16 @@ import xxhash
 from mindformers_ckpt.arguments import whole_number
 from mindformers_ckpt.convert.recorded import laid_over, recorded_rules, rules_note
 from mindformers_ckpt.engine.candidates import Candidates, latest_only, with_fallbacks
-from mindformers_ckpt.engine.extra import restore_objects, restore_random_state, stateful_objects
+from mindformers_ckpt.engine.extra import restore_random_state
 from mindformers_ckpt.engine.filling import fill, fill_twins
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.matching import Match, match
 from mindformers_ckpt.engine.meeting import agree, from_first_rank, share, together
 from mindformers_ckpt.engine.options import LoadOptions
+from mindformers_ckpt.engine.rates import RateOrigin, Rates
 from mindformers_ckpt.engine.relay import Relay
 from mindformers_ckpt.engine.report import LoadReport, log_surprises
+from mindformers_ckpt.engine.restoring import Restorer
 from mindformers_ckpt.engine.sources import native_part, open_source
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.engine.visibility import await_files, count_files
@@ -45,14 +47,17 @@ class LoadRequest:
     extra: Mapping[str, Any] = field(default_factory=dict)
     global_batch_size: int | None = None  # from now on
     step: int | None = None  # to carry on from, in place of the stored one
+    rates: Mapping[str, RateOrigin] = field(default_factory=dict)  # those that the job may have configured anew
 
     def __post_init__(self) -> None:
         if self.global_batch_size is not None:
             self.global_batch_size = whole_number("global_batch_size", self.global_batch_size, least=1)
         if self.step is not None:
             self.step = whole_number("global_step", self.step)
-        if not isinstance(self.extra, Mapping):
+        if not isinstance(self.extra, Mapping) or not all(isinstance(key, str) for key in self.extra):
             raise InvalidArgumentError("extra must be a mapping whose keys are text")
+        if self.options.weights_only and (keys := [key for key in self.extra if self.options.selects(f"extra.{key}")]):
+            raise InvalidArgumentError(f"weights_only=True loads no extra, so {some_of(keys)} would not be restored")
 
 
 @dataclass
@@ -62,6 +67,8 @@ class _Checked:
     report: LoadReport
     notes: dict[str, Any]
     random_state: bytes | None = None
+    restore_extra: Callable[[], dict[str, Any]] = dict
+    rates_carrying_on: set[str] = field(default_factory=set)
 
 
 class Loader:
@@ -72,7 +79,8 @@ class Loader:
         self.group = group
         blobs, by_rank = share(group, lambda: self._introduce(collect()))
         self.candidates = msgspec.msgpack.decode(blobs[by_rank[0].pop()], type=Candidates)
-        self._state, self._options = self.request.state, self.request.options
+        self._rates = Rates(self.request.state, self.request.rates)
+        self._state, self._options = self._rates.state_with_stand_ins(), self.request.options
         self._job = merge(blobs, by_rank)
         self._configured_rates = self._learning_rates()
         self.base: Base | None = None  # of the step loaded, if it is trainable-only
@@ -157,13 +165,15 @@ class Loader:
         # Damage comes first: a step that is damaged should be passed over even if it would not have fitted.
         source.check_files(optimizer=wants_optimizer, part=group.rank, parts=group.size)
         notes = rules_note(laid_over(recorded_rules(source), options.rules))
-        checked = _Checked(source, *match(self._job, source, options, whole_model=request.resuming), notes)
-        report = checked.report
+        is_own_run = request.may_be_empty and not options.weights_only  # only the job's own root may be empty
+        matches, report = match(self._job, source, options, whole_model=request.resuming, same_model=is_own_run)
+        checked = _Checked(source, matches, report, notes)
+        checked.rates_carrying_on = self._rates.carrying_on(source, matches, group.rank)
         if options.weights_only:
-            report.step, report.consumed_samples = 0, 0
+            report.step, report.consumed_samples, report.skipped_samples = 0, 0, 0
         elif request.resuming:
             report.step = self._next_step(source)
-            report.extra = self._read_extra(source, report)
+            checked.restore_extra = self._plan_extra(source, report)
             checked.random_state = source.random_state_blob(group.rank) if report.same_layout else None
         elif request.step is not None:
             report.step = request.step
@@ -178,7 +188,7 @@ class Loader:
             return source.step
         return source.consumed_samples // batch_size
 
-    def _read_extra(self, source: Source, report: LoadReport) -> dict[str, Any]:
+    def _plan_extra(self, source: Source, report: LoadReport) -> Callable[[], dict[str, Any]]:
         def is_selected(key: str) -> bool:
             return self._options.selects(f"extra.{key}")
 
@@ -188,15 +198,18 @@ class Loader:
                 f"saved them (or pass exclude='extra.{keys[0]}')"
             )
         blobs = source.extra_blobs(self.group.rank, is_selected)
-        objects = stateful_objects(self.request.extra, self._state.transfer)
-        absent = [key for key in objects if key not in blobs and is_selected(key)]
-        if absent and self._options.strict and source.job is not None:
+        options, transfer = self._options, self._state.transfer
+        given = {key: value for key, value in self.request.extra.items() if is_selected(key)}
+        restorer = Restorer(transfer, strict=options.strict, cast=options.cast)
+        restore = restorer.plan(
+            given, {key: decode_value(blob, key, transfer.to_tensor) for key, blob in blobs.items()}
+        )
+        if (absent := restorer.missing_keys) and options.strict and source.job is not None:
             raise MismatchError(
                 f"{source.path} has no state for extra {some_of(absent)} (see `exclude` and strict=False)"
             )
-        report.missing += [f"extra.{key}" for key in absent]
-        to_tensor = self._state.transfer.to_tensor
-        return {key: decode_value(blob, key, to_tensor) for key, blob in blobs.items()}
+        report.missing += [f"extra.{key}" for key in absent] + restorer.missing_parts
+        return restore
 
     def _complete(self, checked: _Checked, relay: Relay | None) -> None:
         report = checked.report
@@ -216,7 +229,8 @@ class Loader:
             self._align_counter(report, is_loaded=STEP_COUNTER in checked.matches)
         rates = self._learning_rates()
         report.learning_rates = {n: (old, rates[n]) for n, old in self._configured_rates.items() if old != rates[n]}
-        report.extra = restore_objects(self.request.extra, report.extra, self._state.transfer)
+        self._rates.apply(checked.rates_carrying_on, report)
+        report.extra = {**self.request.extra, **checked.restore_extra()}
         if checked.random_state:
             restore_random_state(checked.random_state, self._state.transfer)
             report.rng_restored = True
@@ -239,6 +253,7 @@ class Loader:
         state.transfer.copy_in(tensors, [np.array(counter, DTYPES[state.shards[index].dtype].numpy)] * len(tensors))
 
     def _learning_rates(self) -> dict[str, Any]:
-        shards = enumerate(self._state.shards)
+        """Those passed as bare tensors, with no optimizer around them. They are loaded like any other tensor."""
+        shards = [(index, s) for index, s in enumerate(self._state.shards) if s.name not in self.request.rates]
         rates = [(index, shard) for index, shard in shards if shard.role == OPTIMIZER and is_learning_rate(shard.name)]
         return {shard.name: self._state.read(index).squeeze().tolist() for index, shard in rates}

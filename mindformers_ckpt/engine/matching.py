@@ -4,7 +4,7 @@ This looks only at the merged layout and the checkpoint's index, so every rank g
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 
 from msgspec import Struct
 
@@ -13,7 +13,7 @@ from mindformers_ckpt.engine.report import LoadReport
 from mindformers_ckpt.errors import MismatchError, some_of
 from mindformers_ckpt.layout import names
 from mindformers_ckpt.layout.box import Shape
-from mindformers_ckpt.layout.dtypes import DTYPES
+from mindformers_ckpt.layout.dtypes import DTYPES, is_lossless
 from mindformers_ckpt.layout.merge import GlobalTensor, JobLayout
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER
 from mindformers_ckpt.storage.source import Source, TensorInfo
@@ -28,20 +28,25 @@ class Match(Struct, frozen=True, gc=False):
 
 
 def match(
-    job: JobLayout, source: Source, options: LoadOptions, *, whole_model: bool
+    job: JobLayout, source: Source, options: LoadOptions, *, whole_model: bool, same_model: bool = False
 ) -> tuple[dict[str, Match], LoadReport]:
-    """With `whole_model`, stored tensors that no rank wants are an error."""
-    return _Matcher(job, source, options).match(whole_model)
+    """With `whole_model`, stored tensors that no rank wants are an error.
+
+    Unless the checkpoint is of the `same_model`, the job may have gained or lost a whole add-on, such as its adapters.
+    """
+    return _Matcher(job, source, options, same_model).match(whole_model)
 
 
 class _Matcher:
-    def __init__(self, job: JobLayout, source: Source, options: LoadOptions) -> None:
-        self._job, self._source, self._options = job, source, options
+    def __init__(self, job: JobLayout, source: Source, options: LoadOptions, same_model: bool) -> None:
+        self._job, self._source, self._options, self._same_model = job, source, options, same_model
+        self._job_names = {tensor.name for tensor in job.tensors}
         self._matches: dict[str, Match] = {}
         self._problems: list[str] = []
         self._report = LoadReport(
             source.path, source.step, source.step, source.consumed_samples, source.global_batch_size
         )
+        self._report.skipped_samples = source.skipped_samples
         self._stored_names = self._rename()
         self._saved = {tensor.name: tensor for tensor in source.job.tensors} if source.job else {}
         self._same_layouts = self._layout_comparison()
@@ -53,6 +58,8 @@ class _Matcher:
             wanted = tuple(tensor for tensor in wanted if self._selects(tensor.name, tensor.role == OPTIMIZER))
         report.same_layout = self._source.job is not None and self._source.job.world_size == self._job.world_size
         absent = []
+        if any(tensor.role == OPTIMIZER for tensor in wanted):
+            self._prefer_masters(wanted)
         for tensor in wanted:
             if (stored := self._stored_names.get(tensor.name)) is None:
                 absent.append(tensor)
@@ -69,6 +76,24 @@ class _Matcher:
             lines = self._problems[:_PROBLEMS_SHOWN] + [f"and {more} more"] * (more > 0)
             raise MismatchError(f"{self._source.path} does not fit, and nothing was loaded: " + "; ".join(lines))
         return self._matches, report
+
+    def _prefer_masters(self, wanted: tuple[GlobalTensor, ...]) -> None:
+        """A weight that is now as wide as its stored master needs no master, and carries on from that one's values."""
+        dtypes = {tensor.name: tensor.dtype for tensor in wanted if tensor.role == MODEL}
+        for name in sorted(self._stored_names.keys() - self._job_names):
+            weight, master = names.mastered_weight(name), self._source.tensors[self._stored_names[name]]
+            if weight and weight in self._stored_names and master.role == OPTIMIZER:
+                narrow = self._source.tensors[self._stored_names[weight]]
+                if narrow.dtype != master.dtype == dtypes.get(weight):
+                    self._stored_names[weight] = self._stored_names.pop(name)
+
+    @cached_property
+    def _add_ons(self) -> tuple[set[str | None], set[str | None]]:
+        """The add-ons that the job has gained as a whole, and those that it has left off."""
+        if self._same_model:
+            return set(), set()
+        ours, theirs = (set(map(names.add_on_of, side)) for side in (self._job_names, self._stored_names))
+        return ours - theirs - {None}, (theirs - ours) & names.DETACHABLE_ADD_ONS
 
     def _selects(self, name: str, is_optimizer: bool) -> bool:
         if is_optimizer and self._options.weights_only:
@@ -144,7 +169,7 @@ class _Matcher:
     def _check_cast(self, tensor: GlobalTensor, info: TensorInfo) -> None:
         are_floats = DTYPES[info.dtype].is_float and DTYPES[tensor.dtype].is_float
         is_counter = tensor.name == names.STEP_COUNTER and {info.dtype, tensor.dtype} == {"int32", "int64"}
-        if is_counter or (are_floats and self._options.cast):
+        if is_counter or is_lossless(info.dtype, tensor.dtype) or (are_floats and self._options.cast):
             self._report.cast[tensor.name] = info.dtype, tensor.dtype
         else:
             advice = " (pass cast=True to convert)" if are_floats else ""
@@ -163,6 +188,7 @@ class _Matcher:
         self._report.missing += [tensor.name for tensor in absent]
         is_foreign = self._source.job is None
         needed = [t for t in absent if not names.is_optional(t.name) and not (t.buffer and is_foreign)]
+        needed = [tensor for tensor in needed if names.add_on_of(tensor.name) not in self._add_ons[0]]
         if not needed or not self._options.strict:
             return
         if not self._source.has_optimizer and all(tensor.role == OPTIMIZER for tensor in needed):
@@ -172,15 +198,24 @@ class _Matcher:
             self._problems.append(f"it lacks {lacking} (see `rename`, `exclude` and strict=False)")
 
     def _note_unexpected(self, wants_optimizer: bool, whole_model: bool) -> None:
-        ours = {tensor.name for tensor in self._job.tensors}
         for name, stored in self._stored_names.items():
-            if name in ours or stored in self._source.spare or names.is_placeholder(name):
+            if name in self._job_names or stored in self._source.spare:
+                continue
+            if names.is_placeholder(name) or names.is_rate_record(name):
                 continue
             is_optimizer = self._source.tensors[stored].role == OPTIMIZER
             if (wants_optimizer or not is_optimizer) and self._selects(name, is_optimizer):
                 self._report.unexpected.append(name)
-        refused = [name for name in self._report.unexpected if not names.is_optional(name)]
+        refused = [name for name in self._report.unexpected if not self._may_be_unused(name)]
         if refused and whole_model and self._options.strict:
             self._problems.append(
                 f"no rank has a place for {some_of(refused)} (see `rename`, `exclude` and strict=False)"
             )
+
+    def _may_be_unused(self, name: str) -> bool:
+        gained, left_off = self._add_ons
+        if names.is_optional(name) or names.add_on_of(name) in left_off:
+            return True
+        # Training a new add-on freezes the other weights, which then have no optimizer state.
+        is_state = self._source.tensors[self._stored_names[name]].role == OPTIMIZER
+        return bool(gained) and is_state and names.weight_of(name, self._job_names) is not None

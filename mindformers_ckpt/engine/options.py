@@ -25,7 +25,7 @@ class LoadOptions:
     include: Patterns | None = None  # shell patterns over the model's names
     exclude: Patterns = ()
     rename: Rename | None = None  # from stored names to the model's
-    cast: bool = False  # between float dtypes
+    cast: bool = False  # between float dtypes, where that may round
     weights_only: bool = False
     balanced: bool = False  # one replica reads, and the others receive
     memory_budget: int = DEFAULT_MEMORY_BUDGET

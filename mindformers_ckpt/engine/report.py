@@ -13,7 +13,7 @@ logger = logging.getLogger("mindformers_ckpt")
 
 @dataclass
 class LoadReport:
-    """Names cover the whole job; `bytes_read`, `extra` and `learning_rates` are this rank's."""
+    """Names cover the whole job; `bytes_read`, `extra` and the learning rates are this rank's."""
 
     path: Path
     step: int | None = None  # rescaled from the samples if the batch size changed
@@ -28,10 +28,12 @@ class LoadReport:
     renamed: dict[str, str] = field(default_factory=dict)  # stored name to the model's
     refreshed_masters: list[str] = field(default_factory=list)  # filled from their weights
     learning_rates: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # configured, and stored instead
+    kept_learning_rates: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # configured, and stored but unused
     same_layout: bool = False
     rng_restored: bool = False
     skipped: dict[str, str] = field(default_factory=dict)  # damaged newer steps, and what is wrong with each
     bytes_read: int = 0
+    skipped_samples: int = 0  # passed over without training; the data carries on after these and the consumed ones
 
     def __repr__(self) -> str:
         counts = {name: len(getattr(self, name)) for name in ("loaded", "missing", "unexpected", "cast", "renamed")}
@@ -40,10 +42,10 @@ class LoadReport:
 
 
 def log_surprises(report: LoadReport, rank: int, *, resuming: bool) -> None:
-    if changes := [
-        f"{name}: {reprlib.repr(old)} to {reprlib.repr(new)}" for name, (old, new) in report.learning_rates.items()
-    ]:
-        logger.warning("Stored learning rates replace the configured ones: %s", some_of(changes, 3))
+    if replaced := report.learning_rates:
+        logger.warning("Stored learning rates replace the configured ones: %s", _changes(replaced))
+    if kept := {name: pair[::-1] for name, pair in report.kept_learning_rates.items()}:
+        logger.warning("The configured learning rates stand, and differ from the stored ones: %s", _changes(kept))
     if rank:
         return
     if report.missing:
@@ -52,3 +54,7 @@ def log_surprises(report: LoadReport, rank: int, *, resuming: bool) -> None:
         logger.warning("%s also holds %s, which no rank asked for", report.path, some_of(report.unexpected))
     if resuming and report.step and not report.rng_restored:
         logger.info("The random generators were not restored: the layout has changed, or none were saved")
+
+
+def _changes(rates: dict[str, tuple[Any, Any]]) -> str:
+    return some_of([f"{name}: {reprlib.repr(old)} to {reprlib.repr(new)}" for name, (old, new) in rates.items()], 3)

@@ -3,6 +3,7 @@
 Everywhere else a dtype is its NumPy name, such as "bfloat16".
 """
 
+from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -46,6 +47,16 @@ DTYPES = {
 ITEMSIZE = {name: dtype.numpy.itemsize for name, dtype in DTYPES.items()}
 FROM_SAFETENSORS = {dtype.safetensors: name for name, dtype in DTYPES.items()}
 FROM_MINDSPORE = {dtype.mindspore: name for name, dtype in DTYPES.items()}
+
+
+@cache
+def is_lossless(old: str, new: str) -> bool:
+    """Whether `new` can hold every value of `old`, and both are floats or both are integers."""
+    if DTYPES[old].is_float and DTYPES[new].is_float:
+        narrow, wide = ml_dtypes.finfo(DTYPES[old].numpy), ml_dtypes.finfo(DTYPES[new].numpy)
+        return bool(wide.nmant >= narrow.nmant and wide.nexp >= narrow.nexp)
+    are_integers = DTYPES[old].numpy.kind in "iu" and DTYPES[new].numpy.kind in "iu"
+    return old == new or (are_integers and bool(np.can_cast(old, new, "safe")))
 
 
 def count_bytes(dtype: str, shape: tuple[int, ...]) -> int:

@@ -1,5 +1,6 @@
 """What tensor names mean in MindSpore and MindFormers."""
 
+import re
 from collections.abc import Container, Iterator
 
 STEP_COUNTER = "global_step"
@@ -11,6 +12,11 @@ OPTIONAL_SCRATCH = frozenset({"tokens_per_expert", "global_tokens_per_expert", "
 SCRATCH = OPTIONAL_SCRATCH | {"moving_mean", "moving_variance", "running_mean", "running_var", "num_batches_tracked"}
 # Frozen, yet changed by training, so a trainable-only checkpoint needs them too.
 UPDATED_WHILE_FROZEN = frozenset({"expert_bias"})
+_CONFIGURED = "configured_"
+# Parts that are added to a trained model, or taken off it: LoRA adapters, multi-token prediction, and the indexer of
+# sparse attention. Only multi-token prediction can be taken off without changing what the model computes.
+_ADD_ONS = re.compile(r"(?<![^._])(lora)_[abAB](?![^.])|(?<![^.])(mtp|indexer)\.")
+DETACHABLE_ADD_ONS = frozenset({"mtp"})
 
 
 def leaf(name: str) -> str:
@@ -35,6 +41,21 @@ def mastered_weight(name: str) -> str | None:
 
 def is_learning_rate(name: str) -> bool:
     return name == LEARNING_RATE or name.startswith((f"{LEARNING_RATE}.", f"{LEARNING_RATE}_group_"))
+
+
+def configured_rate(name: str) -> str:
+    """The name under which a save records what a rate that has moved was configured as."""
+    return _CONFIGURED + name
+
+
+def is_rate_record(name: str) -> bool:
+    return name.startswith(_CONFIGURED) and is_learning_rate(name.removeprefix(_CONFIGURED))
+
+
+def add_on_of(name: str) -> str | None:
+    """The optional part of a model that a weight or its optimizer state belongs to. An adapter comes first."""
+    parts = [found[1] or found[2] for found in _ADD_ONS.finditer(name)]
+    return parts[-1] if parts else None
 
 
 def is_placeholder(name: str) -> bool:

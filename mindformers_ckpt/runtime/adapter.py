@@ -17,6 +17,7 @@ from mindformers_ckpt.layout.shard import OPTIMIZER, Shard
 from mindformers_ckpt.layout.sharding import MAX_DIMS, Placement
 from mindformers_ckpt.runtime.collect import Found, collect
 from mindformers_ckpt.runtime.marks import ATTRIBUTE, NO_MARKS, NOTES, Marks, checked_placement
+from mindformers_ckpt.runtime.rates import records_of_moved_rates
 from mindformers_ckpt.runtime.transfer import MindSporeTransfer
 from mindformers_ckpt.storage.header import METADATA
 from mindformers_ckpt.storage.native import RESERVED
@@ -38,7 +39,10 @@ class StateAdapter:
         self._twins: list[tuple[int, int, tuple[str, str]]] = []
 
     def state(self, stages: Any, optimizer: Any = None, *, for_load: bool = False) -> LocalState:
-        found, local_tensors = collect(stages, optimizer), []
+        found, local_tensors = collect(stages, optimizer, for_load=for_load), []
+        for part in [] if for_load else [part for part in found if part.role == OPTIMIZER]:
+            if records := records_of_moved_rates(part.names, part.tensors):
+                found.append(Found(part.origin, OPTIMIZER, list(records), list(records.values())))
         inspector = _Inspector(for_load)
         facts = []
         for part in found:
@@ -73,7 +77,11 @@ class StateAdapter:
                     or not name
                 ):
                     raise InvalidArgumentError(f"{name!r} in {part.origin} cannot be the name of a tensor")
-                if part.role == OPTIMIZER and sharded_weights and not names.is_learning_rate(name):
+                if (
+                    part.role == OPTIMIZER
+                    and sharded_weights
+                    and not (names.is_learning_rate(name) or names.is_rate_record(name))
+                ):
                     marks = _inherit(marks, local_shape, sharded_weights.get(names.weight_of(name, weights) or ""))
                 try:
                     dtype_name, shape, box = geometry.of(local_shape, dtype, marks)

@@ -9,7 +9,7 @@ from mindspore.parallel.auto_parallel import AutoParallel
 from mindformers_ckpt.errors import InvalidArgumentError, LayoutError
 from mindformers_ckpt.layout.names import weight_of
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Role
-from mindformers_ckpt.runtime import cells, optimizers
+from mindformers_ckpt.runtime import cells, optimizers, rates
 
 
 class Found(NamedTuple):
@@ -22,7 +22,7 @@ class Found(NamedTuple):
     are_buffers: bool = False
 
 
-def collect(stages: Any, optimizer: Any) -> list[Found]:
+def collect(stages: Any, optimizer: Any, *, for_load: bool = False) -> list[Found]:
     if ms.get_auto_parallel_context("parallel_mode") in ("semi_auto_parallel", "auto_parallel"):
         raise _graph_mode_error()
     found: list[Found] = []
@@ -37,6 +37,7 @@ def collect(stages: Any, optimizer: Any) -> list[Found]:
     is_one_of_several = isinstance(optimizer, list | tuple) or len(all_optimizers) > 1
     for number, one in enumerate(all_optimizers.values()):
         origin = f"optimizer {number}" if is_one_of_several else "the optimizer"
+        rates.note_origins(one, may_have_trained=not for_load)
         weights = optimizers.weights_of(one)
         renamed = {weight.name: keys.get(id(weight), weight.name) for weight in weights} if keys else {}
         for part in _parts_of_optimizer(one, weights, origin, is_one_of_several):
@@ -50,8 +51,8 @@ def collect(stages: Any, optimizer: Any) -> list[Found]:
 def _parts_of_optimizer(optimizer: Any, weights: list[Any], origin: str, is_one_of_several: bool) -> Iterator[Found]:
     # An optimizer also holds the weights, even those of stages that were not passed.
     yield _named(origin, MODEL, weights)
-    rates = dict(optimizers.rates_by_weight(optimizer, is_one_of_several=is_one_of_several))
-    yield Found(origin, OPTIMIZER, list(rates), list(rates.values()))
+    by_weight = dict(optimizers.rates_by_weight(optimizer, is_one_of_several=is_one_of_several))
+    yield Found(origin, OPTIMIZER, list(by_weight), list(by_weight.values()))
     yield from _tensors_of(optimizer, origin, OPTIMIZER, None)
     if not isinstance(optimizer, Mapping):
         yield _named(origin, OPTIMIZER, optimizers.listed_parameters(optimizer))

@@ -6,9 +6,11 @@ from typing import Any
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.loader import Loader, LoadRequest
 from mindformers_ckpt.engine.options import load_options
+from mindformers_ckpt.layout.shard import OPTIMIZER
 from mindformers_ckpt.runtime.adapter import StateAdapter
 from mindformers_ckpt.runtime.collect import collect as collect_tensors
 from mindformers_ckpt.runtime.marks import NOTES
+from mindformers_ckpt.runtime.rates import note_scheduler, origin_of
 from mindformers_ckpt.storage.filesystem import FileSystem
 from mindformers_ckpt.storage.paths import PathLike, as_path
 
@@ -30,7 +32,12 @@ def make_loader(
     def collect() -> LoadRequest:
         state = adapter.state(stages, optimizer, for_load=True)
         base_path = None if base is None else as_path(base)
-        return LoadRequest(as_path(path), state, load_options(options), base_path, **request_fields)
+        request = LoadRequest(as_path(path), state, load_options(options), base_path, **request_fields)
+        for value in request.extra.values():
+            note_scheduler(value)
+        pairs = zip(state.shards, state.tensors, strict=True)
+        request.rates = {s.name: origin for s, t in pairs if s.role == OPTIMIZER and (origin := origin_of(t))}
+        return request
 
     return Loader(fs, group, collect)
 

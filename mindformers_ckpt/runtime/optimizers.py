@@ -43,7 +43,8 @@ def rates_by_weight(optimizer: Any, *, is_one_of_several: bool) -> Iterator[tupl
 
 def listed_parameters(optimizer: Any) -> list[Any]:
     """Those appended to a list after it was assigned, as torch-style optimizers do, are in no table of the Cell."""
-    lists = [value for value in vars(optimizer).values() if type(value) is list]
+    # `group_lr` is covered by `rates_by_weight`, or else holds a copy of the default rate that nothing reads.
+    lists = [value for name, value in vars(optimizer).items() if type(value) is list and name != "group_lr"]
     return [item for value in lists for item in value if isinstance(item, ms.Parameter)]
 
 

@@ -1,9 +1,10 @@
 """Nested builtins and arrays as bytes, with their types kept and without pickle.
 
 None, bools, floats, text, bytes and 64-bit integers are MessagePack's own. Anything else is a list
-that opens with a tag.
+that opens with a tag. A value whose exact type cannot be rebuilt, such as a subclass, is refused.
 """
 
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -17,11 +18,27 @@ MAX_DEPTH = 64
 MAX_VALUE_BYTES = 1 << 30
 
 _CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
+_MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
+# What a defaultdict may make its new values with. Any other function could only be stored as code.
+_FACTORIES: dict[str, Any] = {
+    "None": None,
+    **{kind.__name__: kind for kind in (bool, int, float, complex, str, bytes, deque)},
+    **_CONTAINERS,
+    **_MAPPINGS,
+}
 _PLAIN = (type(None), bool, float, str, bytes)
 
 
-def encode_value(value: Any, name: str, to_array: Callable[[Any], Array | None] = lambda _: None) -> bytes:
-    """`to_array` reads the framework's tensors, and returns None for other objects."""
+def encode_value(
+    value: Any,
+    name: str,
+    to_array: Callable[[Any], Array | None] = lambda _: None,
+    state_of: Callable[[Any], Any] = lambda item: item,
+) -> bytes:
+    """`to_array` reads the framework's tensors, and returns None for other objects.
+
+    `state_of` gives what to store for an object that has a state, and returns other objects as they are.
+    """
 
     def tagged(item: Any, where: str, depth: int) -> Any:
         if type(item) in _PLAIN or (type(item) is int and -(2**63) <= item < 2**64):
@@ -34,21 +51,27 @@ def encode_value(value: Any, name: str, to_array: Callable[[Any], Array | None] 
             return ["complex", item.real, item.imag]
         if type(item) is bytearray:
             return ["bytearray", item]
-        if isinstance(item, dict):
-            pairs = item.items()
-            return ["dict", *([tagged(k, where, depth + 1), tagged(v, f"{where}[{k!r}]", depth + 1)] for k, v in pairs)]
-        for tag, kind in _CONTAINERS.items():
-            if isinstance(item, kind):
-                members = [tagged(member, f"{where}[...]", depth + 1) for member in item]
-                # A set's order differs between processes, and equal values must give equal bytes.
-                return [tag, *(sorted(members, key=msgspec.msgpack.encode) if "set" in tag else members)]
-        if isinstance(item, np.ndarray | np.generic):
-            return _tagged_array("array" if isinstance(item, np.ndarray) else "scalar", np.asarray(item), where)
-        if (array := to_array(item)) is not None:
+        if (state := state_of(item)) is not item:
+            return tagged(state, f"the state of {where}", depth + 1)
+        kind = type(item)
+        if kind in _MAPPINGS.values() or kind is defaultdict:
+            pairs = ([tagged(k, where, depth + 1), tagged(v, f"{where}[{k!r}]", depth + 1)] for k, v in item.items())
+            return [kind.__name__, *([_factory_name(item, where)] if kind is defaultdict else []), *pairs]
+        if kind in _CONTAINERS.values() or kind is deque:
+            members = [tagged(member, f"{where}[...]", depth + 1) for member in item]
+            if kind in (set, frozenset):  # their order differs between processes, and equal values need equal bytes
+                members.sort(key=msgspec.msgpack.encode)
+            return [kind.__name__, *([item.maxlen] if kind is deque else []), *members]
+        if kind is np.ma.MaskedArray:
+            parts = np.asarray(item.data), np.broadcast_to(item.mask, item.shape), np.asarray(item.fill_value)
+            return ["masked", *(tagged(part, where, depth + 1) for part in parts), bool(item.hardmask)]
+        if kind is np.ndarray or isinstance(item, np.generic):
+            return _tagged_array("array" if kind is np.ndarray else "scalar", np.asarray(item), where)
+        if not isinstance(item, np.ndarray) and (array := to_array(item)) is not None:
             return _tagged_array("tensor", array, where)
         raise InvalidArgumentError(
-            f"{where} is a {type(item).__name__}, which cannot be stored. Use builtins, arrays and tensors, or give "
-            "an object with state_dict() and load_state_dict() a key of its own in `extra`."
+            f"{where} is a {kind.__name__}, which cannot be stored so that it comes back as one. Use builtins, arrays "
+            "and tensors, or an object with state_dict() and load_state_dict()."
         )
 
     try:
@@ -73,8 +96,15 @@ def decode_value(blob: bytes, name: str, to_tensor: Callable[[Array], Any] = lam
                 return complex(real, imaginary)
             case ["bytearray", bytes(data)]:
                 return bytearray(data)
-            case ["dict", *pairs]:
-                return {untagged(key, depth + 1): untagged(member, depth + 1) for key, member in pairs}
+            case [str(tag), *pairs] if tag in _MAPPINGS:
+                return _MAPPINGS[tag]({untagged(key, depth + 1): untagged(member, depth + 1) for key, member in pairs})
+            case ["defaultdict", str(factory), *pairs] if factory in _FACTORIES:
+                return defaultdict(_FACTORIES[factory], untagged(["dict", *pairs], depth))
+            case ["deque", int() | None as limit, *members]:
+                return deque(untagged(["list", *members], depth), limit)
+            case ["masked", data, mask, fill_value, bool(is_hard)]:
+                data, mask, fill_value = (untagged(part, depth + 1) for part in (data, mask, fill_value))
+                return np.ma.MaskedArray(data, mask, fill_value=fill_value, hard_mask=is_hard)  # type: ignore[no-untyped-call]
             case ["array" | "scalar" | "tensor" as tag, str(dtype), list(shape), bytes(data)]:
                 array = np.frombuffer(data, DTYPES[dtype].numpy if dtype in DTYPES else dtype).reshape(shape).copy()
                 return to_tensor(array) if tag == "tensor" else array[()] if tag == "scalar" else array
@@ -93,3 +123,10 @@ def _tagged_array(tag: str, array: Array, where: str) -> list[Any]:
     if not known and array.dtype.kind in "OV":
         raise InvalidArgumentError(f"{where} is an array of {array.dtype}, which cannot be stored")
     return [tag, array.dtype.name if known else array.dtype.str, array.shape, array.tobytes()]
+
+
+def _factory_name(mapping: defaultdict[Any, Any], where: str) -> str:
+    for name, factory in _FACTORIES.items():
+        if mapping.default_factory is factory:
+            return name
+    raise InvalidArgumentError(f"{where} is a defaultdict whose factory is not a builtin type, so it cannot be stored")

@@ -268,8 +268,8 @@ class FullDisk(FileSystem):
         return super().create(path, **options)
 
 
-@pytest.mark.parametrize(("steps", "last_step"), [(1000, 15), (10, 10)], ids=["in mid-run", "at the end"])
-def test_a_background_failure_is_raised_on_every_rank(root, steps, last_step):
+@pytest.mark.parametrize(("steps", "last_step"), [(1000, 35), (10, 10)], ids=["in mid-run", "at the end"])
+def test_a_lasting_background_failure_is_raised_on_every_rank(root, steps, last_step):
     reached = {}
 
     def body(group):
@@ -277,7 +277,7 @@ def test_a_background_failure_is_raised_on_every_rank(root, steps, last_step):
 
         def before_step(step):
             reached[group.rank] = step
-            if step == 11:
+            if step % 10 == 1 and step > 1:
                 callback.checkpointer.saver.latest.outcome.result()
 
         run_loop(callback, group, steps, before_step)

@@ -209,7 +209,8 @@ def test_everything_may_change_once_save_returns(root):
         history.append(2)
         disk.gate.set()
         assert ckpt.resume(stages, optimizer).extra == {"history": [1]}
-    assert values(stages, optimizer) == expected
+    assert open_checkpoint(root).read("learning_rate").tobytes() == expected["learning_rate"]
+    assert values(stages, optimizer) == expected | {"learning_rate": np.float32(5).tobytes()}  # a changed rate stands
 
 
 def test_graph_mode_auto_parallel_is_refused(root):

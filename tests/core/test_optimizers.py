@@ -29,10 +29,10 @@ def test_an_optimizer_inside_a_wrapper_is_still_the_optimizer(root, also_passed)
     assert sorted(weights) == sorted(param.name for param in stage.trainable_params())
 
 
-def rates_of(optimizer):
+def rate_tensors(optimizer):
     if isinstance(optimizer, list):
-        return [float(one.learning_rate) for one in optimizer]
-    return [float(rate) for rate in getattr(optimizer, "lrs", None) or optimizer.learning_rate]
+        return [one.learning_rate for one in optimizer]
+    return getattr(optimizer, "lrs", None) or optimizer.learning_rate
 
 
 @pytest.mark.parametrize(
@@ -43,19 +43,23 @@ def rates_of(optimizer):
         lambda groups: [nn.AdamWeightDecay(group["params"], group["lr"]) for group in groups],
     ],
 )
-def test_group_learning_rates_follow_their_weights_to_another_layout(root, make):
+def test_moved_group_rates_follow_their_weights_to_another_layout(root, make):
     def job(rates):
         weights = [weight(name) for name in rates]
         return cell_of(weights), make([{"params": [w], "lr": rates[w.name]} for w in weights])
 
+    stage, optimizer = job({"emb": 1.0, "fc": 1.0})
     with Checkpointer(root) as ckpt:
-        ckpt.save(1, *job({"emb": 0.5, "fc": 0.125}))
+        ckpt.resume(stage, optimizer)
+        for rate, value in zip(rate_tensors(optimizer), (0.5, 0.125), strict=True):
+            rate.set_data(ms.Tensor(value, ms.float32))
+        ckpt.save(1, stage, optimizer)
 
     def body(group):
         stage, optimizer = job({["emb", "fc"][group.rank]: 1.0})
         with Checkpointer(root, group=group) as ckpt:
             report = ckpt.resume(stage, optimizer)
-        return rates_of(optimizer), report.learning_rates
+        return list(map(float, rate_tensors(optimizer))), report.learning_rates
 
     assert run_ranks(2, body) == [([0.5], {"learning_rate.emb": (1, 0.5)}), ([0.125], {"learning_rate.fc": (1, 0.125)})]
     both = [weight("emb"), weight("fc")]
@@ -63,12 +67,12 @@ def test_group_learning_rates_follow_their_weights_to_another_layout(root, make)
         load_checkpoint(root, cell_of(both), make([{"params": both, "lr": 1.0}]))
 
 
-def test_a_table_of_rates_is_reported_if_replaced_and_stands_if_longer(root):
+def test_a_table_of_rates_that_was_changed_stands_and_is_reported(root):
     with Checkpointer(root) as ckpt:
         ckpt.save(1, *build([1], learning_rate=[0.5, 0.25]))
-        assert ckpt.resume(*build([1], learning_rate=[1.0, 2.0])).learning_rates == {
-            "learning_rate": ([1, 2], [0.5, 0.25])
-        }
+        stages, optimizer = build([1], learning_rate=[1.0, 2.0])
+        assert ckpt.resume(stages, optimizer).kept_learning_rates == {"learning_rate": ([1, 2], [0.5, 0.25])}
+        assert optimizer.learning_rate.learning_rate.asnumpy().tolist() == [1, 2]
         assert ckpt.resume(*build([1], learning_rate=[1.0, 2.0, 3.0])).missing == ["learning_rate"]
 
 

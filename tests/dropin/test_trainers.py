@@ -128,6 +128,17 @@ def test_other_ways_to_start(inside):
     assert runs["occupied"].startswith("RootInUseError") and "auto_resume" in runs["occupied"]
 
 
+def test_skipped_data_is_passed_over_once_and_does_not_count_as_steps(inside):
+    result = inside("skipped_data")
+    assert [run["position"] for run in result["runs"]] == [[2, 0], [3, 8], [4, 8], [3, 8]]
+    assert [run["step"] for run in result["runs"]] == [0, 2, 3, 2]
+    assert "can only skip whole batches" in result["odd"]
+    if inside.version != "1.9.0":
+        starts_and_ends = [(0, 8), (16, 20), (20, 24), (0, 8)]  # the data has 24 samples
+        assert [run["samples"] for run in result["runs"]] == [list(range(*pair)) for pair in starts_and_ends]
+        assert result["fresh"]["samples"] == [8, 9, 10, 11]
+
+
 def test_sigterm_stops_it_cleanly(inside):
     stopped, resumed = inside("sigterm")
     check_carries_on(inside, stopped, 1, 3)

@@ -128,7 +128,7 @@ def test_a_new_batch_size_rescales_the_step_in_the_optimizer_too(root, batch_siz
         report = ckpt.resume(stages, optimizer, global_batch_size=batch_size)
     assert (report.step, report.saved_step, report.consumed_samples) == (step, 6, 48)
     assert optimizer.global_step.asnumpy().tolist() == [step]
-    assert report.learning_rates == {"learning_rate": (0.5, pytest.approx(0.01))}
+    assert report.kept_learning_rates == {"learning_rate": (0.5, pytest.approx(0.01))}
 
 
 def test_the_counter_may_change_its_width_or_be_absent(root):

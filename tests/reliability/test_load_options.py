@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from mindformers_ckpt import Checkpointer, MismatchError, load_checkpoint, save_checkpoint
+from mindformers_ckpt.layout.dtypes import DTYPES
 from tests.support.tensors import parameter, raw_bytes, unique
 
 STORED = {"enc.w": unique("a", (3,)), "enc.ids": np.arange(3), "head.w": unique("b", (3,))}
@@ -90,3 +91,41 @@ def test_a_cast_that_would_overflow_is_refused(root):
     for dtype in (np.float16, ml_dtypes.float8_e4m3fn):
         with pytest.raises(MismatchError, match=r"'w'.* too large for"):
             load_checkpoint(root, {"w": np.zeros(2, dtype)}, cast=True)
+
+
+@pytest.mark.parametrize("old", DTYPES)
+def test_a_cast_needs_no_permission_exactly_where_it_loses_nothing(root, old):
+    kind = DTYPES[old].numpy
+    bits = np.random.default_rng(0).integers(0, 2 if old == "bool" else 256, 4096 * kind.itemsize, np.uint8)
+    values = bits.view(kind)[np.isfinite(bits.view(kind))]
+    save_checkpoint(2, {"w": values}, save_checkpoint_path=root)
+    for new, dtype in DTYPES.items():
+        is_alike = (dtype.is_float and DTYPES[old].is_float) or {dtype.numpy.kind, kind.kind} <= {"i", "u"}
+        with np.errstate(all="ignore"):
+            is_exact = old == new or (is_alike and values.astype(dtype.numpy).tolist() == values.tolist())
+        target = {"w": np.zeros(values.shape, dtype.numpy)}
+        if is_exact:
+            assert load_checkpoint(root, target).cast == ({} if old == new else {"w": (old, new)})
+            assert target["w"].tolist() == values.tolist()
+        else:
+            with pytest.raises(MismatchError, match=f"{new} here but {old} there"):
+                load_checkpoint(root, target)
+
+
+@pytest.mark.parametrize("added", ["enc.lora_a", "enc.weight1_lora_b", "mtp.0.w", "enc.indexer.w"])
+def test_a_whole_new_add_on_starts_fresh_but_not_in_the_runs_own_root(root, tmp_path, added):
+    job = blank(*STORED, added), blank(f"adam_m.{added}")
+    assert resume(tmp_path / "other", *job, path=root).missing == [added, f"adam_m.{added}"]
+    with pytest.raises(MismatchError, match="it lacks"):
+        resume(root, *job)
+    save_checkpoint(2, *job, save_checkpoint_path=root)
+    with pytest.raises(MismatchError, match=r"it lacks 'second\."):
+        load_checkpoint(root, blank(*STORED, added, f"second.{added}"))
+
+
+def test_multi_token_prediction_may_be_left_off_but_not_an_adapter(root, tmp_path):
+    save_checkpoint(2, blank("w", "mtp.0.w"), save_checkpoint_path=root)
+    assert resume(tmp_path / "other", blank("w"), path=root).unexpected == ["mtp.0.w"]
+    save_checkpoint(3, blank("w", "x.lora_a"), save_checkpoint_path=root)
+    with pytest.raises(MismatchError, match="no rank has a place"):
+        resume(tmp_path / "other", blank("w"), path=root)

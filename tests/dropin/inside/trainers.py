@@ -226,6 +226,18 @@ def other_starts(folder):
     return runs
 
 
+def skipped_data(folder):
+    section = {"save_path": folder / "run", "load_path": folder / "run"}
+
+    def run(steps, skipped, **options):
+        trainer = build(steps, section, callbacks=[DropIn(skipped_samples=skipped)], **options)
+        return train(trainer) | {"position": [trainer.state.global_step, trainer.state.skipped_samples]}
+
+    runs = [run(2, 0), run(3, 8), run(4, 8), run(3, 0, batch=8)]
+    fresh = train(build(1, NO_SAVES, callbacks=[DropIn(skipped_samples=8)]))
+    return {"runs": runs, "fresh": fresh, "odd": error_of(lambda: run(4, 9))}
+
+
 class Terminate(TrainerCallback):
     def on_step_begin(self, args, state, **kwargs):
         if state.global_step == 2:
@@ -265,6 +277,7 @@ SCENARIOS = [
     *(unbroken, real_handler, our_callback_in_the_stock_trainer, stock_saves, refusals),
     *([stock_saves_an_adapter, throughput_of_a_real_config] if IS_NEWEST else []),
     *(yaml_entry, hooked_up, shuffled_data, from_a_stock_checkpoint, batch_size_change, other_starts, sigterm),
+    skipped_data,
     *(from_hugging_face, own_callbacks, own_callback_with_other_options, subclass_with_its_own_loader),
     *([] if IS_OLDEST else [master_weights]),
     *([from_a_stock_adapter, ramp_up] if IS_NEWEST else []),
