@@ -201,9 +201,10 @@ class CheckpointCallback(TrainerCallback):
                 self._attempts = SaveAttempts(self.checkpointer, state.global_step, self._triggers.note_failure)
 
     def _find_place(self, loop: LoopState, resumed: LoadReport | None, state: Any, dataset: Any) -> None:
+        state.skipped_samples = getattr(state, "skipped_samples", 0)  # MindFormers' own state lacks it
         if resumed:
             loop.restore(resumed, state)
-        if (more := self.options.skipped_samples - getattr(state, "skipped_samples", 0)) > 0:
+        if (more := self.options.skipped_samples - state.skipped_samples) > 0:
             loop.host.check_can_skip(more, state)
             state.skipped_samples = self.options.skipped_samples
             logger.info("Skipping %d samples, which makes %d in this run", more, state.skipped_samples)

@@ -59,7 +59,7 @@ class LoopState:
         kept = {name: kind(getattr(state, name)) for name, kind in _KEPT_FIELDS.items() if hasattr(state, name)}
         return {
             "consumed_samples": self._samples(state),
-            "skipped_samples": getattr(state, "skipped_samples", 0),
+            "skipped_samples": state.skipped_samples,
             "global_batch_size": state.global_batch_size or None,
             "extra": {**self.extra(), STATE_KEY: kept},
             "metrics": self._numbers(state.global_step),
