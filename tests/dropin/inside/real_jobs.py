@@ -94,9 +94,12 @@ def installed(folder):
 def resumes(folder):
     results = {}
     for name, (model, sections) in RUNS.items():
-        section = {"save_path": folder / name, "load_path": folder / name, "async_save": True}
+        base = {}
+        if IS_NEWEST and name == "lora":
+            base = {"base_load_path": folder.parent / "stock_saves" / "qwen3", "save_trainable_only": True}
+        section = {"save_path": folder / name, "load_path": folder / name, "async_save": True, **base}
         results[name] = {
-            "unbroken": final_state(build(model, 4, NO_SAVES, **sections)),
+            "unbroken": final_state(build(model, 4, NO_SAVES | base, **sections)),
             "stopped": final_state(build(model, 2, section, **sections)),
             "resumed": final_state(build(model, 4, section, seed=2, **sections)),
         }
