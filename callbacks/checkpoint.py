@@ -224,6 +224,7 @@ class CheckpointCallback(TrainerCallback):
             base=options.base_load_path or None,
             rules=self._rules,
             scratch=options.scratch,
+            allow_non_finite=options.allow_non_finite,
             timeout=options.timeout,
             group=group,
             filesystem=self._fs,

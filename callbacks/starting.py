@@ -22,8 +22,9 @@ from mindformers_ckpt.layout.shard import MODEL, Shard
 from mindformers_ckpt.runtime.adapter import StateAdapter
 from mindformers_ckpt.runtime.loading import make_loader
 from mindformers_ckpt.storage import paths
-from mindformers_ckpt.storage.catalog import is_native, read_catalog
+from mindformers_ckpt.storage.catalog import is_native, is_root, read_catalog
 from mindformers_ckpt.storage.filesystem import FileSystem
+from mindformers_ckpt.storage.lookalikes import find_lookalike
 from mindformers_ckpt.storage.opening import find_step, list_existing
 
 logger = logging.getLogger("mindformers_ckpt")
@@ -124,7 +125,7 @@ class Start:
         self, given: str | None, *, is_own: bool, is_optional: bool, weights_only: bool = False
     ) -> LoadReport | None:
         path = paths.as_path(given or "")
-        if is_optional and not from_first_rank(self.group, lambda: self.fs.exists(path), bool):
+        if is_optional and not from_first_rank(self.group, lambda: self._may_hold_a_run(path), bool):
             return None
         choices = {"weights_only": weights_only} | ({} if is_own else self._adjustments())
         if not from_first_rank(self.group, lambda: self._is_foreign_adapter(path), bool):
@@ -188,6 +189,13 @@ class Start:
             with collector_paused():
                 report = resume_from(make_loader(*job, chosen, **shared))
         return report
+
+    def _may_hold_a_run(self, root: Path) -> bool:
+        """The weights that the run starts from may lie in its own folder, and are then not its steps."""
+        starts = [paths.as_path(given) for given in (self.options.load_path, self.options.base_load_path) if given]
+        return self.fs.exists(root) and (
+            is_root(list_existing(self.fs, root)) or find_lookalike(self.fs, root, starts) is not None
+        )
 
     def _is_foreign_adapter(self, path: Path) -> bool:
         """MindFormers' own adapters record no base that could be checked, so the loader does not follow them."""

@@ -65,6 +65,7 @@ def save_checkpoint(
             common.get("consumed_samples"),
             common.get("global_batch_size"),
             common=common,
+            skipped_samples=common.get("skipped_samples", 0),
             blocking=not (async_save_manager and async_save_manager.async_save),
         )
         settings = SaveSettings(keep, user_prefix, remove_redundancy, overwrite=True)

@@ -7,13 +7,13 @@ from pathlib import Path
 from mindformers_ckpt.checkpointer import Checkpointer
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.settings import SaveSettings
-from mindformers_ckpt.storage.manifest import Lineage
+from mindformers_ckpt.storage.manifest import Lineage, Summary
 
 # Each open root holds a snapshot, threads and a lock. A script may alternate between a few, or use a new one each time.
 _MOST_OPEN = 3
 _MOST_REMEMBERED = 1024
 
-Parent = tuple[Path, Lineage | None]
+Parent = tuple[Path, Summary | None]
 
 
 @dataclass
@@ -36,8 +36,8 @@ def checkpointer_for(root: Path, group: Group, settings: SaveSettings) -> Checkp
     if key not in Checkpointer.implicit:
         _close_idle_roots(group)
         Checkpointer.implicit[key] = Checkpointer(root, group=group)
-        if use.position:
-            Checkpointer.implicit[key].saver.continue_from(root / "latest", use.position)
+        if use.position and (committer := Checkpointer.implicit[key].saver.committer):
+            committer.parent = use.position
     checkpointer = Checkpointer.implicit[key]
     checkpointer.saver.settings = settings
     if (parent := loaded.get(group.rank)) and parent is not use.continued:

@@ -55,6 +55,7 @@ class CheckpointOptions(Struct, frozen=True):
     load_rename: dict[str, str] = {}
     skipped_samples: Annotated[int, Meta(ge=0)] = 0  # the run's total, so that a restart does not skip them again
     scratch: list[str] = []
+    allow_non_finite: list[str] = []
     timeout: Amount = DEFAULT_TIMEOUT
 
     def __post_init__(self) -> None:

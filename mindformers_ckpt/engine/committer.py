@@ -24,7 +24,7 @@ from mindformers_ckpt.storage.filesystem import FileSystem, is_full
 from mindformers_ckpt.storage.history import History
 from mindformers_ckpt.storage.index_writer import IndexWriter
 from mindformers_ckpt.storage.lock import RootLock
-from mindformers_ckpt.storage.manifest import Lineage, Progress, Summary, read_summary
+from mindformers_ckpt.storage.manifest import Lineage, Progress, Summary
 from mindformers_ckpt.storage.opening import list_existing
 from mindformers_ckpt.storage.rehearsal import refuse_bucket_mount
 from mindformers_ckpt.storage.retention import KeepBest, KeepPolicy, steps_to_prune
@@ -60,13 +60,13 @@ class Committer:
                 commit.clear_leftovers(self._fs, self._root, keep)
         self._lock.release()
 
-    def continue_from(self, folder: Path, lineage: Lineage | None) -> None:
-        """Make the next checkpoint the child of one that was loaded in full. MindFormers' have no lineage."""
+    def continue_from(self, folder: Path, loaded: Summary | None) -> None:
+        """Make the next checkpoint the child of one that was loaded in full. MindFormers' have no summary."""
         if folder.parent.resolve() == self._root.resolve():
-            self.parent = lineage or replace(self.parent, sequence=0, adopted_step=paths.step_of(folder.name))
-            self._owns_root = True
-        elif lineage and not self._owns_root and not self._holds_later_work(folder):
-            self.parent = Lineage(lineage.run_id, 0)
+            adopted = replace(self.parent, sequence=0, adopted_step=paths.step_of(folder.name))
+            self.parent, self._owns_root = loaded.lineage if loaded else adopted, True
+        elif loaded and not self._owns_root and not self._holds_later_work(loaded):
+            self.parent = Lineage(loaded.lineage.run_id, 0)
 
     def check_ownership(self, *, overwrite: bool) -> None:
         is_free = self._owns_root or overwrite or not self._fs.exists(self._root)
@@ -145,14 +145,13 @@ class Committer:
         except OSError as error:
             raise StorageError(f"cannot write to {self._root}: {error}") from error
 
-    def _holds_later_work(self, loaded: Path) -> bool:
+    def _holds_later_work(self, start: Summary) -> bool:
         """Then a job that starts from another root's step is a second experiment, and must not prune the first."""
         try:
-            latest, start = read_latest(self._fs, self._root), read_summary(self._fs, loaded)
+            if (latest := read_latest(self._fs, self._root)) is None or latest.summary is None:
+                return is_root(list_existing(self._fs, self._root))
         except CheckpointError:
             return True
-        if latest is None or latest.summary is None:
-            return is_root(self._fs.list_folder(self._root))
         return latest.summary.created > start.created and latest.summary.weights_digest != start.weights_digest
 
     def _begin(self, own: RankFiles, progress: Progress, settings: SaveSettings) -> Catalog:

@@ -15,6 +15,7 @@ from mindformers_ckpt.engine.candidates import Candidates, latest_only, with_fal
 from mindformers_ckpt.engine.extra import restore_random_state
 from mindformers_ckpt.engine.filling import fill, fill_twins
 from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.engine.half_loaded import note_half_loaded, note_loaded
 from mindformers_ckpt.engine.matching import Match, match
 from mindformers_ckpt.engine.meeting import agree, from_first_rank, share, together
 from mindformers_ckpt.engine.options import LoadOptions
@@ -31,9 +32,10 @@ from mindformers_ckpt.layout.merge import describe, merge
 from mindformers_ckpt.layout.names import STEP_COUNTER, is_learning_rate
 from mindformers_ckpt.layout.shard import OPTIMIZER
 from mindformers_ckpt.storage.filesystem import FileSystem
-from mindformers_ckpt.storage.manifest import Base, Lineage
+from mindformers_ckpt.storage.manifest import Base, Summary
 from mindformers_ckpt.storage.source import Source
 from mindformers_ckpt.storage.values import decode_value
+from mindformers_ckpt.storage.vanishing import StepIdentity
 
 
 @dataclass
@@ -86,7 +88,7 @@ class Loader:
         self.base: Base | None = None  # of the step loaded, if it is trainable-only
         self.notes: dict[str, Any] = {}  # what later saves of these weights have to record
         self.touched: set[str] = set()  # names that a failed load may have overwritten
-        self.continued: tuple[Path, Lineage | None] | None = None  # the step loaded, unless only weights were
+        self.continued: tuple[Path, Summary | None] | None = None  # the step loaded, unless only weights were
 
     def find_candidates(self) -> Candidates:
         """The steps to try, as this rank sees them."""
@@ -104,15 +106,20 @@ class Loader:
         self.touched.update(matches)
         group, state, budget = self.group, self._state, self._options.memory_budget
         relay = Relay(self._job, state, matches, group) if self._options.balanced else None
-        if relay:  # nothing is passed on until every reader has succeeded
-            together(group, lambda: fill(state, checked.source, relay.to_read, group.rank, budget))
-        together(group, lambda: self._complete(checked, relay))
+        try:
+            if relay:  # nothing is passed on until every reader has succeeded
+                together(group, lambda: fill(state, checked.source, relay.to_read, group.rank, budget))
+            together(group, lambda: self._complete(checked, relay))
+        except BaseException:
+            note_half_loaded(self.request.state, matches)
+            raise
+        note_loaded(self.request.state, matches)
         self.touched.clear()
         self.notes = checked.notes
         if not self._options.weights_only and (self.request.resuming or state.has_optimizer):
             native = native_part(checked.source)
             self.base = native.manifest.summary.progress.base if native else None
-            self.continued = report.path, native.manifest.summary.lineage if native else None
+            self.continued = report.path, native.manifest.summary if native else None
         log_surprises(report, group.rank, resuming=self.request.resuming)
         return report
 
@@ -139,14 +146,15 @@ class Loader:
         def check() -> tuple[_Checked, list[int]]:
             await_files(self.fs, folder, seen)
             packings = {tensor.name: tensor.packing for tensor in self._job.tensors if tensor.packing}
-            source = open_source(
-                self.fs,
-                folder,
-                self.request.base,
-                check_base=self.group.rank == 0,
-                rules=self._options.rules,
-                packing_of=lambda stored: packings.get(self._options.renamed(stored)),
-            )
+            with StepIdentity(self.fs, folder).unless_pruned():
+                source = open_source(
+                    self.fs,
+                    folder,
+                    self.request.base,
+                    check_base=self.group.rank == 0,
+                    rules=self._options.rules,
+                    packing_of=lambda stored: packings.get(self._options.renamed(stored)),
+                )
             checked = self._check(source)
             native = native_part(checked.source)
             identity = native.manifest.summary.attempt if native else checked.source.step
@@ -164,6 +172,7 @@ class Loader:
         notes = import_notes(source, options.rules, options.renamed)
         is_own_run = request.may_be_empty and not options.weights_only  # only the job's own root may be empty
         matches, report = match(self._job, source, options, whole_model=request.resuming, same_model=is_own_run)
+        report.divergence = source.divergence
         checked = _Checked(source, matches, report, notes)
         checked.rates_carrying_on = self._rates.carrying_on(source, matches, group.rank)
         if options.weights_only:

@@ -31,8 +31,11 @@ class LoadReport:
     kept_learning_rates: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # configured, and stored but unused
     same_layout: bool = False
     rng_restored: bool = False
-    skipped: dict[str, str] = field(default_factory=dict)  # damaged newer steps, and what is wrong with each
+    skipped: dict[str, str] = field(
+        default_factory=dict
+    )  # damaged or diverged newer steps, and what is wrong with each
     bytes_read: int = 0
+    divergence: str | None = None  # what is not finite, if the step that was asked for is marked as diverged
     skipped_samples: int = 0  # passed over without training; the data carries on after these and the consumed ones
 
     def __repr__(self) -> str:
@@ -48,6 +51,8 @@ def log_surprises(report: LoadReport, rank: int, *, resuming: bool) -> None:
         logger.warning("The configured learning rates stand, and differ from the stored ones: %s", _changes(kept))
     if rank:
         return
+    if report.divergence:
+        logger.warning("%s is marked as diverged: %s", report.path, report.divergence)
     if report.missing:
         logger.warning("%s has nothing that fits %s, which kept their values", report.path, some_of(report.missing))
     if report.unexpected:

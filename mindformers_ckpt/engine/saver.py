@@ -17,6 +17,7 @@ from mindformers_ckpt.engine.collector import collector_paused
 from mindformers_ckpt.engine.committer import Committer
 from mindformers_ckpt.engine.extra import encode_extra, encode_random_state
 from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.engine.half_loaded import refuse_half_loaded
 from mindformers_ckpt.engine.handle import SaveHandle
 from mindformers_ckpt.engine.health import trained_weights
 from mindformers_ckpt.engine.live import LiveTensors
@@ -37,7 +38,7 @@ from mindformers_ckpt.planning.balance import assign_writers
 from mindformers_ckpt.storage import image_writer, paths
 from mindformers_ckpt.storage.attempt import Attempt
 from mindformers_ckpt.storage.filesystem import FileSystem
-from mindformers_ckpt.storage.manifest import Lineage, Progress
+from mindformers_ckpt.storage.manifest import Progress, Summary
 from mindformers_ckpt.storage.tensor_writer import stamp
 
 _DISAGREEMENT = (
@@ -100,9 +101,9 @@ class Saver:
         if os.getpid() != self._process:
             raise InvalidArgumentError(f"the Checkpointer of {self._root} belongs to the process that forked this one")
 
-    def continue_from(self, folder: Path, lineage: Lineage | None) -> None:
+    def continue_from(self, folder: Path, summary: Summary | None) -> None:
         if self.committer:
-            self.committer.continue_from(folder, lineage)
+            self.committer.continue_from(folder, summary)
 
     @collector_paused()
     def prepare(self, collect: Collect) -> None:
@@ -202,6 +203,7 @@ class Saver:
             if pending:
                 pending.raise_if_failed()
             request, state = collect()
+            refuse_half_loaded(state)
             state = savable_part(state, request, self._base)
             known = self._know(state)
             check_savable(state, overlap=settings.overlap and not request.blocking)

@@ -73,3 +73,13 @@ def test_a_url_is_never_taken_for_a_folder(tmp_path, monkeypatch, url):
             call()
         assert "secret" not in str(raised.value)
     assert not list(tmp_path.iterdir())
+
+
+def test_nor_do_the_weights_that_a_callback_starts_from(root):
+    from mindformers_ckpt.callbacks import CheckpointCallback, TrainerState
+
+    write_steps(root / "pretrained", 1)
+    callback = CheckpointCallback(root, auto_resume=True, load_path=root / "pretrained", no_load_optim=True)
+    callback.on_train_begin(None, TrainerState(), model=state(0)[0])
+    callback.close()
+    assert callback.loaded.path.parent == root / "pretrained"
