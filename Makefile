@@ -5,7 +5,7 @@ BIN := $(abspath $(VENV))/bin
 MINDFORMERS := 1.9.0 2.0.0 2.1.0
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint kill-test bench clean
+.PHONY: demo test lint kill-test drop-waits bench clean
 
 demo: $(VENV)/.project
 	@$(BIN)/python examples/demo.py
@@ -20,6 +20,9 @@ lint: $(VENV)/.tools
 
 kill-test: $(VENV)/.tools
 	KILLS=200 $(BIN)/python -m pytest -q -s tests/reliability/test_kills.py
+
+drop-waits: $(VENV)/.tools
+	$(BIN)/python -m tests.ascend.drop_each_wait
 
 bench: $(VENV)/.judges
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -127,6 +127,7 @@ class Snapshot:
                 "before a compiled step, and before anything else that writes to weights or optimizer state. "
                 "Later saves will copy everything before they return."
             )
+        self._helper.submit(unfinished.copy.prepare_for_next)
 
     def wait_until_copied(self) -> bool:
         """Return whether there was anything to wait for."""

@@ -30,6 +30,9 @@ class OverlappedCopy(Protocol):
     def is_intact(self, number: int) -> bool:
         """Whether the buffer at this position holds what its tensor held at `begin`."""
 
+    def prepare_for_next(self) -> None:
+        """After `finish` and on any thread, do slow work that makes the next copy of these tensors begin sooner."""
+
 
 class Transfer(Protocol):
     """Moves bytes between a framework's tensors and host memory. Host arrays here are contiguous.

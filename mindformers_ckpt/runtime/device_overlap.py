@@ -35,10 +35,9 @@ def can_overlap(tensor: Any, buffer: Array) -> bool:
 
 
 class DeviceOverlap:
-    """An `OverlappedCopy` of tensors on a card, each of which has passed `can_overlap`."""
+    """The part of an `OverlappedCopy` that takes tensors on a card, each of which has passed `can_overlap`."""
 
     def __init__(self) -> None:
-        self._matrices: list[Any] = []  # as views, they keep the storage alive even if a tensor is given another
         self._expected: dict[int, tuple[Array, list[Array]]] = {}
         self._copied: Any = None
 
@@ -47,10 +46,9 @@ class DeviceOverlap:
             return
         at_once, later = [], []
         for number, (tensor, buffer) in copies.items():
-            rows = len(buffer) // (_ROW_WORDS * _WORD_BYTES)
+            rows = len(buffer) // (_ROW_WORDS * _WORD_BYTES) & ~1  # even, so that no 8-byte element is cut
             edge = rows * _ROW_WORDS * _WORD_BYTES
             matrix = tensor.view(-1).view(ms.int32).narrow(0, 0, rows * _ROW_WORDS).view(rows, _ROW_WORDS)
-            self._matrices.append(matrix)
             sums = _sums_on_device(matrix)
             self._expected[number] = buffer[:edge], [one.buffer for one in sums]
             at_once += [*sums, Range(tensor, edge, buffer[edge:])]
@@ -68,16 +66,17 @@ class DeviceOverlap:
             ms.runtime.set_cur_stream(training)
             raise
 
+    def bytes_left(self) -> int:
+        return sum(len(buffer) for buffer, _ in self._expected.values())
+
     def finish(self) -> None:
         # MindSpore's own wait for an event holds the GIL, which would stop training.
         while self._copied is not None and not self._copied.query():
             time.sleep(_POLL_SECONDS)
-        self._matrices.clear()
 
     def cancel(self) -> None:
-        if self._matrices:
+        if self._expected:
             _side_stream().synchronize()
-        self._matrices.clear()
 
     def is_intact(self, number: int) -> bool:
         return number not in self._expected or _has_sums(*self._expected[number])

@@ -8,18 +8,19 @@ from functools import cache
 import numpy as np
 
 from mindformers_ckpt.layout.dtypes import Array
-from mindformers_ckpt.runtime.write_watch import WriteWatch
+from mindformers_ckpt.runtime.write_watch import Span, WriteWatch, make_cheap_to_watch
 
 logger = logging.getLogger("mindformers_ckpt")
 
 
 class HostOverlap:
-    """An `OverlappedCopy` of flat byte arrays."""
+    """The part of an `OverlappedCopy` that takes flat byte arrays in host memory."""
 
     def __init__(self) -> None:
         self._watch: WriteWatch | None = None
         self._unfinished: list[tuple[int, int, Array, Array]] = []  # number, address, memory and buffer
         self._changed: set[int] = set()
+        self._watched: list[Span] = []
 
     def begin(self, copies: Mapping[int, tuple[Array, Array]]) -> None:
         if not copies:
@@ -34,6 +35,7 @@ class HostOverlap:
             for memory, buffer in copies.values():
                 np.copyto(buffer, memory)
             return
+        self._watched = spans
         for (number, (memory, buffer)), (start, end) in zip(copies.items(), spans, strict=True):
             # The first and the last page also hold other data, which is free to change.
             first = -start % mmap.PAGESIZE
@@ -41,6 +43,9 @@ class HostOverlap:
             buffer[:first], buffer[last:] = memory[:first], memory[last:]
             if first < last:
                 self._unfinished.append((number, start + first, memory[first:last], buffer[first:last]))
+
+    def bytes_left(self) -> int:
+        return sum(len(buffer) for *_, buffer in self._unfinished)
 
     def finish(self) -> None:
         try:
@@ -59,6 +64,9 @@ class HostOverlap:
 
     def is_intact(self, number: int) -> bool:
         return number not in self._changed
+
+    def prepare_for_next(self) -> None:
+        make_cheap_to_watch(self._watched)
 
 
 @cache

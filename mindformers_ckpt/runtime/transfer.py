@@ -54,11 +54,8 @@ class MindSporeTransfer:
     def to_array(self, value: Any) -> Array | None:
         if not isinstance(value, ms.Tensor | np.ndarray):
             return None
-        if (memory := self.alias(_initialised(value))) is not None:
-            return memory
-        array = np.empty(value.shape, host_memory.NUMPY_DTYPES[value.dtype])
-        device_copies.copy_to_host([Range(value, 0, as_bytes(array))])
-        return array
+        memory = self.alias(_initialised(value))
+        return _fetch(value) if memory is None else memory
 
     def to_tensor(self, array: Array) -> Any:
         array = array.copy()
@@ -101,10 +98,12 @@ class MindSporeTransfer:
                     host_memory.copy_contiguous(address + start, buffer)
                 else:
                     large.append((address + start, buffer))
-            elif (memory := self.alias(_initialised(tensor))) is None:
-                remote.append(Range(tensor, start, buffer))
-            else:
+            elif (memory := self.alias(_initialised(tensor))) is not None:
                 _copy(memory, start, buffer)
+            elif tensor.device == "CPU" and len(buffer) < tensor.nbytes:  # there, `copy_` fails on a part
+                _copy(_fetch(tensor), start, buffer)
+            else:
+                remote.append(Range(tensor, start, buffer))
         host_memory.copy_large(large)
         device_copies.copy_to_host(remote)
 
@@ -115,14 +114,17 @@ class _OverlappedCopy:
     def __init__(self, transfer: MindSporeTransfer) -> None:
         self._transfer = transfer
         self._on_host, self._on_device = HostOverlap(), device_overlap.DeviceOverlap()
+        self._storages: list[Any] = []  # kept alive, because `set_data` may give a tensor another meanwhile
 
     def begin(self, tensors: Sequence[Any], buffers: Sequence[Array]) -> None:
         on_host, on_device, at_once = {}, {}, []
         for number, (tensor, buffer) in enumerate(zip(tensors, buffers, strict=True)):
-            is_on_host = isinstance(tensor, np.ndarray) or _initialised(tensor).device == "CPU"
-            if is_on_host and (memory := _lasting_bytes(tensor)) is not None:
-                on_host[number] = memory, buffer
-            elif not is_on_host and device_overlap.can_overlap(tensor, buffer):
+            memory = self._transfer.alias(_initialised(tensor))
+            if not isinstance(tensor, np.ndarray):
+                self._storages.append(tensor.untyped_storage())
+            if memory is not None and memory.flags.c_contiguous:
+                on_host[number] = as_bytes(memory), buffer
+            elif memory is None and device_overlap.can_overlap(tensor, buffer):
                 on_device[number] = tensor, buffer
             else:
                 at_once.append(number)
@@ -130,27 +132,27 @@ class _OverlappedCopy:
         self._on_host.begin(on_host)
         self._on_device.begin(on_device)
 
+    def bytes_left(self) -> int:
+        """How much `begin` has left for later."""
+        return self._on_host.bytes_left() + self._on_device.bytes_left()
+
     def finish(self) -> None:
         try:
             self._on_host.finish()
         finally:
             self._on_device.finish()
+        self._storages.clear()
 
     def cancel(self) -> None:
         self._on_host.cancel()
         self._on_device.cancel()
+        self._storages.clear()
 
     def is_intact(self, number: int) -> bool:
         return self._on_host.is_intact(number) and self._on_device.is_intact(number)
 
-
-def _lasting_bytes(tensor: Any) -> Array | None:
-    """A host tensor's bytes in one piece, which stay valid even if it is given other storage meanwhile."""
-    if isinstance(tensor, np.ndarray):
-        return as_bytes(tensor) if tensor.flags.c_contiguous else None
-    if not tensor.is_contiguous() or tensor.dtype in _FLOAT8.values():  # float8 has no `asnumpy`
-        return None
-    return as_bytes(tensor.asnumpy())
+    def prepare_for_next(self) -> None:
+        self._on_host.prepare_for_next()
 
 
 def _initialised(tensor: Any) -> Any:
@@ -162,6 +164,12 @@ def _initialised(tensor: Any) -> Any:
         if tensor.init is not None:
             raise LayoutError(f"{getattr(tensor, 'name', 'a tensor')} has no storage yet; call init_parameters_data()")
     return tensor
+
+
+def _fetch(tensor: Any) -> Array:
+    array = np.empty(tensor.shape, host_memory.NUMPY_DTYPES[tensor.dtype])
+    device_copies.copy_to_host([Range(tensor, 0, as_bytes(array))])
+    return array
 
 
 def _copy(memory: Array, start: int, buffer: Array) -> None:

@@ -14,12 +14,15 @@ from io import FileIO
 
 # These calls are short, and taking the GIL back from a busy trainer after each would cost 5 ms.
 _LIBC = ctypes.PyDLL(None, use_errno=True)
+_LIBC_WITHOUT_GIL = ctypes.CDLL(None)
 
 # From <linux/userfaultfd.h> and <linux/fs.h>.
 _SYSTEM_CALLS = {"x86_64": 323, "aarch64": 282}
 _USER_MODE_ONLY, _API_VERSION, _FEATURE_WP_ASYNC, _REGISTER_MODE_WP, _PROTECT = 1, 0xAA, 1 << 15, 2, 1
 _API, _REGISTER, _UNREGISTER, _WRITEPROTECT, _PAGEMAP_SCAN = 0xC018AA3F, 0xC020AA00, 0x8010AA01, 0xC018AA06, 0xC0606610
 _SCAN_ARGUMENT_BYTES, _FAIL_UNLESS_WATCHED, _PAGE_IS_WRITTEN = 96, 2, 2
+_MADV_COLLAPSE = 25
+_HUGE_PAGE_BYTES = mmap.PAGESIZE**2 // 8  # what one page of eight-byte entries maps
 
 Span = tuple[int, int]  # a first address, and the one after the last
 
@@ -62,6 +65,14 @@ class WriteWatch:
             self._spans.pop()
         self._faults.close()
         self._pages.close()
+
+
+def make_cheap_to_watch(spans: Iterable[Span]) -> None:
+    """Ask for huge pages, since a watch takes time for each page. No byte changes, and a refusal does no harm."""
+    for start, end in _joined_pages(spans):
+        first, last = start + -start % _HUGE_PAGE_BYTES, end - end % _HUGE_PAGE_BYTES
+        if first < last:
+            _LIBC_WITHOUT_GIL.madvise(ctypes.c_void_p(first), ctypes.c_size_t(last - first), _MADV_COLLAPSE)
 
 
 def _joined_pages(spans: Iterable[Span]) -> list[Span]:

@@ -1,12 +1,16 @@
 """Under msrun with four ranks: DTensor parameters, saved on one FSDP x TP split and resumed on others."""
 
 import sys
+import time
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
-from mindspore import communication
+from mindspore import Tensor, communication
+from mindspore._c_expression import CollectiveManager
+from mindspore.mint import distributed
 
-from mindformers_ckpt import Checkpointer, InvalidArgumentError
+from mindformers_ckpt import Checkpointer, CommunicationError, InvalidArgumentError
 from mindformers_ckpt.runtime import group as group_module
 from mindformers_ckpt.runtime import host_memory
 from tests.support.tensors import cell_of, dtensor, oracle_slice, raw_bytes, tensor, unique
@@ -63,9 +67,46 @@ def check_sums(group):
     assert group.sees_progress
 
 
+def check_subgroups(root):
+    """A balanced load leaves the groups as they were, even the job's own of the same ranks, and even if it fails."""
+    pair = [0, 1] if communication.get_rank() < 2 else [2, 3]
+    own = distributed.new_group(pair)
+    before = set(CollectiveManager.get_instance().get_group_map())
+    _, stages, optimizer = build((2, 2), (0, 1, 2, 3))
+    with Checkpointer(root) as ckpt:
+        with patch.object(group_module, "create_group", wraps=communication.create_group) as create:
+            create.side_effect = RuntimeError("out of memory") if pair == [2, 3] else None
+            try:
+                ckpt.resume(stages, optimizer, balanced=True)
+            except CommunicationError as error:
+                print("no group:", error)
+            create.side_effect = None
+            assert ckpt.resume(stages, optimizer, balanced=True).step == 2
+        assert create.call_count == 2
+    assert set(CollectiveManager.get_instance().get_group_map()) == before
+    distributed.all_reduce(total := Tensor([1.0]), group=own)
+    assert total.asnumpy() == 2
+
+
+def save_across_the_shutdown(folder):
+    """Returns a Checkpointer that is left for the interpreter's exit to finish."""
+    _, stages, optimizer = build((2, 2), (0, 1, 2, 3))
+    closed, left_open = Checkpointer(folder / "closed"), Checkpointer(folder / "left-open")
+    for ckpt in (closed, left_open):
+        ckpt.save(1, stages, optimizer)
+    distributed.barrier(communication.GlobalComm.WORLD_COMM_GROUP)
+    time.sleep(2)  # MindSpore crashes if a rank shuts down while another is still leaving a collective
+    distributed.destroy_process_group()
+    closed.close()
+    print("closed after the shutdown")
+    return left_open
+
+
 if __name__ == "__main__":
     communication.init("mccl")
     check_sums(group_module.world())
     run(Path(sys.argv[1]) / "zero-copy")
     host_memory.is_addressable = lambda: False
     run(Path(sys.argv[1]) / "device")
+    check_subgroups(Path(sys.argv[1]) / "device")
+    left_open = save_across_the_shutdown(Path(sys.argv[1]))

@@ -30,7 +30,7 @@ def build(folder):
     idle.write_text("".join(f"__attribute__((weak)) long {name}(void) {{ return 0; }}\n" for name in _entry_points()))
     library = libraries / "libascendcl.so"
     sources = [HERE / "runtime.cc", HERE / "operators.cc", "-x", "c", idle]
-    subprocess.run(["g++", "-O1", "-shared", "-fPIC", "-o", library, *sources], check=True)
+    subprocess.run(["g++", "-O2", "-shared", "-fPIC", "-o", library, *sources], check=True)
     for name in _LIBRARIES:
         (libraries / f"lib{name}.so").symlink_to(library)
     (libraries / "driver" / "libascend_hal.so").symlink_to(library)

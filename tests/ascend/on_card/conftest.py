@@ -1,0 +1,23 @@
+import gc
+import time
+
+import mindspore as ms
+import pytest
+
+from mindformers_ckpt.runtime import device_overlap, pinned_memory
+from tests.ascend.stand_in import controls
+
+
+@pytest.fixture(autouse=True)
+def card():
+    """The stand-in's counters and switches. Every test must leave no copy in flight and no memory pinned."""
+    assert ms.get_current_device().device_target == "Ascend"
+    controls.card.reset()
+    pinned_memory._warn_once.cache_clear()
+    device_overlap._sums_agree_with_the_host.cache_clear()
+    yield controls.card
+    assert controls.card.bytes_in_flight == 0
+    deadline = time.monotonic() + 5
+    while controls.card.pinned_bytes and time.monotonic() < deadline:
+        gc.collect()
+    assert controls.card.pinned_bytes == 0

@@ -1,0 +1,52 @@
+"""Starts the processes that run on the stand-in card."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.environments import mindformers_path
+from tests.support.processes import REPO, environment
+
+pytestmark = pytest.mark.slow
+
+
+def python(*arguments, folder=REPO, **variables):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, cwd=folder, env=environment(**variables), capture_output=True, text=True)
+
+
+def check(done):
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+def test_the_tests_on_the_card_pass(card_variables, tmp_path):
+    arguments = "-q", "-p", "no:cacheprovider", "--basetemp", tmp_path / "tests", "tests/ascend/on_card"
+    assert " passed" in check(python("-m", "pytest", *arguments, **card_variables))
+
+
+def test_host_code_that_touches_card_memory_faults(card_variables):
+    program = """if True:
+        import ctypes, resource
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        address = ctypes.c_void_p()
+        assert ctypes.CDLL("libascendcl.so").aclrtMalloc(ctypes.byref(address), ctypes.c_size_t(8), 0) == 0
+        ctypes.string_at(address, 1)
+    """
+    assert python("-c", program, **card_variables).returncode == -signal.SIGSEGV
+
+
+def test_a_job_under_install_resumes_on_other_stages(card_variables, tmp_path):
+    paths = os.pathsep.join(map(str, (REPO, mindformers_path("2.1.0"))))
+    variables = {**card_variables, "PYTHONPATH": paths, "LOCAL_DEFAULT_PATH": str(tmp_path), "HOME": str(tmp_path)}
+    assert "resumed bit for bit" in check(python("-m", "tests.ascend.installed_job", folder=tmp_path, **variables))
+
+
+def test_the_selftest_finds_pinned_and_overlapped_copies(card_variables, tmp_path):
+    output = check(python("-m", "mindformers_ckpt.selftest", tmp_path, "--megabytes", 8, **card_variables))
+    for line in ("on Ascend", "Pinned copies: yes", "Overlapped copies: yes", "Everything works"):
+        assert line in output
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,53 @@
+"""A Snapshot on its own, and interrupts at each line of the code that fills it."""
+
+import sys
+from contextlib import closing, contextmanager
+from itertools import count
+
+from mindformers_ckpt import SingleProcess
+from mindformers_ckpt.engine.plan import Description, RankPlan, merge_ranks
+from mindformers_ckpt.engine.snapshot import Snapshot
+from mindformers_ckpt.engine.worker import Worker
+from mindformers_ckpt.planning.balance import assign_writers
+from mindformers_ckpt.runtime.adapter import StateAdapter
+
+_COPYING_FILES = tuple(
+    f"/{name}.py"
+    for name in (
+        *("engine/snapshot", "runtime/transfer", "runtime/device_copies", "runtime/device_overlap"),
+        *("runtime/host_memory", "runtime/host_overlap", "runtime/write_watch"),
+    )
+)
+
+
+@contextmanager
+def snapshot_of(weights):
+    state = StateAdapter(0).state(weights)
+    job = merge_ranks(SingleProcess(), Description(state.shards).blobs)
+    with closing(Worker("mfckpt-write", 2)) as helper:
+        yield Snapshot(RankPlan(assign_writers(job), 0, state.shards), state.transfer, helper), state
+
+
+def interrupted_at_each_line(call):
+    """Runs `call` again and again, and pauses each time that it has been interrupted, one line later than before."""
+    for line in count():
+        passed = count()
+
+        def trace(frame, event, _, line=line, passed=passed):
+            if not frame.f_code.co_filename.endswith(_COPYING_FILES):
+                return None
+            if event == "line" and next(passed) == line:
+                raise KeyboardInterrupt
+            return trace
+
+        sys.settrace(trace)
+        try:
+            call()
+        except KeyboardInterrupt:
+            pass
+        else:
+            assert line > 10
+            return
+        finally:
+            sys.settrace(None)
+        yield line
