@@ -71,7 +71,8 @@ class _State:
         places[self._cut_dim] = np.split(places[self._cut_dim], self._group.size)[self._group.rank]
         mixed = (places[0] * np.uint32(2654435761) ^ np.uint32(salt))[:, None] + places[1] * np.uint32(40503)
         kind = DTYPES[_LARGE[name]].numpy
-        return (mixed & np.uint32(0x3FFF3FFF)).astype(f"u{kind.itemsize}").view(kind)
+        bits: Array = (mixed & np.uint32(0x3FFF3FFF)).astype(f"u{kind.itemsize}")
+        return bits.view(kind)
 
 
 def _on_device(name: str, values: Array) -> Any:
@@ -134,7 +135,8 @@ class _Checks:
             handle.wait()
         self._step = step
         self._load(self._root, 0)
-        rate = handle.nbytes / 1e6 / (handle.commit_seconds or float("inf"))
+        assert handle.nbytes and handle.commit_seconds
+        rate = handle.nbytes / 1e6 / handle.commit_seconds
         return f"stall {handle.stall_seconds:.3f} s, durable at {rate:.0f} MB/s, read back exactly"
 
     def load(self, *, balanced: bool = False) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 import xxhash
 from mindspore import Tensor
 from mindspore.communication import GlobalComm, create_group, destroy_group, get_group_size, get_rank
+from mindspore.communication._comm_helper import _remove_group_info
 from mindspore.mint import distributed
 
 from mindformers_ckpt.engine.group import Group, SingleProcess
@@ -69,7 +70,8 @@ class MindSporeGroup:
     def close_subgroups(self) -> None:
         """On Ascend, each takes hundreds of megabytes of card memory."""
         for members in list(self._subgroups):
-            destroy_group(self._subgroups.pop(members))
+            destroy_group(name := self._subgroups.pop(members))
+            _remove_group_info(name)  # or MindSpore's fault recovery would build the group again
 
     def _all_reduce_asleep(self, values: Array) -> Array:
         """MindSpore waits by spinning, which starves the threads that communicate and the ranks that still work.

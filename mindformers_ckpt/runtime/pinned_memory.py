@@ -43,7 +43,7 @@ def allocate(nbytes: int) -> Array:
     weakref.finalize(block, _free, address.value, context, os.getpid()).atexit = False
     _blocks[address.value] = size
     start = -address.value % ALIGNMENT
-    return np.frombuffer(block, np.uint8)[start : start + nbytes]
+    return np.ctypeslib.as_array(block)[start : start + nbytes]
 
 
 def is_pinned(buffer: Array) -> bool:

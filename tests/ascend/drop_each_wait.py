@@ -65,7 +65,7 @@ def main():
             path.write_text(source.replace(text, replacement))
             done = run_tests(folder, variables, tests)
             path.write_text(source)
-            failures = [line for line in done.stdout.splitlines() if line.startswith(("FAILED", "ERROR "))]
+            failures = [line for line in done.stdout.splitlines() if line.startswith("FAILED")]
             crash = f"the tests died of signal {-done.returncode}" if done.returncode < 0 else None
             verdict = crash or (failures[0][:140] if done.returncode == 1 and failures else None)
             unnoticed += verdict is None

@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from mindformers_ckpt import open_checkpoint
+from tests.ascend.pipeline import whole
 from tests.support.environments import mindformers_path
 from tests.support.processes import REPO, environment
 
@@ -37,6 +39,18 @@ def test_host_code_that_touches_card_memory_faults(card_variables):
         ctypes.string_at(address, 1)
     """
     assert python("-c", program, **card_variables).returncode == -signal.SIGSEGV
+
+
+def test_an_overlapped_save_is_finished_at_exit(card_variables, root):
+    program = """if True:
+        import sys
+        from mindformers_ckpt import Checkpointer
+        from tests.ascend.pipeline import Rank
+        rank, ckpt = Rank(), Checkpointer(sys.argv[1], overlap=True)
+        ckpt.save(1, rank.stages, rank.optimizer)
+    """
+    check(python("-c", program, root, **card_variables))
+    assert open_checkpoint(root).read("layers.3.weight").tobytes() == whole("layers.3.weight", 0).tobytes()
 
 
 def test_a_job_under_install_resumes_on_other_stages(card_variables, tmp_path):

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
 
@@ -67,14 +68,28 @@ def check_sums(group):
     assert group.sees_progress
 
 
+def live_groups():
+    """MindSpore goes on listing a group that has been destroyed, but no longer knows its ranks."""
+    manager, names = CollectiveManager.get_instance(), set()
+    for name in manager.get_group_map():
+        with suppress(RuntimeError):
+            manager.get_group_ranks(name)
+            names.add(name)
+    return names
+
+
 def check_subgroups(root):
     """A balanced load leaves the groups as they were, even the job's own of the same ranks, and even if it fails."""
     pair = [0, 1] if communication.get_rank() < 2 else [2, 3]
     own = distributed.new_group(pair)
-    before = set(CollectiveManager.get_instance().get_group_map())
+    before = live_groups()
+    assert own in before
     _, stages, optimizer = build((2, 2), (0, 1, 2, 3))
     with Checkpointer(root) as ckpt:
-        with patch.object(group_module, "create_group", wraps=communication.create_group) as create:
+        with (
+            patch.object(group_module, "create_group", wraps=communication.create_group) as create,
+            patch.object(group_module, "destroy_group", wraps=communication.destroy_group) as destroy,
+        ):
             create.side_effect = RuntimeError("out of memory") if pair == [2, 3] else None
             try:
                 ckpt.resume(stages, optimizer, balanced=True)
@@ -82,8 +97,8 @@ def check_subgroups(root):
                 print("no group:", error)
             create.side_effect = None
             assert ckpt.resume(stages, optimizer, balanced=True).step == 2
-        assert create.call_count == 2
-    assert set(CollectiveManager.get_instance().get_group_map()) == before
+        assert (create.call_count, destroy.call_count) == (2, 1 if pair == [2, 3] else 2)
+    assert live_groups() == before
     distributed.all_reduce(total := Tensor([1.0]), group=own)
     assert total.asnumpy() == 2
 
