@@ -120,9 +120,10 @@ class _OverlappedCopy:
         on_host, on_device, at_once = {}, {}, []
         for number, (tensor, buffer) in enumerate(zip(tensors, buffers, strict=True)):
             memory = self._transfer.alias(_initialised(tensor))
-            if not isinstance(tensor, np.ndarray):
+            if is_tensor := not isinstance(tensor, np.ndarray):
                 self._storages.append(tensor.untyped_storage())
-            if memory is not None and memory.flags.c_contiguous:
+            # A card writes to pinned memory, such as offloaded optimizer state, without the kernel seeing it.
+            if memory is not None and memory.flags.c_contiguous and not (is_tensor and tensor.is_pinned()):
                 on_host[number] = as_bytes(memory), buffer
             elif memory is None and device_overlap.can_overlap(tensor, buffer):
                 on_device[number] = tensor, buffer

@@ -53,6 +53,20 @@ def test_an_overlapped_save_is_finished_at_exit(card_variables, root):
     assert open_checkpoint(root).read("layers.3.weight").tobytes() == whole("layers.3.weight", 0).tobytes()
 
 
+def test_a_pinned_host_tensor_is_copied_at_once(card_variables):
+    """This has a process of its own, because MindSpore never frees what it has pinned."""
+    program = """if True:
+        import mindspore as ms, numpy as np
+        from mindformers_ckpt.runtime.transfer import MindSporeTransfer
+        offloaded = ms.mint.empty((1 << 20,), dtype=ms.uint8, device="CPU", pin_memory=True)
+        offloaded.asnumpy()[:] = 7
+        buffer = np.zeros(1 << 20, np.uint8)
+        MindSporeTransfer().overlapped_copy().begin([offloaded], [buffer])
+        assert (buffer == 7).all()
+    """
+    check(python("-c", program, **card_variables))
+
+
 def test_a_job_under_install_resumes_on_other_stages(card_variables, tmp_path):
     paths = os.pathsep.join(map(str, (REPO, mindformers_path("2.1.0"))))
     variables = {**card_variables, "PYTHONPATH": paths, "LOCAL_DEFAULT_PATH": str(tmp_path), "HOME": str(tmp_path)}
