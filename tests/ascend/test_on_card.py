@@ -1,0 +1,80 @@
+"""Starts the processes that run on the stand-in card."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from mindformers_ckpt import open_checkpoint
+from tests.ascend.pipeline import whole
+from tests.support.environments import mindformers_path
+from tests.support.processes import REPO, environment
+
+pytestmark = pytest.mark.slow
+
+
+def python(*arguments, folder=REPO, **variables):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, cwd=folder, env=environment(**variables), capture_output=True, text=True)
+
+
+def check(done):
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+def test_the_tests_on_the_card_pass(card_variables, tmp_path):
+    arguments = "-q", "-p", "no:cacheprovider", "--basetemp", tmp_path / "tests", "tests/ascend/on_card"
+    assert " passed" in check(python("-m", "pytest", *arguments, **card_variables))
+
+
+def test_host_code_that_touches_card_memory_faults(card_variables):
+    program = """if True:
+        import ctypes, resource
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        address = ctypes.c_void_p()
+        assert ctypes.CDLL("libascendcl.so").aclrtMalloc(ctypes.byref(address), ctypes.c_size_t(8), 0) == 0
+        ctypes.string_at(address, 1)
+    """
+    assert python("-c", program, **card_variables).returncode == -signal.SIGSEGV
+
+
+def test_an_overlapped_save_is_finished_at_exit(card_variables, root):
+    program = """if True:
+        import sys
+        from mindformers_ckpt import Checkpointer
+        from tests.ascend.pipeline import Rank
+        rank, ckpt = Rank(), Checkpointer(sys.argv[1], overlap=True)
+        ckpt.save(1, rank.stages, rank.optimizer)
+    """
+    check(python("-c", program, root, **card_variables))
+    assert open_checkpoint(root).read("layers.3.weight").tobytes() == whole("layers.3.weight", 0).tobytes()
+
+
+def test_a_pinned_host_tensor_is_copied_at_once(card_variables):
+    """This has a process of its own, because MindSpore never frees what it has pinned."""
+    program = """if True:
+        import mindspore as ms, numpy as np
+        from mindformers_ckpt.runtime.transfer import MindSporeTransfer
+        offloaded = ms.mint.empty((1 << 20,), dtype=ms.uint8, device="CPU", pin_memory=True)
+        offloaded.asnumpy()[:] = 7
+        buffer = np.zeros(1 << 20, np.uint8)
+        MindSporeTransfer().overlapped_copy().begin([offloaded], [buffer])
+        assert (buffer == 7).all()
+    """
+    check(python("-c", program, **card_variables))
+
+
+def test_a_job_under_install_resumes_on_other_stages(card_variables, tmp_path):
+    paths = os.pathsep.join(map(str, (REPO, mindformers_path("2.1.0"))))
+    variables = {**card_variables, "PYTHONPATH": paths, "LOCAL_DEFAULT_PATH": str(tmp_path), "HOME": str(tmp_path)}
+    assert "resumed bit for bit" in check(python("-m", "tests.ascend.installed_job", folder=tmp_path, **variables))
+
+
+def test_the_selftest_finds_pinned_and_overlapped_copies(card_variables, tmp_path):
+    output = check(python("-m", "mindformers_ckpt.selftest", tmp_path, "--megabytes", 8, **card_variables))
+    for line in ("on Ascend", "Pinned copies: yes", "Overlapped copies: yes", "Everything works"):
+        assert line in output
+    assert not list(tmp_path.iterdir())
