@@ -31,9 +31,7 @@ class LoadReport:
     kept_learning_rates: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # configured, and stored but unused
     same_layout: bool = False
     rng_restored: bool = False
-    skipped: dict[str, str] = field(
-        default_factory=dict
-    )  # damaged or diverged newer steps, and what is wrong with each
+    skipped: dict[str, str] = field(default_factory=dict)  # damaged or diverged newer steps, and why
     bytes_read: int = 0
     divergence: str | None = None  # what is not finite, if the step that was asked for is marked as diverged
     skipped_samples: int = 0  # passed over without training; the data carries on after these and the consumed ones

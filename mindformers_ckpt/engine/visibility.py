@@ -82,11 +82,12 @@ class Sighting(Struct, frozen=True):
     """What rank 0 saw of a step."""
 
     file_count: int = 0
-    last_sequence: int = 0  # of the latest step in its root
+    last_sequence: int = 0  # of the latest step in its root, or that step's number if MindFormers wrote it
 
 
 def sight(fs: FileSystem, folder: Path) -> Sighting:
-    return Sighting(_count_files(fs, folder), _last_sequence(fs, folder.parent))
+    last_sequence = _last_sequence(fs, folder.parent)  # first, so that it is from before any pruning of the step
+    return Sighting(_count_files(fs, folder), last_sequence)
 
 
 def await_files(fs: FileSystem, folder: Path, seen: Sighting) -> None:
@@ -108,5 +109,5 @@ def _count_files(fs: FileSystem, folder: Path) -> int:
 
 def _last_sequence(fs: FileSystem, root: Path) -> int:
     with suppress(CheckpointError):
-        return latest.sequence if (latest := read_latest(fs, root)) else 0
+        return (latest.sequence or latest.step) if (latest := read_latest(fs, root)) else 0
     return 0

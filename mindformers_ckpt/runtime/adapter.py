@@ -130,7 +130,7 @@ class _Inspector:
         if (to_local := getattr(tensor, "to_local", None)) is not None:
             local, shape = to_local(), tuple(tensor.shape)
             marks = marks._replace(global_shape=shape, placement=self._placement(name, tensor, shape))
-            if not self._for_load and getattr(local, "has_init", False):
+            if not self._for_load and getattr(local, "init", None) is not None:
                 raise LayoutError(f"{name!r} is not initialised yet, so it cannot be saved")
         if not isinstance(local, ms.Tensor):
             raise InvalidArgumentError(f"{name!r} is a {type(local).__name__}, not a tensor; pass it in `extra`")

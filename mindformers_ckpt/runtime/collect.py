@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import mindspore as ms
+from mindspore.parallel._utils import _get_parallel_mode
 from mindspore.parallel.auto_parallel import AutoParallel
 
 from mindformers_ckpt.errors import InvalidArgumentError, LayoutError
@@ -23,7 +24,7 @@ class Found(NamedTuple):
 
 
 def collect(stages: Any, optimizer: Any, *, for_load: bool = False) -> list[Found]:
-    if ms.get_auto_parallel_context("parallel_mode") in ("semi_auto_parallel", "auto_parallel"):
+    if _get_parallel_mode() in ("semi_auto_parallel", "auto_parallel"):
         raise _graph_mode_error()
     found: list[Found] = []
     keys: dict[int, str] = {}  # of the tensors that were passed in mappings

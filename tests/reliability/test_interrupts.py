@@ -25,6 +25,8 @@ from tests.support.interrupting import interrupted_at, raise_interrupt, send
 from tests.support.ranks import outcomes
 from tests.support.steps import resume, resumed, save, state, steps_in, write_steps
 
+# An interrupt that is raised while Python closes a generator is dropped.
+pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 STRIKES = pytest.mark.parametrize("strike", [raise_interrupt, send()], ids=["raised", "signalled"])
 
 
