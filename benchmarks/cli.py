@@ -23,17 +23,17 @@ import numpy as np
 
 from benchmarks.contenders.measuring import evict, files_in, preload
 from benchmarks.simulated_job import write_simulated_checkpoint
-from mindformers_ckpt.engine.options import DEFAULT_MEMORY_BUDGET
+from mindformers_ckpt.engine.load.options import DEFAULT_MEMORY_BUDGET
+from mindformers_ckpt.formats.native.manifest import Progress
+from mindformers_ckpt.formats.source import Source, TensorInfo
+from mindformers_ckpt.layout.balancing import assign_writers
 from mindformers_ckpt.layout.merge import GlobalTensor
 from mindformers_ckpt.offline import TargetLayout, verify
 from mindformers_ckpt.offline.placing import Placer
 from mindformers_ckpt.offline.streaming import Origin
 from mindformers_ckpt.offline.writing import Contents, write_root
-from mindformers_ckpt.planning.balance import assign_writers
-from mindformers_ckpt.storage.buffers import aligned_buffer
-from mindformers_ckpt.storage.filesystem import LOCAL
-from mindformers_ckpt.storage.manifest import Progress
-from mindformers_ckpt.storage.source import Source, TensorInfo
+from mindformers_ckpt.store.buffers import aligned_buffer
+from mindformers_ckpt.store.filesystem import LOCAL
 
 MFCKPT = Path(sys.executable).with_name("mfckpt")
 MIB = 1 << 20

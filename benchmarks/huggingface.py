@@ -24,11 +24,11 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from mindformers_ckpt import Box, export_hf
-from mindformers_ckpt.engine.options import DEFAULT_MEMORY_BUDGET
-from mindformers_ckpt.engine.sources import open_source
+from mindformers_ckpt.engine.load.options import DEFAULT_MEMORY_BUDGET
+from mindformers_ckpt.engine.load.sources import open_source
+from mindformers_ckpt.layout.reads import Request
 from mindformers_ckpt.offline.resharding import import_hf
-from mindformers_ckpt.planning.reads import Request
-from mindformers_ckpt.storage.filesystem import LOCAL
+from mindformers_ckpt.store.filesystem import LOCAL
 
 HIDDEN, WIDTH, HEADS, GROUPS, HEAD_SIZE, VOCABULARY, EXPERTS, EXPERT_WIDTH = 2048, 5632, 16, 4, 128, 8192, 8, 768
 WAYS = 4  # the shard is one of this many, by TP and by EP

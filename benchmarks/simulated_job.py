@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
+from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.native.index_writer import IndexWriter, RankFile
+from mindformers_ckpt.formats.native.manifest import Lineage, Progress
+from mindformers_ckpt.layout.balancing import assign_writers
 from mindformers_ckpt.layout.merge import describe, merge
 from mindformers_ckpt.layout.shard import Shard
 from mindformers_ckpt.layout.sharding import place
-from mindformers_ckpt.planning.balance import assign_writers
-from mindformers_ckpt.storage import paths
-from mindformers_ckpt.storage.filesystem import LOCAL
-from mindformers_ckpt.storage.index_writer import IndexWriter, RankFile
-from mindformers_ckpt.storage.manifest import Lineage, Progress
+from mindformers_ckpt.store.filesystem import LOCAL
 
 STAGES, TP, LAYERS_PER_STAGE = 8, 8, 25
 COLUMNS, ROWS, NORM = ((0, 1), -1), (1, 0), (1,)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from mindformers_ckpt.checkpointer import Checkpointer
-from mindformers_ckpt.engine.handle import SaveHandle
+from mindformers_ckpt.engine.save.handle import SaveHandle
 from mindformers_ckpt.errors import CheckpointError, CommunicationError
 
 logger = logging.getLogger("mindformers_ckpt")

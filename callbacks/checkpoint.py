@@ -20,16 +20,16 @@ from mindformers_ckpt.checkpointer import Checkpointer
 from mindformers_ckpt.config.callback_options import CheckpointOptions, read_arguments
 from mindformers_ckpt.config.wording import CALLBACK_NAMES, reworded
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
+from mindformers_ckpt.engine.collectives import together
 from mindformers_ckpt.engine.group import Group
-from mindformers_ckpt.engine.handle import SaveHandle
-from mindformers_ckpt.engine.meeting import together
-from mindformers_ckpt.engine.report import LoadReport
+from mindformers_ckpt.engine.load.report import LoadReport
+from mindformers_ckpt.engine.save.handle import SaveHandle
 from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, RootInUseError, SaveFailedError
-from mindformers_ckpt.runtime.group import world
-from mindformers_ckpt.runtime.rates import note_origins
-from mindformers_ckpt.storage.filesystem import LOCAL, FileSystem
-from mindformers_ckpt.storage.paths import PathLike
-from mindformers_ckpt.storage.retention import KeepPolicy
+from mindformers_ckpt.formats.paths import PathLike
+from mindformers_ckpt.root.retention import KeepPolicy
+from mindformers_ckpt.runtimes.mindspore.group import world
+from mindformers_ckpt.runtimes.mindspore.rates import note_origins
+from mindformers_ckpt.store.filesystem import LOCAL, FileSystem
 
 logger = logging.getLogger("mindformers_ckpt")
 

@@ -20,7 +20,7 @@ from mindformers_ckpt.config.callback_options import CheckpointOptions, read_arg
 from mindformers_ckpt.config.loading import convert
 from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError
-from mindformers_ckpt.storage.paths import as_path
+from mindformers_ckpt.formats.paths import as_path
 
 RELEASES = ("1.9", "2.0", "2.1")
 

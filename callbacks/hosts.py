@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mindformers_ckpt.engine.report import LoadReport
+from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.errors import InvalidArgumentError
 
 

@@ -8,7 +8,7 @@ from mindformers_ckpt.callbacks.hosts import PlainLoop
 from mindformers_ckpt.callbacks.schedulers import Schedulers
 from mindformers_ckpt.callbacks.stages import MetricReader
 from mindformers_ckpt.convert.recorded import LORA_KEY
-from mindformers_ckpt.engine.report import LoadReport
+from mindformers_ckpt.engine.load.report import LoadReport
 
 STATE_KEY = "trainer_state"
 SCHEDULERS_KEY = "trainer_schedulers"

@@ -13,7 +13,7 @@ from mindformers_ckpt.callbacks.base import TrainerCallback
 from mindformers_ckpt.callbacks.outputs import Outputs
 from mindformers_ckpt.callbacks.stages import MetricReader, hooks, number, numbers, stages_of
 from mindformers_ckpt.config.callback_options import LossOptions, read_arguments
-from mindformers_ckpt.runtime.group import world
+from mindformers_ckpt.runtimes.mindspore.group import world
 
 logger = logging.getLogger("mindformers_ckpt")
 

@@ -13,11 +13,11 @@ from typing import Any
 import msgspec
 
 from mindformers_ckpt.config.callback_options import OutputOptions
-from mindformers_ckpt.engine.meeting import together
+from mindformers_ckpt.engine.collectives import together
 from mindformers_ckpt.errors import InvalidArgumentError, StorageError
-from mindformers_ckpt.runtime.group import world
-from mindformers_ckpt.storage.filesystem import LOCAL
-from mindformers_ckpt.storage.paths import as_path
+from mindformers_ckpt.formats.paths import as_path
+from mindformers_ckpt.runtimes.mindspore.group import world
+from mindformers_ckpt.store.filesystem import LOCAL
 
 logger = logging.getLogger("mindformers_ckpt")
 

@@ -9,8 +9,8 @@ from mindspore.experimental.optim import lr_scheduler
 
 from mindformers_ckpt.engine.extra import encode_part
 from mindformers_ckpt.errors import InvalidArgumentError, MismatchError
-from mindformers_ckpt.runtime.rates import note_scheduler
-from mindformers_ckpt.runtime.transfer import MindSporeTransfer
+from mindformers_ckpt.runtimes.mindspore.rates import note_scheduler
+from mindformers_ckpt.runtimes.mindspore.transfer import MindSporeTransfer
 
 logger = logging.getLogger("mindformers_ckpt")
 

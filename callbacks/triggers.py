@@ -9,8 +9,8 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from mindformers_ckpt.config.callback_options import CheckpointOptions
+from mindformers_ckpt.engine.collectives import gather
 from mindformers_ckpt.engine.group import Group
-from mindformers_ckpt.engine.meeting import gather
 
 
 class Verdict(NamedTuple):

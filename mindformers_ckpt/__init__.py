@@ -8,49 +8,49 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mindformers_ckpt.checkpointer import Checkpointer as Checkpointer
-    from mindformers_ckpt.common_info import CommonInfo as CommonInfo
+    from mindformers_ckpt.compat.async_manager import AsyncSaveManager as AsyncSaveManager
+    from mindformers_ckpt.compat.common_info import CommonInfo as CommonInfo
+    from mindformers_ckpt.compat.functions import load_checkpoint as load_checkpoint
+    from mindformers_ckpt.compat.functions import save_checkpoint as save_checkpoint
+    from mindformers_ckpt.compat.huggingface import load_hf_checkpoint as load_hf_checkpoint
+    from mindformers_ckpt.compat.layout_adapter import LayoutAdapter as LayoutAdapter
+    from mindformers_ckpt.compat.layout_adapter import ShardedTensor as ShardedTensor
+    from mindformers_ckpt.compat.layout_adapter import apply_balance_shard_strategy as apply_balance_shard_strategy
+    from mindformers_ckpt.compat.layout_adapter import get_all_sharded_tensor as get_all_sharded_tensor
     from mindformers_ckpt.config.conversion import load_rules as load_rules
     from mindformers_ckpt.convert.rules import Conversion as Conversion
     from mindformers_ckpt.convert.rules import Rule as Rule
     from mindformers_ckpt.data import batch_indices as batch_indices
     from mindformers_ckpt.data import skip_samples as skip_samples
-    from mindformers_ckpt.engine.async_manager import AsyncSaveManager as AsyncSaveManager
     from mindformers_ckpt.engine.group import SingleProcess as SingleProcess
-    from mindformers_ckpt.engine.handle import SaveHandle as SaveHandle
-    from mindformers_ckpt.engine.report import LoadReport as LoadReport
+    from mindformers_ckpt.engine.load.report import LoadReport as LoadReport
+    from mindformers_ckpt.engine.save.handle import SaveHandle as SaveHandle
     from mindformers_ckpt.errors import *  # noqa: F403
-    from mindformers_ckpt.functions import load_checkpoint as load_checkpoint
-    from mindformers_ckpt.functions import save_checkpoint as save_checkpoint
-    from mindformers_ckpt.huggingface import load_hf_checkpoint as load_hf_checkpoint
     from mindformers_ckpt.layout.box import Box as Box
-    from mindformers_ckpt.layout_adapter import LayoutAdapter as LayoutAdapter
-    from mindformers_ckpt.layout_adapter import ShardedTensor as ShardedTensor
-    from mindformers_ckpt.layout_adapter import apply_balance_shard_strategy as apply_balance_shard_strategy
-    from mindformers_ckpt.layout_adapter import get_all_sharded_tensor as get_all_sharded_tensor
     from mindformers_ckpt.offline.export_hf import export_hf as export_hf
     from mindformers_ckpt.reader import get_checkpoint_path as get_checkpoint_path
     from mindformers_ckpt.reader import open_checkpoint as open_checkpoint
-    from mindformers_ckpt.runtime.cells import renumber_layers as renumber_layers
-    from mindformers_ckpt.runtime.marks import mark_fused as mark_fused
-    from mindformers_ckpt.runtime.marks import mark_padded as mark_padded
-    from mindformers_ckpt.runtime.marks import mark_sharded as mark_sharded
-    from mindformers_ckpt.storage.retention import KeepBest as KeepBest
-    from mindformers_ckpt.storage.retention import KeepEvery as KeepEvery
-    from mindformers_ckpt.storage.retention import KeepLast as KeepLast
-    from mindformers_ckpt.storage.retention import KeepPolicy as KeepPolicy
-    from mindformers_ckpt.storage.retention import KeepSteps as KeepSteps
+    from mindformers_ckpt.root.retention import KeepBest as KeepBest
+    from mindformers_ckpt.root.retention import KeepEvery as KeepEvery
+    from mindformers_ckpt.root.retention import KeepLast as KeepLast
+    from mindformers_ckpt.root.retention import KeepPolicy as KeepPolicy
+    from mindformers_ckpt.root.retention import KeepSteps as KeepSteps
+    from mindformers_ckpt.runtimes.marks import mark_fused as mark_fused
+    from mindformers_ckpt.runtimes.marks import mark_padded as mark_padded
+    from mindformers_ckpt.runtimes.marks import mark_sharded as mark_sharded
+    from mindformers_ckpt.runtimes.mindspore.cells import renumber_layers as renumber_layers
 
 _NAMES_BY_MODULE = {
     "checkpointer": ["Checkpointer"],
-    "common_info": ["CommonInfo"],
+    "compat.common_info": ["CommonInfo"],
     "config.conversion": ["load_rules"],
     "convert.rules": ["Conversion", "Rule"],
     "offline.export_hf": ["export_hf"],
     "data": ["batch_indices", "skip_samples"],
-    "engine.async_manager": ["AsyncSaveManager"],
+    "compat.async_manager": ["AsyncSaveManager"],
     "engine.group": ["SingleProcess"],
-    "engine.handle": ["SaveHandle"],
-    "engine.report": ["LoadReport"],
+    "engine.save.handle": ["SaveHandle"],
+    "engine.load.report": ["LoadReport"],
     "errors": [
         "CheckpointError",
         "CheckpointNotFoundError",
@@ -66,14 +66,19 @@ _NAMES_BY_MODULE = {
         "StorageError",
         "UnsupportedFormatError",
     ],
-    "functions": ["load_checkpoint", "save_checkpoint"],
-    "huggingface": ["load_hf_checkpoint"],
-    "layout_adapter": ["LayoutAdapter", "ShardedTensor", "apply_balance_shard_strategy", "get_all_sharded_tensor"],
+    "compat.functions": ["load_checkpoint", "save_checkpoint"],
+    "compat.huggingface": ["load_hf_checkpoint"],
+    "compat.layout_adapter": [
+        "LayoutAdapter",
+        "ShardedTensor",
+        "apply_balance_shard_strategy",
+        "get_all_sharded_tensor",
+    ],
     "layout.box": ["Box"],
     "reader": ["get_checkpoint_path", "open_checkpoint"],
-    "runtime.cells": ["renumber_layers"],
-    "runtime.marks": ["mark_fused", "mark_padded", "mark_sharded"],
-    "storage.retention": ["KeepBest", "KeepEvery", "KeepLast", "KeepPolicy", "KeepSteps"],
+    "runtimes.mindspore.cells": ["renumber_layers"],
+    "runtimes.marks": ["mark_fused", "mark_padded", "mark_sharded"],
+    "root.retention": ["KeepBest", "KeepEvery", "KeepLast", "KeepPolicy", "KeepSteps"],
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 

@@ -7,26 +7,26 @@ from typing import Any, ClassVar
 from mindformers_ckpt.arguments import as_list
 from mindformers_ckpt.convert.recorded import rules_note
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
-from mindformers_ckpt.engine.base_weights import BaseWeights
+from mindformers_ckpt.engine.collectives import together
 from mindformers_ckpt.engine.collector import collector_paused
 from mindformers_ckpt.engine.group import Group
-from mindformers_ckpt.engine.handle import SaveHandle
-from mindformers_ckpt.engine.lifetime import Safeguard
-from mindformers_ckpt.engine.meeting import together
-from mindformers_ckpt.engine.report import LoadReport
-from mindformers_ckpt.engine.resume import resume_from
-from mindformers_ckpt.engine.saver import Saver
-from mindformers_ckpt.engine.settings import DEFAULT_TIMEOUT, SaveRequest, SaveSettings
+from mindformers_ckpt.engine.load.report import LoadReport
+from mindformers_ckpt.engine.load.resume import resume_from
+from mindformers_ckpt.engine.save.base_weights import BaseWeights
+from mindformers_ckpt.engine.save.handle import SaveHandle
+from mindformers_ckpt.engine.save.lifetime import Safeguard
+from mindformers_ckpt.engine.save.saver import Saver
+from mindformers_ckpt.engine.save.settings import DEFAULT_TIMEOUT, SaveRequest, SaveSettings
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.errors import CheckpointError
+from mindformers_ckpt.formats.paths import PathLike, as_path
 from mindformers_ckpt.interrupts import holding_signals
-from mindformers_ckpt.runtime.adapter import StateAdapter
-from mindformers_ckpt.runtime.fence import OptimizerFence
-from mindformers_ckpt.runtime.group import can_meet, world
-from mindformers_ckpt.runtime.loading import attach_notes, make_loader
-from mindformers_ckpt.storage.filesystem import LOCAL, FileSystem
-from mindformers_ckpt.storage.paths import PathLike, as_path
-from mindformers_ckpt.storage.retention import KeepLast, KeepPolicy
+from mindformers_ckpt.root.retention import KeepLast, KeepPolicy
+from mindformers_ckpt.runtimes.adapter import StateAdapter
+from mindformers_ckpt.runtimes.fence import OptimizerFence
+from mindformers_ckpt.runtimes.loading import attach_notes, make_loader
+from mindformers_ckpt.runtimes.mindspore.group import can_meet, world
+from mindformers_ckpt.store.filesystem import LOCAL, FileSystem
 
 
 class Checkpointer:

@@ -5,7 +5,27 @@ from collections.abc import Iterable, Sequence
 
 
 class CheckpointError(Exception):
-    """The root of all errors that this library raises."""
+    """The root of all errors that this library raises. Each field is None where it is unknown or does not apply.
+
+    Attributes:
+        step: The step that was being saved or loaded.
+        rank: The lowest rank on which the error arose. Every rank raises it.
+        file: The file or folder at fault.
+        tensor: The name of the tensor at fault, or of the first of several.
+    """
+
+    def __init__(
+        self,
+        message: str = "",
+        *,
+        step: int | None = None,
+        rank: int | None = None,
+        file: object = None,
+        tensor: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.step, self.rank, self.tensor = step, rank, tensor
+        self.file = None if file is None else str(file)
 
 
 class InvalidArgumentError(CheckpointError, ValueError):

@@ -1,12 +1,12 @@
 """Looking into a checkpoint with no model. Never imports MindSpore."""
 
-from mindformers_ckpt.engine.sources import open_source
+from mindformers_ckpt.engine.load.sources import open_source
 from mindformers_ckpt.errors import DivergedError
-from mindformers_ckpt.storage.filesystem import LOCAL
-from mindformers_ckpt.storage.opening import open_step
-from mindformers_ckpt.storage.paths import PathLike, as_path
-from mindformers_ckpt.storage.source import Source
-from mindformers_ckpt.storage.vanishing import moving_on
+from mindformers_ckpt.formats.identity import moving_on
+from mindformers_ckpt.formats.paths import PathLike, as_path
+from mindformers_ckpt.formats.source import Source
+from mindformers_ckpt.root.opening import open_step
+from mindformers_ckpt.store.filesystem import LOCAL
 
 
 def open_checkpoint(path: PathLike, *, with_base: bool | PathLike = False) -> Source:

@@ -21,16 +21,16 @@ from mindspore import communication
 from mindspore.common import np_dtype
 
 from mindformers_ckpt.checkpointer import Checkpointer
+from mindformers_ckpt.engine.collectives import from_first_rank, gather, together
 from mindformers_ckpt.engine.group import Group
-from mindformers_ckpt.engine.meeting import from_first_rank, gather, together
 from mindformers_ckpt.errors import CheckpointError
 from mindformers_ckpt.layout.dtypes import DTYPES, Array, as_bytes
 from mindformers_ckpt.offline.resharding import reshard
 from mindformers_ckpt.offline.target import LayoutRule, TargetLayout
-from mindformers_ckpt.runtime import pinned_memory
-from mindformers_ckpt.runtime.group import world
-from mindformers_ckpt.runtime.marks import mark_sharded
-from mindformers_ckpt.runtime.transfer import MindSporeTransfer
+from mindformers_ckpt.runtimes.marks import mark_sharded
+from mindformers_ckpt.runtimes.mindspore import pinned_memory
+from mindformers_ckpt.runtimes.mindspore.group import world
+from mindformers_ckpt.runtimes.mindspore.transfer import MindSporeTransfer
 
 _LARGE = {
     "layers.0.weight": "bfloat16",

@@ -13,7 +13,7 @@ settings.load_profile("seeded")
 @pytest.fixture(params=["zero-copy", "device"])
 def transfer_path(request, monkeypatch):
     """Runs a test through the CPU path, and through the path that an accelerator takes."""
-    from mindformers_ckpt.runtime import host_memory
+    from mindformers_ckpt.runtimes.mindspore import host_memory
 
     if request.param == "device":
         monkeypatch.setattr(host_memory, "is_addressable", lambda: False)
@@ -24,7 +24,7 @@ def transfer_path(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _retry_without_pauses(monkeypatch):
-    from mindformers_ckpt.storage import retrying
+    from mindformers_ckpt.store import retrying
 
     monkeypatch.setattr(retrying, "PAUSES", (0,) * len(retrying.PAUSES))
 
@@ -38,7 +38,7 @@ def root(tmp_path):
 def _forget_implicit_checkpointers():
     """`save_checkpoint` keeps state for the life of the process."""
     yield
-    if implicit := sys.modules.get("mindformers_ckpt.implicit"):
+    if implicit := sys.modules.get("mindformers_ckpt.compat.open_roots"):
         implicit.loaded.clear()
         while implicit.Checkpointer.implicit:
             implicit.Checkpointer.implicit.popitem()[1].close(after_error=True)

@@ -19,8 +19,8 @@ from benchmarks.contenders.cells import cells, parameter
 from benchmarks.contenders.in_step import LAYERS, REPEATS, SAVED, TARGETS, timed_together
 from benchmarks.contenders.measuring import preload, report, sync_tree
 from mindformers_ckpt import Checkpointer, SingleProcess, load_checkpoint, mark_sharded
-from mindformers_ckpt.engine.meeting import gather
-from mindformers_ckpt.runtime.group import world
+from mindformers_ckpt.engine.collectives import gather
+from mindformers_ckpt.runtimes.mindspore.group import world
 
 logging.disable(logging.WARNING)
 

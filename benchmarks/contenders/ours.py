@@ -16,7 +16,7 @@ from benchmarks.contenders.measuring import (
 )
 from mindformers_ckpt import Checkpointer, load_checkpoint
 from mindformers_ckpt.callbacks import CallbackHandler, CheckpointCallback, TrainerState
-from mindformers_ckpt.storage import buffers
+from mindformers_ckpt.store import buffers
 
 
 class Ours(MindSporeContender):

@@ -12,20 +12,21 @@ import xxhash
 
 from benchmarks import simulated_job
 from benchmarks.contenders.measuring import memory, report, timed
-from mindformers_ckpt.engine.matching import match
-from mindformers_ckpt.engine.meeting import USUAL_BLOBS
-from mindformers_ckpt.engine.options import LoadOptions
-from mindformers_ckpt.engine.plan import Description, RankPlan, merge_ranks
-from mindformers_ckpt.engine.protocol import Leader, Outcome
-from mindformers_ckpt.engine.rank_files import Receipt
-from mindformers_ckpt.planning.balance import assign_writers
-from mindformers_ckpt.planning.reads import Request
-from mindformers_ckpt.storage import commit, paths
-from mindformers_ckpt.storage.attempt import Attempt
-from mindformers_ckpt.storage.filesystem import LOCAL
-from mindformers_ckpt.storage.index_writer import IndexWriter
-from mindformers_ckpt.storage.manifest import Lineage, Progress
-from mindformers_ckpt.storage.native import NativeCheckpoint
+from mindformers_ckpt.engine.attempt import Attempt
+from mindformers_ckpt.engine.collectives import USUAL_BLOBS
+from mindformers_ckpt.engine.load.matching import match
+from mindformers_ckpt.engine.load.options import LoadOptions
+from mindformers_ckpt.engine.save.plan import Description, RankPlan, merge_ranks
+from mindformers_ckpt.engine.save.protocol import Leader, Outcome
+from mindformers_ckpt.engine.save.rank_files import Receipt
+from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.native.index_writer import IndexWriter
+from mindformers_ckpt.formats.native.manifest import Lineage, Progress
+from mindformers_ckpt.formats.native.reader import NativeCheckpoint
+from mindformers_ckpt.layout.balancing import assign_writers
+from mindformers_ckpt.layout.reads import Request
+from mindformers_ckpt.root import commit
+from mindformers_ckpt.store.filesystem import LOCAL
 from tests.support.disks import WatchedDisk
 
 

@@ -10,7 +10,9 @@ from typing import Annotated, NoReturn
 import typer
 
 from mindformers_ckpt import errors
-from mindformers_ckpt.cli import changing, looking, terminal
+from mindformers_ckpt.cli import read_commands as looking
+from mindformers_ckpt.cli import terminal
+from mindformers_ckpt.cli import write_commands as changing
 from mindformers_ckpt.cli.options import ExitCode
 from mindformers_ckpt.config.wording import COMMAND_NAMES, reworded
 

@@ -8,9 +8,9 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from mindformers_ckpt.config.loading import convert
-from mindformers_ckpt.engine.settings import DEFAULT_TIMEOUT
-from mindformers_ckpt.storage.paths import check_prefix
-from mindformers_ckpt.storage.retention import KeepBest, KeepEvery, KeepPolicy, KeepSteps
+from mindformers_ckpt.engine.save.settings import DEFAULT_TIMEOUT
+from mindformers_ckpt.formats.paths import check_prefix
+from mindformers_ckpt.root.retention import KeepBest, KeepEvery, KeepPolicy, KeepSteps
 
 _T = TypeVar("_T")
 Count = Annotated[int, Meta(ge=1)]

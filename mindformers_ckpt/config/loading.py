@@ -9,8 +9,8 @@ import yaml
 from msgspec import inspect
 
 from mindformers_ckpt.errors import DamagedCheckpointError, InvalidArgumentError, unknown_name
-from mindformers_ckpt.storage.filesystem import LOCAL
-from mindformers_ckpt.storage.paths import PathLike, as_path
+from mindformers_ckpt.formats.paths import PathLike, as_path
+from mindformers_ckpt.store.filesystem import LOCAL
 
 _T = TypeVar("_T")
 _S = TypeVar("_S", bound=msgspec.Struct)

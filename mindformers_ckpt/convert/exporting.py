@@ -10,11 +10,11 @@ from mindformers_ckpt.convert.links import Link, fused_parts
 from mindformers_ckpt.convert.table import Table
 from mindformers_ckpt.convert.view import SLAB_ELEMENTS, Derived, View, temporary
 from mindformers_ckpt.errors import MismatchError, some_of
+from mindformers_ckpt.formats.source import Source, TensorInfo
 from mindformers_ckpt.layout.box import Box, Shape
 from mindformers_ckpt.layout.dtypes import Array, as_bytes
+from mindformers_ckpt.layout.reads import Request
 from mindformers_ckpt.layout.shard import MODEL
-from mindformers_ckpt.planning.reads import Request
-from mindformers_ckpt.storage.source import Source, TensorInfo
 
 
 class ToHuggingFace(View):

@@ -10,12 +10,12 @@ from msgspec import Meta, Struct
 
 from mindformers_ckpt.convert.view import SLAB_ELEMENTS, Derived, View, temporary
 from mindformers_ckpt.errors import MismatchError, UnsupportedFormatError
+from mindformers_ckpt.formats.huggingface import CONFIG, DTYPE_KEYS, MODEL_DTYPES, QUANTIZATION
+from mindformers_ckpt.formats.source import Source, TensorInfo
 from mindformers_ckpt.layout.box import Box, Shape
 from mindformers_ckpt.layout.copying import copy_values
 from mindformers_ckpt.layout.dtypes import DTYPES, Array
-from mindformers_ckpt.planning.reads import Request
-from mindformers_ckpt.storage.huggingface import CONFIG, DTYPE_KEYS, MODEL_DTYPES, QUANTIZATION
-from mindformers_ckpt.storage.source import Source, TensorInfo
+from mindformers_ckpt.layout.reads import Request
 
 _SCALE = "_scale_inv"
 _Positive = Annotated[int, Meta(ge=1, lt=1 << 31)]

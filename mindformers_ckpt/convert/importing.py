@@ -11,12 +11,12 @@ from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.convert.table import Table, respellings
 from mindformers_ckpt.convert.view import View, are_equal
 from mindformers_ckpt.errors import MismatchError, UnsupportedFormatError
+from mindformers_ckpt.formats.huggingface import CONFIG, INDEX, WEIGHTS, WEIGHTS_FILE, HuggingFaceFolder, read_config
+from mindformers_ckpt.formats.source import TensorInfo
 from mindformers_ckpt.layout.box import Box
 from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.layout.packing import Packing
-from mindformers_ckpt.planning.reads import Request
-from mindformers_ckpt.storage.huggingface import CONFIG, INDEX, WEIGHTS, WEIGHTS_FILE, HuggingFaceFolder, read_config
-from mindformers_ckpt.storage.source import TensorInfo
+from mindformers_ckpt.layout.reads import Request
 
 PackingOf = Callable[[str], Packing | None]
 

@@ -10,13 +10,13 @@ from mindformers_ckpt.convert.links import fused_parts
 from mindformers_ckpt.convert.lora_options import LoraOptions
 from mindformers_ckpt.convert.view import SLAB_ELEMENTS, Derived, View, temporary
 from mindformers_ckpt.errors import MismatchError
+from mindformers_ckpt.formats.source import Source, TensorInfo
 from mindformers_ckpt.layout.box import Box
 from mindformers_ckpt.layout.copying import copy_values
 from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.layout.packing import Packing
+from mindformers_ckpt.layout.reads import Request
 from mindformers_ckpt.layout.shard import MODEL
-from mindformers_ckpt.planning.reads import Request
-from mindformers_ckpt.storage.source import Source, TensorInfo
 
 _FACTOR = re.compile(r"(.+)([._])lora_[ab]")
 

@@ -9,10 +9,10 @@ from msgspec.structs import asdict
 from mindformers_ckpt.convert.importing import FromHuggingFace
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.errors import UnsupportedFormatError
+from mindformers_ckpt.formats.layered import LayeredSource
+from mindformers_ckpt.formats.source import Source
+from mindformers_ckpt.formats.values import decode_value
 from mindformers_ckpt.layout.shard import MODEL
-from mindformers_ckpt.storage.layered import LayeredSource
-from mindformers_ckpt.storage.source import Source
-from mindformers_ckpt.storage.values import decode_value
 
 RULES_KEY = "hf_conversion"
 RENAMED_KEY = "hf_renamed"

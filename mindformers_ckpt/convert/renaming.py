@@ -5,8 +5,8 @@ from collections.abc import Container, Iterator, Mapping
 from mindformers_ckpt.convert.lora import as_plain
 from mindformers_ckpt.convert.view import View
 from mindformers_ckpt.errors import MismatchError
-from mindformers_ckpt.planning.reads import Request
-from mindformers_ckpt.storage.source import Source
+from mindformers_ckpt.formats.source import Source
+from mindformers_ckpt.layout.reads import Request
 
 
 class Renamed(View):

@@ -14,11 +14,11 @@ from mindformers_ckpt.convert.importing import BARE_MODEL
 from mindformers_ckpt.convert.rules import Conversion, listed
 from mindformers_ckpt.convert.table import NOT_WEIGHTS, Table, matches, respellings
 from mindformers_ckpt.errors import DamagedCheckpointError, MismatchError, UnsupportedFormatError, some_of
+from mindformers_ckpt.formats.huggingface import CONFIG, HuggingFaceFolder
+from mindformers_ckpt.formats.source import TensorInfo
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.layout.names import leaf
-from mindformers_ckpt.storage.filesystem import FileSystem, reading
-from mindformers_ckpt.storage.huggingface import CONFIG, HuggingFaceFolder
-from mindformers_ckpt.storage.source import TensorInfo
+from mindformers_ckpt.store.filesystem import FileSystem, reading
 
 logger = logging.getLogger("mindformers_ckpt")
 

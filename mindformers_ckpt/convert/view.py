@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mindformers_ckpt.formats.source import Source, TensorInfo
 from mindformers_ckpt.layout.box import Box
 from mindformers_ckpt.layout.dtypes import DTYPES, as_bytes
-from mindformers_ckpt.planning.reads import Request
-from mindformers_ckpt.storage.source import Source, TensorInfo
+from mindformers_ckpt.layout.reads import Request
 
 SLAB_ELEMENTS = 1 << 20  # of a result that is worked out from temporary arrays
 _BATCH_BYTES = 16 << 20  # of such arrays

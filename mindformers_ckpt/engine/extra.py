@@ -8,7 +8,7 @@ import numpy as np
 
 from mindformers_ckpt.engine.state import Transfer
 from mindformers_ckpt.errors import InvalidArgumentError
-from mindformers_ckpt.storage.values import decode_value, encode_value
+from mindformers_ckpt.formats.values import decode_value, encode_value
 
 
 def encode_extra(extra: Mapping[str, Any], transfer: Transfer) -> dict[str, bytes]:

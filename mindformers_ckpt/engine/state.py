@@ -1,7 +1,7 @@
 """What the engine knows of a rank's tensors, and how it moves their bytes."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -95,6 +95,7 @@ class LocalState:
     twins: list[Twin] = field(default_factory=list)
     has_optimizer: bool = False
     notes: dict[str, Any] = field(default_factory=dict)  # saved along with `extra`
+    runtime: str = "mindspore"  # the name that a save records
 
     @cached_property
     def indexes(self) -> dict[str, int]:
@@ -112,4 +113,4 @@ class LocalState:
         kept = {index: new for new, index in enumerate(i for i, shard in enumerate(self.shards) if keep(shard))}
         twins = [Twin(kept[twin.index], twin.tensor, twin.origins) for twin in self.twins if twin.index in kept]
         shards, tensors = [self.shards[i] for i in kept], [self.tensors[i] for i in kept]
-        return LocalState(shards, tensors, self.transfer, twins, self.has_optimizer, self.notes)
+        return replace(self, shards=shards, tensors=tensors, twins=twins)

@@ -7,15 +7,15 @@ from pathlib import Path
 from msgspec import Struct
 
 from mindformers_ckpt import interrupts
+from mindformers_ckpt.engine.attempt import once_visible, polls
+from mindformers_ckpt.engine.collectives import gather, together
 from mindformers_ckpt.engine.group import Group
-from mindformers_ckpt.engine.meeting import gather, together
 from mindformers_ckpt.errors import CheckpointError, StorageError
-from mindformers_ckpt.storage import paths
-from mindformers_ckpt.storage.attempt import once_visible, polls
-from mindformers_ckpt.storage.catalog import read_latest
-from mindformers_ckpt.storage.filesystem import FileSystem, is_full, reading
-from mindformers_ckpt.storage.rehearsal import rehearse_file
-from mindformers_ckpt.storage.retrying import retried
+from mindformers_ckpt.formats import paths
+from mindformers_ckpt.root.catalog import read_latest
+from mindformers_ckpt.store.filesystem import FileSystem, is_full, reading
+from mindformers_ckpt.store.rehearsal import rehearse_file
+from mindformers_ckpt.store.retrying import retried
 
 _LONGEST_WAIT = 90.0  # NFS clients cache a folder's contents for up to a minute by default
 

@@ -8,8 +8,10 @@ import numpy as np
 from msgspec import Struct
 
 from mindformers_ckpt.convert.rules import Conversion
-from mindformers_ckpt.engine.options import LoadOptions, Patterns, Rename
+from mindformers_ckpt.engine.load.options import LoadOptions, Patterns, Rename
 from mindformers_ckpt.errors import InvalidArgumentError
+from mindformers_ckpt.formats.paths import PathLike
+from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.layout.box import Box, Shape
 from mindformers_ckpt.layout.dtypes import Array, as_bytes, count_bytes
 from mindformers_ckpt.offline import arrays
@@ -22,8 +24,6 @@ from mindformers_ckpt.offline.selection import (
     tied_heads,
 )
 from mindformers_ckpt.offline.streaming import Meter, OnProgress, Origin, stream
-from mindformers_ckpt.storage.paths import PathLike
-from mindformers_ckpt.storage.source import Source
 
 
 class Change(Struct):

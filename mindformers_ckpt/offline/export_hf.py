@@ -12,6 +12,9 @@ from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.convert.table import Table
 from mindformers_ckpt.convert.target_model import TargetModel
 from mindformers_ckpt.errors import CheckpointNotFoundError, InvalidArgumentError, MismatchError, some_of
+from mindformers_ckpt.formats.huggingface import CONFIG, read_config
+from mindformers_ckpt.formats.paths import PathLike, as_path
+from mindformers_ckpt.formats.source import Source, TensorInfo
 from mindformers_ckpt.offline.hf_adapters import (
     check_base_is_used,
     find_lora_options,
@@ -22,10 +25,7 @@ from mindformers_ckpt.offline.hf_assets import copy_assets, updated_config
 from mindformers_ckpt.offline.hf_weights import write_weights
 from mindformers_ckpt.offline.output import check_output, folders_of, new_folder
 from mindformers_ckpt.offline.streaming import OnProgress
-from mindformers_ckpt.storage.filesystem import LOCAL, FileSystem
-from mindformers_ckpt.storage.huggingface import CONFIG, read_config
-from mindformers_ckpt.storage.paths import PathLike, as_path
-from mindformers_ckpt.storage.source import Source, TensorInfo
+from mindformers_ckpt.store.filesystem import LOCAL, FileSystem
 
 DEFAULT_SHARD_BYTES = 5_000_000_000
 

@@ -9,16 +9,16 @@ from mindformers_ckpt.convert.lora import adapters
 from mindformers_ckpt.convert.lora_options import LoraOptions, read_lora_options
 from mindformers_ckpt.convert.recorded import LORA_KEY
 from mindformers_ckpt.convert.rules import Conversion
-from mindformers_ckpt.engine.sources import open_source
+from mindformers_ckpt.engine.load.sources import open_source
 from mindformers_ckpt.errors import InvalidArgumentError, MismatchError
+from mindformers_ckpt.formats.layered import LayeredSource
+from mindformers_ckpt.formats.mindformers.fingerprint import base_fingerprint
+from mindformers_ckpt.formats.mindformers.reader import MAX_COMMON_BYTES, MindFormersCheckpoint, read_json
+from mindformers_ckpt.formats.paths import ADAPTER_CONFIG
+from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.layout.packing import Packing
-from mindformers_ckpt.storage.filesystem import FileSystem
-from mindformers_ckpt.storage.layered import LayeredSource
-from mindformers_ckpt.storage.mindformers_fingerprint import base_fingerprint
-from mindformers_ckpt.storage.mindformers_reader import MAX_COMMON_BYTES, MindFormersCheckpoint, read_json
-from mindformers_ckpt.storage.opening import find_step, open_folder
-from mindformers_ckpt.storage.paths import ADAPTER_CONFIG
-from mindformers_ckpt.storage.source import Source
+from mindformers_ckpt.root.opening import find_step, open_folder
+from mindformers_ckpt.store.filesystem import FileSystem
 
 
 class _Record(Struct):

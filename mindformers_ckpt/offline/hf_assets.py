@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from mindformers_ckpt.errors import DamagedCheckpointError
-from mindformers_ckpt.storage import paths
-from mindformers_ckpt.storage.filesystem import FileSystem, reading
-from mindformers_ckpt.storage.huggingface import (
+from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.huggingface import (
     CONFIG,
     DTYPE_KEYS,
     LFS_POINTER,
@@ -18,7 +17,8 @@ from mindformers_ckpt.storage.huggingface import (
     QUANTIZATION,
     WEIGHTS_FILE,
 )
-from mindformers_ckpt.storage.source import TensorInfo
+from mindformers_ckpt.formats.source import TensorInfo
+from mindformers_ckpt.store.filesystem import FileSystem, reading
 
 _COPIED = (".json", ".txt", ".model", ".tiktoken", ".jinja", ".py", ".vocab", "license", "notice")
 # These describe the old weights, or would make the export pass for something else.

@@ -4,14 +4,14 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
+from mindformers_ckpt.formats.huggingface import INDEX, WEIGHTS
+from mindformers_ckpt.formats.source import Source, TensorInfo
+from mindformers_ckpt.formats.tensor_file.header import FileLayout
+from mindformers_ckpt.formats.tensor_file.tensor_writer import StreamWriter
 from mindformers_ckpt.layout.box import Box
 from mindformers_ckpt.layout.dtypes import ITEMSIZE
 from mindformers_ckpt.offline.streaming import Meter, OnProgress, Origin, stream
-from mindformers_ckpt.storage.filesystem import FileSystem
-from mindformers_ckpt.storage.header import FileLayout
-from mindformers_ckpt.storage.huggingface import INDEX, WEIGHTS
-from mindformers_ckpt.storage.source import Source, TensorInfo
-from mindformers_ckpt.storage.tensor_writer import StreamWriter
+from mindformers_ckpt.store.filesystem import FileSystem
 
 _METADATA = {"format": "pt"}  # older releases of transformers refuse a file without it
 

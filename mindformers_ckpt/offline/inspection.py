@@ -9,7 +9,10 @@ from pathlib import Path
 import numpy as np
 from msgspec import Struct
 
-from mindformers_ckpt.engine.options import LoadOptions, Patterns
+from mindformers_ckpt.engine.load.options import LoadOptions, Patterns
+from mindformers_ckpt.formats.native.reader import NativeCheckpoint
+from mindformers_ckpt.formats.paths import PathLike
+from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.layout.box import Box, Shape
 from mindformers_ckpt.layout.dtypes import Array, count_bytes
 from mindformers_ckpt.layout.shard import Role
@@ -17,9 +20,6 @@ from mindformers_ckpt.offline import arrays
 from mindformers_ckpt.offline.selection import differing_copies, nothing_selected, open_stored, select
 from mindformers_ckpt.offline.streaming import Meter, OnProgress, Origin, stream
 from mindformers_ckpt.offline.survey import SavedLayout, bytes_by_rank, survey
-from mindformers_ckpt.storage.native import NativeCheckpoint
-from mindformers_ckpt.storage.paths import PathLike
-from mindformers_ckpt.storage.source import Source
 
 
 class Stats(Struct):

@@ -14,13 +14,14 @@ from mindformers_ckpt.errors import (
     DamagedCheckpointError,
     some_of,
 )
+from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.identity import StepIdentity, moving_on
+from mindformers_ckpt.formats.native.manifest import Summary, read_summary
 from mindformers_ckpt.offline.survey import SavedLayout, bytes_by_rank, survey, tree_bytes
-from mindformers_ckpt.storage import commit, paths
-from mindformers_ckpt.storage.catalog import Entry, is_native, is_root, read_catalog
-from mindformers_ckpt.storage.filesystem import LOCAL, reading
-from mindformers_ckpt.storage.manifest import Summary, read_summary
-from mindformers_ckpt.storage.opening import list_existing
-from mindformers_ckpt.storage.vanishing import StepIdentity, moving_on
+from mindformers_ckpt.root import commit
+from mindformers_ckpt.root.catalog import Entry, is_native, is_root, read_catalog
+from mindformers_ckpt.root.opening import list_existing
+from mindformers_ckpt.store.filesystem import LOCAL, reading
 
 State = Literal["complete", "unfinished", "missing files", "damaged", "unreadable", "diverged"]
 

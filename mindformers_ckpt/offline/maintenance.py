@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from mindformers_ckpt.errors import CheckpointNotFoundError, InvalidArgumentError, StorageError
-from mindformers_ckpt.storage import paths
-from mindformers_ckpt.storage.catalog import is_root
-from mindformers_ckpt.storage.filesystem import LOCAL, is_full
-from mindformers_ckpt.storage.lock import RootLock
-from mindformers_ckpt.storage.opening import list_existing
+from mindformers_ckpt.formats import paths
+from mindformers_ckpt.root.catalog import is_root
+from mindformers_ckpt.root.opening import list_existing
+from mindformers_ckpt.store.filesystem import LOCAL, is_full
+from mindformers_ckpt.store.lock import RootLock
 
 
 def existing_root(path: paths.PathLike) -> Path:

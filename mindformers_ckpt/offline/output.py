@@ -8,10 +8,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from mindformers_ckpt.errors import InvalidArgumentError, StorageError
-from mindformers_ckpt.storage import paths
-from mindformers_ckpt.storage.filesystem import FileSystem, reading
-from mindformers_ckpt.storage.layered import LayeredSource
-from mindformers_ckpt.storage.source import Source
+from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.layered import LayeredSource
+from mindformers_ckpt.formats.source import Source
+from mindformers_ckpt.store.filesystem import FileSystem, reading
 
 
 @contextmanager

@@ -10,17 +10,18 @@ from msgspec import Struct
 
 from mindformers_ckpt.arguments import as_list, check_flags
 from mindformers_ckpt.errors import DamagedCheckpointError, InvalidArgumentError, some_of, unknown_name
+from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.native.manifest import Lineage, Progress, Summary
 from mindformers_ckpt.offline.maintenance import existing_root, locked
 from mindformers_ckpt.offline.streaming import OnProgress
 from mindformers_ckpt.offline.survey import tree_bytes
 from mindformers_ckpt.offline.verification import verify_entry
-from mindformers_ckpt.storage import commit, paths
-from mindformers_ckpt.storage.catalog import Catalog, Entry, read_catalog
-from mindformers_ckpt.storage.dependents import without_bases
-from mindformers_ckpt.storage.filesystem import LOCAL, reading
-from mindformers_ckpt.storage.manifest import Lineage, Progress, Summary
-from mindformers_ckpt.storage.opening import list_existing
-from mindformers_ckpt.storage.retention import KeepBest, KeepLast, KeepPolicy, KeepSteps, steps_to_prune
+from mindformers_ckpt.root import commit
+from mindformers_ckpt.root.catalog import Catalog, Entry, read_catalog
+from mindformers_ckpt.root.dependents import without_bases
+from mindformers_ckpt.root.opening import list_existing
+from mindformers_ckpt.root.retention import KeepBest, KeepLast, KeepPolicy, KeepSteps, steps_to_prune
+from mindformers_ckpt.store.filesystem import LOCAL, reading
 
 
 class Removal(Struct, frozen=True):

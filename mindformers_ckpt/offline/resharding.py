@@ -12,10 +12,20 @@ from msgspec.structs import replace
 from mindformers_ckpt.convert.casting import cast_dtype, float_dtype
 from mindformers_ckpt.convert.recorded import LORA_KEY, RENAMED_KEY, ROTARY_KEY, RULES_KEY, import_notes
 from mindformers_ckpt.convert.rules import Conversion
-from mindformers_ckpt.engine.options import LoadOptions, Patterns, Rename
-from mindformers_ckpt.engine.sources import native_part
+from mindformers_ckpt.engine.load.options import LoadOptions, Patterns, Rename
+from mindformers_ckpt.engine.load.sources import native_part
 from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, some_of
+from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.huggingface import HuggingFaceFolder
+from mindformers_ckpt.formats.mindformers.reader import MAX_COMMON_BYTES, MindFormersCheckpoint, read_json
+from mindformers_ckpt.formats.mindformers.writer import why_inexpressible
+from mindformers_ckpt.formats.native.manifest import Progress
+from mindformers_ckpt.formats.native.reader import RESERVED, NativeCheckpoint
+from mindformers_ckpt.formats.source import Source
+from mindformers_ckpt.formats.tensor_file.header import METADATA
+from mindformers_ckpt.formats.values import encode_value
 from mindformers_ckpt.layout import names
+from mindformers_ckpt.layout.balancing import assign_writers
 from mindformers_ckpt.layout.dtypes import count_bytes
 from mindformers_ckpt.layout.merge import GlobalTensor
 from mindformers_ckpt.layout.ownership import Assignment, Holders
@@ -28,17 +38,7 @@ from mindformers_ckpt.offline.streaming import OnProgress, Origin
 from mindformers_ckpt.offline.survey import SavedLayout, describe_job
 from mindformers_ckpt.offline.target import TargetLayout
 from mindformers_ckpt.offline.writing import Contents, write_root
-from mindformers_ckpt.planning.balance import assign_writers
-from mindformers_ckpt.storage import paths
-from mindformers_ckpt.storage.filesystem import LOCAL, FileSystem
-from mindformers_ckpt.storage.header import METADATA
-from mindformers_ckpt.storage.huggingface import HuggingFaceFolder
-from mindformers_ckpt.storage.manifest import Progress
-from mindformers_ckpt.storage.mindformers_reader import MAX_COMMON_BYTES, MindFormersCheckpoint, read_json
-from mindformers_ckpt.storage.mindformers_writer import why_inexpressible
-from mindformers_ckpt.storage.native import RESERVED, NativeCheckpoint
-from mindformers_ckpt.storage.source import Source
-from mindformers_ckpt.storage.values import encode_value
+from mindformers_ckpt.store.filesystem import LOCAL, FileSystem
 
 
 class Resharding(Struct, frozen=True):

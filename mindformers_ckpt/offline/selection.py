@@ -4,17 +4,17 @@ from collections.abc import Iterable, Mapping
 
 from mindformers_ckpt.arguments import as_list
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
-from mindformers_ckpt.engine.options import LoadOptions
+from mindformers_ckpt.engine.load.options import LoadOptions
 from mindformers_ckpt.errors import InvalidArgumentError
+from mindformers_ckpt.formats.huggingface import HuggingFaceFolder
+from mindformers_ckpt.formats.native.reader import NativeCheckpoint
+from mindformers_ckpt.formats.paths import PathLike, as_path
+from mindformers_ckpt.formats.source import FileSource, Source
 from mindformers_ckpt.layout.ownership import Holders
 from mindformers_ckpt.layout.shard import MODEL
 from mindformers_ckpt.offline.hf_adapters import open_with_base
-from mindformers_ckpt.storage.filesystem import LOCAL
-from mindformers_ckpt.storage.huggingface import HuggingFaceFolder
-from mindformers_ckpt.storage.native import NativeCheckpoint
-from mindformers_ckpt.storage.opening import find_step, open_folder
-from mindformers_ckpt.storage.paths import PathLike, as_path
-from mindformers_ckpt.storage.source import FileSource, Source
+from mindformers_ckpt.root.opening import find_step, open_folder
+from mindformers_ckpt.store.filesystem import LOCAL
 
 
 def open_stored(path: PathLike) -> FileSource:

@@ -9,12 +9,12 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.layout.box import Box, Shape
 from mindformers_ckpt.layout.dtypes import DTYPES, ITEMSIZE, Array, count_bytes
 from mindformers_ckpt.layout.packing import Packing
-from mindformers_ckpt.planning.reads import Request, to_plain
-from mindformers_ckpt.storage.buffers import aligned_buffer
-from mindformers_ckpt.storage.source import Source
+from mindformers_ckpt.layout.reads import Request, to_plain
+from mindformers_ckpt.store.buffers import aligned_buffer
 
 BATCH_BYTES = 16 << 20
 _MAX_BATCH_ITEMS = 4096

@@ -9,18 +9,18 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.mindformers.ranks import read_saved_ranks
+from mindformers_ckpt.formats.mindformers.reader import MindFormersCheckpoint
+from mindformers_ckpt.formats.native.manifest import Manifest, read_manifest
+from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.layout.merge import JobLayout
 from mindformers_ckpt.layout.shard import MODEL
 from mindformers_ckpt.offline.stages import Stage, find_stages, holders_of
-from mindformers_ckpt.storage import paths
-from mindformers_ckpt.storage.catalog import is_native
-from mindformers_ckpt.storage.filesystem import LOCAL, reading
-from mindformers_ckpt.storage.manifest import Manifest, read_manifest
-from mindformers_ckpt.storage.mindformers_ranks import read_saved_ranks
-from mindformers_ckpt.storage.mindformers_reader import MindFormersCheckpoint
-from mindformers_ckpt.storage.native import NativeCheckpoint
-from mindformers_ckpt.storage.opening import list_existing, open_folder
+from mindformers_ckpt.root.catalog import is_native
+from mindformers_ckpt.root.opening import list_existing, open_folder
+from mindformers_ckpt.store.filesystem import LOCAL, reading
 
 
 class SavedLayout(Struct, frozen=True):

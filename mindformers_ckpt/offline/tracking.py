@@ -12,12 +12,13 @@ from mindformers_ckpt.errors import (
     InvalidArgumentError,
     some_of,
 )
+from mindformers_ckpt.formats import paths
 from mindformers_ckpt.offline.maintenance import existing_root, locked
 from mindformers_ckpt.offline.streaming import OnProgress
 from mindformers_ckpt.offline.verification import verify_entry
-from mindformers_ckpt.storage import commit, paths
-from mindformers_ckpt.storage.catalog import Catalog, Entry, read_catalog
-from mindformers_ckpt.storage.filesystem import LOCAL
+from mindformers_ckpt.root import commit
+from mindformers_ckpt.root.catalog import Catalog, Entry, read_catalog
+from mindformers_ckpt.store.filesystem import LOCAL
 
 
 class Rollback(Struct, frozen=True):

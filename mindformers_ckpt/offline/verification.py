@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from msgspec import Struct
 
-from mindformers_ckpt.engine.sources import open_source
+from mindformers_ckpt.engine.load.sources import open_source
 from mindformers_ckpt.errors import (
     CheckpointNotFoundError,
     CheckpointPrunedError,
@@ -19,19 +19,20 @@ from mindformers_ckpt.errors import (
     MismatchError,
     some_of,
 )
+from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.identity import StepIdentity, moving_on
+from mindformers_ckpt.formats.native.reader import NativeCheckpoint
+from mindformers_ckpt.formats.source import FileSource
+from mindformers_ckpt.formats.tensor_file import checksums
+from mindformers_ckpt.formats.tensor_file.tensor_reader import TensorFiles
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.offline.selection import differing_copies
 from mindformers_ckpt.offline.streaming import Meter, OnProgress, in_batches, run_ahead
 from mindformers_ckpt.offline.survey import bytes_by_rank, survey
-from mindformers_ckpt.storage import checksums, paths
-from mindformers_ckpt.storage.base_copies import check_copy, copy_name
-from mindformers_ckpt.storage.catalog import Entry, is_root, read_catalog
-from mindformers_ckpt.storage.filesystem import LOCAL
-from mindformers_ckpt.storage.native import NativeCheckpoint
-from mindformers_ckpt.storage.opening import list_existing, open_folder
-from mindformers_ckpt.storage.source import FileSource
-from mindformers_ckpt.storage.tensor_reader import TensorFiles
-from mindformers_ckpt.storage.vanishing import StepIdentity, moving_on
+from mindformers_ckpt.root.base_copies import check_copy, copy_name
+from mindformers_ckpt.root.catalog import Entry, is_root, read_catalog
+from mindformers_ckpt.root.opening import list_existing, open_folder
+from mindformers_ckpt.store.filesystem import LOCAL
 
 _THREADS = min(16, max(4, len(os.sched_getaffinity(0))))
 _TASK_BYTES = 128 << 20

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mindformers_ckpt.engine.plan import file_layout
+from mindformers_ckpt.engine.save.plan import file_layout
+from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.native.index_writer import IndexWriter, RankFile
+from mindformers_ckpt.formats.native.manifest import Lineage, Progress
+from mindformers_ckpt.formats.native.reader import EXTRA, RANDOM_STATE
+from mindformers_ckpt.formats.tensor_file.header import FileLayout
+from mindformers_ckpt.formats.tensor_file.tensor_writer import StreamWriter, stamp
 from mindformers_ckpt.layout.dtypes import Array, count_bytes
 from mindformers_ckpt.layout.ownership import Assignment, Holders
+from mindformers_ckpt.layout.writes import WriteItem, plan_writes
 from mindformers_ckpt.offline.streaming import Meter, OnProgress, Origin, stream
-from mindformers_ckpt.planning.writes import WriteItem, plan_writes
-from mindformers_ckpt.storage import paths
-from mindformers_ckpt.storage.filesystem import FileSystem
-from mindformers_ckpt.storage.header import FileLayout
-from mindformers_ckpt.storage.index_writer import IndexWriter, RankFile
-from mindformers_ckpt.storage.manifest import Lineage, Progress
-from mindformers_ckpt.storage.native import EXTRA, RANDOM_STATE
-from mindformers_ckpt.storage.tensor_writer import StreamWriter, stamp
+from mindformers_ckpt.store.filesystem import FileSystem
 
 
 class Contents(NamedTuple):

@@ -13,32 +13,32 @@ _WAIT = "_wait_for_stream(ranges[0].tensor)"
 # What is dropped: the file, its text, what takes its place, and the tests that should notice.
 WAITS = {
     "after a batch of copies": (
-        "runtime/device_copies.py",
+        "runtimes/mindspore/device_copies.py",
         f"{_WAIT}\n    except",
         "pass\n    except",
         "test_copies.py",
     ),
     "after an interrupted batch": (
-        "runtime/device_copies.py",
+        "runtimes/mindspore/device_copies.py",
         f"{_WAIT}\n        raise",
         "raise",
         "test_interrupts.py",
     ),
     "for the side stream's event": (
-        "runtime/device_overlap.py",
+        "runtimes/mindspore/device_overlap.py",
         "not self._copied.query()",
         "False",
         "test_overlap.py",
     ),
     "for the side stream, after an interrupt": (
-        "runtime/device_overlap.py",
+        "runtimes/mindspore/device_overlap.py",
         "_side_stream().synchronize()",
         "pass",
         "test_interrupts.py",
     ),
-    "of the optimizer, at its hook": ("runtime/fence.py", "            wait()", "            pass", "test_overlap.py"),
-    "of the fence": ("engine/snapshot.py", "unfinished.has_ended.wait()", "True", "test_overlap.py"),
-    "of the writer": ("engine/snapshot.py", "        unfinished.finish()\n", "", "test_overlap.py"),
+    "of the optimizer, at its hook": ("runtimes/fence.py", "            wait()", "            pass", "test_overlap.py"),
+    "of the fence": ("engine/save/snapshot.py", "unfinished.has_ended.wait()", "True", "test_overlap.py"),
+    "of the writer": ("engine/save/snapshot.py", "        unfinished.finish()\n", "", "test_overlap.py"),
 }
 
 

@@ -57,7 +57,7 @@ def test_a_pinned_host_tensor_is_copied_at_once(card_variables):
     """This has a process of its own, because MindSpore never frees what it has pinned."""
     program = """if True:
         import mindspore as ms, numpy as np
-        from mindformers_ckpt.runtime.transfer import MindSporeTransfer
+        from mindformers_ckpt.runtimes.mindspore.transfer import MindSporeTransfer
         offloaded = ms.mint.empty((1 << 20,), dtype=ms.uint8, device="CPU", pin_memory=True)
         offloaded.asnumpy()[:] = 7
         buffer = np.zeros(1 << 20, np.uint8)

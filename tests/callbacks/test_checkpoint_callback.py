@@ -19,7 +19,7 @@ from mindformers_ckpt import (
     open_checkpoint,
 )
 from mindformers_ckpt.callbacks import CheckpointCallback, TrainerState, triggers
-from mindformers_ckpt.storage.filesystem import FileSystem
+from mindformers_ckpt.store.filesystem import FileSystem
 from tests.callbacks.toys import Job, steps_in
 from tests.support.ranks import outcomes, run_ranks
 from tests.support.tensors import cell_of, parameter

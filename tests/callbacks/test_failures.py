@@ -14,7 +14,7 @@ import pytest
 
 from mindformers_ckpt import Checkpointer, SaveFailedError, callbacks, open_checkpoint
 from mindformers_ckpt.callbacks import CheckpointCallback, TrainerState
-from mindformers_ckpt.storage.filesystem import FileSystem
+from mindformers_ckpt.store.filesystem import FileSystem
 from tests.callbacks.toys import steps_in
 from tests.support.ranks import run_ranks
 

@@ -6,7 +6,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from mindformers_ckpt import Checkpointer, InvalidArgumentError, open_checkpoint
-from mindformers_ckpt.cli import changing, looking
+from mindformers_ckpt.cli import read_commands as looking
+from mindformers_ckpt.cli import write_commands as changing
 from mindformers_ckpt.cli.main import run
 from mindformers_ckpt.cli.options import read_size
 from mindformers_ckpt.cli.terminal import size

@@ -9,8 +9,8 @@ import safetensors
 from safetensors.numpy import save_file
 
 from mindformers_ckpt import Checkpointer
-from mindformers_ckpt.engine.sources import open_source
-from mindformers_ckpt.storage.filesystem import LOCAL
+from mindformers_ckpt.engine.load.sources import open_source
+from mindformers_ckpt.store.filesystem import LOCAL
 from tests.support.environments import PEERS_PYTHON
 from tests.support.tensors import unique
 

@@ -21,7 +21,7 @@ from mindformers_ckpt import (
 )
 from mindformers_ckpt.convert import exporting, view
 from mindformers_ckpt.offline import streaming
-from mindformers_ckpt.storage.filesystem import FileSystem
+from mindformers_ckpt.store.filesystem import FileSystem
 from tests.convert.folders import (
     EMBEDDING,
     FC1,

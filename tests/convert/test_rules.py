@@ -17,8 +17,8 @@ from mindformers_ckpt import (
 )
 from mindformers_ckpt.convert.exporting import ToHuggingFace
 from mindformers_ckpt.convert.table import Table
-from mindformers_ckpt.engine.sources import open_source
-from mindformers_ckpt.storage.filesystem import LOCAL
+from mindformers_ckpt.engine.load.sources import open_source
+from mindformers_ckpt.store.filesystem import LOCAL
 from tests.convert.folders import (
     FC1,
     GATE,

@@ -12,8 +12,8 @@ from mindspore._c_expression import CollectiveManager
 from mindspore.mint import distributed
 
 from mindformers_ckpt import Checkpointer, CommunicationError, InvalidArgumentError
-from mindformers_ckpt.runtime import group as group_module
-from mindformers_ckpt.runtime import host_memory
+from mindformers_ckpt.runtimes.mindspore import group as group_module
+from mindformers_ckpt.runtimes.mindspore import host_memory
 from tests.support.tensors import cell_of, dtensor, oracle_slice, raw_bytes, tensor, unique
 
 # On the mesh (fsdp, tp): both axes on one dim, one axis each, uneven FSDP only, and replicated.

@@ -11,9 +11,10 @@ import pytest
 from mindspore import nn
 
 from mindformers_ckpt import Checkpointer, InvalidArgumentError, SaveFailedError, open_checkpoint
-from mindformers_ckpt.engine.snapshot import Snapshot
-from mindformers_ckpt.runtime import host_memory, host_overlap
-from mindformers_ckpt.runtime.write_watch import WriteWatch
+from mindformers_ckpt.engine.save.snapshot import Snapshot
+from mindformers_ckpt.runtimes.host import overlap as host_overlap
+from mindformers_ckpt.runtimes.host.write_watch import WriteWatch
+from mindformers_ckpt.runtimes.mindspore import host_memory
 from tests.support.snapshots import interrupted_at_each_line, snapshot_of
 from tests.support.steps import steps_in
 from tests.support.tensors import cell_of, parameter, unique

@@ -9,12 +9,12 @@ import pytest
 
 from benchmarks.simulated_job import simulated_assignment
 from mindformers_ckpt import Checkpointer, open_checkpoint
+from mindformers_ckpt.formats.native.manifest import encode_assignment
+from mindformers_ckpt.layout.balancing import assign_writers
 from mindformers_ckpt.layout.merge import merge_shards
 from mindformers_ckpt.layout.shard import Shard
 from mindformers_ckpt.layout.sharding import place
-from mindformers_ckpt.planning.balance import assign_writers
-from mindformers_ckpt.planning.writes import plan_writes
-from mindformers_ckpt.storage.manifest import encode_assignment
+from mindformers_ckpt.layout.writes import plan_writes
 from tests.support.ranks import run_ranks
 from tests.support.tensors import sharded, unique
 

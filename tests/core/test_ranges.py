@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from mindformers_ckpt.runtime.transfer import MindSporeTransfer
+from mindformers_ckpt.runtimes.mindspore.transfer import MindSporeTransfer
 from tests.support.tensors import tensor, unique
 
 

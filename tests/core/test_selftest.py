@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from mindformers_ckpt import selftest
-from mindformers_ckpt.engine import loader
+from mindformers_ckpt.engine.load import loader
 from tests.support.processes import msrun
 
 

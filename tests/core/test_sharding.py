@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from mindformers_ckpt import LayoutError
 from mindformers_ckpt.layout.box import Box
-from mindformers_ckpt.runtime.adapter import StateAdapter
+from mindformers_ckpt.runtimes.adapter import StateAdapter
 from tests.support.tensors import dtensor, placement
 
 FOUR = (0, 1, 2, 3)

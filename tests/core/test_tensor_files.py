@@ -26,18 +26,19 @@ from mindformers_ckpt import (
     mark_sharded,
     open_checkpoint,
 )
-from mindformers_ckpt.engine.worker import Worker
+from mindformers_ckpt.formats.tensor_file import checksums, file_reader, image_writer, read_job, tensor_writer
+from mindformers_ckpt.formats.tensor_file.header import FileLayout
+from mindformers_ckpt.formats.tensor_file.image_writer import Image, write_images
+from mindformers_ckpt.formats.tensor_file.tensor_reader import TensorFiles
+from mindformers_ckpt.formats.tensor_file.tensor_writer import StreamWriter, stamp
 from mindformers_ckpt.layout.box import Box
-from mindformers_ckpt.planning.reads import ReadItem
-from mindformers_ckpt.runtime import host_memory
-from mindformers_ckpt.runtime.transfer import MindSporeTransfer
-from mindformers_ckpt.storage import buffers, checksums, file_reader, image_writer, read_job, tensor_writer
-from mindformers_ckpt.storage.buffers import ALIGNMENT, align_up, aligned_buffer
-from mindformers_ckpt.storage.filesystem import LOCAL, File
-from mindformers_ckpt.storage.header import FileLayout
-from mindformers_ckpt.storage.image_writer import Image, write_images
-from mindformers_ckpt.storage.tensor_reader import TensorFiles
-from mindformers_ckpt.storage.tensor_writer import StreamWriter, stamp
+from mindformers_ckpt.layout.reads import ReadItem
+from mindformers_ckpt.runtimes.mindspore import host_memory
+from mindformers_ckpt.runtimes.mindspore.transfer import MindSporeTransfer
+from mindformers_ckpt.store import buffers
+from mindformers_ckpt.store.buffers import ALIGNMENT, align_up, aligned_buffer
+from mindformers_ckpt.store.filesystem import LOCAL, File
+from mindformers_ckpt.threads import Worker
 from tests.support.disks import FailingDisk, WatchedDisk
 from tests.support.ranks import run_ranks
 from tests.support.tensors import parameter

@@ -21,7 +21,7 @@ from mindformers_ckpt import (
     open_checkpoint,
     save_checkpoint,
 )
-from mindformers_ckpt.storage.filesystem import FileSystem
+from mindformers_ckpt.store.filesystem import FileSystem
 from tests.callbacks.toys import Job, steps_in
 from tests.support.processes import msrun
 from tests.support.ranks import run_ranks

@@ -22,7 +22,7 @@ from mindformers_ckpt import (
     open_checkpoint,
 )
 from mindformers_ckpt.callbacks import CallbackHandler, CheckpointCallback, TrainerState
-from mindformers_ckpt.engine import frozen
+from mindformers_ckpt.engine.save import frozen
 from tests.convert.folders import arrays, assert_same, write_folder
 from tests.support.disks import FailingDisk, WatchedDisk
 from tests.support.ranks import run_ranks

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from mindformers_ckpt import Checkpointer, MismatchError, batch_indices, load_checkpoint, open_checkpoint, skip_samples
-from mindformers_ckpt.storage.values import decode_value, encode_value
+from mindformers_ckpt.formats.values import decode_value, encode_value
 from tests.support.processes import msrun
 from tests.support.ranks import run_ranks
 from tests.support.tensors import cell_of, parameter, raw_bytes, tensor, unique

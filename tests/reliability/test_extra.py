@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from mindformers_ckpt import Checkpointer, InvalidArgumentError, MismatchError, open_checkpoint
 from mindformers_ckpt.callbacks import CheckpointCallback
-from mindformers_ckpt.storage.values import decode_value, encode_value
+from mindformers_ckpt.formats.values import decode_value, encode_value
 from tests.callbacks.toys import Job
 from tests.support.tensors import parameter
 

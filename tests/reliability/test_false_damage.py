@@ -20,7 +20,7 @@ from mindformers_ckpt import (
     offline,
     open_checkpoint,
 )
-from mindformers_ckpt.storage import lock
+from mindformers_ckpt.store import lock
 from tests.support.disks import FailingDisk, WatchedDisk
 from tests.support.ranks import run_ranks
 from tests.support.steps import folder, resume, resumed, save, state, write_steps
@@ -104,7 +104,7 @@ READERS = {
 @pytest.mark.parametrize("stride", [0, 1], ids=["replaced", "pruned"])
 @pytest.mark.parametrize("reader", READERS)
 def test_a_reader_of_the_root_moves_on_wherever_it_is_overtaken(root, monkeypatch, reader, stride):
-    from mindformers_ckpt.storage.filesystem import LOCAL, FileSystem
+    from mindformers_ckpt.store.filesystem import LOCAL, FileSystem
 
     with Checkpointer(root, keep_last=1, filesystem=FileSystem()) as trainer:
         save(trainer, 1).wait()

@@ -8,8 +8,9 @@ import pytest
 
 from mindformers_ckpt import Checkpointer, InvalidArgumentError, SaveFailedError, StorageError, offline
 from mindformers_ckpt.cli.main import run
-from mindformers_ckpt.storage import header, rehearsal
-from mindformers_ckpt.storage.filesystem import LOCAL
+from mindformers_ckpt.formats.tensor_file import header
+from mindformers_ckpt.store import rehearsal
+from mindformers_ckpt.store.filesystem import LOCAL
 from tests.support.disks import FailingDisk, WatchedDisk
 from tests.support.ranks import raises_everywhere, run_ranks
 from tests.support.steps import folder, resume, resumed, save, state, steps_in, write_steps

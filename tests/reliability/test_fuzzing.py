@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from mindformers_ckpt import Checkpointer, CheckpointError, DamagedCheckpointError, open_checkpoint
-from mindformers_ckpt.storage import checksums
+from mindformers_ckpt.formats.tensor_file import checksums
 from tests.support.ranks import run_ranks
 from tests.support.steps import edit_manifest, folder
 from tests.support.tensors import sharded, unique

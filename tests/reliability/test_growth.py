@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from mindformers_ckpt import AsyncSaveManager, Checkpointer, KeepEvery, open_checkpoint, save_checkpoint
-from mindformers_ckpt.storage.filesystem import LOCAL
+from mindformers_ckpt.store.filesystem import LOCAL
 from tests.support.disks import WatchedDisk
 from tests.support.steps import folder, resume, save, state, steps_in, write_steps
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from mindformers_ckpt import Checkpointer, RootInUseError, SaveFailedError, StorageError
-from mindformers_ckpt.storage import lock
+from mindformers_ckpt.store import lock
 from tests.support.disks import FailingDisk, HeldDisk, LaggingDisk
 from tests.support.ranks import raises_everywhere, run_ranks
 from tests.support.steps import resume, resumed, save, steps_in

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mindformers_ckpt.storage.filesystem import FileSystem
+from mindformers_ckpt.store.filesystem import FileSystem
 
 FILESYSTEM_CALLS = ("open", "create", "list_folder", "make_folder", "sync_folder", "rename", "remove")
 FILE_CALLS = ("read_into", "write", "resize", "sync", "lock")

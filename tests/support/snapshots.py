@@ -5,17 +5,17 @@ from contextlib import closing, contextmanager
 from itertools import count
 
 from mindformers_ckpt import SingleProcess
-from mindformers_ckpt.engine.plan import Description, RankPlan, merge_ranks
-from mindformers_ckpt.engine.snapshot import Snapshot
-from mindformers_ckpt.engine.worker import Worker
-from mindformers_ckpt.planning.balance import assign_writers
-from mindformers_ckpt.runtime.adapter import StateAdapter
+from mindformers_ckpt.engine.save.plan import Description, RankPlan, merge_ranks
+from mindformers_ckpt.engine.save.snapshot import Snapshot
+from mindformers_ckpt.layout.balancing import assign_writers
+from mindformers_ckpt.runtimes.adapter import StateAdapter
+from mindformers_ckpt.threads import Worker
 
 _COPYING_FILES = tuple(
     f"/{name}.py"
     for name in (
-        *("engine/snapshot", "runtime/transfer", "runtime/device_copies", "runtime/device_overlap"),
-        *("runtime/host_memory", "runtime/host_overlap", "runtime/write_watch"),
+        *("save/snapshot", "mindspore/transfer", "mindspore/device_copies", "mindspore/device_overlap"),
+        *("mindspore/host_memory", "host/overlap", "host/write_watch"),
     )
 )
 

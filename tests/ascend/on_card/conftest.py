@@ -4,7 +4,7 @@ import time
 import mindspore as ms
 import pytest
 
-from mindformers_ckpt.runtime import device_overlap, pinned_memory
+from mindformers_ckpt.runtimes.mindspore import device_overlap, pinned_memory
 from tests.ascend.stand_in import controls
 
 

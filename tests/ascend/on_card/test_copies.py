@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from mindformers_ckpt import Checkpointer, load_checkpoint, open_checkpoint, save_checkpoint
-from mindformers_ckpt.engine import live
+from mindformers_ckpt.engine.save import streaming as live
 from mindformers_ckpt.layout.dtypes import DTYPES
-from mindformers_ckpt.runtime import device_copies, group
-from mindformers_ckpt.runtime.transfer import MindSporeTransfer
+from mindformers_ckpt.runtimes.mindspore import device_copies, group
+from mindformers_ckpt.runtimes.mindspore.transfer import MindSporeTransfer
 from tests.ascend.tensors import LARGE, noise, on_card, overwrite
 from tests.support.tensors import raw_bytes
 

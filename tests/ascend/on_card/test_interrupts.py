@@ -3,7 +3,7 @@
 import mindspore as ms
 import pytest
 
-from mindformers_ckpt.runtime.transfer import MindSporeTransfer
+from mindformers_ckpt.runtimes.mindspore.transfer import MindSporeTransfer
 from tests.ascend.tensors import LARGE, noise, on_card
 from tests.support.snapshots import interrupted_at_each_line, snapshot_of
 

@@ -4,7 +4,7 @@ import mindspore as ms
 import numpy as np
 import pytest
 
-from mindformers_ckpt.runtime import pinned_memory
+from mindformers_ckpt.runtimes.mindspore import pinned_memory
 from tests.ascend.tensors import on_card
 
 

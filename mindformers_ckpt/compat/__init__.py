@@ -1,0 +1,1 @@
+"""MindFormers' function names, as thin calls into the same engine."""

@@ -1,0 +1,54 @@
+"""MindFormers' `AsyncSaveManager`, over our saves. They commit by themselves; this only waits for them."""
+
+from collections.abc import Callable
+
+from mindformers_ckpt.engine.collectives import gather
+from mindformers_ckpt.engine.group import Group, SingleProcess
+from mindformers_ckpt.engine.save.handle import SaveHandle
+from mindformers_ckpt.errors import InvalidArgumentError
+from mindformers_ckpt.interrupts import holding_signals
+
+
+class AsyncSaveManager:
+    def __init__(self, async_save: bool | str = True) -> None:
+        # "process" also means a thread: forking would double the memory, and is unsafe on a device.
+        if not isinstance(async_save, bool) and async_save not in ("thread", "process"):
+            raise InvalidArgumentError(f"async_save must be True, False, 'thread' or 'process', not {async_save!r}")
+        self.async_save = async_save
+        self.finalize_fns: list[Callable[[], object]] = []
+        self._handle: SaveHandle | None = None
+        self._group: Group = SingleProcess()
+
+    @property
+    def is_finalized(self) -> bool:
+        return self._handle is None
+
+    def track(self, handle: SaveHandle, group: Group) -> None:
+        self._handle, self._group = handle, group
+
+    def add_finalize_fn(self, finalize_fn: Callable[[], object]) -> None:
+        """Runs on the training thread once the save under way, or else the next one, has committed."""
+        self.finalize_fns.append(finalize_fn)
+
+    def prepare_before_save(self) -> None:
+        self.maybe_finalize(wait_finish=True)
+
+    @holding_signals
+    def maybe_finalize(self, wait_finish: bool = False) -> None:
+        """Collective while a save is unfinalized. Raises on every rank if that save failed."""
+        if self._handle is None or not (wait_finish or self.sync_all_async_save_status(self.check_async_save_alive())):
+            return
+        handle, finalize_fns = self._handle, self.finalize_fns
+        self._handle, self.finalize_fns = None, []
+        handle.wait()
+        for finalize in finalize_fns:
+            finalize()
+
+    def check_async_save_alive(self, wait_finish: bool = False) -> bool:
+        if self._handle and wait_finish:
+            self._handle.outcome.result()
+        return self._handle is not None and not self._handle.done()
+
+    def sync_all_async_save_status(self, is_alive: bool | int) -> bool:
+        """Whether no rank is still writing."""
+        return not gather(self._group, lambda: [int(is_alive)], 1).any()

@@ -1,0 +1,41 @@
+"""MindFormers' record of training progress, as in common.json."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from mindformers_ckpt.formats.mindformers.reader import MAX_COMMON_BYTES, read_json
+from mindformers_ckpt.formats.native.manifest import read_manifest
+from mindformers_ckpt.formats.paths import MANIFEST, PathLike
+from mindformers_ckpt.store.filesystem import LOCAL
+
+
+@dataclass
+class CommonInfo:
+    epoch_num: int | None = None
+    step_num: int | None = None
+    global_step: int | None = None
+    loss_scale: float | None = None
+    global_batch_size: int | None = None
+    consumed_samples: int | None = None
+    ckpt_status: int | None = None
+    skipped_samples: int = 0  # not MindFormers' own; common.json counts them among `consumed_samples`
+
+    @classmethod
+    def load_common(cls, common_filename: PathLike) -> "CommonInfo":
+        info = read_json(LOCAL, Path(common_filename), cls, MAX_COMMON_BYTES)
+        if info.consumed_samples is not None and LOCAL.exists((folder := Path(common_filename).parent) / MANIFEST):
+            info.skipped_samples = read_manifest(LOCAL, folder).summary.progress.skipped_samples
+            info.consumed_samples -= info.skipped_samples
+        if info.consumed_samples is None and info.global_step is not None and info.global_batch_size:
+            info.consumed_samples = info.global_step * info.global_batch_size
+        return info
+
+    def save_common(self, common_filename: PathLike) -> None:
+        fields = asdict(self)
+        inferred = (self.global_step or 0) * (self.global_batch_size or 0)
+        if skipped := fields.pop("skipped_samples"):
+            fields["consumed_samples"] = (self.consumed_samples or inferred) + skipped
+        elif self.consumed_samples in (None, inferred or None):
+            del fields["consumed_samples"]  # it can be inferred, and releases before 2.1 refuse the key
+        LOCAL.replace_file(Path(common_filename), json.dumps(fields, indent=4).encode())

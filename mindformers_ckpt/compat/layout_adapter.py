@@ -1,0 +1,183 @@
+"""MindFormers' views of a job's layout, over our own shard records. Saving and loading need none of them.
+
+As there, `network` is a Cell or a list of them, and the list may include the optimizer.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import mindspore as ms
+import msgspec
+import numpy as np
+
+from mindformers_ckpt.engine.collectives import share, together
+from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.engine.save.plan import merge_ranks
+from mindformers_ckpt.engine.state import LocalState
+from mindformers_ckpt.layout.balancing import assign_writers
+from mindformers_ckpt.layout.box import Shape
+from mindformers_ckpt.layout.dtypes import DTYPES
+from mindformers_ckpt.layout.merge import GlobalTensor, JobLayout, describe
+from mindformers_ckpt.layout.ownership import Holders
+from mindformers_ckpt.layout.sharding import UNSHARDED, Placement
+from mindformers_ckpt.runtimes.adapter import StateAdapter
+from mindformers_ckpt.runtimes.mindspore.collect import collect
+from mindformers_ckpt.runtimes.mindspore.group import world
+
+NameFilter = Callable[[str], bool] | None
+Layouts = dict[str, list[Any]]  # by name: a Layout or None, the dtype's name, and the global shape
+_AxisNames = dict[str, tuple[str, ...]]
+
+
+@dataclass
+class ShardedTensor:
+    key: str
+    org_key: str
+    dtype: Any
+    local_shape: Shape
+    global_shape: Shape
+    global_offset: Shape  # one number: the shard's index, row-major over `axis_fragmentations`
+    axis_fragmentations: Shape | None
+    replica_id: int | Shape = 0  # for each place in the rank list, which copy of its shard that is
+    allow_shape_mismatch: bool = False
+    allow_to_save: bool = True
+    layout: Any = None
+
+
+class LayoutAdapter:
+    @staticmethod
+    def is_pynative_mode() -> bool:
+        # The public `get_context` is marked for removal, and nothing public replaces it for the mode.
+        return bool(ms.context._get_mode() == ms.PYNATIVE_MODE)
+
+    @staticmethod
+    def get_current_layout(network: Any, *, group: Group | None = None) -> Layouts:
+        """This rank's, with no collective."""
+        axis_names = _axis_names(network)
+        return {
+            s.name: [
+                _mindspore_layout(s.placement, s.global_shape, axis_names.get(s.name)),
+                DTYPES[s.dtype].mindspore,
+                s.global_shape,
+            ]
+            for s in _parameters(network, (group or world()).rank).shards
+        }
+
+    @staticmethod
+    def get_all_layouts(network: Any, *, group: Group | None = None) -> dict[int, Layouts]:
+        return {
+            rank: {name: [shard.layout, shard.dtype, shard.global_shape] for name, shard in shards.items()}
+            for rank, shards in get_all_sharded_tensor(network, group=group).items()
+        }
+
+    @staticmethod
+    def get_all_layouts_on_rank0(
+        network: Any, *, group: Group | None = None
+    ) -> tuple[Layouts, dict[int, list[str]]] | None:
+        """Each name's layout on its lowest rank, and each rank's names. Collective; None on other ranks."""
+        by_rank = LayoutAdapter.get_all_layouts(network, group=group)
+        if (group or world()).rank:
+            return None
+        lowest = {name: layout for layouts in reversed(by_rank.values()) for name, layout in layouts.items()}
+        return lowest, {rank: list(layouts) for rank, layouts in by_rank.items()}
+
+    @staticmethod
+    def preprocess_params(network: Any, *, group: Group | None = None) -> dict[str, Any]:
+        """This rank's values as plain Parameters, by name."""
+        state = _parameters(network, (group or world()).rank)
+        return {
+            shard.name: local
+            if isinstance(local, ms.Parameter)
+            else ms.Parameter(local, name=shard.name, requires_grad=shard.trainable)
+            for shard, local in zip(state.shards, state.tensors, strict=True)
+        }
+
+
+def get_all_sharded_tensor(
+    network: Any, filter_func: NameFilter = None, *, group: Group | None = None
+) -> dict[int, dict[str, ShardedTensor]]:
+    """Collective. Every rank's shards, by rank and name."""
+    job = _Job(network, filter_func, group or world())
+    shards: dict[int, dict[str, ShardedTensor]] = {rank: {} for rank in range(job.layout.world_size)}
+    for tensor in job.layout.tensors:
+        for rank, shard in job.shards(tensor):
+            shards[rank][tensor.name] = shard
+    return shards
+
+
+def apply_balance_shard_strategy(
+    network: Any, filter_func: NameFilter = None, *, group: Group | None = None
+) -> dict[int, dict[str, tuple[ShardedTensor, Shape]]]:
+    """Collective. What each rank would write, by shard id, with all the ranks that hold that shard."""
+    job = _Job(network, filter_func, group or world())
+    holders = Holders(job.layout)
+    assigned: dict[int, dict[str, tuple[ShardedTensor, Shape]]] = {}
+    for tensor, rule in zip(job.layout.tensors, assign_writers(job.layout).writers, strict=True):
+        shards = dict(job.shards(tensor))
+        for writer, peers in zip(holders.writers(tensor, rule).tolist(), holders.candidates(tensor), strict=True):
+            shard_id = str((tensor.name, shards[writer].global_offset))
+            assigned.setdefault(writer, {})[shard_id] = shards[writer], tuple(sorted(peers.tolist()))
+    return dict(sorted(assigned.items()))
+
+
+class _Job:
+    def __init__(self, network: Any, wanted: NameFilter, group: Group) -> None:
+        def own_shards() -> list[bytes]:
+            return describe(s for s in _parameters(network, group.rank).shards if wanted is None or wanted(s.name))
+
+        self.layout: JobLayout = merge_ranks(group, together(group, own_shards))
+        self._axis_names = share(group, lambda: [msgspec.msgpack.encode(_axis_names(network))])
+        self._decoded = [msgspec.msgpack.decode(blob, type=_AxisNames) for blob in self._axis_names.blobs]
+
+    def shards(self, tensor: GlobalTensor) -> Iterator[tuple[int, ShardedTensor]]:
+        name, dtype, shape = tensor.name, DTYPES[tensor.dtype].mindspore, tensor.shape
+        for layout in (self.layout.layouts[index] for index in tensor.layouts):
+            sharding = layout.sharding
+            grid, fragments = sharding.grid(shape), sharding.fragments(len(shape))
+            for mesh in layout.meshes:
+                placement = None if sharding == UNSHARDED else Placement(sharding, mesh)
+                axis_names = self._decoded[self._axis_names.by_rank[mesh[0]][0]].get(name)
+                described = _mindspore_layout(placement, shape, axis_names)
+                seats = {int(rank): seat for seat, rank in np.ndenumerate(sharding.arrange([mesh])[0])}
+                replicas = tuple(seats[rank][1] for rank in mesh) if placement else 0
+                for rank, (piece, _) in seats.items():
+                    box = grid.box(piece)
+                    yield (
+                        rank,
+                        ShardedTensor(
+                            name, name, dtype, box.shape, shape, (piece,), fragments, replicas, layout=described
+                        ),
+                    )
+
+
+def _split(network: Any) -> tuple[list[Any], Any]:
+    cells = list(network) if isinstance(network, list | tuple) else [network]
+    optimizers = [cell for cell in cells if isinstance(cell, ms.nn.Optimizer)]
+    stages = [cell for cell in cells if not isinstance(cell, ms.nn.Optimizer)]
+    # In a list, a lone optimizer's learning rate would get other names than a save gives it.
+    return stages, optimizers[0] if len(optimizers) == 1 else optimizers or None
+
+
+def _parameters(network: Any, rank: int) -> LocalState:
+    return StateAdapter(rank).state(*_split(network), for_load=True).select(lambda shard: not shard.buffer)
+
+
+def _axis_names(network: Any) -> _AxisNames:
+    """Only labels, so the shard records do not keep them."""
+    return {
+        name: tuple(axis_names)
+        for part in collect(*_split(network))
+        for name, tensor in zip(part.names, part.tensors, strict=True)
+        if hasattr(tensor, "to_local") and (axis_names := getattr(tensor.layout, "alias_name", None))
+    }
+
+
+def _mindspore_layout(placement: Placement | None, shape: Shape, axis_names: tuple[str, ...] | None) -> Any:
+    if placement is None:
+        return None
+    mesh_shape = placement.sharding.mesh_shape
+    axis_names = axis_names or tuple(f"axis{axis}" for axis in range(len(mesh_shape)))
+    layout = ms.Layout(mesh_shape, axis_names, list(placement.ranks))
+    layout._tensor_map = placement.sharding.tensor_map(len(shape))  # it has no setter
+    return layout

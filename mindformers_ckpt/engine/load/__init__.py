@@ -1,0 +1,1 @@
+"""Loading: choose a step, check that it fits, and fill the tensors."""

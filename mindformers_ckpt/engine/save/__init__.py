@@ -1,0 +1,1 @@
+"""Saving: the ranks agree, copy their tensors, write them, and commit."""

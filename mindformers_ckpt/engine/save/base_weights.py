@@ -1,0 +1,154 @@
+"""Which weights a trainable-only step may leave to its base.
+
+A frozen weight is left out only while it equals the base's, and only while the base is safe from retention.
+Every save checks both. A weight that one rank has to store is stored by all the ranks that hold a part of it.
+"""
+
+import dataclasses
+import logging
+from functools import cache
+from pathlib import Path
+
+import msgspec
+
+from mindformers_ckpt.convert.importing import FromHuggingFace
+from mindformers_ckpt.convert.recorded import ROTARY_KEY, noted_rules
+from mindformers_ckpt.convert.rules import Conversion
+from mindformers_ckpt.engine.collectives import from_first_rank, share, together
+from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.engine.load.sources import open_source
+from mindformers_ckpt.engine.save.frozen import FrozenWeights
+from mindformers_ckpt.engine.state import LocalState
+from mindformers_ckpt.engine.visibility import Sighting, await_files, sight
+from mindformers_ckpt.errors import CheckpointNotFoundError, DamagedCheckpointError, InvalidArgumentError, some_of
+from mindformers_ckpt.formats.layered import LayeredSource
+from mindformers_ckpt.formats.native.manifest import Base
+from mindformers_ckpt.formats.source import Source
+from mindformers_ckpt.layout.names import UPDATED_WHILE_FROZEN, leaf
+from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Shard
+from mindformers_ckpt.root.bases import copied_base, is_in_place, keep_base
+from mindformers_ckpt.root.opening import list_existing
+from mindformers_ckpt.store.filesystem import FileSystem
+
+logger = logging.getLogger("mindformers_ckpt")
+
+
+class _Placed(msgspec.Struct):
+    """What rank 0 tells the others once it has protected the base."""
+
+    record: Base | None = None
+    seen: Sighting = Sighting()
+    proof: str = ""
+
+
+class BaseWeights:
+    """Construction is collective.
+
+    A save calls `leave_out` on every rank. If `must_settle` is then true on any, the result does not count: all ranks
+    call `settle`, and start again.
+    """
+
+    def __init__(self, fs: FileSystem, root: Path, path: Path, group: Group, rules: Conversion | None) -> None:
+        self._fs, self._root, self._path, self._group = fs, root, path, group
+        self._opened = self._wanted = from_first_rank(group, lambda: self._identify(rules), Base)
+        together(group, lambda: list_existing(fs, Path(self._opened.path)))  # every rank has to see it
+        self.record: Base | None = None  # for the step's manifest; None once the base is gone
+        self.must_settle = False
+        self._is_placed = False
+        self._proof = Path()
+        self._frozen, self._rules = FrozenWeights(group.rank), Conversion()
+        self._notes: dict[str, bool] | None = None  # on how the base is converted; None until it has been opened
+        self._ties: dict[str, str] = {}  # a head that the base offers, and the embedding that it repeats
+        self._changed: set[str] = set()  # frozen weights of this rank that have differed from the base
+        self._own: set[str] = set()  # the weights that this rank has to store
+        self._announced: set[str] = set()  # the same, when the ranks last settled
+        self._stored: set[str] = set()  # what any rank had to store then
+
+    def follow(self, record: Base | None) -> None:
+        """Stay on the base of the step that was resumed, though the base's root may have gained a later one."""
+        self._changed = set()
+        if record and record.digest != self._wanted.digest:
+            self._wanted, self._is_placed = record, False
+
+    def leave_out(self, state: LocalState) -> LocalState:
+        """The part of the state that the step has to store. This is not a collective."""
+        if self._group.rank == 0 and self.record and not is_in_place(self._fs, self.record, self._proof):
+            self._is_placed = False
+        self.must_settle = not self._is_placed
+        if self.must_settle:
+            return state.select(_changes_in_training)
+        if self.record is None:
+            return state
+        self._note_changes(state, Path(self.record.path))
+        trained = {shard.name for shard in state.shards if shard.role == MODEL and _changes_in_training(shard)}
+        self._own = trained | self._changed
+        self.must_settle = self._group.size > 1 and self._own != self._announced
+        stored = self._own | self._stored
+        # Without its own head in the step, an export could not tell that the embedding has been trained apart.
+        stored |= {head for head, embedding in self._ties.items() if embedding in stored}
+        part = state.select(lambda shard: _changes_in_training(shard) or shard.name in stored)
+        return dataclasses.replace(part, notes=part.notes | (self._notes or {}))
+
+    def settle(self) -> None:
+        """Collective. Protect the base if it is not protected, and otherwise agree on the weights to store."""
+        blobs = share(
+            self._group, lambda: [msgspec.msgpack.encode(sorted(self._own) if self._is_placed else None)]
+        ).blobs
+        names = [msgspec.msgpack.decode(blob) for blob in blobs]
+        if None in names:
+            self._place()
+        else:
+            self._announced, self._stored = self._own, set().union(*names)
+
+    def _identify(self, rules: Conversion | None) -> Base:
+        try:
+            source = open_source(self._fs, self._path, rules=rules)
+        except (CheckpointNotFoundError, DamagedCheckpointError):
+            if copy := copied_base(self._fs, self._root):
+                return copy
+            raise
+        if isinstance(source, LayeredSource):
+            raise InvalidArgumentError(f"{source.path} holds only trainable weights, so it cannot be a base")
+        return Base(str(source.path), source.weights_digest())
+
+    def _place(self) -> None:
+        placed = from_first_rank(self._group, self._protect, _Placed)
+        if record := placed.record:
+            together(self._group, lambda: await_files(self._fs, Path(record.path), placed.seen))
+        self._notes = None
+        self.record, self._proof, self._is_placed = record, Path(placed.proof), True
+
+    def _protect(self) -> _Placed:
+        wanted = self._wanted
+        kept = keep_base(self._fs, self._root, wanted, self._path, is_checked=wanted == self._opened)
+        if kept is None:
+            logger.warning("The base %s has been removed or replaced, so steps are saved in full", wanted.path)
+            return _Placed()
+        return _Placed(Base(str(kept.folder), wanted.digest), sight(self._fs, kept.folder), str(kept.proof))
+
+    def _note_changes(self, state: LocalState, folder: Path) -> None:
+        # A resume converts the base by the rules that the step records, so the comparison must too.
+        rules = noted_rules(state.notes)
+
+        @cache
+        def open_base() -> Source:
+            packings = {shard.name: shard.packing for shard in state.shards}
+            return open_source(self._fs, folder, check_base=False, rules=rules, packing_of=packings.get)
+
+        if self._notes is None or rules != self._rules:
+            self._frozen, self._ties, notes = FrozenWeights(self._group.rank), {}, {}
+            if isinstance(base := open_base(), FromHuggingFace):
+                self._ties, notes = base.ties, {ROTARY_KEY: True} if base.pairs_rotary_rows else {}
+            self._rules, self._notes = rules, notes
+        frozen = state.select(lambda shard: not _changes_in_training(shard) and shard.name not in self._changed)
+        if changed := self._frozen.differing(frozen, open_base):
+            logger.warning(
+                "The frozen weights %s are not in the base %s, or differ there, so they are saved with every step",
+                *(some_of(sorted(changed)), folder),
+            )
+            self._changed |= changed
+
+
+def _changes_in_training(shard: Shard) -> bool:
+    is_state = shard.role == OPTIMIZER or shard.scratch or shard.buffer
+    return shard.trainable or is_state or leaf(shard.name) in UPDATED_WHILE_FROZEN

@@ -1,0 +1,243 @@
+"""Rank 0's care of the root: the lock, the run's lineage, the commit and the pruning."""
+
+import logging
+import secrets
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from mindformers_ckpt.engine.save.protocol import Gathered, Leader, Outcome
+from mindformers_ckpt.engine.save.rank_files import RankFiles
+from mindformers_ckpt.engine.save.settings import SaveSettings
+from mindformers_ckpt.errors import CheckpointError, RootInUseError, StorageError, some_of
+from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.native.index_writer import IndexWriter
+from mindformers_ckpt.formats.native.manifest import Lineage, Progress, Summary
+from mindformers_ckpt.layout.ownership import Assignment
+from mindformers_ckpt.root import commit
+from mindformers_ckpt.root.branch import record_branch
+from mindformers_ckpt.root.catalog import Catalog, Entry, is_root, read_latest
+from mindformers_ckpt.root.dependents import without_bases
+from mindformers_ckpt.root.history import History
+from mindformers_ckpt.root.opening import list_existing
+from mindformers_ckpt.root.replacing import check_replaceable, place
+from mindformers_ckpt.root.retention import KeepBest, KeepPolicy, steps_to_prune
+from mindformers_ckpt.store.filesystem import FileSystem, is_full
+from mindformers_ckpt.store.lock import RootLock
+from mindformers_ckpt.store.rehearsal import refuse_bucket_mount
+from mindformers_ckpt.threads import Announcer
+
+
+class Committer:
+    def __init__(self, fs: FileSystem, root: Path, announcer: Announcer) -> None:
+        self.parent = Lineage(secrets.token_hex(8), 0)  # of the next commit
+        self._fs = fs
+        self._root = root
+        self._say = announcer.say
+        self._lock = RootLock(fs, root)
+        self._history = History(fs, root)
+        self._owns_root = False
+        self._sequence = 0
+        self._previous: Entry | None = None  # this job's last commit
+        self._is_tidy = False  # nothing has gone wrong in the root since it was last put in order
+        self._index: tuple[tuple[Assignment, str | None, bool], IndexWriter] | None = None
+        self._warned: set[object] = set()
+
+    def open(self) -> None:
+        """Claim the root. On a full disk the claim has to wait, since a job must still be able to resume there."""
+        refuse_bucket_mount(self._root)
+        try:
+            self._claim()
+        except StorageError as error:
+            if not is_full(error.__cause__) or not self._fs.exists(self._root):
+                raise
+
+    def release(self, keep: tuple[str, ...] = ()) -> None:
+        with suppress(OSError):
+            if self._lock.is_held():
+                commit.clear_leftovers(self._fs, self._root, keep)
+        self._lock.release()
+
+    def continue_from(self, folder: Path, loaded: Summary | None) -> None:
+        """Make the next checkpoint the child of one that was loaded in full. MindFormers' have no summary."""
+        if folder.parent.resolve() == self._root.resolve():
+            adopted = replace(self.parent, sequence=0, adopted_step=paths.step_of(folder.name))
+            self.parent, self._owns_root = loaded.lineage if loaded else adopted, True
+        elif loaded and not self._owns_root and not self._holds_later_work(loaded):
+            self.parent = Lineage(loaded.lineage.run_id, 0)
+
+    def check_ownership(self, *, overwrite: bool) -> None:
+        is_free = self._owns_root or overwrite or not self._fs.exists(self._root)
+        listing = [] if is_free else list_existing(self._fs, self._root)
+        if steps := sorted(step for step in map(paths.step_of, listing) if step is not None):
+            raise RootInUseError(
+                f"{self._root} holds checkpoints that this job did not resume from (step {some_of(steps)}). "
+                "Call resume() first, choose another folder, or pass overwrite=True."
+            )
+        self._owns_root = True
+
+    def make_room(self, policies: Sequence[KeepPolicy]) -> None:
+        """After a restart or a failure: if a step would not fit, prune at once what retention has let go of."""
+        with suppress(OSError, CheckpointError):
+            latest = read_latest(self._fs, self._root) if policies and not self._is_tidy else None
+            free = self._fs.free_bytes(self._root) if latest else None
+            if latest and latest.summary and free is not None and free < latest.summary.nbytes * 1.1 + (1 << 20):
+                self.open()
+                catalog = self._history.catalog()
+                for entry in catalog.all_entries:
+                    if entry.summary and entry.summary.lineage == self.parent:
+                        self._prune(catalog, entry, policies)
+
+    def check_room(self, nbytes: int) -> None:
+        self._claim()
+        if (free := self._fs.free_bytes(self._root)) is not None and free < nbytes:
+            raise StorageError(
+                f"a step takes {nbytes / 1e6:,.1f} MB, but {self._root} has only {free / 1e6:,.1f} MB free. Make room, "
+                "for example with `mfckpt prune`."
+            )
+
+    def index_writer(self, assignment: Assignment, settings: SaveSettings) -> IndexWriter:
+        key = assignment, settings.prefix, settings.mindformers_metadata
+        if self._index is None or self._index[0] != key:
+            self._index = key, IndexWriter(self._fs, assignment, key[1], metadata=key[2])
+        return self._index[1]
+
+    def lead(self, own: RankFiles, progress: Progress, common: Mapping[str, Any], settings: SaveSettings) -> Outcome:
+        """Rank 0's part in one save."""
+        leader, catalog = Leader(own, settings.timeout), None
+        try:
+            catalog = self._begin(own, progress, settings)
+        except Exception as error:
+            own.payload = error  # the others' receipts are still awaited, to learn whether they are alive
+        try:
+            gathered = leader.gather()
+            assert catalog is not None
+            summary = self._seal(own, gathered, replace(progress, metrics=gathered.metrics), common, settings, catalog)
+            catalog = self._history.catalog() if summary.divergence else catalog
+            placing = place(self._fs, catalog, summary, self._previous, settings.keep)
+            leader.decide_to_commit()
+            self._publish(own.attempt.data, placing, summary)
+        except Exception as error:
+            with suppress(OSError):
+                commit.discard(self._fs, self._root, [own.attempt.data])
+            return leader.announce(leader.failure(error))
+        outcome = leader.announce(
+            Outcome(nbytes=summary.nbytes, folder=placing.folder.name, divergence=summary.divergence)
+        )
+        try:
+            self._tidy(catalog, Entry(progress.step, placing.folder, summary), placing, settings.keep)
+        except Exception as error:
+            self._say(logging.WARNING, f"Step {progress.step} is committed, but pruning failed: {error}")
+        return outcome
+
+    def _claim(self, keep: tuple[str, ...] = ()) -> None:
+        """Take the lock, and tidy up after whatever ran before."""
+        try:
+            if not self._lock.is_held():
+                self._is_tidy, self._history = False, History(self._fs, self._root)
+            self._lock.acquire()
+            if not self._is_tidy:
+                commit.settle_replaced_steps(self._fs, self._root)
+                commit.discard(self._fs, self._root, commit.stray_trash(self._fs, self._root))
+            commit.clear_leftovers(self._fs, self._root, keep)
+        except OSError as error:
+            raise StorageError(f"cannot write to {self._root}: {error}") from error
+
+    def _holds_later_work(self, start: Summary) -> bool:
+        """Then a job that starts from another root's step is a second experiment, and must not prune the first."""
+        try:
+            if (latest := read_latest(self._fs, self._root)) is None or latest.summary is None:
+                return is_root(list_existing(self._fs, self._root))
+        except CheckpointError:
+            return True
+        return latest.summary.created > start.created and latest.summary.weights_digest != start.weights_digest
+
+    def _begin(self, own: RankFiles, progress: Progress, settings: SaveSettings) -> Catalog:
+        """All that the commit has to know of the root. A run that keeps everything needs only its last step."""
+        self._claim(keep=(own.attempt.id,))
+        was_tidy, self._is_tidy, last = self._is_tidy, False, self._previous
+        is_plain = was_tidy and not settings.keep and not self._fs.exists(self._root / paths.step_folder(progress.step))
+        if is_plain and last and last.summary and last.summary.lineage == self.parent and not last.divergence:
+            return Catalog(self._root, {last.step: last}, True, last.step)
+        self._history.read_again(paths.step_folder(progress.step))
+        catalog = self._history.catalog()
+        check_replaceable(catalog, progress, self.parent.run_id, own.plan.assignment)
+        return catalog
+
+    def _seal(
+        self,
+        own: RankFiles,
+        gathered: Gathered,
+        progress: Progress,
+        common: Mapping[str, Any],
+        settings: SaveSettings,
+        catalog: Catalog,
+    ) -> Summary:
+        self._sequence = max(self._sequence, self.parent.sequence, catalog.last_sequence) + 1
+        self._warn_of_copies(own.plan.assignment, gathered)
+        return self.index_writer(own.plan.assignment, settings).write(
+            own.attempt.data,
+            self._root / paths.step_folder(progress.step),
+            progress,
+            self.parent.child(self._sequence),
+            own.attempt.id,
+            gathered.files,
+            differing=gathered.differing,
+            extra=gathered.extra,
+            common=common,
+            non_finite_weight=gathered.non_finite_weight,
+        )
+
+    def _publish(self, staged: Path, placing: commit.Placing, summary: Summary) -> None:
+        if not self._lock.is_held():
+            raise RootInUseError(f"this job has lost its lock on {self._root}")
+        self._history.before_commit(placing.folder.name, placing.keep_replaced_as)
+        commit.publish(self._fs, staged, placing)
+        self.parent, self._previous = summary.lineage, Entry(summary.progress.step, placing.folder, summary)
+
+    def _tidy(self, before: Catalog, latest: Entry, placing: commit.Placing, policies: Sequence[KeepPolicy]) -> None:
+        if _is_fork(before, self.parent):
+            record_branch(self._fs, self._root, self.parent)
+        if latest.step in before.entries:
+            commit.settle_replaced_steps(self._fs, self._root)
+        catalog = before.after_commit(latest, placing.tracked_step, placing.keep_replaced_as)
+        for policy in policies:
+            if isinstance(policy, KeepBest) and not policy.applies_to(catalog.summaries):
+                self._say(logging.WARNING, f"No step has the metric {policy.metric!r} yet, so nothing is pruned")
+        self._prune(catalog, latest, policies)
+        if placing.keep_replaced_as and self._fs.exists(kept := self._root / placing.keep_replaced_as):
+            self._say(logging.WARNING, f"Step {latest.step} has come round again; the earlier one is now {kept}")
+        self._is_tidy = True
+        with suppress(OSError):
+            self._history.after_commit(latest)
+
+    def _prune(self, catalog: Catalog, latest: Entry, policies: Sequence[KeepPolicy]) -> None:
+        tracked = catalog.entries.get(catalog.tracked_step) if catalog.tracked_step is not None else None
+        doomed = without_bases(self._fs, (e for e in steps_to_prune(catalog, latest, policies) if e is not tracked))
+        folders = [entry.folder for entry in doomed if self._history.is_current(entry)]
+        for folder, error in commit.remove_steps(self._fs, self._root, folders).items():
+            if folder not in self._warned:
+                self._warned.add(folder)
+                self._say(logging.WARNING, f"{folder} is no longer wanted, but cannot be removed: {error.strerror}")
+
+    def _warn_of_copies(self, assignment: Assignment, gathered: Gathered) -> None:
+        differing = set(gathered.differing) - self._warned
+        names = [t.name for t in assignment.job.tensors if t.name in differing and not t.scratch] if differing else []
+        keys = [f"extra.{key}" for key, ranks in gathered.extra.items() if len(ranks) > 1]
+        if names := names + [key for key in keys if key not in self._warned]:
+            self._say(
+                logging.WARNING,
+                f"Ranks hold different values of {some_of(names)}. All are kept, and each rank gets its own back on "
+                "the same layout; another layout will be refused. If these are shards, declare them with "
+                "mark_sharded; if they are different layers, see renumber_layers.",
+            )
+        self._warned.update(differing, keys)
+
+
+def _is_fork(before: Catalog, lineage: Lineage) -> bool:
+    if lineage.parent is None and lineage.adopted_step is None:
+        return bool(before.entries)
+    return (lineage.parent or 0) != before.last_sequence

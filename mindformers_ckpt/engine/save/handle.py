@@ -1,0 +1,70 @@
+"""A save under way."""
+
+from concurrent import futures
+from contextlib import suppress
+from pathlib import Path
+
+from mindformers_ckpt import interrupts
+from mindformers_ckpt.engine.collectives import together
+from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.engine.save.protocol import Outcome
+from mindformers_ckpt.errors import CheckpointError, SaveFailedError
+
+
+class SaveHandle:
+    """What `save` returns. Its path, size, time and divergence are final once the save has ended."""
+
+    def __init__(self, step: int, path: Path, group: Group, attempt_id: str) -> None:
+        self.step = step
+        self.path = path
+        self.attempt_id = attempt_id
+        self.stall_seconds = 0.0  # how long training has waited for this save
+        self.commit_seconds: float | None = None  # from the call of `save`
+        self.nbytes: int | None = None  # of all ranks
+        self.divergence: str | None = None  # what is not finite in the step, if anything
+        self.outcome: futures.Future[Outcome] = futures.Future()
+        self.cause: BaseException | None = None
+        self.was_interrupted = False  # `save` raised in place of returning this, so its failure is no news
+        self.is_settled = False  # every rank knows how it ended
+        self._group = group
+        self._error: CheckpointError | None = None
+
+    def done(self) -> bool:
+        """Whether the save has ended, either way. Never blocks, and is not a collective."""
+        return self.outcome.done()
+
+    def failed(self) -> bool:
+        """Whether this rank knows by now that the save failed. Never blocks, and is not a collective."""
+        return self.done() and self.outcome.result().failure is not None and not self.was_interrupted
+
+    @interrupts.holding_signals
+    def wait(self) -> Path:
+        """Return the step's folder once it is committed, or raise. Every rank must call this."""
+        if not self.is_settled:
+            is_safe_to_meet = self.is_safe_to_meet()
+            try:
+                if is_safe_to_meet:
+                    together(self._group, self.raise_if_failed)
+                self.raise_if_failed()
+            except CheckpointError as error:
+                self.settle(error)
+            else:
+                self.settle(None)
+        if self._error:
+            raise self._error
+        return self.path
+
+    def is_safe_to_meet(self) -> bool:
+        """Blocks until the end. After a rank's silence a collective could hang, so all ranks skip it."""
+        while self._group.size == 1 and not self.done():  # one of several would miss the meeting that follows
+            interrupts.allow()
+            with suppress(futures.TimeoutError):
+                self.outcome.result(timeout=0.1)
+        return not self.outcome.result().silence
+
+    def raise_if_failed(self) -> None:
+        if (failure := self.outcome.result().failure) and not self.was_interrupted:
+            raise SaveFailedError(f"saving step {self.step} to {self.path.parent} failed: {failure}") from self.cause
+
+    def settle(self, error: CheckpointError | None) -> None:
+        self._error, self.is_settled = error, True

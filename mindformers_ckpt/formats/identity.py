@@ -1,0 +1,63 @@
+"""Telling a step that was pruned or replaced under its reader from one that is damaged."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+from mindformers_ckpt.errors import (
+    CheckpointNotFoundError,
+    CheckpointPrunedError,
+    DamagedCheckpointError,
+    StorageError,
+)
+from mindformers_ckpt.formats import paths
+from mindformers_ckpt.store.filesystem import FileSystem
+
+_T = TypeVar("_T")
+_OPENING_BYTES = 128  # of a manifest, which take in its digest
+_MOST_TRIES = 20
+
+
+class StepIdentity:
+    """Which step a folder holds now. Note it before reading anything else there."""
+
+    def __init__(self, fs: FileSystem, folder: Path) -> None:
+        self._fs, self._folder = fs, folder
+        self._opening = self._manifest_opening()
+
+    @contextmanager
+    def unless_pruned(self) -> Iterator[None]:
+        """Turn a failed read into `CheckpointPrunedError` if the step has gone, or another has taken its place."""
+        try:
+            yield
+        except (DamagedCheckpointError, CheckpointNotFoundError, StorageError) as error:
+            if not isinstance(error, CheckpointPrunedError) and self.has_gone():
+                raise self.pruned() from None
+            raise
+
+    def pruned(self) -> CheckpointPrunedError:
+        return CheckpointPrunedError(
+            f"{self._folder} was pruned or replaced while it was being read; open its root again for the latest step"
+        )
+
+    def has_gone(self) -> bool:
+        with suppress(OSError):
+            # While a step is replaced its folder is away for a moment, so the manifest gets a second look.
+            if not (opening := self._manifest_opening()) and not self._fs.exists(self._folder):
+                return True
+            return (opening or self._manifest_opening()) not in (b"", self._opening)
+        return False
+
+    def _manifest_opening(self) -> bytes:
+        with suppress(OSError), closing(self._fs.open(self._folder / paths.MANIFEST)) as file:
+            return bytes(file.read(0, _OPENING_BYTES))
+        return b""
+
+
+def moving_on(read_latest: Callable[[], _T]) -> _T:
+    """Read a root's latest step, and start again if that step is pruned meanwhile."""
+    for _ in range(_MOST_TRIES - 1):
+        with suppress(CheckpointPrunedError):
+            return read_latest()
+    return read_latest()

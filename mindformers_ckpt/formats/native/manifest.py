@@ -1,0 +1,213 @@
+"""The manifest: what a step holds, who wrote each piece, and the digest of every file. See docs/format.md."""
+
+from math import prod
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from mindformers_ckpt.errors import DamagedCheckpointError, InvalidArgumentError, UnsupportedFormatError
+from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.tensor_file import checksums
+from mindformers_ckpt.formats.tensor_file.header import JSON_ERRORS
+from mindformers_ckpt.layout.dtypes import DTYPES
+from mindformers_ckpt.layout.ownership import Assignment
+from mindformers_ckpt.layout.sharding import MAX_DIMS, MAX_RANKS
+from mindformers_ckpt.store.filesystem import FileSystem, reading
+
+FORMAT_VERSION = 2
+MAX_MANIFEST_BYTES = 256 << 20
+MAX_ELEMENTS = 1 << 48
+LOSS = "loss"  # the metric that has to be finite in a healthy step
+
+Count = Annotated[int, Meta(ge=0, le=paths.MAX_STEP)]
+_T = TypeVar("_T")
+
+
+class Lineage(Struct, frozen=True):
+    """A checkpoint's place in its run. Sequence numbers count the commits in a root."""
+
+    run_id: str
+    sequence: Count
+    parent: Count | None = None
+    # Inclusive ranges left behind by rollbacks. With them, pruning a parent breaks no chain.
+    abandoned: tuple[tuple[int, int], ...] = ()
+    adopted_step: Count | None = None  # the MindFormers step in this root that the run resumed from
+
+    def child(self, sequence: int) -> "Lineage":
+        skipped = ((self.sequence + 1, sequence - 1),) if sequence > self.sequence + 1 else ()
+        return Lineage(self.run_id, sequence, self.sequence or None, self.abandoned + skipped, self.adopted_step)
+
+    def descends_from(self, other: "Lineage") -> bool:
+        return (
+            other.run_id == self.run_id
+            and other.sequence < self.sequence
+            and not any(first <= other.sequence <= last for first, last in self.abandoned)
+        )
+
+
+class Base(Struct, frozen=True):
+    """The weights that a trainable-only checkpoint leaves out."""
+
+    path: str
+    digest: str
+
+
+class Progress(Struct, frozen=True):
+    """What the caller says about a step."""
+
+    step: Count
+    consumed_samples: Count | None = None
+    global_batch_size: Count | None = None
+    metrics: dict[str, float | None] = {}  # None stands for a value that is not finite
+    pinned: bool = False
+    base: Base | None = None
+    runtime: str = "mindspore"  # whose names and generators the step has
+    skipped_samples: Count = 0  # passed over without training, and not among `consumed_samples`
+
+
+class Summary(Struct, frozen=True):
+    """All that listing, fallback and retention need."""
+
+    progress: Progress
+    lineage: Lineage
+    attempt: str
+    created: Annotated[float, Meta(ge=0, le=1e11)]  # Unix time
+    world_size: int
+    has_optimizer: bool
+    nbytes: Count
+    weights_digest: str
+    non_finite_weight: str | None = None  # one of the trainable weights that holds NaN or infinity
+
+    @property
+    def divergence(self) -> str | None:
+        """What shows that the run had diverged by this step, or None if the step is healthy."""
+        if self.non_finite_weight is not None:
+            return f"the weight {self.non_finite_weight!r} is not finite"
+        return "the loss is not finite" if self.progress.metrics.get(LOSS, 0) is None else None
+
+
+class FileRecord(Struct, frozen=True, array_like=True, gc=False):
+    digest: str
+    nbytes: Count
+
+
+class Files(Struct, frozen=True):
+    prefix: str | None
+    by_rank: dict[paths.FileKind, dict[int, FileRecord]]
+    sidecars: dict[Literal["common.json", "metadata.json"], FileRecord]  # for MindFormers; we never read them
+    differing: tuple[str, ...] = ()
+    extra: dict[str, Annotated[tuple[int, ...], Meta(min_length=1)]] = {}  # the ranks that store each key
+
+
+class Manifest(Struct, frozen=True):
+    summary: Summary
+    files: Files
+    assignment: Assignment
+
+    def records(self) -> dict[str, FileRecord]:
+        """The tensor files, by name."""
+        return {
+            paths.rank_file(kind, self.files.prefix, rank, self.summary.world_size): record
+            for kind, records in self.files.by_rank.items()
+            for rank, record in records.items()
+        }
+
+
+class _Envelope(Struct):
+    """The same in every format version."""
+
+    format: Literal["mindformers_ckpt"]
+    version: Annotated[int, Meta(ge=1)]
+    digest: str
+    body: Raw
+
+
+class _SummaryOnly(Struct):
+    summary: Summary
+
+
+def encode_assignment(assignment: Assignment) -> Raw:
+    """The bulk of a manifest, which stays the same from save to save."""
+    return Raw(_within_limit(msgspec.json.encode(assignment)))
+
+
+def encode_manifest(summary: Summary, files: Files, assignment: Raw) -> bytes:
+    body = msgspec.json.encode({"summary": summary, "files": files, "assignment": assignment})
+    envelope = _Envelope("mindformers_ckpt", FORMAT_VERSION, checksums.digest(body), Raw(body))
+    return _within_limit(msgspec.json.encode(envelope))
+
+
+def _within_limit(text: bytes) -> bytes:
+    if len(text) > MAX_MANIFEST_BYTES:
+        raise InvalidArgumentError(f"the manifest would take {len(text)} bytes; the limit is {MAX_MANIFEST_BYTES}")
+    return text
+
+
+def read_summary(fs: FileSystem, folder: Path) -> Summary:
+    return _read(fs, folder / paths.MANIFEST, _SummaryOnly).summary
+
+
+def read_manifest(fs: FileSystem, folder: Path) -> Manifest:
+    path = folder / paths.MANIFEST
+    manifest = _read(fs, path, Manifest)
+    try:
+        paths.check_prefix(manifest.files.prefix)
+        _check_assignment(manifest.assignment, manifest.summary.world_size)
+    except ValueError as error:
+        raise DamagedCheckpointError(f"{path} is not valid: {error}") from None
+    return manifest
+
+
+def _read(fs: FileSystem, path: Path, kind: type[_T]) -> _T:
+    with reading(path):
+        text = fs.read_bytes(path, MAX_MANIFEST_BYTES)
+    try:
+        envelope = msgspec.json.decode(text, type=_Envelope)
+        if envelope.version > FORMAT_VERSION:
+            raise UnsupportedFormatError(
+                f"{path} has format version {envelope.version}, and this release reads up to version "
+                f"{FORMAT_VERSION}; upgrade mindformers_ckpt"
+            )
+        if checksums.digest(memoryview(envelope.body)) != envelope.digest:
+            raise DamagedCheckpointError(f"{path} is damaged: its checksum does not match")
+        return msgspec.json.decode(envelope.body, type=kind)
+    except JSON_ERRORS as error:
+        raise DamagedCheckpointError(f"{path} is damaged: {error}") from None
+
+
+def is_sane_shape(shape: tuple[int, ...]) -> bool:
+    return len(shape) <= MAX_DIMS and min(shape, default=0) >= 0 and prod(n or 1 for n in shape) < MAX_ELEMENTS
+
+
+def _check_assignment(assignment: Assignment, world_size: int) -> None:
+    job = assignment.job
+    if not 0 < world_size == job.world_size <= MAX_RANKS:
+        raise ValueError(f"its world size must be between 1 and {MAX_RANKS}")
+    for layout in job.layouts:
+        size = prod(layout.sharding.mesh_shape)
+        if not layout.meshes or any(len(m) != size or min(m) < 0 or max(m) >= world_size for m in layout.meshes):
+            raise ValueError("a rank list does not fit its mesh")
+    if len({tensor.name for tensor in job.tensors}) != len(job.tensors):
+        raise ValueError("a name appears twice")
+    checked: set[Any] = set()
+    for tensor, rule in zip(job.tensors, assignment.writers, strict=True):
+        if (kind := (tensor.dtype, tensor.shape, tensor.layouts, tensor.packing, rule)) in checked:
+            continue
+        checked.add(kind)
+        if tensor.dtype not in DTYPES or not is_sane_shape(tensor.shape):
+            raise ValueError(f"{tensor.name!r} has an unknown dtype or an impossible shape")
+        if (
+            not tensor.layouts
+            or not all(0 <= index < len(job.layouts) for index in tensor.layouts)
+            or any(len(job.layouts[index].sharding.axes) > len(tensor.shape) for index in tensor.layouts)
+            or (tensor.packing and not tensor.packing.fits(tensor.shape))
+        ):
+            raise ValueError(f"{tensor.name!r} does not fit its layout")
+        layout = job.layouts[tensor.layouts[0]]
+        pieces = layout.sharding.piece_count
+        columns = len(layout.meshes) * len(layout.meshes[0]) // pieces
+        choices = (rule,) if isinstance(rule, int) else rule
+        if not (isinstance(rule, int) or len(rule) == pieces) or not all(0 <= choice < columns for choice in choices):
+            raise ValueError(f"the writer rule of {tensor.name!r} does not fit its layout")

@@ -1,0 +1,113 @@
+"""Reading our own checkpoints."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from mindformers_ckpt.errors import DamagedCheckpointError, InvalidArgumentError, MismatchError
+from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.native.manifest import read_manifest
+from mindformers_ckpt.formats.source import FileSource, TensorInfo
+from mindformers_ckpt.formats.tensor_file.tensor_reader import TensorFiles
+from mindformers_ckpt.layout.box import Box, Grid, Shape
+from mindformers_ckpt.layout.merge import GlobalTensor
+from mindformers_ckpt.layout.ownership import Holders, WriterRule
+from mindformers_ckpt.layout.reads import ReadItem
+from mindformers_ckpt.store.filesystem import FileSystem
+
+# Entries of the state and copies files. No tensor's name may start like these.
+RESERVED = "__mindformers_ckpt__."
+RANDOM_STATE = RESERVED + "random_state"
+EXTRA = RESERVED + "extra."
+
+
+class NativeCheckpoint(FileSource):
+    format = "mindformers_ckpt"
+
+    def __init__(self, fs: FileSystem, folder: Path) -> None:
+        self.path = folder
+        self.files = TensorFiles(fs, folder, self._digest_of)  # first, as it notes which step is there
+        self.manifest = read_manifest(fs, folder)
+        assignment, progress = self.manifest.assignment, self.manifest.summary.progress
+        self.step, self.runtime = progress.step, progress.runtime
+        self.divergence = self.manifest.summary.divergence
+        self.consumed_samples = progress.consumed_samples
+        self.skipped_samples = progress.skipped_samples
+        self.global_batch_size = progress.global_batch_size
+        if progress.consumed_samples is None and progress.global_batch_size:
+            self.consumed_samples = progress.step * progress.global_batch_size
+        self.job = self._job = assignment.job
+        self.tensors = {t.name: TensorInfo(t.dtype, t.shape, t.role, t.packing) for t in self._job.tensors}
+        self.differing = frozenset(self.manifest.files.differing)
+        self.differing_extra = frozenset(key for key, ranks in self.manifest.files.extra.items() if len(ranks) > 1)
+        self._records = self.manifest.records()
+        self._numbers = {name: number for number, name in enumerate(self.tensors)}
+        self._holders = Holders(self._job, assignment.write_all)
+        self._piece_files: dict[tuple[int, bool, str, WriterRule], list[str]] = {}
+
+    def file_names(self, *, optimizer: bool = True) -> list[str]:
+        return [name for name in self._records if optimizer or not paths.is_optimizer_file(name)]
+
+    def weights_digest(self) -> str:
+        return self.manifest.summary.weights_digest
+
+    def fragments(self, name: str) -> Shape:
+        tensor = self._job.tensors[self._numbers[name]]
+        return self._job.layouts[tensor.layouts[0]].sharding.grid(tensor.shape).fragments
+
+    def pieces(self, name: str, rank: int | None = None) -> tuple[Grid | None, Sequence[str]]:
+        number = self._numbers[name]
+        tensor, rule = self._job.tensors[number], self.manifest.assignment.writers[number]
+        if name in self.differing and (own := self._own_copy(tensor, rule, rank)):
+            return own
+        key = tensor.layouts[0], tensor.replicas_may_differ, tensor.role, rule
+        if (files := self._piece_files.get(key)) is None:
+            writers = self._holders.writers(tensor, rule).tolist()
+            files = self._piece_files[key] = [self._file(tensor.role, writer) for writer in writers]
+        return self._job.layouts[key[0]].sharding.grid(tensor.shape) if len(files) > 1 else None, files
+
+    def extra_blobs(self, rank: int | None = None, wanted: Callable[[str], bool] = lambda _: True) -> dict[str, bytes]:
+        return {
+            key: self._blob(rank if rank is not None and rank in ranks else ranks[0], EXTRA + key)
+            for key, ranks in self.manifest.files.extra.items()
+            if wanted(key)
+        }
+
+    def random_state_blob(self, rank: int) -> bytes | None:
+        if rank not in self.manifest.files.by_rank.get("state", {}):
+            return None
+        file = self._file("state", rank)
+        return self._read_blob(file, RANDOM_STATE) if RANDOM_STATE in self.files.header(file).entries else None
+
+    def _own_copy(self, tensor: GlobalTensor, rule: WriterRule, rank: int | None) -> tuple[Grid, list[str]] | None:
+        """The side files of a rank's copy, or None if it equals the one in the main files."""
+        if rank is None:
+            if tensor.scratch:
+                return None
+            raise MismatchError(f"the copies of {tensor.name!r} in {self.path} differ between ranks; name the rank")
+        if (seat := self._holders.seat(tensor, rank)) is None:
+            raise InvalidArgumentError(f"rank {rank} held no copy of {tensor.name!r} in {self.path}")
+        keepers = self._holders.keepers(tensor, rule, seat.layout)[seat.copy].tolist()
+        files = [self._file("copies", keeper) for keeper in keepers]
+        if files[seat.piece] not in self._records or tensor.name not in self.files.header(files[seat.piece]).entries:
+            return None
+        return self._job.layouts[seat.layout].sharding.grid(tensor.shape), files
+
+    def _blob(self, rank: int, entry: str) -> bytes:
+        return self._read_blob(self._file("copies" if rank else "state", rank), entry)
+
+    def _read_blob(self, file: str, entry: str) -> bytes:
+        if (found := self.files.header(file).entries.get(entry)) is None:
+            raise DamagedCheckpointError(f"{self.path / file} should hold {entry!r}, but does not")
+        out = np.empty(found.data_offsets[1] - found.data_offsets[0], np.uint8)
+        self.files.read({file: [ReadItem(entry, "uint8", out.shape, Box.whole(out.shape), out)]}, shared=True)
+        return out.tobytes()
+
+    def _file(self, kind: paths.FileKind, rank: int) -> str:
+        return paths.rank_file(kind, self.manifest.files.prefix, rank, self._job.world_size)
+
+    def _digest_of(self, file: str) -> str:
+        if file not in self._records:
+            raise DamagedCheckpointError(f"the manifest of {self.path} needs {file}, but does not list it")
+        return self._records[file].digest

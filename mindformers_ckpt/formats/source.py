@@ -1,0 +1,176 @@
+"""What every readable checkpoint offers, whatever its format: named global tensors, by the box."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from mindformers_ckpt.errors import InvalidArgumentError, MismatchError
+from mindformers_ckpt.formats.tensor_file.tensor_reader import TensorFiles
+from mindformers_ckpt.formats.values import decode_value
+from mindformers_ckpt.layout.box import Box, Grid, Shape
+from mindformers_ckpt.layout.dtypes import DTYPES, Array, count_bytes
+from mindformers_ckpt.layout.merge import JobLayout
+from mindformers_ckpt.layout.packing import Packing
+from mindformers_ckpt.layout.reads import ReadItem, Request, plan_reads, to_packed
+from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Role
+
+
+class TensorInfo(Struct, frozen=True, gc=False):
+    dtype: str
+    shape: Shape  # as stored, so packed if there is a packing
+    role: Role = MODEL
+    packing: Packing | None = None
+
+    @property
+    def plain_shape(self) -> Shape:
+        return self.packing.plain_shape(self.shape) if self.packing else self.shape
+
+    @property
+    def nbytes(self) -> int:
+        return count_bytes(self.dtype, self.shape)
+
+
+class Source(ABC):
+    """A checkpoint, or a renamed, converted or layered view of one. It holds no file open."""
+
+    format: str  # "mindformers_ckpt", "mindformers" or "huggingface"
+    path: Path
+    tensors: Mapping[str, TensorInfo]
+    step: int | None = None
+    consumed_samples: int | None = None
+    skipped_samples: int = 0
+    global_batch_size: int | None = None
+    divergence: str | None = None  # what is not finite, if the step is marked as diverged
+    runtime: str = "mindspore"  # whose names the optimizer's state has
+    job: JobLayout | None = None  # of the job that saved it, where the format records that
+    differing: frozenset[str] = frozenset()  # tensors whose copies differ between ranks
+    spare: frozenset[str] = frozenset()  # tensors that a model need not ask for
+    differing_extra: frozenset[str] = frozenset()
+
+    @abstractmethod
+    def check_files(self, *, optimizer: bool = True, part: int = 0, parts: int = 1) -> None:
+        """Check the header and size of every file, or of one share of them, without reading data."""
+
+    def extra_blobs(self, rank: int | None = None, wanted: Callable[[str], bool] = lambda _: True) -> dict[str, bytes]:
+        """The `wanted` keys of the encoded `extra`, as `rank` saved them; by default as the lowest rank did."""
+        return {}
+
+    def random_state_blob(self, rank: int) -> bytes | None:
+        return None
+
+    @property
+    def extra(self) -> dict[str, Any]:
+        """The user's `extra`; the lowest rank's for the keys in `differing_extra`."""
+        return {key: decode_value(blob, key) for key, blob in self.extra_blobs().items()}
+
+    @abstractmethod
+    def fill(self, requests: Iterable[Request], *, shared: bool = False) -> None:
+        """Carry out requests for boxes of the tensors as stored. Pass many at once: reads are merged.
+
+        `shared` says that other ranks ask for the same boxes.
+        """
+
+    @property
+    @abstractmethod
+    def bytes_read(self) -> int: ...
+
+    @abstractmethod
+    def weights_digest(self) -> str:
+        """Identifies the weights by content, wherever they are copied to."""
+
+    @property
+    def has_optimizer(self) -> bool:
+        return any(info.role == OPTIMIZER for info in self.tensors.values())
+
+    def names(self) -> list[str]:
+        return sorted(self.tensors)
+
+    def fragments(self, name: str) -> Shape:
+        """How many pieces the job that saved it had along each dim."""
+        return (1,) * len(self.tensors[name].shape)
+
+    def as_stored(self, request: Request) -> Iterable[Request]:
+        """Restate a request for a box of the plain tensor, with no padding and no per-rank fusing."""
+        packing = self.tensors[request.name].packing
+        return to_packed(request, packing) if packing else (request,)
+
+    def read(self, name: str, box: Box | None = None, *, rank: int | None = None) -> Array:
+        """The plain tensor, or a box of it. Where copies differ between ranks, `rank` says whose."""
+        if name not in self.tensors:
+            raise MismatchError(f"{self.path} has no tensor named {name!r}; see names()")
+        info = self.tensors[name]
+        whole = Box.whole(info.plain_shape)
+        box = box or whole
+        if len(box.shape) != len(whole.shape) or (box.size and whole.intersect(box) != box):
+            raise InvalidArgumentError(f"{box} is not within {name!r}, whose shape is {whole.shape}")
+        try:
+            out = np.empty(box.shape, DTYPES[info.dtype].numpy)
+        except (MemoryError, ValueError):
+            raise InvalidArgumentError(f"{name!r} {box.shape} does not fit in memory; read it by the box") from None
+        self.fill(self.as_stored(Request(name, box, out, rank)))
+        return out
+
+    def __enter__(self) -> "Source":
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        return None
+
+
+class FileSource(Source):
+    """A source whose tensors are grids of pieces in safetensors files."""
+
+    files: TensorFiles
+
+    @abstractmethod
+    def pieces(self, name: str, rank: int | None = None) -> tuple[Grid | None, Sequence[str]]:
+        """How a tensor is cut (None if it is stored whole), and the file of each piece."""
+
+    @abstractmethod
+    def file_names(self, *, optimizer: bool = True) -> list[str]:
+        """The tensor files that belong to the checkpoint."""
+
+    def check_files(self, *, optimizer: bool = True, part: int = 0, parts: int = 1) -> None:
+        for name in self.file_names(optimizer=optimizer)[part::parts]:
+            self.files.header(name)
+
+    @property
+    def bytes_read(self) -> int:
+        return self.files.bytes_read
+
+    def fragments(self, name: str) -> Shape:
+        grid, _ = self.pieces(name)
+        return grid.fragments if grid else super().fragments(name)
+
+    def plan(self, requests: Iterable[Request]) -> dict[str, list[ReadItem]]:
+        items: dict[str, list[ReadItem]] = defaultdict(list)
+        for request in requests:
+            if not request.out.size:
+                continue
+            info = self.tensors[request.name]
+            grid, files = self.pieces(request.name, request.rank)
+            if grid is None:
+                items[files[0]].append(ReadItem(request.name, info.dtype, info.shape, request.box, request.out))
+                continue
+            for piece, item in plan_reads(request, info.dtype, grid):
+                items[files[piece]].append(item)
+        return items
+
+    def fill(self, requests: Iterable[Request], *, shared: bool = False) -> None:
+        self.files.read(self.plan(requests), shared=shared)
+
+
+class ForeignSource(FileSource):
+    """A checkpoint that others wrote. It has no checksums, so only its structure can be checked."""
+
+    def file_names(self, *, optimizer: bool = True) -> list[str]:
+        names = (name for name, info in self.tensors.items() if optimizer or info.role == MODEL)
+        return sorted({file for name in names for file in self.pieces(name)[1]})
+
+    def weights_digest(self) -> str:
+        return self.files.digest_contents(self.file_names(optimizer=False))

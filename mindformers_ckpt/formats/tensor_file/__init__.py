@@ -1,0 +1,1 @@
+"""The checksummed safetensors file: its header, its writer and its reader."""

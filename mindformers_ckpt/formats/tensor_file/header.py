@@ -1,0 +1,143 @@
+"""The safetensors header, with our checksums in its metadata."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from math import prod
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from mindformers_ckpt.errors import DamagedCheckpointError, InvalidArgumentError, UnsupportedFormatError
+from mindformers_ckpt.formats.tensor_file import checksums
+from mindformers_ckpt.formats.tensor_file.finite_check import FiniteCheck
+from mindformers_ckpt.layout.box import Shape
+from mindformers_ckpt.layout.dtypes import DTYPES, FROM_SAFETENSORS, ITEMSIZE, Array, count_bytes
+from mindformers_ckpt.layout.sharding import MAX_DIMS
+from mindformers_ckpt.store.buffers import align_up, aligned_buffer
+from mindformers_ckpt.store.filesystem import File
+
+MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
+METADATA = "__metadata__"
+CHECKSUMS = "mindformers_ckpt.checksums"
+ATTEMPT = "mindformers_ckpt.attempt"
+
+Length = Annotated[int, Meta(ge=0, lt=1 << 48)]
+StoredShape = Annotated[tuple[Length, ...], Meta(max_length=MAX_DIMS)]
+
+
+class Entry(Struct, frozen=True, gc=False):
+    dtype: str  # safetensors' code
+    shape: StoredShape
+    data_offsets: tuple[int, int]
+
+
+class FileLayout:
+    """Where each tensor goes in a file that is about to be written. Reused from save to save."""
+
+    def __init__(self, tensors: Iterable[tuple[str, str, Shape]]) -> None:
+        """Takes (name, dtype, shape) in file order, widest dtype first."""
+        self.entries: dict[str, Entry] = {}
+        self.sizes: list[int] = []
+        self.data_bytes = 0
+        size_of = cache(count_bytes)  # tensors that are alike share one number, which counts when they are small
+        for name, dtype, shape in tensors:
+            self.sizes.append(size := size_of(dtype, shape))
+            start, self.data_bytes = self.data_bytes, self.data_bytes + size
+            self.entries[name] = Entry(DTYPES[dtype].safetensors, shape, (start, self.data_bytes))
+        self.starts = [entry.data_offsets[0] for entry in self.entries.values()]
+        counts = {size: checksums.block_count(size) for size in set(self.sizes)}
+        blocks = {size: checksums.block_bytes(size, count) for size, count in counts.items()}
+        self.blocks = [blocks[size] for size in self.sizes]
+        self._sums_length = max(0, sum(2 * checksums.SUM_BYTES * counts[size] + 1 for size in self.sizes) - 1)
+        self._table = msgspec.json.encode(self.entries)
+        self.finite_check = FiniteCheck({}, {})
+
+    def watch(self, names: Mapping[str, bool]) -> None:
+        """Have the writers check these tensors for NaN and infinity. `FiniteCheck` explains the flags."""
+        self.finite_check = FiniteCheck({n: (e.dtype, *e.data_offsets) for n, e in self.entries.items()}, names)
+
+    def data_start(self, metadata: dict[str, str]) -> int:
+        """Known before the checksums are, so that data can be written while it is hashed."""
+        sums_length = self._sums_length if ATTEMPT in metadata else 0
+        start = align_up(8 + sum(map(len, self._text(metadata, ""))) + sums_length)
+        if start > MAX_HEADER_BYTES:
+            raise InvalidArgumentError(f"{len(self.entries)} tensors need a header above safetensors' 100 MB limit")
+        return start
+
+    def header(self, metadata: dict[str, str], sums: Sequence[bytes]) -> tuple[Array, str]:
+        """The bytes before the data, in aligned memory, and a digest of the tensors that no attempt id affects."""
+        header = aligned_buffer(self.data_start(metadata))
+        sums_text, end = ",".join(map(bytes.hex, sums)), 0
+        for part in (len(header) - 8).to_bytes(8, "little"), *self._text(metadata, sums_text):
+            start, end = end, end + len(part)
+            header.data[start:end] = part
+        header[end:] = ord(" ")
+        return header, checksums.digest_parts([self._table, sums_text.encode()])
+
+    def _text(self, metadata: dict[str, str], sums: str) -> list[bytes | memoryview]:
+        opening = msgspec.json.encode({METADATA: {**metadata, CHECKSUMS: sums} if ATTEMPT in metadata else metadata})
+        return [opening[:-1], b",", memoryview(self._table)[1:]] if self.entries else [opening]
+
+
+@dataclass(frozen=True)
+class Header:
+    entries: dict[str, Entry]
+    metadata: dict[str, str]
+    sums: dict[str, str]  # hex; empty for files that others wrote
+    data_start: int
+
+    def dtype(self, name: str) -> str:
+        return FROM_SAFETENSORS[self.entries[name].dtype]
+
+
+_decode_table = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_decode_entry = msgspec.json.Decoder(Entry).decode
+JSON_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+def read_header(file: File, path: Path, digest: str | None) -> Header:
+    """Parse and check. `digest` is the manifest's record of it, or None for a foreign file."""
+    size, opening = file.size(), file.read(0, 8)
+    length = int.from_bytes(opening, "little")
+    if opening == b"version ":
+        raise DamagedCheckpointError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
+    if size < 8 + length or length > MAX_HEADER_BYTES:
+        raise DamagedCheckpointError(f"{path} is truncated, or is not a safetensors file")
+    raw = file.read(0, 8 + length)
+    if digest is not None and checksums.digest(raw) != digest:
+        raise DamagedCheckpointError(f"the header of {path} is damaged, or the file is from another step or rank")
+    try:
+        table = _decode_table(memoryview(raw)[8:])
+        metadata = msgspec.json.decode(table.pop(METADATA, b"null"), type=dict[str, str] | None) or {}
+        entries = dict(zip(table, map(_decode_entry, table.values()), strict=True))
+    except JSON_ERRORS as error:
+        raise DamagedCheckpointError(f"the header of {path} is damaged: {error}") from None
+    _check_extents(entries, size - len(raw), path)
+    if digest is None:
+        if ATTEMPT in metadata or CHECKSUMS in metadata:
+            raise DamagedCheckpointError(f"{path} was written by mindformers_ckpt, but its manifest is missing")
+        return Header(entries, metadata, {}, len(raw))
+    sums = metadata.pop(CHECKSUMS, "").split(",")
+    if len(sums) != max(len(entries), 1):
+        raise DamagedCheckpointError(f"{path} does not have checksums for each of its tensors")
+    return Header(entries, metadata, dict(zip(entries, sums, strict=False)), len(raw))
+
+
+_CODE_BYTES = {code: ITEMSIZE[name] for code, name in FROM_SAFETENSORS.items()}
+
+
+def _check_extents(entries: dict[str, Entry], data_bytes: int, path: Path) -> None:
+    end = 0
+    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        if entry.dtype not in _CODE_BYTES:
+            raise UnsupportedFormatError(f"{name!r} in {path} has the unsupported dtype {entry.dtype!r}")
+        start, end = end, end + _CODE_BYTES[entry.dtype] * prod(entry.shape)
+        if entry.data_offsets != (start, end):
+            raise DamagedCheckpointError(f"the header of {path} gives {name!r} bytes that do not fit its shape")
+        if end > data_bytes:
+            raise DamagedCheckpointError(f"{path} is truncated: it ends within or before {name!r}")
+    if end != data_bytes:
+        raise DamagedCheckpointError(f"{path} has {data_bytes - end} bytes that belong to no tensor")

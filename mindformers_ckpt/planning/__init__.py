@@ -1,1 +1,0 @@
-"""Who writes what, and which stored bytes fill which box. Pure and deterministic."""

@@ -1,0 +1,1 @@
+"""What a root holds, and how it changes: the catalog, the commit and retention."""

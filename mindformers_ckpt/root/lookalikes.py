@@ -1,0 +1,46 @@
+"""Recognising checkpoints that we cannot read, so that a job never starts from scratch beside one."""
+
+import re
+from collections import deque
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from mindformers_ckpt.formats import paths
+from mindformers_ckpt.store.filesystem import FileSystem
+from mindformers_ckpt.store.retrying import retried
+
+_DEEPEST = 4
+_MOST_FOLDERS = 2000
+
+_STATE = r"(ckpt|checkpoint|model|weight|optim|state|param|step|epoch|iter)"
+_FILE = re.compile(
+    r".*\.(ckpt|safetensors|pt|pth|distcp|gguf|mindir|onnx|h5|keras|pdparams|pdopt|nemo|msgpack)(\.\w+)?"
+    rf"|.*{_STATE}.*\.(bin|pkl|pickle|npy|npz|index|tar|tgz|gz|zip|zst)"
+    r"|\.metadata|_checkpoint_metadata|latest_checkpointed_iteration\.txt|.*\.data-\d+-of-\d+",
+    re.IGNORECASE,
+)
+_STEP_FOLDER = re.compile(r"(kept_\d+_)?(iteration|iter|checkpoint|ckpt|(global_)?step)[-_]?\d+\b.*", re.IGNORECASE)
+_BASE_COPY = re.compile(r"base_[0-9a-f]{16}")
+_LOG = re.compile(r".*\.(log|txt|jsonl|csv|png)(\.\w+)*|events\.out\..*", re.IGNORECASE)
+
+
+def find_lookalike(fs: FileSystem, root: Path, ignored: Collection[Path] = ()) -> Path | None:
+    """Something under a folder with no step of ours that looks like a checkpoint. Logs and configs do not."""
+    skipped = {path.resolve() for path in ignored}
+    waiting = deque([(root, 0)])
+    for _ in range(_MOST_FOLDERS):
+        if not waiting:
+            break
+        folder, depth = waiting.popleft()
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            for name in sorted(retried(fs.list_folder, folder)):
+                path = folder / name
+                if name == paths.WORK or _BASE_COPY.fullmatch(name) or (_LOG.fullmatch(name) and name != paths.TRACKER):
+                    continue
+                if not fs.is_folder(path):
+                    if _FILE.fullmatch(name) or (depth and _STEP_FOLDER.fullmatch(folder.name)):
+                        return path
+                elif depth < _DEEPEST and path.resolve() not in skipped:
+                    waiting.append((path, depth + 1))
+    return None

@@ -1,0 +1,1 @@
+"""Copying tensors that are in host memory, whichever framework owns them."""

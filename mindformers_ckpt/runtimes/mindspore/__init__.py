@@ -1,0 +1,1 @@
+"""MindSpore's cells, tensors, optimizers and collectives."""

@@ -1,1 +1,0 @@
-"""Tensor files, the manifest, the readers of each format, commit and retention."""

@@ -1,0 +1,1 @@
+"""Where a root's bytes live. Only this folder knows paths, error numbers and file descriptors."""
