@@ -9,5 +9,5 @@ callbacks = ["mindformers_ckpt.callbacks"] + [
 setup(
     packages=find_packages(include=["mindformers_ckpt", "mindformers_ckpt.*"]) + callbacks,
     package_dir={"mindformers_ckpt": "mindformers_ckpt", "mindformers_ckpt.callbacks": "callbacks"},
-    package_data={"": ["py.typed", "*.yaml"]},
+    package_data={"": ["py.typed", "*.pyi", "*.yaml"]},
 )

@@ -4,9 +4,10 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from types import MappingProxyType
+from typing import Any, Literal
 
-from mindformers_ckpt.arguments import as_list
+from mindformers_ckpt.arguments import as_list, checks_keywords
 from mindformers_ckpt.callbacks.arguments import remembers_arguments
 from mindformers_ckpt.callbacks.attempts import SaveAttempts
 from mindformers_ckpt.callbacks.base import TrainerCallback
@@ -24,6 +25,7 @@ from mindformers_ckpt.engine.collectives import together
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.engine.save.handle import SaveHandle
+from mindformers_ckpt.engine.save.settings import DEFAULT_TIMEOUT
 from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, RootInUseError, SaveFailedError
 from mindformers_ckpt.formats.paths import PathLike
 from mindformers_ckpt.root.retention import KeepPolicy
@@ -35,11 +37,22 @@ logger = logging.getLogger("mindformers_ckpt")
 
 
 class CheckpointCallback(TrainerCallback):
-    """The positional arguments are MindFormers'. `docs/callbacks.md` describes them, and the `options`."""
+    """Resumes at the start of training, and saves during it. The positional arguments are MindFormers'.
+
+    Args:
+        save_path: The root. `docs/callbacks.md` describes each of the other arguments.
+
+    Raises:
+        InvalidArgumentError: An argument is unknown, or does not go with another.
+
+    Example:
+        >>> callback = CheckpointCallback("ckpt", save_interleaved_steps=500, async_save=True, auto_resume=True)
+    """
 
     saves_model = True
     arguments: dict[str, Any]  # those that the caller gave
 
+    @checks_keywords
     @remembers_arguments
     def __init__(
         self,
@@ -53,27 +66,41 @@ class CheckpointCallback(TrainerCallback):
         save_global_layout_cache: bool = True,
         save_trainable_only: bool = False,
         base_load_path: PathLike | None = None,
-        lora_config: Any = None,
+        lora_config: Mapping[str, object] | None = None,
         *,
         keep: KeepPolicy | Sequence[KeepPolicy] = (),
-        extra: Mapping[str, Any] | None = None,
+        extra: Mapping[str, object] | None = None,
         rules: Conversion | None = None,
         group: Group | None = None,
         filesystem: FileSystem = LOCAL,
-        **options: Any,
+        enable_save: bool = True,
+        auto_resume: bool = False,
+        save_interval_seconds: float | None = None,
+        save_retry_seconds: float = 300.0,
+        save_on_sigterm: bool = True,
+        check_interval: int = 5,
+        overlap: bool = False,
+        overwrite: bool = False,
+        keep_every: int | None = None,
+        keep_steps: Sequence[int] = (),
+        keep_best: int | None = None,
+        best_metric: str = "loss",
+        best_mode: Literal["min", "max"] = "min",
+        load_path: PathLike | None = None,
+        no_load_optim: bool = False,
+        load_balanced: bool = False,
+        load_strict: bool = True,
+        load_cast: bool = False,
+        load_exclude: Sequence[str] = (),
+        load_rename: Mapping[str, str] = MappingProxyType({}),
+        skipped_samples: int = 0,
+        scratch: Sequence[str] = (),
+        allow_non_finite: Sequence[str] = (),
+        timeout: float = DEFAULT_TIMEOUT,
+        load_worker_number: int = 1,
+        reshard_worker_num: int = 1,
     ) -> None:
-        options |= {
-            "save_path": save_path,
-            "save_max": save_max,
-            "save_interleaved_steps": save_interleaved_steps,
-            "no_save_optim": no_save_optim,
-            "async_save": async_save,
-            "prefix": prefix,
-            "remove_redundancy": remove_redundancy,
-            "save_global_layout_cache": save_global_layout_cache,
-            "save_trainable_only": save_trainable_only,
-            "base_load_path": base_load_path,
-        }
+        options = {name: value for name, value in locals().items() if name in CheckpointOptions.__struct_fields__}
         self.options = read_arguments(options, CheckpointOptions, "CheckpointCallback")
         _check_fit(self.options, extra)
         self.checkpointer: Checkpointer | None = None  # while training runs
@@ -81,8 +108,7 @@ class CheckpointCallback(TrainerCallback):
         self.was_stopped = False
         self._keep = as_list("keep", keep, KeepPolicy)
         self._extra = {} if extra is None else extra
-        lora_config = lora_config.to_dict() if hasattr(lora_config, "to_dict") else lora_config
-        self._lora_config = dict(lora_config or {})
+        self._lora_config = dict(getattr(lora_config, "to_dict", lambda: lora_config or {})())
         self._rules = checked_conversion(rules)
         self._group, self._fs = group, filesystem
         self._loop: LoopState | None = None  # while training runs, as are the next two

@@ -11,6 +11,7 @@ from functools import wraps
 from importlib import import_module
 from typing import Any
 
+from mindformers_ckpt.callbacks.arguments import takes_arguments_of
 from mindformers_ckpt.callbacks.base import TrainerCallback, in_safe_order
 from mindformers_ckpt.callbacks.checkpoint import CheckpointCallback
 from mindformers_ckpt.callbacks.hosts import MindFormersLoop
@@ -36,10 +37,17 @@ _ONLY_FOR_SAVING = ("save_max", "save_interleaved_steps", "prefix")
 _OPTIONS = "_mindformers_ckpt_options"
 
 
+@takes_arguments_of(CheckpointCallback)
 def install(**options: Any) -> None:
     """From now on, MindFormers' Trainer saves, resumes and logs through this library.
 
     `options` are CheckpointCallback's, and are laid over each job's `checkpoint:` section.
+
+    Raises:
+        InvalidArgumentError: MindFormers is absent or of another release, or an option is unknown.
+
+    Example:
+        >>> install(overlap=True, keep_every=10_000)  # doctest: +SKIP
     """
     _check_options(options)
     setattr(_hook_up(), _OPTIONS, options)

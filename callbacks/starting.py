@@ -11,20 +11,18 @@ from mindformers_ckpt.config.callback_options import CheckpointOptions
 from mindformers_ckpt.convert.lora import is_adapter
 from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.engine.collectives import from_first_rank, together
-from mindformers_ckpt.engine.collector import collector_paused
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.load.report import LoadReport
-from mindformers_ckpt.engine.load.resume import resume_from
 from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, MismatchError, RootInUseError, some_of
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.layout import names
 from mindformers_ckpt.layout.dtypes import is_lossless
 from mindformers_ckpt.layout.shard import MODEL, Shard
+from mindformers_ckpt.loading import load_into
 from mindformers_ckpt.root.catalog import is_native, is_root, read_catalog
 from mindformers_ckpt.root.lookalikes import find_lookalike
 from mindformers_ckpt.root.opening import find_step, list_existing
 from mindformers_ckpt.runtimes.adapter import StateAdapter
-from mindformers_ckpt.runtimes.loading import make_loader
 from mindformers_ckpt.store.filesystem import FileSystem
 
 logger = logging.getLogger("mindformers_ckpt")
@@ -186,8 +184,7 @@ class Start:
         else:
             shared |= {"base": options.base_load_path or None, "resuming": True}
             job = self.fs, self.group, self._adapter(), path, self.stages, self.optimizer
-            with collector_paused():
-                report = resume_from(make_loader(*job, chosen, **shared))
+            report = loaded.report if (loaded := load_into(*job, chosen, **shared)) else None
         return report
 
     def _may_hold_a_run(self, root: Path) -> bool:

@@ -1,10 +1,15 @@
 """Checks of callers' arguments, which fail with the argument's name."""
 
+import inspect
 import operator
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
-from mindformers_ckpt.errors import InvalidArgumentError
+from mindformers_ckpt.errors import InvalidArgumentError, unknown_name
 
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 LARGEST_NUMBER = 2**63 - 1
 
 
@@ -30,3 +35,17 @@ def check_flags(**flags: object) -> None:
     for name, value in flags.items():
         if not isinstance(value, bool):
             raise InvalidArgumentError(f"{name} must be True or False, not {value!r}")
+
+
+def checks_keywords(call: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Decorate a public call, so that a mistyped keyword is answered with the nearest valid one."""
+    known = frozenset(inspect.signature(call).parameters) - {"self"}
+    owner = call.__qualname__.removesuffix(".__init__")
+
+    @wraps(call)
+    def checked(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        for name in sorted(kwargs.keys() - known):
+            raise InvalidArgumentError(f"{owner}: {unknown_name('option', name, known)}")
+        return call(*args, **kwargs)
+
+    return checked

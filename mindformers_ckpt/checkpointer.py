@@ -2,16 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar, SupportsFloat
 
-from mindformers_ckpt.arguments import as_list
+from mindformers_ckpt.arguments import as_list, checks_keywords
 from mindformers_ckpt.convert.recorded import rules_note
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.engine.collectives import together
-from mindformers_ckpt.engine.collector import collector_paused
 from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.engine.load.options import DEFAULT_MEMORY_BUDGET, Patterns, Rename, load_options_among
 from mindformers_ckpt.engine.load.report import LoadReport
-from mindformers_ckpt.engine.load.resume import resume_from
 from mindformers_ckpt.engine.save.base_weights import BaseWeights
 from mindformers_ckpt.engine.save.handle import SaveHandle
 from mindformers_ckpt.engine.save.lifetime import Safeguard
@@ -21,20 +20,45 @@ from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.errors import CheckpointError
 from mindformers_ckpt.formats.paths import PathLike, as_path
 from mindformers_ckpt.interrupts import holding_signals
+from mindformers_ckpt.loading import load_into
+from mindformers_ckpt.model_types import Optimizers, Stages
 from mindformers_ckpt.root.retention import KeepLast, KeepPolicy
 from mindformers_ckpt.runtimes.adapter import StateAdapter
 from mindformers_ckpt.runtimes.fence import OptimizerFence
-from mindformers_ckpt.runtimes.loading import attach_notes, make_loader
 from mindformers_ckpt.runtimes.mindspore.group import can_meet, world
 from mindformers_ckpt.store.filesystem import LOCAL, FileSystem
 
 
 class Checkpointer:
-    """Saves to one root and resumes from it. Owns the plan, the host buffers and the writer.
+    """Saves steps to one root, and resumes from it on any layout.
 
-    Construction proves that every rank can write to the root, and locks it against other jobs.
-    Every rank makes the same calls in the same order; an error on one is raised on all.
-    `docs/api.md` describes the options.
+    Construction proves that every rank can write to the root, and locks it against other jobs. Every rank makes the
+    same calls in the same order, and an error on one rank is raised on all.
+
+    Args:
+        root: The folder that holds the run's steps. It is created if need be.
+        keep_last: Keep this many of the latest healthy steps. With neither this nor `keep`, all steps are kept.
+        keep: Further policies, such as `KeepEvery`. A step stays if any policy wants it.
+        prefix: The start of the tensor files' names, or None for none.
+        remove_redundancy: Write each declared replica once.
+        overlap: Copy weights and optimizer state during the next forward and backward pass, not within `save`.
+        overwrite: Allow saving among steps that this job did not resume from. Those are kept.
+        base: The checkpoint that holds the frozen weights of trainable-only steps.
+        rules: How to convert a Hugging Face folder that is loaded, or that is the base.
+        scratch: Last parts of the names of tensors that may differ between ranks, such as running statistics.
+        allow_non_finite: Shell patterns for trainable weights that may hold NaN or infinity in a healthy step.
+        mindformers_metadata: Write the `metadata.json` that stock MindFormers needs. It grows with tensors x ranks.
+        timeout: The seconds that a rank waits for the others' files.
+        group: The ranks that save together. By default that is all of the job's.
+
+    Raises:
+        RootInUseError: Another job is writing to the root.
+        StorageError: Some rank cannot write to the root, or the ranks see different folders.
+
+    Example:
+        >>> with Checkpointer("ckpt", keep_last=3) as ckpt:
+        ...     resumed = ckpt.resume(stages, optimizer)
+        ...     handle = ckpt.save(resumed.step + 1 if resumed else 1, stages, optimizer)
     """
 
     # Those that `save_checkpoint` opened. One that the user opens on the same root takes over.
@@ -96,61 +120,110 @@ class Checkpointer:
         self.close(after_error=kind is not None)
 
     @holding_signals
-    @collector_paused()
+    @checks_keywords
     def resume(
         self,
-        stages: Any,
-        optimizer: Any = None,
+        stages: Stages,
+        optimizer: Optimizers | None = None,
         *,
-        extra: Mapping[str, Any] | None = None,
+        extra: Mapping[str, object] | None = None,
         global_batch_size: int | None = None,
         path: PathLike | None = None,
-        **options: Any,
+        strict: bool = True,
+        include: Patterns | None = None,
+        exclude: Patterns = (),
+        rename: Rename | None = None,
+        cast: bool = False,
+        weights_only: bool = False,
+        balanced: bool = False,
+        memory_budget: int = DEFAULT_MEMORY_BUDGET,
+        rules: Conversion | None = None,
     ) -> LoadReport | None:
-        """Load the newest intact step, on any layout. Returns None only if the root holds no checkpoint.
+        """Load the newest step that is intact and healthy. Return None only if the root holds no checkpoint.
 
-        `path` names another root, or one step, and must exist. `options` are the load options.
+        Args:
+            stages: This rank's part of the model: one stage, a list of stages, or a mapping of names to tensors.
+            optimizer: One optimizer, a list of them, or a mapping of names to tensors.
+            extra: What was saved as `extra`. Tensors, containers and objects in it are restored in place.
+            global_batch_size: The size from now on. If it has changed, the step follows from the samples.
+            path: Another root or one step to load, which must exist.
+            strict: With False, what the step lacks stays as it is, and what the model lacks is ignored.
+            include: Shell patterns for the names to load. A weight's pattern covers its optimizer state.
+            exclude: Shell patterns for the names to leave as they are. A key of `extra` is `extra.<key>`.
+            rename: From stored names to the model's: a mapping of whole dotted parts, or a function.
+            cast: Allow casts between float dtypes that lose precision.
+            weights_only: Load no optimizer state, `extra` or generators, and start again from step 0.
+            balanced: Let one replica read, and send to the others.
+            memory_budget: The bytes of host memory to use for tensors that are on a device.
+            rules: How to convert a Hugging Face folder.
+
+        Raises:
+            DamagedCheckpointError: No step is intact.
+            DivergedError: No step is healthy.
+            MismatchError: The step does not fit the model. Nothing was loaded, unless the message says so.
+
+        Example:
+            >>> report = Checkpointer("fresh").resume(stages, path="saved", weights_only=True)
         """
+        options = load_options_among(locals()) | {"rules": rules or self._rules}
         self.saver.check_open()
         self.wait()
-        loader = make_loader(
-            *(self._fs, self.group, self.adapter, self.root if path is None else path, stages, optimizer),
-            options={"rules": self._rules, **options},
+        loaded = load_into(
+            *(self._fs, self.group, self.adapter, self.root if path is None else path, stages, optimizer, options),
             base=self._base,
+            extra=extra,
             resuming=True,
             may_be_empty=path is None,
-            extra={} if extra is None else extra,
             global_batch_size=global_batch_size,
         )
-        report = resume_from(loader)
-        attach_notes(loader, stages)
-        self.adapter.notes |= loader.notes
-        if loader.continued:
-            self.saver.continue_from(*loader.continued)
+        continued = loaded if loaded and loaded.continues_run else None
+        if continued:
+            self.saver.continue_from(continued.report.path, continued.summary)
         if self._base_weights:
-            self._base_weights.follow(loader.base)
-        return report
+            self._base_weights.follow(continued.summary.progress.base if continued and continued.summary else None)
+        return loaded.report if loaded else None
 
     @holding_signals
     def save(
         self,
         step: int,
-        stages: Any,
-        optimizer: Any = None,
+        stages: Stages,
+        optimizer: Optimizers | None = None,
         *,
         consumed_samples: int | None = None,
         skipped_samples: int = 0,
         global_batch_size: int | None = None,
-        extra: Mapping[str, Any] | None = None,
-        metrics: Mapping[str, Any] | None = None,
+        extra: Mapping[str, object] | None = None,
+        metrics: Mapping[str, SupportsFloat | None] | None = None,
         pin: bool = False,
         trainable_only: bool = False,
         blocking: bool = False,
-        common: Mapping[str, Any] | None = None,
+        common: Mapping[str, float | None] | None = None,
     ) -> SaveHandle:
-        """Copy the state, and write it in the background. Waits for the last save, and raises if it failed.
+        """Copy the state, and write it in the background. This first waits for the last save.
 
-        With `blocking`, write straight from the tensors, with no copy, and return once committed.
+        Args:
+            step: The step's number.
+            stages: This rank's part of the model, as for `resume`.
+            optimizer: Its optimizer, as for `resume`. Without one, only weights are saved.
+            consumed_samples: How many samples the run has trained on.
+            skipped_samples: How many more it has passed over without training.
+            global_batch_size: The samples in one step.
+            extra: Builtins, arrays, tensors, and objects with `state_dict` and `load_state_dict`, under text keys.
+            metrics: Numbers for `KeepBest`, from any one rank. A `loss` that is not finite marks the step as diverged.
+            pin: Keep the step whatever the policies say.
+            trainable_only: Leave out the frozen weights that equal those of the `base`.
+            blocking: Write straight from the tensors, with no snapshot, and return once the step is committed.
+            common: `epoch_num`, `step_num`, `loss_scale` and `ckpt_status`, for MindFormers' `common.json`.
+
+        Raises:
+            SaveFailedError: The last save failed, or with `blocking` this one did. The next may succeed.
+            RootInUseError: The root holds steps that this job did not resume from.
+            LayoutError: The ranks' tensors do not add up to whole, distinct tensors.
+
+        Example:
+            >>> with Checkpointer("ckpt") as ckpt:
+            ...     folder = ckpt.save(100, stages, optimizer, metrics={"loss": 2.5}).wait()
         """
 
         def collect() -> tuple[SaveRequest, LocalState]:
@@ -173,14 +246,17 @@ class Checkpointer:
     @holding_signals
     def prepare(
         self,
-        stages: Any,
-        optimizer: Any = None,
+        stages: Stages,
+        optimizer: Optimizers | None = None,
         *,
-        extra: Mapping[str, Any] | None = None,
+        extra: Mapping[str, object] | None = None,
         trainable_only: bool = False,
         blocking: bool = False,
     ) -> None:
-        """Before training: raise what the first save would, and make that save as quick as later ones."""
+        """Before training: raise what the first save would, and make that save as quick as later ones.
+
+        The arguments are those that `save` is going to get. A `StorageError` says that the root has no room for a step.
+        """
 
         def collect() -> tuple[SaveRequest, LocalState]:
             request = SaveRequest(0, extra=extra or {}, trainable_only=trainable_only, blocking=blocking)
@@ -223,7 +299,7 @@ class Checkpointer:
         self._fence.remove()
         self._safeguard.dismiss()
 
-    def _state(self, stages: Any, optimizer: Any) -> LocalState:
+    def _state(self, stages: Stages, optimizer: Optimizers | None) -> LocalState:
         state = self.adapter.state(stages, optimizer)
         if self.saver.settings.overlap:
             self._fence.guard(optimizer)

@@ -19,6 +19,7 @@ from mindformers_ckpt.engine.load.options import LoadOptions
 from mindformers_ckpt.engine.save.plan import Description, RankPlan, merge_ranks
 from mindformers_ckpt.engine.save.protocol import Leader, Outcome
 from mindformers_ckpt.engine.save.rank_files import Receipt
+from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.native.index_writer import IndexWriter
 from mindformers_ckpt.formats.native.manifest import Lineage, Progress
@@ -107,7 +108,13 @@ def main():
 
     start = time.perf_counter()
     source = NativeCheckpoint(LOCAL, step)
-    match(merge_ranks(group, Description(shards).blobs), source, LoadOptions(), whole_model=True)
+    match(
+        merge_ranks(group, Description(shards).blobs),
+        source,
+        LoadOptions(),
+        LocalState(shards, [], None),
+        whole_model=True,
+    )
     reads = source.plan(Request(s.name, s.box, np.broadcast_to(np.float32(0), s.box.shape)) for s in shards)
     results["open"] = time.perf_counter() - start
     assert sum(map(len, reads.values())) == len(shards)

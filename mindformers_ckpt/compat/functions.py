@@ -3,16 +3,16 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from mindformers_ckpt.compat import open_roots as implicit
+from mindformers_ckpt.arguments import checks_keywords
+from mindformers_ckpt.compat import open_roots
 from mindformers_ckpt.compat.async_manager import AsyncSaveManager
 from mindformers_ckpt.compat.common_info import CommonInfo
+from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.engine.collectives import together
-from mindformers_ckpt.engine.collector import collector_paused
 from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.engine.load.options import DEFAULT_MEMORY_BUDGET, Patterns, Rename, load_options_among
 from mindformers_ckpt.engine.load.report import LoadReport
-from mindformers_ckpt.engine.load.resume import resume_from
 from mindformers_ckpt.engine.save.handle import SaveHandle
 from mindformers_ckpt.engine.save.settings import SaveRequest, SaveSettings
 from mindformers_ckpt.engine.state import LocalState
@@ -20,9 +20,10 @@ from mindformers_ckpt.errors import InvalidArgumentError
 from mindformers_ckpt.formats.paths import PathLike, as_path
 from mindformers_ckpt.interrupts import holding_signals
 from mindformers_ckpt.layout.shard import OPTIMIZER
+from mindformers_ckpt.loading import load_into
+from mindformers_ckpt.model_types import Optimizers, Stages
 from mindformers_ckpt.root.retention import KeepLast
 from mindformers_ckpt.runtimes.adapter import StateAdapter
-from mindformers_ckpt.runtimes.loading import attach_notes, make_loader
 from mindformers_ckpt.runtimes.mindspore.group import world
 from mindformers_ckpt.store.filesystem import LOCAL
 
@@ -30,25 +31,44 @@ from mindformers_ckpt.store.filesystem import LOCAL
 @holding_signals
 def save_checkpoint(
     iteration: int,
-    network: Any,
-    optimizer: Any = None,
+    network: Stages,
+    optimizer: Optimizers | None = None,
     async_save_manager: AsyncSaveManager | None = None,
     common_info: CommonInfo | None = None,
     keep_max_num: int | None = 5,
     user_prefix: str | None = None,
     save_checkpoint_path: PathLike | None = None,
-    sharded_tensor_metas: Any = None,
+    sharded_tensor_metas: object = None,
     remove_redundancy: bool = True,
     current_ckpt_step_list: list[str] | None = None,
-    balanced_plan_cache: Any = None,
-    global_model_keys: Any = None,
+    balanced_plan_cache: object = None,
+    global_model_keys: object = None,
     model_choice_func: Callable[[str], bool] | None = None,
     *,
     group: Group | None = None,
 ) -> SaveHandle:
-    """Save a step, replacing it atomically if it exists. Blocks unless given an `AsyncSaveManager`.
+    """Save a step. This blocks, unless it is given an `AsyncSaveManager`.
 
-    The three caches are accepted and not needed: one Checkpointer per root keeps its own.
+    Args:
+        iteration: The step's number. An earlier step of that number is kept aside if it is still wanted.
+        network: This rank's stages.
+        optimizer: Their optimizer. Without one, only weights are saved.
+        async_save_manager: Makes the save run in the background.
+        common_info: The run's progress, for `common.json`.
+        keep_max_num: How many of the run's latest steps to keep, or None for all.
+        user_prefix: The start of the tensor files' names.
+        save_checkpoint_path: The root. By default it is `checkpoint` in `$LOCAL_DEFAULT_PATH`, or in `output`.
+        remove_redundancy: Write each declared replica once.
+        current_ckpt_step_list: A list that is updated with the folders of the latest steps.
+        model_choice_func: Chooses, by name, the weights to save.
+        sharded_tensor_metas, balanced_plan_cache, global_model_keys: Accepted and not needed.
+        group: The ranks that save together. By default that is all of the job's.
+
+    Raises:
+        SaveFailedError: This save or the last one failed.
+
+    Example:
+        >>> folder = save_checkpoint(100, stages, optimizer, save_checkpoint_path="ckpt").path
     """
     group = group or world()
     if async_save_manager is not None and not isinstance(async_save_manager, AsyncSaveManager):
@@ -72,7 +92,7 @@ def save_checkpoint(
         return as_path(save_checkpoint_path or default_root), settings, request
 
     root, settings, request = together(group, check)
-    checkpointer = implicit.checkpointer_for(root, group, settings)
+    checkpointer = open_roots.checkpointer_for(root, group, settings)
 
     def collect() -> tuple[SaveRequest, LocalState]:
         state = checkpointer.adapter.state(network, optimizer)
@@ -90,32 +110,89 @@ def save_checkpoint(
 
 
 @holding_signals
-@collector_paused()
+@checks_keywords
 def load_checkpoint(
     checkpoint: PathLike,
-    network: Any,
-    optimizer: Any = None,
+    network: Stages,
+    optimizer: Optimizers | None = None,
     global_step: int | None = None,
     balanced_load: bool = False,
     reshard_worker_num: int = 1,
     *,
     base: PathLike | None = None,
     group: Group | None = None,
-    **options: Any,
+    strict: bool = True,
+    include: Patterns | None = None,
+    exclude: Patterns = (),
+    rename: Rename | None = None,
+    cast: bool = False,
+    weights_only: bool = False,
+    balanced: bool = False,
+    memory_budget: int = DEFAULT_MEMORY_BUDGET,
+    rules: Conversion | None = None,
 ) -> LoadReport:
-    """Load a step, or a root's latest healthy one, on any layout. Damage is an error, with no fallback.
+    """Load a step, or a root's latest healthy one, on any layout. The keywords from `strict` on are those of `resume`.
 
-    Stored tensors that no rank asks for are reported, since this may be called once per stage.
-    Reads are always parallel, so `reshard_worker_num` has no effect. `options` are the load options.
+    Stored tensors that no rank asks for are only reported, since this may be called once for each stage.
+
+    Args:
+        checkpoint: A root, one step, or a Hugging Face folder.
+        network: This rank's stages.
+        optimizer: Their optimizer.
+        global_step: The step to carry on from, in place of the stored one.
+        balanced_load: MindFormers' name for `balanced`.
+        reshard_worker_num: Has no effect, since reads are always parallel.
+        base: Where the base of a trainable-only step is now.
+        group: The ranks that load together. By default that is all of the job's.
+
+    Raises:
+        DamagedCheckpointError: The step is damaged. This never falls back to an older one.
+        MismatchError: The step does not fit the model.
+
+    Example:
+        >>> step = load_checkpoint("saved", stages, optimizer).step
     """
+    options = load_options_among(locals()) | {"balanced": balanced or balanced_load}
     group = group or world()
-    implicit.wait_for_saves(group)
-    options = {"balanced": balanced_load, **options}
-    adapter = StateAdapter(group.rank)
-    loader = make_loader(LOCAL, group, adapter, checkpoint, network, optimizer, options, base=base, step=global_step)
-    report = resume_from(loader)
-    assert report is not None
-    attach_notes(loader, network)
-    if loader.continued:
-        implicit.note_load(group, loader.continued)
-    return report
+    open_roots.wait_for_saves(group)
+    loaded = load_into(
+        LOCAL, group, StateAdapter(group.rank), checkpoint, network, optimizer, options, base=base, step=global_step
+    )
+    assert loaded is not None
+    if loaded.continues_run:
+        open_roots.note_load(group, (loaded.report.path, loaded.summary))
+    return loaded.report
+
+
+@checks_keywords
+def load_hf_checkpoint(
+    pretrained_model_dir: PathLike,
+    network: Stages,
+    balanced_load: bool = False,
+    reshard_worker_num: int = 1,
+    *,
+    optimizer: Optimizers | None = None,
+    base: PathLike | None = None,
+    group: Group | None = None,
+    strict: bool = True,
+    include: Patterns | None = None,
+    exclude: Patterns = (),
+    rename: Rename | None = None,
+    cast: bool = False,
+    weights_only: bool = True,
+    balanced: bool = False,
+    memory_budget: int = DEFAULT_MEMORY_BUDGET,
+    rules: Conversion | None = None,
+) -> LoadReport:
+    """Fill the stages' shards from a Hugging Face folder, reading only the slices that they need.
+
+    The arguments and errors are those of `load_checkpoint`. Pass an optimizer that exists already if it keeps master
+    weights, which are then filled too.
+
+    Example:
+        >>> report = load_hf_checkpoint("hf-model", stages, rules=Conversion(family="none", keep="*"))
+    """
+    options = load_options_among(locals())
+    return load_checkpoint(
+        pretrained_model_dir, network, optimizer, None, balanced_load, base=base, group=group, **options
+    )

@@ -1,9 +1,10 @@
-"""Points where all ranks meet. If a rank brings an error, every rank leaves with it.
+"""The collectives that the engine is written in. If a rank brings an error, every rank leaves with it.
 
 Everything is built on one all-reduce in which each rank fills its own part of a zeroed array, so
 parts of any size cost no padding and the number of collectives is fixed.
 """
 
+import json
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -35,34 +36,32 @@ class Shared(NamedTuple):
 
 def gather(group: Group, produce: Callable[[], Sequence[int]], width: int) -> Array:
     """Each rank's `width` unsigned 64-bit numbers, as rows. One collective, unless a rank fails."""
+    return gather_with(group, lambda: (None, produce()), width)[1]
+
+
+def gather_with(group: Group, produce: Callable[[], tuple[_T, Sequence[int]]], width: int) -> tuple[_T, Array]:
+    """The same, for a `produce` that also has a result for this rank alone."""
     table = np.zeros((group.size, width + 1), np.uint64)
     failure = None
     try:
-        table[group.rank, 1:] = produce()
+        result, table[group.rank, 1:] = produce()
     except BaseException as error:
         failure = error
         table[group.rank, 0] = 1
     table = sum_over_ranks(group, table)
     if table[:, 0].any():
         raise _common_error(group, failure)
-    return table[:, 1:]
+    return result, table[:, 1:]
 
 
 def agree(
     group: Group, produce: Callable[[], tuple[_T, Sequence[int]]], width: int, complaint: str
 ) -> tuple[_T, Array]:
-    """This rank's result, and every rank's numbers. The first number must be the same on all ranks."""
-    results = []
-
-    def numbers() -> Sequence[int]:
-        result, own = produce()
-        results.append(result)
-        return own
-
-    table = gather(group, numbers, width)
+    """`gather_with`, where the first number must be the same on all ranks."""
+    result, table = gather_with(group, produce, width)
     if others := (table[:, 0] != table[0, 0]).nonzero()[0].tolist():
-        raise InvalidArgumentError(f"rank {some_of(others)} {complaint}")
-    return results[0], table
+        raise InvalidArgumentError(f"rank {some_of(others)} {complaint}", rank=others[0])
+    return result, table
 
 
 def together(group: Group, action: Callable[[], _T]) -> _T:
@@ -81,21 +80,23 @@ def share(group: Group, produce: Callable[[], Sequence[bytes]]) -> Shared:
 
     A third is needed only if some rank has more blobs than the first makes room for.
     """
-    own: list[bytes] = []
-    own_keys: list[int] = []
+    return share_with(group, lambda: (None, produce()))[1]
 
-    def announce(room: int) -> list[int]:
-        return [len(own), *(own_keys + [0] * _KEY_WIDTH * room)[: _KEY_WIDTH * room]]
 
-    def begin() -> list[int]:
-        own.extend(produce())
-        for blob in own:
-            own_keys.extend((*divmod(xxhash.xxh3_128_intdigest(blob), 1 << 64), len(blob)))
-        return announce(USUAL_BLOBS)
+def share_with(group: Group, produce: Callable[[], tuple[_T, Sequence[bytes]]]) -> tuple[_T, Shared]:
+    """The same, for a `produce` that also has a result for this rank alone."""
 
-    table = gather(group, begin, 1 + _KEY_WIDTH * USUAL_BLOBS)
+    def announce(blobs: Sequence[bytes], room: int) -> list[int]:
+        keys = [n for blob in blobs[:room] for n in (*divmod(xxhash.xxh3_128_intdigest(blob), 1 << 64), len(blob))]
+        return [len(blobs), *keys, *[0] * (_KEY_WIDTH * room - len(keys))]
+
+    def begin() -> tuple[tuple[_T, Sequence[bytes]], list[int]]:
+        produced = produce()
+        return produced, announce(produced[1], USUAL_BLOBS)
+
+    (result, own), table = gather_with(group, begin, 1 + _KEY_WIDTH * USUAL_BLOBS)
     if (most := int(table[:, 0].max())) > USUAL_BLOBS:
-        table = gather(group, lambda: announce(most), 1 + _KEY_WIDTH * most)
+        table = gather(group, lambda: announce(own, most), 1 + _KEY_WIDTH * most)
 
     numbers: dict[tuple[int, ...], int] = {}
     extents, sent, by_rank, total = [], {}, [], 0
@@ -112,7 +113,7 @@ def share(group: Group, produce: Callable[[], Sequence[bytes]]) -> Shared:
             indexes.append(numbers[key])
         by_rank.append(indexes)
     data = _assemble(group, total, sent)
-    return Shared([data[extent] for extent in extents], by_rank)
+    return result, Shared([data[extent] for extent in extents], by_rank)
 
 
 def from_first_rank(group: Group, produce: Callable[[], _T], kind: type[_T]) -> _T:
@@ -152,17 +153,19 @@ def _common_error(group: Group, raised: BaseException | None) -> BaseException:
 
 def _common_failure(group: Group, failure: CheckpointError | None) -> CheckpointError:
     if failure and group.size == 1:
+        failure.rank = 0
         return failure
-    own = [f"{type(failure).__name__} {failure}".encode(errors="replace")] if failure else []
-    shared = share(group, lambda: own)
-    reports = [blob.decode().split(" ", 1) for blob in shared.blobs]
+    own = [type(failure).__name__, str(failure), failure.step, failure.file, failure.tensor] if failure else None
+    shared = share(group, lambda: [json.dumps(own).encode()] if own else [])
+    reports = [json.loads(blob) for blob in shared.blobs]
     # Damage leads to a fallback, so any other kind of error takes precedence.
     chosen = min(range(len(reports)), key=lambda number: reports[number][0] == DamagedCheckpointError.__name__)
-    kind, message = reports[chosen]
+    kind, message, step, file, tensor = reports[chosen]
     ranks = [rank for rank, indexes in enumerate(shared.by_rank) if chosen in indexes]
     others = [rank for rank, indexes in enumerate(shared.by_rank) if indexes and chosen not in indexes]
     if len(ranks) < group.size:
         message = f"on rank {some_of(ranks)}: {message}" + (f" (rank {some_of(others)} failed too)" if others else "")
-    error: CheckpointError = getattr(errors, kind, CheckpointError)(message)
+    error: CheckpointError = getattr(errors, kind, CheckpointError)(message, step=step, file=file, tensor=tensor)
+    error.rank = failure.rank if failure and failure.rank is not None else ranks[0]
     error.__cause__ = failure and failure.__cause__
     return error

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mindformers_ckpt.engine.state import Transfer
+from mindformers_ckpt.engine.state import LocalState, Transfer
 from mindformers_ckpt.errors import InvalidArgumentError
 from mindformers_ckpt.formats.values import decode_value, encode_value
 
@@ -35,8 +35,11 @@ def encode_random_state(transfer: Transfer) -> bytes:
     return encode_value(state, "the random state")
 
 
-def restore_random_state(blob: bytes, transfer: Transfer) -> None:
+def restore_random_state(blob: bytes, state: LocalState, saved_by: str) -> bool:
+    """Return whether every generator was restored. Another runtime's state means nothing to this one's."""
     (version, words, gaussian), numpy_state, framework_state = decode_value(blob, "the random state")
     random.setstate((version, tuple(words.tolist()), gaussian))
     np.random.set_state(numpy_state)
-    transfer.set_random_state(framework_state)
+    if saved_by == state.runtime:
+        state.transfer.set_random_state(framework_state)
+    return saved_by == state.runtime

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
 
+from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.layout.shard import Shard
 
@@ -88,6 +89,15 @@ class Twin:
 
 
 @dataclass
+class RateOrigin:
+    """What a runtime knows about where one of an optimizer's rates comes from."""
+
+    configured: list[Array]  # the value when it was first seen, then any other that the optimizer was built with
+    is_scheduled: bool = False
+    is_known: bool = True  # not if the rate was first seen after training, and the optimizer recalls nothing
+
+
+@dataclass
 class LocalState:
     shards: Sequence[Shard]  # the same object for as long as nothing in it changes
     tensors: list[Any]
@@ -96,6 +106,8 @@ class LocalState:
     has_optimizer: bool = False
     notes: dict[str, Any] = field(default_factory=dict)  # saved along with `extra`
     runtime: str = "mindspore"  # the name that a save records
+    rate_origins: dict[str, RateOrigin] = field(default_factory=dict)  # for a load: the rates that a job configures
+    after_load: Callable[[LoadReport], None] = lambda _: None  # called once the tensors are filled
 
     @cached_property
     def indexes(self) -> dict[str, int]:

@@ -1,6 +1,6 @@
 """Describing a rank's tensors as shards. After this, the library never sees a DTensor."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import mindspore as ms
@@ -19,7 +19,7 @@ from mindformers_ckpt.layout.shard import OPTIMIZER, Shard
 from mindformers_ckpt.layout.sharding import MAX_DIMS, Placement
 from mindformers_ckpt.runtimes.marks import ATTRIBUTE, NO_MARKS, NOTES, Marks, checked_placement
 from mindformers_ckpt.runtimes.mindspore.collect import Found, collect
-from mindformers_ckpt.runtimes.mindspore.rates import records_of_moved_rates
+from mindformers_ckpt.runtimes.mindspore.rates import note_scheduler, origin_of, records_of_moved_rates
 from mindformers_ckpt.runtimes.mindspore.transfer import MindSporeTransfer
 
 # All that decides a tensor's shard record: name, local shape, dtype, marks, and whether it trains.
@@ -38,7 +38,7 @@ class StateAdapter:
         self._firsts: list[int] = []
         self._twins: list[tuple[int, int, tuple[str, str]]] = []
 
-    def state(self, stages: Any, optimizer: Any = None, *, for_load: bool = False) -> LocalState:
+    def state(self, stages: Any, optimizer: Any = None, *, for_load: bool = False, extra: Any = None) -> LocalState:
         found, local_tensors = collect(stages, optimizer, for_load=for_load), []
         for part in [] if for_load else [part for part in found if part.role == OPTIMIZER]:
             if records := records_of_moved_rates(part.names, part.tensors):
@@ -57,7 +57,13 @@ class StateAdapter:
         tensors = [local_tensors[position] for position in self._firsts] if twins else local_tensors
         has_optimizer = any(part.role == OPTIMIZER for part in found)
         notes = {k: v for part in found for first in part.tensors[:1] for k, v in getattr(first, NOTES, {}).items()}
-        return LocalState(self._shards, tensors, MindSporeTransfer(), twins, has_optimizer, self.notes | notes)
+        state = LocalState(self._shards, tensors, MindSporeTransfer(), twins, has_optimizer, self.notes | notes)
+        if for_load:
+            for value in extra.values() if isinstance(extra, Mapping) else ():
+                note_scheduler(value)
+            pairs_ = zip(state.shards, state.tensors, strict=True)
+            state.rate_origins = {s.name: origin for s, t in pairs_ if s.role == OPTIMIZER and (origin := origin_of(t))}
+        return state
 
     def _describe(self, found: list[Found], facts: list[list[_Facts]]) -> None:
         shards: list[Shard] = []
@@ -113,6 +119,14 @@ class StateAdapter:
                 else:
                     raise name_clash(name, (origin, part.origin))
         self._shards = shards
+
+
+def attach_notes(stages: Any, notes: dict[str, Any]) -> None:
+    """The rules of an import stay with the weights, so that whichever call saves them records those too."""
+    for part in collect(stages, None) if notes else ():
+        for tensor in part.tensors:
+            if hasattr(tensor, "__dict__"):
+                vars(tensor)[NOTES] = notes
 
 
 class _Inspector:

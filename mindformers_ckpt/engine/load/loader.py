@@ -3,37 +3,32 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
 import xxhash
 
 from mindformers_ckpt.arguments import whole_number
 from mindformers_ckpt.convert.recorded import import_notes
-from mindformers_ckpt.engine.collectives import agree, from_first_rank, share, together
+from mindformers_ckpt.engine.collectives import agree, from_first_rank, together
 from mindformers_ckpt.engine.extra import restore_random_state
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.half_loaded import note_half_loaded, note_loaded
 from mindformers_ckpt.engine.load.broadcasting import Relay
-from mindformers_ckpt.engine.load.candidates import Candidates, latest_only, with_fallbacks
 from mindformers_ckpt.engine.load.filling import fill, fill_twins
 from mindformers_ckpt.engine.load.matching import Match, match
 from mindformers_ckpt.engine.load.options import LoadOptions
-from mindformers_ckpt.engine.load.rates import RateOrigin, Rates
+from mindformers_ckpt.engine.load.rates import Rates, align_counter
 from mindformers_ckpt.engine.load.report import LoadReport, log_surprises
-from mindformers_ckpt.engine.load.restoring import Restorer
+from mindformers_ckpt.engine.load.restoring import plan_extra
 from mindformers_ckpt.engine.load.sources import native_part, open_source
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.engine.visibility import Sighting, await_files, sight
-from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, MismatchError, some_of
+from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, some_of
 from mindformers_ckpt.formats.identity import StepIdentity
-from mindformers_ckpt.formats.native.manifest import Base, Summary
+from mindformers_ckpt.formats.native.manifest import Summary
 from mindformers_ckpt.formats.source import Source
-from mindformers_ckpt.formats.values import decode_value
-from mindformers_ckpt.layout.dtypes import DTYPES
-from mindformers_ckpt.layout.merge import describe, merge
-from mindformers_ckpt.layout.names import STEP_COUNTER, is_learning_rate
+from mindformers_ckpt.layout.merge import JobLayout
 from mindformers_ckpt.layout.shard import OPTIMIZER
 from mindformers_ckpt.store.filesystem import FileSystem
 
@@ -49,7 +44,6 @@ class LoadRequest:
     extra: Mapping[str, Any] = field(default_factory=dict)
     global_batch_size: int | None = None  # from now on
     step: int | None = None  # to carry on from, in place of the stored one
-    rates: Mapping[str, RateOrigin] = field(default_factory=dict)  # those that the job may have configured anew
 
     def __post_init__(self) -> None:
         if self.global_batch_size is not None:
@@ -62,204 +56,128 @@ class LoadRequest:
             raise InvalidArgumentError(f"weights_only=True loads no extra, so {some_of(keys)} would not be restored")
 
 
-@dataclass
-class _Checked:
+class Checked(NamedTuple):
+    """A step that is known to fit on every rank, and how it is to be loaded. No tensor has been touched yet."""
+
     source: Source
     matches: dict[str, Match]
     report: LoadReport
     notes: dict[str, Any]
-    random_state: bytes | None = None
+    rates_carrying_on: set[str]
     restore_extra: Callable[[], dict[str, Any]] = dict
-    rates_carrying_on: set[str] = field(default_factory=set)
+    random_state: bytes | None = None
+
+
+class Loaded(NamedTuple):
+    """The result of a load, with what later saves have to know of it."""
+
+    report: LoadReport
+    notes: dict[str, Any]  # how the weights were imported, which later saves of them record
+    continues_run: bool  # the optimizer was loaded too, so the next save is a child of this step
+    summary: Summary | None  # None unless the step is one of ours
 
 
 class Loader:
-    """Construction and `load` are collective. `load` may be tried on one step after another."""
+    """Loads steps into one job. `check` and `fill` are collective, and may be tried on one step after another."""
 
-    def __init__(self, fs: FileSystem, group: Group, collect: Callable[[], LoadRequest]) -> None:
-        self.fs = fs
-        self.group = group
-        blobs, by_rank = share(group, lambda: self._introduce(collect()))
-        self.candidates = msgspec.msgpack.decode(blobs[by_rank[0].pop()], type=Candidates)
-        self._rates = Rates(self.request.state, self.request.rates)
-        self._state, self._options = self._rates.state_with_stand_ins(), self.request.options
-        self._job = merge(blobs, by_rank)
-        self._configured_rates = self._learning_rates()
-        self.base: Base | None = None  # of the step loaded, if it is trainable-only
-        self.notes: dict[str, Any] = {}  # what later saves of these weights have to record
-        self.touched: set[str] = set()  # names that a failed load may have overwritten
-        self.continued: tuple[Path, Summary | None] | None = None  # the step loaded, unless only weights were
+    def __init__(self, fs: FileSystem, group: Group, request: LoadRequest, job: JobLayout) -> None:
+        self.fs, self.group, self.request = fs, group, request
+        self._job, self._options = job, request.options
+        self._rates = Rates(request.state)
+        self._state = self._rates.state_with_stand_ins()
 
-    def find_candidates(self) -> Candidates:
-        """The steps to try, as this rank sees them."""
-        request = self.request
-        if not request.resuming:
-            return latest_only(self.fs, request.path)
-        ignored = [request.base] if request.base else []
-        return with_fallbacks(self.fs, request.path, may_be_empty=request.may_be_empty, ignored=ignored)
+    def check(self, folder: Path, seen: Sighting | None, overwritten: set[str]) -> Checked:
+        """`seen` is what rank 0 saw of the step, if that is known. The step has to cover the `overwritten` tensors."""
+        sighting = seen or from_first_rank(self.group, lambda: sight(self.fs, folder), Sighting)
 
-    def load(self, candidate: str) -> LoadReport:
-        checked = self._check_everywhere(candidate)
-        matches, report = checked.matches, checked.report
-        if stale := sorted(self.touched.difference(matches)):
-            raise MismatchError(f"{report.path} lacks {some_of(stale)}, which a damaged newer step has overwritten.")
-        self.touched.update(matches)
-        group, state, budget = self.group, self._state, self._options.memory_budget
-        relay = Relay(self._job, state, matches, group) if self._options.balanced else None
-        try:
-            if relay:  # nothing is passed on until every reader has succeeded
-                together(group, lambda: fill(state, checked.source, relay.to_read, group.rank, budget))
-            together(group, lambda: self._complete(checked, relay))
-        except BaseException:
-            note_half_loaded(self.request.state, matches)
-            raise
-        note_loaded(self.request.state, matches)
-        self.touched.clear()
-        self.notes = checked.notes
-        if not self._options.weights_only and (self.request.resuming or state.has_optimizer):
-            native = native_part(checked.source)
-            self.base = native.manifest.summary.progress.base if native else None
-            self.continued = report.path, native.manifest.summary if native else None
-        log_surprises(report, group.rank, resuming=self.request.resuming)
-        return report
-
-    def explain(self, error: CheckpointError) -> CheckpointError:
-        """Say so if the failure came after parameters had been written to."""
-        if not self.touched:
-            return error
-        explained = type(error)(f"{str(error).rstrip('.')}. The parameters are now undefined.")
-        explained.__cause__ = error.__cause__
-        return explained
-
-    def _introduce(self, request: LoadRequest) -> list[bytes]:
-        """The rank's description. Rank 0 adds the steps to try, which saves a meeting."""
-        self.request = request
-        if self.group.rank:
-            return describe(request.state.shards)
-        return [*describe(request.state.shards), msgspec.msgpack.encode(self.find_candidates())]
-
-    def _check_everywhere(self, candidate: str) -> _Checked:
-        folder, seen = self.request.path / candidate, self.candidates.first
-        if candidate != self.candidates.folders[0]:
-            seen = from_first_rank(self.group, lambda: sight(self.fs, folder), Sighting)
-
-        def check() -> tuple[_Checked, list[int]]:
-            await_files(self.fs, folder, seen)
-            packings = {tensor.name: tensor.packing for tensor in self._job.tensors if tensor.packing}
-            with StepIdentity(self.fs, folder).unless_pruned():
-                source = open_source(
-                    self.fs,
-                    folder,
-                    self.request.base,
-                    check_base=self.group.rank == 0,
-                    rules=self._options.rules,
-                    packing_of=lambda stored: packings.get(self._options.renamed(stored)),
-                )
-            checked = self._check(source)
+        def check_here() -> tuple[Checked, list[int]]:
+            await_files(self.fs, folder, sighting)
+            checked = self._check(self._open(folder))
             native = native_part(checked.source)
             identity = native.manifest.summary.attempt if native else checked.source.step
             choices = identity, checked.report.step, self._options.balanced, list(checked.matches)
             return checked, [xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(choices))]
 
         complaint = "sees another checkpoint than rank 0, or has other options or another batch size"
-        return agree(self.group, check, 1, complaint)[0]
+        checked = agree(self.group, check_here, 1, complaint)[0]
+        if stale := sorted(overwritten.difference(checked.matches)):
+            message = f"{folder} lacks {some_of(stale)}, which a damaged newer step has overwritten."
+            raise MismatchError(message, file=folder, tensor=stale[0])
+        return checked
 
-    def _check(self, source: Source) -> _Checked:
-        request, options, group = self.request, self._options, self.group
+    def fill(self, checked: Checked) -> Loaded:
+        group, state, request, options = self.group, self._state, self.request, self._options
+        relay = Relay(self._job, state, checked.matches, group) if options.balanced else None
+        try:
+            if relay:  # nothing is passed on until every reader has succeeded
+                together(group, lambda: fill(state, checked.source, relay.to_read, group.rank, options.memory_budget))
+            together(group, lambda: self._complete(checked, relay))
+        except BaseException:
+            note_half_loaded(request.state, checked.matches)
+            raise
+        note_loaded(request.state, checked.matches)
+        log_surprises(checked.report, group.rank, resuming=request.resuming)
+        native = native_part(checked.source)
+        continues_run = not options.weights_only and (request.resuming or state.has_optimizer)
+        return Loaded(checked.report, checked.notes, continues_run, native.manifest.summary if native else None)
+
+    def _open(self, folder: Path) -> Source:
+        packings = {tensor.name: tensor.packing for tensor in self._job.tensors if tensor.packing}
+        with StepIdentity(self.fs, folder).unless_pruned():
+            return open_source(
+                self.fs,
+                folder,
+                self.request.base,
+                check_base=self.group.rank == 0,
+                rules=self._options.rules,
+                packing_of=lambda stored: packings.get(self._options.renamed(stored)),
+            )
+
+    def _check(self, source: Source) -> Checked:
+        request, options, rank = self.request, self._options, self.group.rank
         wants_optimizer = not options.weights_only and any(t.role == OPTIMIZER for t in self._job.tensors)
         # Damage comes first: a step that is damaged should be passed over even if it would not have fitted.
-        source.check_files(optimizer=wants_optimizer, part=group.rank, parts=group.size)
-        notes = import_notes(source, options.rules, options.renamed)
+        source.check_files(optimizer=wants_optimizer, part=rank, parts=self.group.size)
         is_own_run = request.may_be_empty and not options.weights_only  # only the job's own root may be empty
-        matches, report = match(self._job, source, options, whole_model=request.resuming, same_model=is_own_run)
+        matches, report = match(
+            self._job, source, options, self._state, whole_model=request.resuming, same_model=is_own_run
+        )
         report.divergence = source.divergence
-        checked = _Checked(source, matches, report, notes)
-        checked.rates_carrying_on = self._rates.carrying_on(source, matches, group.rank)
+        notes = import_notes(source, options.rules, options.renamed)
+        checked = Checked(source, matches, report, notes, self._rates.carrying_on(source, matches, rank))
         if options.weights_only:
             report.step, report.consumed_samples, report.skipped_samples = 0, 0, 0
         elif request.resuming:
-            report.step = self._next_step(source)
-            checked.restore_extra = self._plan_extra(source, report)
-            checked.random_state = source.random_state_blob(group.rank) if report.same_layout else None
+            report.step = _next_step(source, request.global_batch_size)
+            restore_extra = plan_extra(source, request.extra, self._state, options, report, rank)
+            random_state = source.random_state_blob(rank) if report.same_layout else None
+            return checked._replace(restore_extra=restore_extra, random_state=random_state)
         elif request.step is not None:
             report.step = request.step
         return checked
 
-    def _next_step(self, source: Source) -> int:
-        """Samples are the truth: after a change of batch size, the step follows from them."""
-        if source.step is None:
-            raise MismatchError(f"{source.path} records no step, so it cannot be resumed; pass weights_only=True")
-        batch_size = self.request.global_batch_size
-        if batch_size is None or batch_size == source.global_batch_size or source.consumed_samples is None:
-            return source.step
-        return source.consumed_samples // batch_size
-
-    def _plan_extra(self, source: Source, report: LoadReport) -> Callable[[], dict[str, Any]]:
-        def is_selected(key: str) -> bool:
-            return self._options.selects(f"extra.{key}")
-
-        if not report.same_layout and (keys := sorted(filter(is_selected, source.differing_extra))):
-            raise MismatchError(
-                f"the saved values of extra {some_of(keys)} differ between ranks, so they load only on the layout that "
-                f"saved them (or pass exclude='extra.{keys[0]}')"
-            )
-        blobs = source.extra_blobs(self.group.rank, is_selected)
-        options, transfer = self._options, self._state.transfer
-        given = {key: value for key, value in self.request.extra.items() if is_selected(key)}
-        restorer = Restorer(transfer, strict=options.strict, cast=options.cast)
-        restore = restorer.plan(
-            given, {key: decode_value(blob, key, transfer.to_tensor) for key, blob in blobs.items()}
-        )
-        if (absent := restorer.missing_keys) and options.strict and source.job is not None:
-            raise MismatchError(
-                f"{source.path} has no state for extra {some_of(absent)} (see `exclude` and strict=False)"
-            )
-        report.missing += [f"extra.{key}" for key in absent] + restorer.missing_parts
-        return restore
-
-    def _complete(self, checked: _Checked, relay: Relay | None) -> None:
-        report = checked.report
+    def _complete(self, checked: Checked, relay: Relay | None) -> None:
+        state, options, (source, matches, report, *_) = self._state, self._options, checked
         if relay:
-            relay.pass_on(self._options.memory_budget)
+            relay.pass_on(options.memory_budget)
         else:
-            fill(
-                self._state,
-                checked.source,
-                checked.matches,
-                self.group.rank,
-                self._options.memory_budget,
-                self._job.replicated(),
-            )
-        fill_twins(self._state, checked.matches)
-        if not self._options.weights_only:
-            self._align_counter(report, is_loaded=STEP_COUNTER in checked.matches)
-        rates = self._learning_rates()
-        report.learning_rates = {n: (old, rates[n]) for n, old in self._configured_rates.items() if old != rates[n]}
+            fill(state, source, matches, self.group.rank, options.memory_budget, self._job.replicated())
+        fill_twins(state, matches)
+        if not options.weights_only:
+            align_counter(state, matches, report)
         self._rates.apply(checked.rates_carrying_on, report)
         report.extra = {**self.request.extra, **checked.restore_extra()}
         if checked.random_state:
-            restore_random_state(checked.random_state, self._state.transfer)
-            report.rng_restored = True
-        report.bytes_read = checked.source.bytes_read
+            report.rng_restored = restore_random_state(checked.random_state, state, source.runtime)
+        state.after_load(report)
+        report.bytes_read = source.bytes_read
 
-    def _align_counter(self, report: LoadReport, *, is_loaded: bool) -> None:
-        """Keep the optimizer's counter, which drives the schedule, as far from the step as it was when saved."""
-        state = self._state
-        index = state.indexes.get(STEP_COUNTER)
-        if index is None or report.step is None or state.shards[index].role != OPTIMIZER:
-            return
-        if is_loaded and report.saved_step not in (None, report.step):
-            counter = state.read(index) + (report.step - (report.saved_step or 0))
-        elif not is_loaded and STEP_COUNTER in report.missing:
-            counter = np.full(state.shards[index].box.shape, report.step)
-            report.missing.remove(STEP_COUNTER)
-        else:
-            return
-        tensors = [state.tensors[index], *(twin.tensor for twin in state.twins if twin.index == index)]
-        state.transfer.copy_in(tensors, [np.array(counter, DTYPES[state.shards[index].dtype].numpy)] * len(tensors))
 
-    def _learning_rates(self) -> dict[str, Any]:
-        """Those passed as bare tensors, with no optimizer around them. They are loaded like any other tensor."""
-        shards = [(index, s) for index, s in enumerate(self._state.shards) if s.name not in self.request.rates]
-        rates = [(index, shard) for index, shard in shards if shard.role == OPTIMIZER and is_learning_rate(shard.name)]
-        return {shard.name: self._state.read(index).squeeze().tolist() for index, shard in rates}
+def _next_step(source: Source, batch_size: int | None) -> int:
+    """Samples are the truth: after a change of batch size, the step follows from them."""
+    if source.step is None:
+        message = f"{source.path} records no step, so it cannot be resumed; pass weights_only=True"
+        raise MismatchError(message, file=source.path)
+    if batch_size is None or batch_size == source.global_batch_size or source.consumed_samples is None:
+        return source.step
+    return source.consumed_samples // batch_size

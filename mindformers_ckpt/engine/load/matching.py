@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from mindformers_ckpt.engine.load.options import LoadOptions
 from mindformers_ckpt.engine.load.report import LoadReport
+from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.errors import MismatchError, some_of
 from mindformers_ckpt.formats.source import Source, TensorInfo
 from mindformers_ckpt.layout import names
@@ -28,7 +29,13 @@ class Match(Struct, frozen=True, gc=False):
 
 
 def match(
-    job: JobLayout, source: Source, options: LoadOptions, *, whole_model: bool, same_model: bool = False
+    job: JobLayout,
+    source: Source,
+    options: LoadOptions,
+    state: LocalState,
+    *,
+    whole_model: bool,
+    same_model: bool = False,
 ) -> tuple[dict[str, Match], LoadReport]:
     """With `whole_model`, stored tensors that no rank wants are an error.
 

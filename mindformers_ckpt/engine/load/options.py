@@ -9,7 +9,7 @@ from typing import Any
 
 from mindformers_ckpt.arguments import as_list, check_flags, whole_number
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
-from mindformers_ckpt.errors import InvalidArgumentError, unknown_name
+from mindformers_ckpt.errors import InvalidArgumentError
 from mindformers_ckpt.layout.names import suffixes
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Role
 
@@ -73,11 +73,9 @@ class LoadOptions:
         return _compile("exclude", self.exclude)
 
 
-def load_options(given: Mapping[str, Any]) -> LoadOptions:
-    known = [option.name for option in fields(LoadOptions)]
-    for name in given.keys() - known:
-        raise InvalidArgumentError(unknown_name("load option", name, known))
-    return LoadOptions(**given)
+def load_options_among(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Pick the load options out of a public call's `locals()`, so that each call only has to declare them."""
+    return {option.name: arguments[option.name] for option in fields(LoadOptions) if option.name in arguments}
 
 
 def _are_text(values: Iterable[object]) -> bool:

@@ -6,34 +6,27 @@ run was configured with, and the stored rate carries on for as long as the job i
 """
 
 from collections.abc import Container, Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from mindformers_ckpt.engine.load.matching import Match
 from mindformers_ckpt.engine.load.report import LoadReport
-from mindformers_ckpt.engine.state import LocalState
+from mindformers_ckpt.engine.state import LocalState, RateOrigin
 from mindformers_ckpt.errors import MismatchError
 from mindformers_ckpt.formats.source import Source
-from mindformers_ckpt.layout.dtypes import Array
-from mindformers_ckpt.layout.names import configured_rate
-
-
-@dataclass
-class RateOrigin:
-    """What a runtime knows about where one of an optimizer's rates comes from."""
-
-    configured: list[Array]  # the value when it was first seen, then any other that the optimizer was built with
-    is_scheduled: bool = False
-    is_known: bool = True  # not if the rate was first seen after training, and the optimizer recalls nothing
+from mindformers_ckpt.layout.dtypes import DTYPES
+from mindformers_ckpt.layout.names import STEP_COUNTER, configured_rate, is_learning_rate
+from mindformers_ckpt.layout.shard import OPTIMIZER
 
 
 class Rates:
     """Lets a load read stored rates into stand-ins, so that ranks can choose for themselves afterwards."""
 
-    def __init__(self, state: LocalState, origins: Mapping[str, RateOrigin]) -> None:
-        self._state, self._origins = state, origins
-        self._stand_ins = {name: state.read(state.indexes[name]).copy() for name in origins}
+    def __init__(self, state: LocalState) -> None:
+        self._state, self._origins = state, state.rate_origins
+        self._stand_ins = {name: state.read(state.indexes[name]).copy() for name in self._origins}
+        self._bare_before = self._bare_rates()
 
     def state_with_stand_ins(self) -> LocalState:
         pairs = zip(self._state.shards, self._state.tensors, strict=True)
@@ -55,6 +48,8 @@ class Rates:
     def apply(self, carrying_on: Container[str], report: LoadReport) -> None:
         """Copy the chosen stored rates into the optimizer, and report each that differs from the job's."""
         state, loaded = self._state, set(report.loaded)
+        now = self._bare_rates()
+        report.learning_rates = {name: (old, now[name]) for name, old in self._bare_before.items() if old != now[name]}
         first_names: dict[Hashable, str] = {}
         chosen = []
         for name, stored in self._stand_ins.items():
@@ -72,3 +67,27 @@ class Rates:
                 differences = report.learning_rates if name in carrying_on else report.kept_learning_rates
                 differences[name] = own.squeeze().tolist(), stored.squeeze().tolist()
         state.transfer.copy_in([tensor for tensor, _ in chosen], [stored for _, stored in chosen])
+
+    def _bare_rates(self) -> dict[str, object]:
+        """Those passed as bare tensors, with no optimizer around them. They are loaded like any other tensor."""
+        return {
+            shard.name: self._state.read(index).squeeze().tolist()
+            for index, shard in enumerate(self._state.shards)
+            if shard.role == OPTIMIZER and is_learning_rate(shard.name) and shard.name not in self._origins
+        }
+
+
+def align_counter(state: LocalState, matches: Container[str], report: LoadReport) -> None:
+    """Keep the optimizer's counter, which drives the schedule, as far from the step as it was when saved."""
+    index = state.indexes.get(STEP_COUNTER)
+    if index is None or report.step is None or state.shards[index].role != OPTIMIZER:
+        return
+    if STEP_COUNTER in matches and report.saved_step not in (None, report.step):
+        counter = state.read(index) + (report.step - (report.saved_step or 0))
+    elif STEP_COUNTER not in matches and STEP_COUNTER in report.missing:
+        counter = np.full(state.shards[index].box.shape, report.step)
+        report.missing.remove(STEP_COUNTER)
+    else:
+        return
+    tensors = [state.tensors[index], *(twin.tensor for twin in state.twins if twin.index == index)]
+    state.transfer.copy_in(tensors, [np.array(counter, DTYPES[state.shards[index].dtype].numpy)] * len(tensors))

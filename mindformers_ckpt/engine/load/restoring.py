@@ -8,8 +8,12 @@ from typing import Any
 import numpy as np
 
 from mindformers_ckpt.engine.extra import encode_part, local_part
-from mindformers_ckpt.engine.state import Transfer
-from mindformers_ckpt.errors import InvalidArgumentError, MismatchError
+from mindformers_ckpt.engine.load.options import LoadOptions
+from mindformers_ckpt.engine.load.report import LoadReport
+from mindformers_ckpt.engine.state import LocalState, Transfer
+from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, some_of
+from mindformers_ckpt.formats.source import Source
+from mindformers_ckpt.formats.values import decode_value
 from mindformers_ckpt.layout.copying import copy_values
 from mindformers_ckpt.layout.dtypes import DTYPES, Array, is_lossless
 
@@ -135,3 +139,28 @@ def _refill(container: Any, members: Any) -> Any:
     container.clear()
     (container.update if hasattr(container, "update") else container.extend)(members)
     return container
+
+
+def plan_extra(
+    source: Source, extra: Mapping[str, Any], state: LocalState, options: LoadOptions, report: LoadReport, rank: int
+) -> Callable[[], dict[str, Any]]:
+    """Check the stored `extra` against the given one, and return the call that restores it."""
+
+    def is_selected(key: str) -> bool:
+        return options.selects(f"extra.{key}")
+
+    if not report.same_layout and (keys := sorted(filter(is_selected, source.differing_extra))):
+        raise MismatchError(
+            f"the saved values of extra {some_of(keys)} differ between ranks, so they load only on the layout that "
+            f"saved them (or pass exclude='extra.{keys[0]}')"
+        )
+    blobs = source.extra_blobs(rank, is_selected)
+    restorer = Restorer(state.transfer, strict=options.strict, cast=options.cast)
+    restore = restorer.plan(
+        {key: value for key, value in extra.items() if is_selected(key)},
+        {key: decode_value(blob, key, state.transfer.to_tensor) for key, blob in blobs.items()},
+    )
+    if (absent := restorer.missing_keys) and options.strict and source.job is not None:
+        raise MismatchError(f"{source.path} has no state for extra {some_of(absent)} (see `exclude` and strict=False)")
+    report.missing += [f"extra.{key}" for key in absent] + restorer.missing_parts
+    return restore

@@ -1,38 +1,63 @@
-"""Choosing the step to load: the latest healthy one, or for a resume the newest intact one before it."""
+"""A whole load: the ranks introduce themselves, then try the latest healthy step, and for a resume the earlier ones."""
 
 import gc
 import logging
+from collections.abc import Callable
 
-from mindformers_ckpt.engine.collectives import from_first_rank
-from mindformers_ckpt.engine.load.candidates import Candidates, all_fallbacks
-from mindformers_ckpt.engine.load.loader import Loader
+import msgspec
+
+from mindformers_ckpt.engine.collectives import from_first_rank, share_with
+from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.engine.load.candidates import Candidates, all_fallbacks, latest_only, with_fallbacks
+from mindformers_ckpt.engine.load.loader import Loaded, Loader, LoadRequest
 from mindformers_ckpt.engine.load.report import LoadReport
-from mindformers_ckpt.errors import CheckpointError, CheckpointPrunedError, DamagedCheckpointError, some_of
+from mindformers_ckpt.errors import CheckpointError, DamagedCheckpointError, some_of
 from mindformers_ckpt.formats.identity import moving_on
+from mindformers_ckpt.formats.paths import step_of
+from mindformers_ckpt.layout.merge import describe, merge
+from mindformers_ckpt.store.filesystem import FileSystem
 
 logger = logging.getLogger("mindformers_ckpt")
 
 _REASONS_SHOWN = 4
 
 
-def resume_from(loader: Loader) -> LoadReport | None:
-    """Collective. None if a root that may be empty is so."""
+def load(fs: FileSystem, group: Group, make_request: Callable[[], LoadRequest]) -> Loaded | None:
+    """Collective. Returns None only if the root may be empty, and is."""
 
-    def attempt() -> LoadReport | None:
-        try:
-            return _load_first_intact(loader)
-        except CheckpointPrunedError:
-            loader.candidates = from_first_rank(loader.group, loader.find_candidates, Candidates)
-            raise
+    def introduce() -> tuple[LoadRequest, list[bytes]]:
+        request = make_request()
+        # Rank 0 adds the steps to try, which saves a collective.
+        steps = [] if group.rank else [msgspec.msgpack.encode(_candidates(fs, request))]
+        return request, describe(request.state.shards) + steps
+
+    request, (blobs, by_rank) = share_with(group, introduce)
+    found = [msgspec.msgpack.decode(blobs[by_rank[0].pop()], type=Candidates)]
+    loader = Loader(fs, group, request, merge(blobs, by_rank))
+    overwritten: set[str] = set()
+
+    def attempt() -> Loaded | None:
+        candidates = found.pop() if found else from_first_rank(group, lambda: _candidates(fs, request), Candidates)
+        return _load_first_intact(loader, candidates, overwritten)
 
     try:
         return moving_on(attempt)
     except CheckpointError as error:
-        raise loader.explain(error) from error.__cause__
+        if overwritten:
+            error.args = (f"{str(error).rstrip('.')}. The parameters are now undefined.",)
+        raise
 
 
-def _load_first_intact(loader: Loader) -> LoadReport | None:
-    path, candidates = loader.request.path, loader.candidates
+def _candidates(fs: FileSystem, request: LoadRequest) -> Candidates:
+    if not request.resuming:
+        return latest_only(fs, request.path)
+    ignored = [request.base] if request.base else []
+    return with_fallbacks(fs, request.path, may_be_empty=request.may_be_empty, ignored=ignored)
+
+
+def _load_first_intact(loader: Loader, candidates: Candidates, overwritten: set[str]) -> Loaded | None:
+    """`overwritten` gains the names of the tensors that a step which then failed has written to."""
+    path, group = loader.request.path, loader.group
     if not candidates.folders and not candidates.tracker_problem:
         return None
     skipped = {"tracker": candidates.tracker_problem} if candidates.tracker_problem else {}
@@ -40,35 +65,40 @@ def _load_first_intact(loader: Loader) -> LoadReport | None:
         try:
             if name in candidates.known_damage:
                 raise DamagedCheckpointError(candidates.known_damage[name])
-            report = loader.load(name)
-        except DamagedCheckpointError as error:
-            if not loader.request.resuming:
+            checked = loader.check(
+                path / name, candidates.first if name == candidates.folders[0] else None, overwritten
+            )
+            overwritten.update(checked.matches)
+            loaded = loader.fill(checked)
+        except CheckpointError as error:
+            error.step = step_of((path / name).name) if error.step is None else error.step
+            if not (loader.request.resuming and isinstance(error, DamagedCheckpointError)):
                 raise
             skipped[name] = str(error)
         else:
-            report.skipped = candidates.diverged | skipped
-            _log_choice(report, candidates, loader.group.rank)
-            return report
+            loaded.report.skipped = candidates.diverged | skipped
+            _log_choice(loaded.report, candidates, group.rank, resuming=loader.request.resuming)
+            return loaded
         if name not in candidates.known_damage:
             gc.collect()  # the failure's traceback holds that load's buffers, in a cycle
         if candidates.has_more:
-            candidates = from_first_rank(loader.group, lambda: all_fallbacks(loader.fs, path), Candidates)
+            candidates = from_first_rank(group, lambda: all_fallbacks(loader.fs, path), Candidates)
     message = f"{path} has no intact checkpoint to resume from: {'; '.join(list(skipped.values())[:_REASONS_SHOWN])}"
     if candidates.other_steps:
         steps = some_of(candidates.other_steps)
         message += f". Step {steps} is not an ancestor of the latest; `mfckpt rollback` can choose it"
-    raise DamagedCheckpointError(message)
+    raise DamagedCheckpointError(message, file=path)
 
 
-def _log_choice(report: LoadReport, candidates: Candidates, rank: int) -> None:
+def _log_choice(report: LoadReport, candidates: Candidates, rank: int, *, resuming: bool) -> None:
     if report.skipped:
         reasons = "; ".join(report.skipped.values())
         logger.warning("FALLING BACK to step %s, the newest intact checkpoint: %s", report.saved_step, reasons)
-    elif rank == 0 and candidates.has_later_commits:
+    elif rank == 0 and resuming and candidates.has_later_commits:
         logger.warning(
             "Resumed from step %s, as the tracker says. The root also holds later saves, which were rolled back or "
             "never committed (among step %s).",
             *(report.saved_step, some_of(candidates.other_steps)),
         )
-    elif rank == 0:
+    elif rank == 0 and resuming:
         logger.info("Resumed from %s", report.path)

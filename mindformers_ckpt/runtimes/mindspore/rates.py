@@ -10,7 +10,7 @@ import mindspore as ms
 import numpy as np
 from mindspore.experimental import optim
 
-from mindformers_ckpt.engine.load.rates import RateOrigin
+from mindformers_ckpt.engine.state import RateOrigin
 from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.layout.names import LEARNING_RATE, configured_rate, is_learning_rate
 from mindformers_ckpt.runtimes.mindspore.transfer import MindSporeTransfer

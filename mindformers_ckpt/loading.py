@@ -1,0 +1,42 @@
+"""The one way from a caller's arguments to a load. `Checkpointer`, the functions and the callback all come here."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mindformers_ckpt.engine.collector import collector_paused
+from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.engine.load.loader import Loaded, LoadRequest
+from mindformers_ckpt.engine.load.options import LoadOptions
+from mindformers_ckpt.engine.load.resume import load
+from mindformers_ckpt.formats.paths import PathLike, as_path
+from mindformers_ckpt.model_types import Optimizers, Stages
+from mindformers_ckpt.runtimes.adapter import StateAdapter, attach_notes
+from mindformers_ckpt.store.filesystem import FileSystem
+
+
+@collector_paused()
+def load_into(
+    fs: FileSystem,
+    group: Group,
+    adapter: StateAdapter,
+    path: PathLike,
+    stages: Stages,
+    optimizer: Optimizers | None,
+    options: Mapping[str, Any],
+    *,
+    base: PathLike | None = None,
+    extra: Mapping[str, object] | None = None,
+    **request_fields: Any,
+) -> Loaded | None:
+    """Collective. The arguments are checked within the first collective, so one rank's error is raised on all."""
+
+    def request() -> LoadRequest:
+        given = {} if extra is None else extra
+        state = adapter.state(stages, optimizer, for_load=True, extra=given)
+        base_path = None if base is None else as_path(base)
+        return LoadRequest(as_path(path), state, LoadOptions(**options), base_path, extra=given, **request_fields)
+
+    if loaded := load(fs, group, request):
+        attach_notes(stages, loaded.notes)
+        adapter.notes |= loaded.notes
+    return loaded
