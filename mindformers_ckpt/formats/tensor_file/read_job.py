@@ -16,6 +16,8 @@ from mindformers_ckpt.store.buffers import Scratch
 _DISK_THREADS = 8  # a disk needs many reads in flight
 _CACHE_THREADS = min(_DISK_THREADS, len(os.sched_getaffinity(0)))  # more would stall each other on the GIL
 
+_byte_bounds = getattr(np, "byte_bounds", None) or vars(np.lib)["array_utils"].byte_bounds  # NumPy 2 has moved it
+
 Task = Callable[[], int]  # returns the bytes that it has read
 
 
@@ -29,7 +31,7 @@ class ReadJob:
     def is_only_destination(self, out: Array) -> bool:
         """Whether just one item is read into this memory. A tensor may be a view into another."""
         starts, ends = self._bounds
-        start, end = np.byte_bounds(out)
+        start, end = _byte_bounds(out)
         return bool(starts.searchsorted(end) - ends.searchsorted(start, "right") == 1)
 
     def run(self, tasks: Iterator[Task]) -> int:
@@ -44,7 +46,7 @@ class ReadJob:
 
     @cached_property
     def _bounds(self) -> tuple[Array, Array]:
-        starts, ends = np.sort([np.byte_bounds(item.out) for items in self._items for item in items], axis=0).T.copy()
+        starts, ends = np.sort([_byte_bounds(item.out) for items in self._items for item in items], axis=0).T.copy()
         return starts, ends
 
 
