@@ -32,15 +32,15 @@ clean:
 
 $(VENV)/.project: pyproject.toml setup.py
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q -e .
+	$(BIN)/pip install -q -e ".[mindspore]"
 	@touch $@
 
 $(VENV)/.tools: $(VENV)/.project
-	$(BIN)/pip install -q -e ".[test,lint]"
+	$(BIN)/pip install -q -e ".[mindspore,test,lint]"
 	@touch $@
 
 $(VENV)/.judges: $(VENV)/.tools requirements/mindformers.txt requirements/peers.txt
-	$(BIN)/pip install -q -e . -r requirements/mindformers.txt
+	$(BIN)/pip install -q -e ".[mindspore]" -r requirements/mindformers.txt
 	rm -rf $(VENV)/mindformers
 	for version in $(MINDFORMERS); do \
 		$(BIN)/pip install -q --no-deps --target $(VENV)/mindformers/$$version mindformers==$$version mindpet==1.0.4 || exit; \

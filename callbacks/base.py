@@ -5,47 +5,78 @@ from collections.abc import Iterable
 from functools import partialmethod
 from typing import Any
 
+from mindformers_ckpt.callbacks.state import TrainerState
 from mindformers_ckpt.errors import InvalidArgumentError, unknown_name
+from mindformers_ckpt.model_types import Optimizers, Stages
 
 logger = logging.getLogger("mindformers_ckpt")
 
 
 class TrainerCallback:
-    """Override the events that you need. `model` may be one Cell or a list of stages."""
+    """The base of all callbacks. Override the events that you need.
+
+    Args:
+        args: For each event: whatever the loop passed first, such as its configuration.
+        state: For each event: the loop's `TrainerState`.
+        **kwargs: For each event: the handler's `model`, `optimizer`, `lr_scheduler`, `train_dataset` and
+            `eval_dataset`, and what the loop added, such as `loss`. `model` may be one stage or a list of them.
+
+    Example:
+        >>> class PrintStep(TrainerCallback):
+        ...     def on_step_end(self, args, state, **kwargs):
+        ...         print(state.global_step)
+    """
 
     # Callbacks that change the model at the end of a step run before those that save it.
     changes_model = False
     saves_model = False
 
-    def on_begin(self, args: Any, state: Any, **kwargs: Any) -> Any: ...
-    def on_end(self, args: Any, state: Any, **kwargs: Any) -> Any: ...
-    def on_train_begin(self, args: Any, state: Any, **kwargs: Any) -> Any: ...
-    def on_train_end(self, args: Any, state: Any, **kwargs: Any) -> Any: ...
-    def on_epoch_begin(self, args: Any, state: Any, **kwargs: Any) -> Any: ...
-    def on_epoch_end(self, args: Any, state: Any, **kwargs: Any) -> Any: ...
-    def on_step_begin(self, args: Any, state: Any, **kwargs: Any) -> Any: ...
-    def on_step_end(self, args: Any, state: Any, **kwargs: Any) -> Any: ...
+    def on_begin(self, args: object, state: TrainerState, **kwargs: Any) -> Any: ...
+    def on_end(self, args: object, state: TrainerState, **kwargs: Any) -> Any: ...
+    def on_train_begin(self, args: object, state: TrainerState, **kwargs: Any) -> Any: ...
+    def on_train_end(self, args: object, state: TrainerState, **kwargs: Any) -> Any: ...
+    def on_epoch_begin(self, args: object, state: TrainerState, **kwargs: Any) -> Any: ...
+    def on_epoch_end(self, args: object, state: TrainerState, **kwargs: Any) -> Any: ...
+    def on_step_begin(self, args: object, state: TrainerState, **kwargs: Any) -> Any: ...
+    def on_step_end(self, args: object, state: TrainerState, **kwargs: Any) -> Any: ...
 
 
 EVENTS = tuple(name for name in vars(TrainerCallback) if name.startswith("on_"))
 
 
 class CallbackHandler:
+    """Passes each event of a training loop on to its callbacks. Every rank makes the same calls.
+
+    Args:
+        callbacks: Instances, or classes that need no arguments. Those that change the model run before those that save.
+        model: This rank's stage, or a list of its stages.
+        train_dataset, eval_dataset: Passed on to the callbacks.
+        optimizer: One optimizer, or a list of them.
+        lr_scheduler: One scheduler, or a list of them. A `CheckpointCallback` saves and restores their state.
+
+    Raises:
+        InvalidArgumentError: One of the callbacks has no event.
+
+    Example:
+        >>> handler = CallbackHandler([LossCallback()], model=stages, optimizer=optimizer)
+        >>> handler.on_train_begin(None, TrainerState(max_steps=100))
+    """
+
     def __init__(
         self,
-        callbacks: Iterable[Any] | None = None,
-        model: Any = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        optimizer: Any = None,
-        lr_scheduler: Any = None,
+        callbacks: Iterable[TrainerCallback | type[TrainerCallback]] | None = None,
+        model: Stages | None = None,
+        train_dataset: object = None,
+        eval_dataset: object = None,
+        optimizer: Optimizers | None = None,
+        lr_scheduler: object = None,
     ) -> None:
         self.model = model
         self.train_dataset = train_dataset
         self.eval_dataset = eval_dataset
         self.optimizer = optimizer
         self.lr_scheduler = lr_scheduler
-        self.callbacks: list[Any] = []
+        self.callbacks: list[TrainerCallback] = []
         for callback in callbacks or ():
             self.add_callback(callback)
 
@@ -53,8 +84,8 @@ class CallbackHandler:
     def callback_list(self) -> str:
         return "\n".join(type(callback).__name__ for callback in self.callbacks)
 
-    def add_callback(self, callback: Any) -> None:
-        """Takes an instance, or a class that needs no arguments."""
+    def add_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> None:
+        """Add an instance, or a class that needs no arguments."""
         callback = callback() if isinstance(callback, type) else callback
         if not any(hasattr(callback, event) for event in EVENTS):
             raise InvalidArgumentError(f"{callback!r} is not a callback: it has no event such as on_step_end")
@@ -62,18 +93,18 @@ class CallbackHandler:
             logger.warning("There is already a %s among the callbacks; both will run", type(callback).__name__)
         self.callbacks = in_safe_order([*self.callbacks, callback])
 
-    def pop_callback(self, callback: Any) -> Any:
+    def pop_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> TrainerCallback | None:
         """Remove and return an instance, or the first of a class. None if there is none."""
         for index, other in enumerate(self.callbacks):
             if isinstance(other, callback) if isinstance(callback, type) else other is callback:
                 return self.callbacks.pop(index)
         return None
 
-    def remove_callback(self, callback: Any) -> None:
+    def remove_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> None:
         self.pop_callback(callback)
 
-    def call_event(self, event: str, args: Any, state: Any, **kwargs: Any) -> Any:
-        """Returns what the last callback returned."""
+    def call_event(self, event: str, args: object, state: TrainerState, **kwargs: Any) -> Any:
+        """Call the event on each callback, and return what the last callback returned."""
         if event not in EVENTS and not any(hasattr(callback, event) for callback in self.callbacks):
             raise InvalidArgumentError(unknown_name("event", event, EVENTS))
         shared = ("model", "optimizer", "lr_scheduler", "train_dataset", "eval_dataset")

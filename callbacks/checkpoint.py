@@ -29,8 +29,7 @@ from mindformers_ckpt.engine.save.settings import DEFAULT_TIMEOUT
 from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, RootInUseError, SaveFailedError
 from mindformers_ckpt.formats.paths import PathLike
 from mindformers_ckpt.root.retention import KeepPolicy
-from mindformers_ckpt.runtimes.mindspore.group import world
-from mindformers_ckpt.runtimes.mindspore.rates import note_origins
+from mindformers_ckpt.runtimes.runtime import runtime_of, world
 from mindformers_ckpt.store.filesystem import LOCAL, FileSystem
 
 logger = logging.getLogger("mindformers_ckpt")
@@ -209,7 +208,7 @@ class CheckpointCallback(TrainerCallback):
         with self._closing_on(BaseException):
             self.checkpointer = self._open(group) if options.enable_save else None
             for one in stages_of(optimizer):
-                note_origins(one, may_have_trained=False)
+                runtime_of(one).note_configuration(one)
             loop = together(group, lambda: LoopState(host, self._extra, self._lora_config, lr_scheduler))
             start = Start(
                 *(options, self.checkpointer, group, self._fs, stages, optimizer, self._extra, self._rules),

@@ -30,10 +30,7 @@ class LoopState:
     def restore(self, report: LoadReport, state: Any) -> None:
         for name, value in report.extra.pop(STATE_KEY, {}).items():
             setattr(state, name, value)
-        if SCHEDULERS_KEY in report.extra:
-            self._schedulers.load_state_dict(report.extra.pop(SCHEDULERS_KEY))
-        else:
-            self._schedulers.catch_up(report.saved_step or 0)
+        self._schedulers.restore(report.extra.pop(SCHEDULERS_KEY, None), report)
         if isinstance(self._extra, MutableMapping):  # or the next save would store the fresh numbers again
             self._extra.update({key: report.extra[key] for key in self._extra})
         self.host.continue_from(report, state)

@@ -3,26 +3,54 @@
 import inspect
 import logging
 import time
+from collections.abc import Sequence
 from copy import deepcopy
 from importlib import import_module
 from typing import Any
 
-import mindspore as ms
+import numpy as np
 
+from mindformers_ckpt.arguments import checks_keywords
 from mindformers_ckpt.callbacks.base import TrainerCallback
 from mindformers_ckpt.callbacks.outputs import Outputs
 from mindformers_ckpt.callbacks.stages import MetricReader, hooks, number, numbers, stages_of
 from mindformers_ckpt.config.callback_options import LossOptions, read_arguments
-from mindformers_ckpt.runtimes.mindspore.group import world
+from mindformers_ckpt.formats.paths import PathLike
+from mindformers_ckpt.runtimes.runtime import runtime_of, world
 
 logger = logging.getLogger("mindformers_ckpt")
 
 
 class LossCallback(TrainerCallback):
+    """Logs MindFormers' line for each step, and does the upkeep that a mixture of experts needs.
+
+    Args:
+        log_interval: Log the steps that are multiples of this.
+        flops_per_sample: What one sample costs, for the throughput. A MindFormers model needs none.
+        jsonl_path: A file to append one JSON object to for each logged step.
+        tensorboard_dir: A folder for TensorBoard's scalars.
+
+    Raises:
+        InvalidArgumentError: An argument is unknown or out of range.
+
+    Example:
+        >>> callback = LossCallback(log_interval=10, jsonl_path="metrics.jsonl")
+    """
+
     changes_model = True
 
-    def __init__(self, log_interval: int = 1, **options: Any) -> None:
-        self.options = read_arguments({"log_interval": log_interval, **options}, LossOptions, "LossCallback")
+    @checks_keywords
+    def __init__(
+        self,
+        log_interval: int = 1,
+        *,
+        flops_per_sample: float | None = None,
+        jsonl_path: PathLike | None = None,
+        tensorboard_dir: PathLike | None = None,
+    ) -> None:
+        options = {name: value for name, value in locals().items() if name != "self"}
+        self.options = read_arguments(options, LossOptions, "LossCallback")
+        self._rate_in_use: float | None = None  # of an optimizer whose scheduler moves on before the step is logged
         self._outputs = Outputs(self.options)
         self._reader = MetricReader()
         self._step_began = time.perf_counter()
@@ -34,6 +62,8 @@ class LossCallback(TrainerCallback):
         self._step_began = time.perf_counter()
 
     def on_step_begin(self, args: Any, state: Any, **kwargs: Any) -> None:
+        rate = _first_group_rate(kwargs.get("optimizer"))
+        self._rate_in_use = rate if isinstance(rate, float) else None
         self._step_began = time.perf_counter()
 
     def on_step_end(self, args: Any, state: Any, **kwargs: Any) -> None:
@@ -57,7 +87,9 @@ class LossCallback(TrainerCallback):
             values["loss"] = loss
             for name, total in _by_layer(side_losses).items():
                 values[name] = total / micro_batches
-            values["learning-rate"] = _learning_rate(given, state.global_step)
+            values["learning-rate"] = (
+                _learning_rate(given, state.global_step) if self._rate_in_use is None else self._rate_in_use
+            )
             values["grad-norm"] = self._reader.number("grad_norm", given.get("grad_norm"))
             values["batch-size"] = state.global_batch_size
             if flops := self._flops(config, state.global_batch_size):
@@ -112,19 +144,24 @@ def _by_layer(side_losses: dict[str, Any]) -> dict[str, float]:
     return values
 
 
+def _first_group_rate(optimizer: Any) -> Any:
+    groups = (group for one in stages_of(optimizer) for group in getattr(one, "param_groups", ()))
+    return next((group.get("lr") for group in groups), None)
+
+
 def _learning_rate(given: dict[str, Any], step: int) -> float | None:
     """The rate that this step used: the schedule at the count before the update."""
-    schedule = given.get("lr_scheduler")
+    schedule: Any = given.get("lr_scheduler")
     if schedule is None:
-        schedule = getattr(given.get("optimizer"), "learning_rate", None)
-    if isinstance(schedule, ms.nn.CellList | ms.ParameterTuple):  # one per group of parameters
-        schedule = schedule[0]
-    if isinstance(schedule, ms.Tensor | float):
+        schedule = getattr(given.get("optimizer"), "learning_rate", _first_group_rate(given.get("optimizer")))
+    if hasattr(schedule, "shape") or isinstance(schedule, float):
         return number(schedule)
-    if isinstance(schedule, ms.nn.Cell):
-        return number(schedule(ms.Tensor([max(step - 1, 0)], ms.int32)))
+    if isinstance(schedule, Sequence) or hasattr(schedule, "append"):  # one for each optimizer or group
+        return _learning_rate({"lr_scheduler": schedule[0]}, step) if len(schedule) else None
+    if hasattr(schedule, "construct"):  # a MindSpore schedule takes the step as a tensor
+        return number(schedule(runtime_of(schedule).transfer.to_tensor(np.array([max(step - 1, 0)], np.int32))))
     if hasattr(schedule, "get_last_lr"):
-        return number(schedule.get_last_lr()[0])  # type: ignore[union-attr]
+        return number(schedule.get_last_lr()[0])
     return number(schedule(max(step - 1, 0))) if callable(schedule) else None
 
 

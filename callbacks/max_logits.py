@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from mindformers_ckpt.arguments import checks_keywords
 from mindformers_ckpt.callbacks.base import TrainerCallback
 from mindformers_ckpt.callbacks.outputs import Outputs
 from mindformers_ckpt.callbacks.stages import hooks, numbers, stages_of
 from mindformers_ckpt.config.callback_options import MaxLogitsOptions, read_arguments
+from mindformers_ckpt.formats.paths import PathLike
 
 logger = logging.getLogger("mindformers_ckpt")
 
@@ -16,10 +18,31 @@ _TAG = "max_attention_logit"
 
 
 class MaxLogitsMonitor(TrainerCallback):
-    """MindFormers turns tracking on when it sees this class name with `enable_logging`."""
+    """Logs each head's largest attention logit. MindFormers turns tracking on when it sees this class's name.
 
-    def __init__(self, step_interval: int = 1, enable_logging: bool = True, **options: Any) -> None:
-        arguments = {"step_interval": step_interval, "enable_logging": enable_logging, **options}
+    Args:
+        step_interval: Log the steps that are multiples of this.
+        enable_logging: With False, the stages' records are only reset after each step.
+        jsonl_path: A file to append one JSON object to for each logged step.
+        tensorboard_dir: A folder for TensorBoard's scalars.
+
+    Raises:
+        InvalidArgumentError: An argument is unknown or out of range.
+
+    Example:
+        >>> monitor = MaxLogitsMonitor(step_interval=50)
+    """
+
+    @checks_keywords
+    def __init__(
+        self,
+        step_interval: int = 1,
+        enable_logging: bool = True,
+        *,
+        jsonl_path: PathLike | None = None,
+        tensorboard_dir: PathLike | None = None,
+    ) -> None:
+        arguments = {name: value for name, value in locals().items() if name != "self"}
         checked = read_arguments(arguments, MaxLogitsOptions, "MaxLogitsMonitor")
         self.step_interval, self.enable_logging = checked.step_interval, checked.enable_logging
         self._outputs = Outputs(checked)

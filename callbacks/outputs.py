@@ -16,7 +16,7 @@ from mindformers_ckpt.config.callback_options import OutputOptions
 from mindformers_ckpt.engine.collectives import together
 from mindformers_ckpt.errors import InvalidArgumentError, StorageError
 from mindformers_ckpt.formats.paths import as_path
-from mindformers_ckpt.runtimes.mindspore.group import world
+from mindformers_ckpt.runtimes.runtime import world
 from mindformers_ckpt.store.filesystem import LOCAL
 
 logger = logging.getLogger("mindformers_ckpt")

@@ -3,31 +3,29 @@
 import logging
 from typing import Any
 
-import mindspore as ms
 import numpy as np
-from mindspore.experimental.optim import lr_scheduler
 
 from mindformers_ckpt.engine.extra import encode_part
+from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.errors import InvalidArgumentError, MismatchError
-from mindformers_ckpt.runtimes.mindspore.rates import note_scheduler
-from mindformers_ckpt.runtimes.mindspore.transfer import MindSporeTransfer
+from mindformers_ckpt.formats.values import decode_value
+from mindformers_ckpt.runtimes.runtime import framework_of, runtime_of
 
 logger = logging.getLogger("mindformers_ckpt")
-
-_REPLAYABLE = (lr_scheduler.LRScheduler, lr_scheduler.SequentialLR)
 
 
 class Schedulers:
     """Those of one scheduler, or of a list, that have a state. Build it before anything is loaded."""
 
     def __init__(self, given: Any, saved_elsewhere: list[Any]) -> None:
-        self._transfer = MindSporeTransfer()
+        runtime = runtime_of(given)
+        self._transfer = runtime.transfer
         listed = list(given) if isinstance(given, list | tuple) else [given]
         unsaved = [one for one in listed if not any(one is other for other in saved_elsewhere)]
         self._schedulers = [one for one in unsaved if self._has_state(one)]
         for scheduler in self._schedulers:
-            note_scheduler(scheduler)
-        self._first_rates = {id(one): _rates_of(one) for one in self._schedulers if isinstance(one, _REPLAYABLE)}
+            runtime.note_configuration(scheduler)
+        self._first_rates = {id(one): self._rates(one) for one in self._schedulers if _is_replayable(one)}
 
     def __bool__(self) -> bool:
         return bool(self._schedulers)
@@ -47,14 +45,17 @@ class Schedulers:
             except Exception as error:
                 raise MismatchError(f"lr_scheduler refused its stored state: {error!r}") from error
 
-    def catch_up(self, saved_step: int) -> None:
-        """Do what can be done after loading a checkpoint that holds no scheduler's state."""
+    def restore(self, states: list[Any] | None, report: LoadReport) -> None:
+        """Load the stored states. Without any that the schedulers can take, do what can be done from the step."""
+        if states and not (report.other_runtime and any(framework_of(one.__class__) for one in self._schedulers)):
+            self.load_state_dict(states)
+            return
         for scheduler in self._schedulers:
-            if not (isinstance(scheduler, _REPLAYABLE) and self._replay(scheduler, saved_step)):
+            if not (_is_replayable(scheduler) and self._replay(scheduler, report)):
                 logger.warning("The checkpoint has no state for the %s, which starts anew", type(scheduler).__name__)
 
     def _has_state(self, scheduler: Any) -> bool:
-        if isinstance(scheduler, ms.nn.Cell) and not scheduler.state_dict():
+        if hasattr(scheduler, "construct") and not scheduler.state_dict():
             return False  # a function of the optimizer's counter, as MindFormers' schedules are
         if self._transfer.stateful(scheduler) is not None:
             return True
@@ -65,22 +66,33 @@ class Schedulers:
             )
         return False
 
-    def _replay(self, scheduler: Any, steps: int) -> bool:
+    def _replay(self, scheduler: Any, report: LoadReport) -> bool:
         """Step a fresh scheduler once for each step. That was its pace only if it arrives at the stored rates."""
-        stored_rates, holder = _rates_of(scheduler), self._transfer.stateful(scheduler)
-        fresh = {name: ms.Tensor(value.asnumpy().copy()) for name, value in holder.state_dict().items()}
+        stored_rates, holder = self._rates(scheduler), self._transfer.stateful(scheduler)
+        fresh = encode_part(scheduler, "lr_scheduler", self._transfer)
         self._set_rates(scheduler, self._first_rates[id(scheduler)])
-        for _ in range(steps - int(scheduler.last_epoch)):
+        for _ in range((report.saved_step or 0) - int(scheduler.last_epoch)):
             scheduler.step()
-        if np.array_equal(_rates_of(scheduler), stored_rates):
+        # The rates of another framework are not loaded, so there is nothing to compare with.
+        if report.other_runtime or np.array_equal(self._rates(scheduler), stored_rates):
             return True
-        holder.load_state_dict(fresh)
+        holder.load_state_dict(decode_value(fresh, "lr_scheduler", self._transfer.to_tensor))
         self._set_rates(scheduler, stored_rates)
         return False
 
+    def _rates(self, scheduler: Any) -> list[Any]:
+        rates = (group["lr"] for group in scheduler.optimizer.param_groups)
+        return [rate if (array := self._transfer.to_array(rate)) is None else array.copy() for rate in rates]
+
     def _set_rates(self, scheduler: Any, values: list[Any]) -> None:
-        self._transfer.copy_in([group["lr"] for group in scheduler.optimizer.param_groups], values)
+        for group, value in zip(scheduler.optimizer.param_groups, values, strict=True):
+            if isinstance(value, np.ndarray):
+                self._transfer.copy_in([group["lr"]], [value])
+            else:
+                group["lr"] = value
 
 
-def _rates_of(scheduler: Any) -> list[Any]:
-    return [group["lr"].asnumpy().copy() for group in scheduler.optimizer.param_groups]
+def _is_replayable(scheduler: Any) -> bool:
+    """Whether this is one of a framework's own schedulers, and steps without being told a metric."""
+    is_known = framework_of(scheduler.__class__) and hasattr(scheduler, "last_epoch")
+    return bool(is_known) and not hasattr(scheduler, "patience")

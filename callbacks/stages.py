@@ -1,16 +1,16 @@
-"""Reaching into stage cells, whose hooks are all optional."""
+"""Reaching into the stages, whose hooks are all optional."""
 
 import logging
 from collections.abc import Callable
 from typing import Any
 
-import mindspore as ms
 import numpy as np
 
 from mindformers_ckpt.layout.dtypes import Array
 
 logger = logging.getLogger("mindformers_ckpt")
 
+_WRAPPED = ("network", "model", "submod", "module")
 _MAX_WRAPPERS = 8
 
 
@@ -21,12 +21,11 @@ def stages_of(model: Any) -> list[Any]:
 
 
 def hook(stage: Any, name: str) -> Callable[..., Any] | None:
-    """A method of the stage, or of the `network` or `model` that it wraps."""
+    """A method of the stage, or of the module that it wraps."""
     for _ in range(_MAX_WRAPPERS):
         if callable(method := getattr(stage, name, None)):
             return method  # type: ignore[no-any-return]
-        wrapped = getattr(stage, "network", None)
-        if (stage := getattr(stage, "model", None) if wrapped is None else wrapped) is None:
+        if (stage := next((one for key in _WRAPPED if (one := getattr(stage, key, None)) is not None), None)) is None:
             break
     return None
 
@@ -41,8 +40,10 @@ def numbers(value: Any) -> Array:
         return np.concatenate([np.empty(0), *map(numbers, value)])
     if hasattr(value, "to_local"):
         value = value.to_local()
-    if isinstance(value, ms.Tensor):
+    if hasattr(value, "asnumpy"):
         value = value.asnumpy()
+    elif hasattr(value, "detach"):
+        value = value.tolist()  # PyTorch gives NumPy nothing that is on a card, is bfloat16 or has a gradient
     return np.asarray(value).astype(np.float64).ravel()
 
 

@@ -15,14 +15,14 @@ from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, MismatchError, RootInUseError, some_of
 from mindformers_ckpt.formats import paths
-from mindformers_ckpt.layout import names
 from mindformers_ckpt.layout.dtypes import is_lossless
 from mindformers_ckpt.layout.shard import MODEL, Shard
 from mindformers_ckpt.loading import load_into
 from mindformers_ckpt.root.catalog import is_native, is_root, read_catalog
 from mindformers_ckpt.root.lookalikes import find_lookalike
 from mindformers_ckpt.root.opening import find_step, list_existing
-from mindformers_ckpt.runtimes.adapter import StateAdapter
+from mindformers_ckpt.runtimes.conventions import CONVENTIONS
+from mindformers_ckpt.runtimes.state_builder import StateBuilder
 from mindformers_ckpt.store.filesystem import FileSystem
 
 logger = logging.getLogger("mindformers_ckpt")
@@ -209,7 +209,7 @@ class Start:
             missing, advice = set(report.missing), "(see load_rename, load_exclude and load_strict)"
             if gaps := [shard.name for shard in self._weights() if shard.name in missing and not may_lack(shard)]:
                 raise MismatchError(f"{report.path} lacks the weights {some_of(gaps)} {advice}")
-            if surplus := [name for name in report.unexpected if not names.is_optional(name)]:
+            if surplus := [name for name in report.unexpected if not CONVENTIONS.is_optional(name)]:
                 raise MismatchError(f"no rank has a place for {some_of(surplus)} of {report.path} {advice}")
 
         together(self.group, check)
@@ -218,5 +218,5 @@ class Start:
         shards = self._adapter().state(self.stages, self.optimizer, for_load=True).shards
         return [shard for shard in shards if shard.role == MODEL and not shard.scratch and not shard.buffer]
 
-    def _adapter(self) -> StateAdapter:
-        return StateAdapter(self.group.rank, self.options.scratch)
+    def _adapter(self) -> StateBuilder:
+        return StateBuilder(self.group.rank, self.options.scratch)

@@ -9,6 +9,21 @@ from mindformers_ckpt.errors import InvalidArgumentError, unknown_name
 
 @dataclass
 class TrainerState:
+    """How far a training loop has come. The loop advances it, and a resume restores it.
+
+    Args:
+        global_step: The number of steps taken.
+        max_steps: The step at which the loop ends.
+        global_batch_size: The samples in one step, over all ranks.
+        consumed_samples: The samples trained on so far.
+        epoch_step: The steps in one epoch, or 0 if that is unknown.
+        skipped_steps: The steps whose update a loss scaler skipped.
+
+    Example:
+        >>> state = TrainerState(max_steps=100, global_batch_size=8)
+        >>> state.advance()
+    """
+
     epoch: float = 0.0
     global_step: int = 0
     max_steps: int = 0  # a callback stops the run by lowering this, so a loop must read it on every step

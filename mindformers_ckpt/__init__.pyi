@@ -53,4 +53,4 @@ from .root.retention import KeepSteps as KeepSteps
 from .runtimes.marks import mark_fused as mark_fused
 from .runtimes.marks import mark_padded as mark_padded
 from .runtimes.marks import mark_sharded as mark_sharded
-from .runtimes.mindspore.cells import renumber_layers as renumber_layers
+from .runtimes.renumbering import renumber_layers as renumber_layers

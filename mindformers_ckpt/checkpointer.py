@@ -8,7 +8,7 @@ from mindformers_ckpt.arguments import as_list, checks_keywords
 from mindformers_ckpt.convert.recorded import rules_note
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.engine.collectives import together
-from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.engine.group import Group, can_meet
 from mindformers_ckpt.engine.load.options import DEFAULT_MEMORY_BUDGET, Patterns, Rename, load_options_among
 from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.engine.save.base_weights import BaseWeights
@@ -23,9 +23,9 @@ from mindformers_ckpt.interrupts import holding_signals
 from mindformers_ckpt.loading import load_into
 from mindformers_ckpt.model_types import Optimizers, Stages
 from mindformers_ckpt.root.retention import KeepLast, KeepPolicy
-from mindformers_ckpt.runtimes.adapter import StateAdapter
 from mindformers_ckpt.runtimes.fence import OptimizerFence
-from mindformers_ckpt.runtimes.mindspore.group import can_meet, world
+from mindformers_ckpt.runtimes.runtime import world
+from mindformers_ckpt.runtimes.state_builder import StateBuilder
 from mindformers_ckpt.store.filesystem import LOCAL, FileSystem
 
 
@@ -86,13 +86,13 @@ class Checkpointer:
     ) -> None:
         self.group = group or world()
 
-        def check() -> tuple[Path, Path | None, SaveSettings, StateAdapter]:
+        def check() -> tuple[Path, Path | None, SaveSettings, StateBuilder]:
             policies = as_list("keep", keep, KeepPolicy) + ([] if keep_last is None else [KeepLast(keep_last)])
             settings = SaveSettings(
                 *(policies, prefix, remove_redundancy, overlap, overwrite, mindformers_metadata, timeout),
                 as_list("allow_non_finite", allow_non_finite, str),
             )
-            adapter = StateAdapter(self.group.rank, as_list("scratch", scratch, str))
+            adapter = StateBuilder(self.group.rank, as_list("scratch", scratch, str))
             adapter.notes = rules_note(checked_conversion(rules))
             return as_path(root), None if base is None else as_path(base), settings, adapter
 

@@ -10,7 +10,7 @@ from mindformers_ckpt.engine.load.options import LoadOptions
 from mindformers_ckpt.engine.load.resume import load
 from mindformers_ckpt.formats.paths import PathLike, as_path
 from mindformers_ckpt.model_types import Optimizers, Stages
-from mindformers_ckpt.runtimes.adapter import StateAdapter, attach_notes
+from mindformers_ckpt.runtimes.state_builder import StateBuilder, attach_notes
 from mindformers_ckpt.store.filesystem import FileSystem
 
 
@@ -18,7 +18,7 @@ from mindformers_ckpt.store.filesystem import FileSystem
 def load_into(
     fs: FileSystem,
     group: Group,
-    adapter: StateAdapter,
+    adapter: StateBuilder,
     path: PathLike,
     stages: Stages,
     optimizer: Optimizers | None,

@@ -29,8 +29,8 @@ from mindformers_ckpt.offline.resharding import reshard
 from mindformers_ckpt.offline.target import LayoutRule, TargetLayout
 from mindformers_ckpt.runtimes.marks import mark_sharded
 from mindformers_ckpt.runtimes.mindspore import pinned_memory
-from mindformers_ckpt.runtimes.mindspore.group import world
 from mindformers_ckpt.runtimes.mindspore.transfer import MindSporeTransfer
+from mindformers_ckpt.runtimes.runtime import world
 
 _LARGE = {
     "layers.0.weight": "bfloat16",

@@ -13,12 +13,12 @@ settings.load_profile("seeded")
 @pytest.fixture(params=["zero-copy", "device"])
 def transfer_path(request, monkeypatch):
     """Runs a test through the CPU path, and through the path that an accelerator takes."""
-    from mindformers_ckpt.runtimes.mindspore import host_memory
+    from mindformers_ckpt.runtimes.mindspore import transfer
 
     if request.param == "device":
-        monkeypatch.setattr(host_memory, "is_addressable", lambda: False)
+        monkeypatch.setattr(transfer, "is_addressable", lambda: False)
     else:
-        assert host_memory.is_addressable()
+        assert transfer.is_addressable()
     return request.param
 
 

@@ -20,7 +20,7 @@ from benchmarks.contenders.in_step import LAYERS, REPEATS, SAVED, TARGETS, timed
 from benchmarks.contenders.measuring import preload, report, sync_tree
 from mindformers_ckpt import Checkpointer, SingleProcess, load_checkpoint, mark_sharded
 from mindformers_ckpt.engine.collectives import gather
-from mindformers_ckpt.runtimes.mindspore.group import world
+from mindformers_ckpt.runtimes.runtime import world
 
 logging.disable(logging.WARNING)
 

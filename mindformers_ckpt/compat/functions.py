@@ -23,8 +23,8 @@ from mindformers_ckpt.layout.shard import OPTIMIZER
 from mindformers_ckpt.loading import load_into
 from mindformers_ckpt.model_types import Optimizers, Stages
 from mindformers_ckpt.root.retention import KeepLast
-from mindformers_ckpt.runtimes.adapter import StateAdapter
-from mindformers_ckpt.runtimes.mindspore.group import world
+from mindformers_ckpt.runtimes.runtime import world
+from mindformers_ckpt.runtimes.state_builder import StateBuilder
 from mindformers_ckpt.store.filesystem import LOCAL
 
 
@@ -156,7 +156,7 @@ def load_checkpoint(
     group = group or world()
     open_roots.wait_for_saves(group)
     loaded = load_into(
-        LOCAL, group, StateAdapter(group.rank), checkpoint, network, optimizer, options, base=base, step=global_step
+        LOCAL, group, StateBuilder(group.rank), checkpoint, network, optimizer, options, base=base, step=global_step
     )
     assert loaded is not None
     if loaded.continues_run:

@@ -5,9 +5,9 @@ As there, `network` is a Cell or a list of them, and the list may include the op
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
-import mindspore as ms
 import msgspec
 import numpy as np
 
@@ -21,9 +21,9 @@ from mindformers_ckpt.layout.dtypes import DTYPES
 from mindformers_ckpt.layout.merge import GlobalTensor, JobLayout, describe
 from mindformers_ckpt.layout.ownership import Holders
 from mindformers_ckpt.layout.sharding import UNSHARDED, Placement
-from mindformers_ckpt.runtimes.adapter import StateAdapter
-from mindformers_ckpt.runtimes.mindspore.collect import collect
-from mindformers_ckpt.runtimes.mindspore.group import world
+from mindformers_ckpt.model_types import Stages
+from mindformers_ckpt.runtimes.runtime import runtime_of, world
+from mindformers_ckpt.runtimes.state_builder import StateBuilder
 
 NameFilter = Callable[[str], bool] | None
 Layouts = dict[str, list[Any]]  # by name: a Layout or None, the dtype's name, and the global shape
@@ -32,9 +32,11 @@ _AxisNames = dict[str, tuple[str, ...]]
 
 @dataclass
 class ShardedTensor:
+    """One rank's shard of one tensor, with the fields of MindFormers' class of this name."""
+
     key: str
     org_key: str
-    dtype: Any
+    dtype: str  # MindSpore's name for it, such as "Float32"
     local_shape: Shape
     global_shape: Shape
     global_offset: Shape  # one number: the shard's index, row-major over `axis_fragmentations`
@@ -42,22 +44,35 @@ class ShardedTensor:
     replica_id: int | Shape = 0  # for each place in the rank list, which copy of its shard that is
     allow_shape_mismatch: bool = False
     allow_to_save: bool = True
-    layout: Any = None
+    layout: Any = None  # a `mindspore.Layout`, or None if the tensor is not sharded
 
 
 class LayoutAdapter:
-    @staticmethod
-    def is_pynative_mode() -> bool:
-        # The public `get_context` is marked for removal, and nothing public replaces it for the mode.
-        return bool(ms.context._get_mode() == ms.PYNATIVE_MODE)
+    """How a MindSpore job's parameters are sharded, in the form that MindFormers' class of this name gives.
+
+    Args:
+        network: For each method: this rank's Cell or list of Cells, which may include the optimizer.
+        group: For each method: the ranks to ask. By default that is all of the job's.
+
+    Raises:
+        LayoutError: The ranks' shards do not add up to whole, distinct tensors.
+
+    Example:
+        >>> layouts_by_rank = LayoutAdapter.get_all_layouts(stages)
+    """
 
     @staticmethod
-    def get_current_layout(network: Any, *, group: Group | None = None) -> Layouts:
-        """This rank's, with no collective."""
+    def is_pynative_mode() -> bool:
+        """Whether MindSpore runs eagerly."""
+        return bool(_mindspore().is_pynative_mode())
+
+    @staticmethod
+    def get_current_layout(network: Stages, *, group: Group | None = None) -> Layouts:
+        """Return this rank's layouts by name. This is not a collective."""
         axis_names = _axis_names(network)
         return {
             s.name: [
-                _mindspore_layout(s.placement, s.global_shape, axis_names.get(s.name)),
+                _mindspore().as_layout(s.placement, s.global_shape, axis_names.get(s.name)),
                 DTYPES[s.dtype].mindspore,
                 s.global_shape,
             ]
@@ -65,7 +80,8 @@ class LayoutAdapter:
         }
 
     @staticmethod
-    def get_all_layouts(network: Any, *, group: Group | None = None) -> dict[int, Layouts]:
+    def get_all_layouts(network: Stages, *, group: Group | None = None) -> dict[int, Layouts]:
+        """Collective. Return every rank's layouts, by rank and name."""
         return {
             rank: {name: [shard.layout, shard.dtype, shard.global_shape] for name, shard in shards.items()}
             for rank, shards in get_all_sharded_tensor(network, group=group).items()
@@ -73,7 +89,7 @@ class LayoutAdapter:
 
     @staticmethod
     def get_all_layouts_on_rank0(
-        network: Any, *, group: Group | None = None
+        network: Stages, *, group: Group | None = None
     ) -> tuple[Layouts, dict[int, list[str]]] | None:
         """Each name's layout on its lowest rank, and each rank's names. Collective; None on other ranks."""
         by_rank = LayoutAdapter.get_all_layouts(network, group=group)
@@ -83,21 +99,31 @@ class LayoutAdapter:
         return lowest, {rank: list(layouts) for rank, layouts in by_rank.items()}
 
     @staticmethod
-    def preprocess_params(network: Any, *, group: Group | None = None) -> dict[str, Any]:
+    def preprocess_params(network: Stages, *, group: Group | None = None) -> dict[str, Any]:
         """This rank's values as plain Parameters, by name."""
         state = _parameters(network, (group or world()).rank)
         return {
-            shard.name: local
-            if isinstance(local, ms.Parameter)
-            else ms.Parameter(local, name=shard.name, requires_grad=shard.trainable)
+            shard.name: _mindspore().as_parameter(local, shard.name, trainable=shard.trainable)
             for shard, local in zip(state.shards, state.tensors, strict=True)
         }
 
 
 def get_all_sharded_tensor(
-    network: Any, filter_func: NameFilter = None, *, group: Group | None = None
+    network: Stages, filter_func: NameFilter = None, *, group: Group | None = None
 ) -> dict[int, dict[str, ShardedTensor]]:
-    """Collective. Every rank's shards, by rank and name."""
+    """Collective. Return every rank's shards, by rank and name.
+
+    Args:
+        network: This rank's Cell or list of Cells, which may include the optimizer.
+        filter_func: Chooses, by name, the tensors to describe.
+        group: The ranks to ask. By default that is all of the job's.
+
+    Raises:
+        LayoutError: The ranks' shards do not add up to whole, distinct tensors.
+
+    Example:
+        >>> shapes = {name: shard.local_shape for name, shard in get_all_sharded_tensor(stages)[0].items()}
+    """
     job = _Job(network, filter_func, group or world())
     shards: dict[int, dict[str, ShardedTensor]] = {rank: {} for rank in range(job.layout.world_size)}
     for tensor in job.layout.tensors:
@@ -107,9 +133,15 @@ def get_all_sharded_tensor(
 
 
 def apply_balance_shard_strategy(
-    network: Any, filter_func: NameFilter = None, *, group: Group | None = None
+    network: Stages, filter_func: NameFilter = None, *, group: Group | None = None
 ) -> dict[int, dict[str, tuple[ShardedTensor, Shape]]]:
-    """Collective. What each rank would write, by shard id, with all the ranks that hold that shard."""
+    """Collective. Return what each rank would write, by shard id, with all the ranks that hold that shard.
+
+    The arguments and errors are those of `get_all_sharded_tensor`.
+
+    Example:
+        >>> written_by_rank_0 = apply_balance_shard_strategy(stages)[0]
+    """
     job = _Job(network, filter_func, group or world())
     holders = Holders(job.layout)
     assigned: dict[int, dict[str, tuple[ShardedTensor, Shape]]] = {}
@@ -138,7 +170,7 @@ class _Job:
             for mesh in layout.meshes:
                 placement = None if sharding == UNSHARDED else Placement(sharding, mesh)
                 axis_names = self._decoded[self._axis_names.by_rank[mesh[0]][0]].get(name)
-                described = _mindspore_layout(placement, shape, axis_names)
+                described = _mindspore().as_layout(placement, shape, axis_names)
                 seats = {int(rank): seat for seat, rank in np.ndenumerate(sharding.arrange([mesh])[0])}
                 replicas = tuple(seats[rank][1] for rank in mesh) if placement else 0
                 for rank, (piece, _) in seats.items():
@@ -153,31 +185,25 @@ class _Job:
 
 def _split(network: Any) -> tuple[list[Any], Any]:
     cells = list(network) if isinstance(network, list | tuple) else [network]
-    optimizers = [cell for cell in cells if isinstance(cell, ms.nn.Optimizer)]
-    stages = [cell for cell in cells if not isinstance(cell, ms.nn.Optimizer)]
+    optimizers = [cell for cell in cells if _mindspore().is_optimizer(cell)]
+    stages = [cell for cell in cells if not _mindspore().is_optimizer(cell)]
     # In a list, a lone optimizer's learning rate would get other names than a save gives it.
     return stages, optimizers[0] if len(optimizers) == 1 else optimizers or None
 
 
 def _parameters(network: Any, rank: int) -> LocalState:
-    return StateAdapter(rank).state(*_split(network), for_load=True).select(lambda shard: not shard.buffer)
+    return StateBuilder(rank).state(*_split(network), for_load=True).select(lambda shard: not shard.buffer)
 
 
 def _axis_names(network: Any) -> _AxisNames:
     """Only labels, so the shard records do not keep them."""
     return {
         name: tuple(axis_names)
-        for part in collect(*_split(network))
+        for part in runtime_of(network).collect(*_split(network), for_load=True).parts
         for name, tensor in zip(part.names, part.tensors, strict=True)
         if hasattr(tensor, "to_local") and (axis_names := getattr(tensor.layout, "alias_name", None))
     }
 
 
-def _mindspore_layout(placement: Placement | None, shape: Shape, axis_names: tuple[str, ...] | None) -> Any:
-    if placement is None:
-        return None
-    mesh_shape = placement.sharding.mesh_shape
-    axis_names = axis_names or tuple(f"axis{axis}" for axis in range(len(mesh_shape)))
-    layout = ms.Layout(mesh_shape, axis_names, list(placement.ranks))
-    layout._tensor_map = placement.sharding.tensor_map(len(shape))  # it has no setter
-    return layout
+def _mindspore() -> Any:
+    return import_module("mindformers_ckpt.runtimes.mindspore.runtime")

@@ -7,6 +7,19 @@ from mindformers_ckpt.layout.dtypes import Array
 
 
 class Group(Protocol):
+    """The ranks that save and load together. By default they are all of the job's, connected by its framework.
+
+    Pass an object of your own as `group=` to use some of the ranks, or another way to communicate. An exception from
+    either method is raised as a `CommunicationError`.
+
+    Attributes:
+        rank: This process's number in the group, from 0.
+        size: The number of ranks.
+
+    Example:
+        >>> group: Group = SingleProcess()
+    """
+
     rank: int
     size: int
 
@@ -29,7 +42,11 @@ class Subgroups(Protocol):
 
 
 class SingleProcess:
-    """Also lets one rank of a larger job save or load on its own."""
+    """The `Group` of one process. It also lets one rank of a larger job save or load on its own.
+
+    Example:
+        >>> report = load_checkpoint("saved", stages, group=SingleProcess())
+    """
 
     rank = 0
     size = 1
@@ -39,3 +56,8 @@ class SingleProcess:
 
     def broadcast(self, values: Array, source: int, ranks: Sequence[int]) -> None:
         return None
+
+
+def can_meet(group: Group) -> bool:
+    """False once the framework behind the group has shut its communication down."""
+    return getattr(group, "is_connected", True)

@@ -25,5 +25,6 @@ def refuse_half_loaded(state: LocalState) -> None:
     if names := [shard.name for shard, tensor in pairs if id(tensor) in _undefined]:
         raise InvalidArgumentError(
             f"a load that did not finish has left {some_of(names, 3)} undefined, so nothing was saved. Load them "
-            "again, or build the model and its optimizer anew."
+            "again, or build the model and its optimizer anew.",
+            tensor=names[0],
         )

@@ -1,11 +1,13 @@
 """What the engine knows of a rank's tensors, and how it moves their bytes."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from mindformers_ckpt.engine.conventions import Conventions
 from mindformers_ckpt.engine.load.report import LoadReport
+from mindformers_ckpt.formats.source import TensorInfo
 from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.layout.shard import Shard
 
@@ -21,6 +23,9 @@ class OverlappedCopy(Protocol):
 
     def begin(self, tensors: Sequence[Any], buffers: Sequence[Array]) -> None:
         """Start to copy each tensor into its flat byte buffer. Any that cannot be watched is copied at once."""
+
+    def bytes_left(self) -> int:
+        """How much `begin` has left for later."""
 
     def finish(self) -> None:
         """Return once the buffers are full and the tensors are free to change."""
@@ -80,7 +85,7 @@ class Transfer(Protocol):
 
 
 @dataclass(frozen=True)
-class Twin:
+class Duplicate:
     """A second tensor under a name that the rank already has."""
 
     index: int
@@ -97,17 +102,30 @@ class RateOrigin:
     is_known: bool = True  # not if the rate was first seen after training, and the optimizer recalls nothing
 
 
+class StoredState(NamedTuple):
+    """The optimizer state that a step holds, under the names that the job would give it."""
+
+    tensors: Mapping[str, TensorInfo]
+    runtime: str
+
+
 @dataclass
 class LocalState:
+    """One rank's tensors, as a runtime has found them."""
+
     shards: Sequence[Shard]  # the same object for as long as nothing in it changes
     tensors: list[Any]
     transfer: Transfer
-    twins: list[Twin] = field(default_factory=list)
+    duplicates: list[Duplicate] = field(default_factory=list)
     has_optimizer: bool = False
     notes: dict[str, Any] = field(default_factory=dict)  # saved along with `extra`
-    runtime: str = "mindspore"  # the name that a save records
+    runtime: str = "numpy"  # the name that a save records
+    conventions: Conventions = field(default_factory=Conventions)
     rate_origins: dict[str, RateOrigin] = field(default_factory=dict)  # for a load: the rates that a job configures
     after_load: Callable[[LoadReport], None] = lambda _: None  # called once the tensors are filled
+    # Where optimizers create their state at their first step: the same state, with room for what a step holds.
+    fitted_to: "Callable[[StoredState], LocalState] | None" = None
+    belongs_to_framework: Callable[[Any], bool] = lambda _: False  # then another framework's state does not fit it
 
     @cached_property
     def indexes(self) -> dict[str, int]:
@@ -123,6 +141,6 @@ class LocalState:
 
     def select(self, keep: Callable[[Shard], bool]) -> "LocalState":
         kept = {index: new for new, index in enumerate(i for i, shard in enumerate(self.shards) if keep(shard))}
-        twins = [Twin(kept[twin.index], twin.tensor, twin.origins) for twin in self.twins if twin.index in kept]
+        duplicates = [replace(one, index=kept[one.index]) for one in self.duplicates if one.index in kept]
         shards, tensors = [self.shards[i] for i in kept], [self.tensors[i] for i in kept]
-        return replace(self, shards=shards, tensors=tensors, twins=twins)
+        return replace(self, shards=shards, tensors=tensors, duplicates=duplicates)

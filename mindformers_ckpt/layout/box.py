@@ -10,6 +10,16 @@ Shape = tuple[int, ...]
 
 
 class Box(NamedTuple):
+    """A rectangular part of a tensor.
+
+    Args:
+        offset: The index of its first element on each dim.
+        shape: Its length on each dim.
+
+    Example:
+        >>> first_two_rows = Box(offset=(0, 0), shape=(2, 4))
+    """
+
     offset: Shape
     shape: Shape
 

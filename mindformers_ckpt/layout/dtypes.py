@@ -1,4 +1,4 @@
-"""The one table of element types: those that MindSpore has and safetensors can hold.
+"""The one table of element types: those that the frameworks share and safetensors can hold.
 
 Everywhere else a dtype is its NumPy name, such as "bfloat16".
 """

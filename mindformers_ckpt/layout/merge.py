@@ -144,7 +144,8 @@ class _Merger:
                     f"ranks disagree on the {field} of {first.name!r}: rank {self._ranks_of_table[first_table][0]} "
                     f"has {getattr(first, field)}, rank {self._ranks_of_table[other_table][0]} has "
                     f"{getattr(other, field)}. Declare shards with mark_sharded, and give different tensors "
-                    "different names (see renumber_layers)."
+                    "different names (see renumber_layers).",
+                    tensor=first.name,
                 )
 
     def _resolve(self, name: str, claims: Sequence[_Claim]) -> Shape:
@@ -165,7 +166,8 @@ class _Merger:
                     f"the shards of {name!r} are missing or overlap: rank {ranks[0]} declares it on a mesh of "
                     f"shape {sharding.mesh_shape}, but rank {some_of(strangers)} of that rank_list holds no such "
                     f"shard (the job has {len(self._blobs_by_rank)} ranks). Every rank of a mesh must declare the "
-                    "same mesh_shape, tensor_map and rank_list."
+                    "same mesh_shape, tensor_map and rank_list.",
+                    tensor=name,
                 )
             meshes[sharding].append(mesh)
         layouts = [Layout(sharding, tuple(sorted(found, key=min))) for sharding, found in meshes.items()]

@@ -1,7 +1,7 @@
 """From a device mesh to boxes."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate
@@ -21,15 +21,19 @@ MAX_RANKS = 1 << 20
 TensorMap = Sequence[int | Sequence[int]]
 
 
-class Sharding(Struct, frozen=True, array_like=True, cache_hash=True):
+class Sharding(Struct, frozen=True, array_like=True, cache_hash=True, omit_defaults=True):
     """How a mesh cuts a tensor, whichever ranks are on the mesh.
 
     `axes` lists for each leading tensor dim the mesh axes that cut it, counted from the left,
     outermost cut first. Mesh axes that cut nothing hold replicas.
+
+    Where a length does not divide, an axis gives its first parts one more each. An axis in `chunked` follows PyTorch
+    instead: it gives each part the rounded-up share until nothing is left.
     """
 
     mesh_shape: Shape
     axes: tuple[Shape, ...]
+    chunked: Shape = ()
 
     def __post_init__(self) -> None:
         used = self.cutting_axes
@@ -37,6 +41,8 @@ class Sharding(Struct, frozen=True, array_like=True, cache_hash=True):
             raise ValueError(f"mesh shape {self.mesh_shape} is empty or too large")
         if len(set(used)) < len(used) or not all(0 <= axis < len(self.mesh_shape) for axis in used):
             raise ValueError(f"each axis of mesh {self.mesh_shape} may cut at most once, and no other")
+        if not set(self.chunked) <= set(used):
+            raise ValueError("only an axis that cuts can be chunked")
 
     @property
     def cutting_axes(self) -> list[int]:
@@ -82,8 +88,8 @@ class Placement(Struct, frozen=True, array_like=True, cache_hash=True):
         return int(np.argwhere(self.sharding.arrange([self.ranks])[0] == rank)[0, 0])
 
 
-def read_sharding(mesh_shape: Sequence[int], tensor_map: TensorMap) -> Sharding:
-    """From hyper-parallel's notation."""
+def read_sharding(mesh_shape: Sequence[int], tensor_map: TensorMap, chunked: Iterable[int] = ()) -> Sharding:
+    """From hyper-parallel's notation. The `chunked` axes are counted from the left."""
     try:
         mesh = _integers(mesh_shape)
         axes = [
@@ -92,14 +98,19 @@ def read_sharding(mesh_shape: Sequence[int], tensor_map: TensorMap) -> Sharding:
         ]
         while axes and not axes[-1]:
             axes.pop()
-        return Sharding(mesh, tuple(axes))
+        return Sharding(mesh, tuple(axes), tuple(sorted(set().union(*axes).intersection(chunked))))
     except (TypeError, ValueError) as error:
         raise LayoutError(f"tensor_map {tensor_map!r} on mesh {mesh_shape!r} is not valid: {error}") from None
 
 
-def place(mesh_shape: Sequence[int], tensor_map: TensorMap, rank_list: Sequence[int] | None = None) -> Placement:
+def place(
+    mesh_shape: Sequence[int],
+    tensor_map: TensorMap,
+    rank_list: Sequence[int] | None = None,
+    chunked: Iterable[int] = (),
+) -> Placement:
     """Ranks default to 0, 1, 2..."""
-    sharding = read_sharding(mesh_shape, tensor_map)
+    sharding = read_sharding(mesh_shape, tensor_map, chunked)
     size = prod(sharding.mesh_shape)
     with suppress(TypeError):
         ranks = _integers(range(size) if rank_list is None else rank_list)
@@ -112,14 +123,20 @@ def _integers(values: Any) -> Shape:
     return tuple(map(operator.index, values))
 
 
+def _split(length: int, ways: int, is_chunked: bool) -> list[int]:
+    if is_chunked:
+        share = -(-length // ways)
+        return [max(0, min(share, length - part * share)) for part in range(ways)]
+    return [length // ways + (part < length % ways) for part in range(ways)]
+
+
 @lru_cache(maxsize=1024)
 def _grid(sharding: Sharding, shape: Shape) -> Grid:
     edges = []
     for dim, length in enumerate(shape):
         lengths = [length]
         for axis in sharding.axes[dim] if dim < len(sharding.axes) else ():
-            ways = sharding.mesh_shape[axis]
-            # The balanced rule: the first `n % ways` parts get one more.
-            lengths = [n // ways + (part < n % ways) for n in lengths for part in range(ways)]
+            ways, is_chunked = sharding.mesh_shape[axis], axis in sharding.chunked
+            lengths = [part for length in lengths for part in _split(length, ways, is_chunked)]
         edges.append((0, *accumulate(lengths)))
     return Grid(tuple(edges))

@@ -3,24 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
-import mindspore as ms
+from mindformers_ckpt.runtimes.runtime import runtime_of
 
 
 class OptimizerFence:
     def __init__(self, wait: Callable[[], None]) -> None:
         self._wait = wait
-        self._hooks: dict[int, tuple[Any, Any]] = {}
+        self._hooks: dict[int, tuple[Any, Callable[[], None]]] = {}  # each optimizer, and the call that unhooks it
 
     def guard(self, optimizer: Any) -> None:
-        wait = self._wait
-
-        def before_step(_optimizer: Any, _inputs: Any) -> None:
-            wait()
-
         for one in optimizer if isinstance(optimizer, list | tuple) else [optimizer]:
-            if isinstance(one, ms.nn.Cell) and id(one) not in self._hooks:
-                self._hooks[id(one)] = one, one.register_forward_pre_hook(before_step)
+            if id(one) not in self._hooks and (unhook := runtime_of(one).before_step(one, self._wait)):
+                self._hooks[id(one)] = one, unhook
 
     def remove(self) -> None:
         while self._hooks:
-            self._hooks.popitem()[1][1].remove()
+            self._hooks.popitem()[1][1]()

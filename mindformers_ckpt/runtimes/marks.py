@@ -1,19 +1,17 @@
 """Telling the library what a tensor's type does not say."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
-
-import mindspore as ms
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from mindformers_ckpt.arguments import whole_number
 from mindformers_ckpt.errors import InvalidArgumentError, LayoutError
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.layout.packing import Packing
 from mindformers_ckpt.layout.sharding import Placement, TensorMap, place
+from mindformers_ckpt.model_types import Tensor
 
-_T = TypeVar("_T")
+_Tensor = TypeVar("_Tensor", bound=Tensor)
 ATTRIBUTE = "_mindformers_ckpt_marks"
-NOTES = "_mindformers_ckpt_notes"
 
 
 class Marks(NamedTuple):
@@ -27,43 +25,111 @@ NO_MARKS = Marks()
 
 
 def mark_sharded(
-    param: _T,
+    param: _Tensor,
     global_shape: Sequence[int],
     mesh_shape: Sequence[int],
     tensor_map: TensorMap,
     rank_list: Sequence[int] | None = None,
-) -> _T:
-    """Say that a plain Parameter is this rank's shard of a global tensor. Its optimizer state follows.
+    *,
+    uneven: Literal["balanced", "chunk"] = "balanced",
+) -> _Tensor:
+    """Say that a plain parameter is this rank's shard of a global tensor, and return it. Its optimizer state follows.
 
-    `tensor_map` has one entry per dim: -1, a mesh axis counted from the right, or a tuple of axes,
-    outermost cut first. `rank_list` is row-major over the mesh, and defaults to 0, 1, 2...
+    Args:
+        param: A framework's parameter or tensor. A DTensor needs no mark.
+        global_shape: The shape of the whole tensor.
+        mesh_shape: The shape of the device mesh.
+        tensor_map: For each dim: -1, a mesh axis counted from the right, or a tuple of axes with the outermost first.
+        rank_list: The mesh's ranks in row-major order. By default they are 0, 1, 2...
+        uneven: How a dim that does not divide is cut. 10 rows on 4 ranks are 3, 3, 2, 2 if "balanced", and 3, 3, 3, 1
+            with "chunk", as in PyTorch.
+
+    Raises:
+        LayoutError: The mesh, the map and the ranks do not go together.
+
+    Example:
+        >>> weight = mark_sharded(weight, weight.shape, mesh_shape=(1,), tensor_map=(0, -1))
     """
-    shape = _lengths("global_shape", global_shape)
-    return _update(param, global_shape=shape, placement=checked_placement(shape, mesh_shape, tensor_map, rank_list))
+    if uneven not in ("balanced", "chunk"):
+        raise InvalidArgumentError(f"uneven must be 'balanced' or 'chunk', not {uneven!r}")
+    shape, chunked = _lengths("global_shape", global_shape), range(len(mesh_shape)) if uneven == "chunk" else ()
+    return _update(param, global_shape=shape, placement=_placed(shape, mesh_shape, tensor_map, rank_list, chunked))
 
 
 def mark_fused(
-    param: _T, parts: Sequence[int], tp_size: int, *, heads: Sequence[int] | None = None, dim: int = 0
-) -> _T:
-    """Say that each TP rank holds its share of every part, as in `[q_r | k_r | v_r]`.
+    param: _Tensor, parts: Sequence[int], tp_size: int, *, heads: Sequence[int] | None = None, dim: int = 0
+) -> _Tensor:
+    """Say that each TP rank holds its share of every part, as in `[q_r | k_r | v_r]`, and return the parameter.
 
-    `parts` are the parts' global lengths along `dim`. Give `heads` if a part, such as K, can have
-    fewer heads than there are ranks, which then repeat them.
+    Args:
+        param: A framework's parameter or DTensor.
+        parts: The parts' global lengths along `dim`.
+        tp_size: The number of ranks that share the parts.
+        heads: Each part's number of heads. Give it if a part can have fewer than `tp_size`, so that ranks repeat them.
+        dim: The dim along which the parts lie.
+
+    Raises:
+        InvalidArgumentError: The parts cannot be shared among that many ranks.
+
+    Example:
+        >>> gate_and_up = mark_fused(weight, parts=(weight.shape[0] // 2,) * 2, tp_size=1)
     """
     groups, lengths = whole_number("tp_size", tp_size, least=1), _lengths("parts", parts)
     counts = (groups,) * len(lengths) if heads is None else _lengths("heads", heads)
     return _update(param, packing=_packing(dim, lengths, counts, groups), is_padded=False)
 
 
-def mark_padded(param: _T, size: int, *, dim: int = 0) -> _T:
-    """Say that only the first `size` rows of the global tensor count, as in a vocabulary padded for TP."""
+def mark_padded(param: _Tensor, size: int, *, dim: int = 0) -> _Tensor:
+    """Say that only the first rows of the global tensor count, as in a vocabulary padded for TP, and return it.
+
+    Args:
+        param: A framework's parameter or DTensor.
+        size: The number of rows that count. A load on another layout fills the others with zeros.
+        dim: The dim that is padded.
+
+    Raises:
+        InvalidArgumentError: `size` is not a positive whole number.
+
+    Example:
+        >>> embedding = mark_padded(weight, size=weight.shape[0] - 1)
+    """
     return _update(param, packing=_packing(dim, (whole_number("size", size, least=1),), (1,), 1), is_padded=True)
 
 
-def checked_placement(
-    shape: Shape, mesh_shape: Sequence[int], tensor_map: TensorMap, rank_list: Sequence[int] | None
+class HyperParallelLayouts:
+    """Reads hyper-parallel's DTensors by duck typing, and works each layout out once."""
+
+    def __init__(self) -> None:
+        # Layouts are shared between parameters. Holding each keeps its id from being reused.
+        self._placements: dict[tuple[int, int], tuple[Any, Placement]] = {}
+
+    def marks_of(self, name: str, tensor: Any) -> Marks:
+        shape, layout = tuple(tensor.shape), getattr(tensor, "layout", None)
+        if not hasattr(layout, "tensor_map"):
+            raise LayoutError(f"the DTensor {name!r} has no layout", tensor=name)
+        for placement in getattr(tensor, "placements", None) or ():
+            if not placement.is_shard() and not placement.is_replicate():
+                raise unusable_placement(name, placement)
+        if (key := (id(layout), len(shape))) not in self._placements:
+            self._placements[key] = layout, self._placement(name, shape, layout)
+        return getattr(tensor, ATTRIBUTE, NO_MARKS)._replace(global_shape=shape, placement=self._placements[key][1])
+
+    def _placement(self, name: str, shape: Shape, layout: Any) -> Placement:
+        chunked = getattr(layout, "uneven_shard_mesh_dims", ())
+        try:
+            return _placed(shape, layout.mesh_shape, layout.tensor_map, layout.rank_list, chunked)
+        except LayoutError as error:
+            raise LayoutError(f"the DTensor {name!r}: {error}", tensor=name) from None
+
+
+def unusable_placement(name: str, placement: object) -> LayoutError:
+    return LayoutError(f"{name!r} has the placement {placement!r}; redistribute it to Shard or Replicate", tensor=name)
+
+
+def _placed(
+    shape: Shape, mesh_shape: Sequence[int], tensor_map: TensorMap, ranks: Sequence[int] | None, chunked: Iterable[int]
 ) -> Placement:
-    placement = place(mesh_shape, tensor_map, rank_list)
+    placement = place(mesh_shape, tensor_map, ranks, chunked)
     if len(tensor_map) != len(shape):
         raise LayoutError(f"tensor_map {tensor_map} needs one entry for each dim of shape {shape}")
     return placement
@@ -82,8 +148,10 @@ def _packing(dim: int, parts: Shape, heads: Shape, groups: int) -> Packing:
         raise InvalidArgumentError(str(error)) from None
 
 
-def _update(param: _T, **changes: Any) -> _T:
-    if not isinstance(param, ms.Tensor) and not hasattr(param, "to_local"):
-        raise InvalidArgumentError(f"only a MindSpore Parameter or Tensor can be marked, not a {type(param).__name__}")
+def _update(param: _Tensor, **changes: Any) -> _Tensor:
+    if not (hasattr(param, "requires_grad") or hasattr(param, "asnumpy") or hasattr(param, "to_local")):
+        raise InvalidArgumentError(
+            f"only a framework's parameter or tensor can be marked, not a {type(param).__name__}"
+        )
     vars(param)[ATTRIBUTE] = vars(param).get(ATTRIBUTE, NO_MARKS)._replace(**changes)
     return param

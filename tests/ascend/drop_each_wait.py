@@ -36,7 +36,12 @@ WAITS = {
         "pass",
         "test_interrupts.py",
     ),
-    "of the optimizer, at its hook": ("runtimes/fence.py", "            wait()", "            pass", "test_overlap.py"),
+    "of the optimizer, at its hook": (
+        "runtimes/mindspore/runtime.py",
+        "            hook()",
+        "            pass",
+        "test_overlap.py",
+    ),
     "of the fence": ("engine/save/snapshot.py", "unfinished.has_ended.wait()", "True", "test_overlap.py"),
     "of the writer": ("engine/save/snapshot.py", "        unfinished.finish()\n", "", "test_overlap.py"),
 }

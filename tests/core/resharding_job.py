@@ -13,7 +13,8 @@ from mindspore.mint import distributed
 
 from mindformers_ckpt import Checkpointer, CommunicationError, InvalidArgumentError
 from mindformers_ckpt.runtimes.mindspore import group as group_module
-from mindformers_ckpt.runtimes.mindspore import host_memory
+from mindformers_ckpt.runtimes.mindspore import transfer
+from mindformers_ckpt.runtimes.runtime import world
 from tests.support.tensors import cell_of, dtensor, oracle_slice, raw_bytes, tensor, unique
 
 # On the mesh (fsdp, tp): both axes on one dim, one axis each, uneven FSDP only, and replicated.
@@ -119,9 +120,9 @@ def save_across_the_shutdown(folder):
 
 if __name__ == "__main__":
     communication.init("mccl")
-    check_sums(group_module.world())
+    check_sums(world())
     run(Path(sys.argv[1]) / "zero-copy")
-    host_memory.is_addressable = lambda: False
+    transfer.is_addressable = lambda: False
     run(Path(sys.argv[1]) / "device")
     check_subgroups(Path(sys.argv[1]) / "device")
     left_open = save_across_the_shutdown(Path(sys.argv[1]))

@@ -12,9 +12,9 @@ from mindspore import nn
 
 from mindformers_ckpt import Checkpointer, InvalidArgumentError, SaveFailedError, open_checkpoint
 from mindformers_ckpt.engine.save.snapshot import Snapshot
+from mindformers_ckpt.runtimes.host import memory as host_memory
 from mindformers_ckpt.runtimes.host import overlap as host_overlap
 from mindformers_ckpt.runtimes.host.write_watch import WriteWatch
-from mindformers_ckpt.runtimes.mindspore import host_memory
 from tests.support.snapshots import interrupted_at_each_line, snapshot_of
 from tests.support.steps import steps_in
 from tests.support.tensors import cell_of, parameter, unique
@@ -112,11 +112,12 @@ def test_storage_that_is_swapped_meanwhile_stays_readable(root, job, gate):
     check_saved_before_the_step(root)
 
 
-def test_an_optimizer_with_no_counter_is_refused(root, job):
+def test_overlap_needs_an_optimizer_but_no_counter(root, job):
     with Checkpointer(root, overlap=True) as ckpt:
-        for optimizer in (None, {"adam_m.w": np.zeros(SHAPE)}):
-            with pytest.raises(InvalidArgumentError, match="global_step"):
-                ckpt.save(1, job[0], optimizer)
+        with pytest.raises(InvalidArgumentError, match="needs the optimizer"):
+            ckpt.save(1, job[0])
+        ckpt.save(1, job[0], {"adam_m.w": unique("m", SHAPE)})
+    np.testing.assert_array_equal(open_checkpoint(root).read("adam_m.w"), unique("m", SHAPE))
 
 
 def read_into(weight):

@@ -5,10 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mindformers_ckpt import LayoutError
+from mindformers_ckpt import Checkpointer, LayoutError, load_checkpoint, mark_sharded
 from mindformers_ckpt.layout.box import Box
-from mindformers_ckpt.runtimes.adapter import StateAdapter
-from tests.support.tensors import dtensor, placement
+from mindformers_ckpt.runtimes.state_builder import StateBuilder
+from tests.support.ranks import run_ranks
+from tests.support.tensors import dtensor, parameter, placement, sharded, unique
 
 FOUR = (0, 1, 2, 3)
 
@@ -19,7 +20,7 @@ def rows(*starts):
 
 def box_of(rank, local_shape, shape, mesh, tensor_map, ranks, placements=None):
     param = dtensor("w", np.zeros(local_shape, np.float32), shape, mesh, tensor_map, ranks, placements)
-    return StateAdapter(rank).state({"w": param}).shards[0].box
+    return StateBuilder(rank).state({"w": param}).shards[0].box
 
 
 @pytest.mark.parametrize(
@@ -54,6 +55,24 @@ def test_hyper_parallel_vectors(mesh, tensor_map, ranks, local_shape, offsets):
 def test_uneven_dims_follow_the_balanced_rule(length, mesh, entry, ranges):
     for rank, (start, size) in enumerate(ranges):
         assert box_of(rank, (size,), (length,), mesh, (entry,), FOUR) == ((start,), (size,))
+
+
+@pytest.mark.parametrize(("length", "sizes"), [(6, [2, 2, 2, 0]), (10, [3, 3, 3, 1]), (1, [1, 0, 0, 0])])
+def test_chunks_load_as_balanced_shards_and_stop_mindformers(root, length, sizes):
+    whole = unique("w", (length, 3))
+
+    def save(group):
+        local = parameter(np.split(whole, np.cumsum(sizes))[group.rank], "w")
+        with Checkpointer(root, group=group) as ckpt:
+            return ckpt.save(1, {"w": mark_sharded(local, whole.shape, (4,), (0, -1), uneven="chunk")}).wait()
+
+    def load(group):
+        local = sharded("w", np.zeros_like(whole), (4,), (0, -1), FOUR, group.rank)
+        assert not load_checkpoint(root, {"w": local}, group=group).same_layout
+        return local.asnumpy().copy()
+
+    assert "uneven shards" in (run_ranks(4, save)[0] / "metadata.json").read_text()
+    np.testing.assert_array_equal(np.concatenate(run_ranks(4, load)), whole)
 
 
 def test_the_ceiling_rule_is_refused():

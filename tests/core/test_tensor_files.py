@@ -33,7 +33,7 @@ from mindformers_ckpt.formats.tensor_file.tensor_reader import TensorFiles
 from mindformers_ckpt.formats.tensor_file.tensor_writer import StreamWriter, stamp
 from mindformers_ckpt.layout.box import Box
 from mindformers_ckpt.layout.reads import ReadItem
-from mindformers_ckpt.runtimes.mindspore import host_memory
+from mindformers_ckpt.runtimes.mindspore import transfer
 from mindformers_ckpt.runtimes.mindspore.transfer import MindSporeTransfer
 from mindformers_ckpt.store import buffers
 from mindformers_ckpt.store.buffers import ALIGNMENT, align_up, aligned_buffer
@@ -361,7 +361,7 @@ def test_a_fallback_starts_with_the_failed_load_s_buffers_freed(root, monkeypatc
             [path] = ckpt.save(step, {"w": saved}).wait().glob("*model*.safetensors")
             if step > 1:
                 path.write_bytes(path.read_bytes()[:-4] + b"oops")
-        monkeypatch.setattr(host_memory, "is_addressable", lambda: False)
+        monkeypatch.setattr(transfer, "is_addressable", lambda: False)
         monkeypatch.setattr(MindSporeTransfer, "allocate", allocate)
         assert ckpt.resume({"w": parameter(np.zeros_like(saved), "w")}).step == 1
     assert alive == [0, 0, 0]

@@ -4,8 +4,10 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support.processes import REPO
 
@@ -29,6 +31,40 @@ assert (fresh.weight == saved.weight).all()
 modules = [module for name, module in sys.modules.items() if name.startswith("mindformers_ckpt")]
 assert all(module.__file__.startswith(sys.argv[1]) for module in modules)
 """
+
+WITHOUT_A_FRAMEWORK = """
+import importlib.util
+import numpy as np
+from mindformers_ckpt import Checkpointer
+from mindformers_ckpt.callbacks import CallbackHandler, CheckpointCallback, LossCallback, TrainerState
+
+assert not importlib.util.find_spec("mindspore") and not importlib.util.find_spec("torch")
+for first, last in ((0, 3), (3, 5)):
+    weights, moments = {"w": np.zeros(4)}, {"adam_m.w": np.zeros(4), "global_step": np.zeros(1, "int32")}
+    callbacks = [LossCallback(), CheckpointCallback("bare", auto_resume=True, async_save=True)]
+    handler, state = CallbackHandler(callbacks, weights, optimizer=moments), TrainerState(max_steps=last)
+    handler.on_train_begin(None, state)
+    assert state.global_step == weights["w"][0] == moments["global_step"][0] == first
+    while state.global_step < last:
+        for array in (*weights.values(), *moments.values()):
+            array += 1
+        state.advance()
+        handler.on_step_end(None, state, loss=1.0)
+    handler.on_train_end(None, state)
+with Checkpointer("bare") as ckpt:
+    report = ckpt.resume(fresh := {"w": np.zeros(4)})
+assert report.rng_restored and fresh["w"].tolist() == [5] * 4
+"""
+
+
+def link_requirements(distribution, folder):
+    """Fill a folder with what a distribution requires without extras, and nothing else."""
+    for requirement in map(Requirement, distribution.requires or ()):
+        if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
+            needed = metadata.distribution(requirement.name)
+            for top in {file.parts[0] for file in needed.files} - {"..", *os.listdir(folder)}:
+                (folder / top).symlink_to(needed.locate_file(top))
+            link_requirements(needed, folder)
 
 
 def run(*command, **options):
@@ -59,3 +95,8 @@ def test_an_installed_copy_saves_and_resumes(way, tmp_path):
     outside = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
     run(sys.executable, "-c", USE, site, **outside)
     assert '"step": 8' in run(site / "bin" / "mfckpt", "verify", "--json", "ckpt", **outside)
+
+    link_requirements(next(metadata.distributions(path=[str(site)])), site)
+    bare = sys.executable, "-S"  # which leaves out this environment's packages
+    run(*bare, "-c", WITHOUT_A_FRAMEWORK, **outside)
+    assert '"step": 5' in run(*bare, site / "bin" / "mfckpt", "verify", "--json", "bare", **outside)

@@ -8,21 +8,21 @@ from mindformers_ckpt import SingleProcess
 from mindformers_ckpt.engine.save.plan import Description, RankPlan, merge_ranks
 from mindformers_ckpt.engine.save.snapshot import Snapshot
 from mindformers_ckpt.layout.balancing import assign_writers
-from mindformers_ckpt.runtimes.adapter import StateAdapter
+from mindformers_ckpt.runtimes.state_builder import StateBuilder
 from mindformers_ckpt.threads import Worker
 
 _COPYING_FILES = tuple(
     f"/{name}.py"
     for name in (
         *("save/snapshot", "mindspore/transfer", "mindspore/device_copies", "mindspore/device_overlap"),
-        *("mindspore/host_memory", "host/overlap", "host/write_watch"),
+        *("host/memory", "host/transfer", "host/overlap", "host/write_watch"),
     )
 )
 
 
 @contextmanager
 def snapshot_of(weights):
-    state = StateAdapter(0).state(weights)
+    state = StateBuilder(0).state(weights)
     job = merge_ranks(SingleProcess(), Description(state.shards).blobs)
     with closing(Worker("mfckpt-write", 2)) as helper:
         yield Snapshot(RankPlan(assign_writers(job), 0, state.shards), state.transfer, helper), state

@@ -15,7 +15,9 @@ from mindformers_ckpt.layout.dtypes import as_bytes, count_bytes
 from mindformers_ckpt.layout.merge import JobLayout
 
 
-class Relay:
+class BalancedLoad:
+    """This rank's part in one: it reads the tensors in `to_read`, and then all ranks call `pass_on`."""
+
     def __init__(self, job: JobLayout, state: LocalState, matches: Mapping[str, Match], group: Group) -> None:
         self._state = state
         self._group = group

@@ -48,7 +48,8 @@ def fill(
             if not np.array_equal(as_bytes(values), as_bytes(state.read(tied[index]))):
                 raise MismatchError(
                     f"{state.shards[tied[index]].name!r} and {state.shards[index].name!r} are one tensor here, but "
-                    f"differ in {source.path}. Untie them, or leave one out with `exclude`."
+                    f"differ in {source.path}. Untie them, or leave one out with `exclude`.",
+                    tensor=state.shards[index].name,
                 )
 
 
@@ -69,12 +70,12 @@ def read_shards(
             source.fill(own, shared=is_shared)
 
 
-def fill_twins(state: LocalState, matches: Mapping[str, Match]) -> None:
-    for twin in state.twins:
-        first = state.tensors[twin.index]
-        is_separate = state.transfer.storage_id(first) != state.transfer.storage_id(twin.tensor)
-        if is_separate and state.shards[twin.index].name in matches:
-            state.transfer.copy_in([twin.tensor], [state.values_of(first)])
+def fill_duplicates(state: LocalState, matches: Mapping[str, Match]) -> None:
+    for duplicate in state.duplicates:
+        first = state.tensors[duplicate.index]
+        is_separate = state.transfer.storage_id(first) != state.transfer.storage_id(duplicate.tensor)
+        if is_separate and state.shards[duplicate.index].name in matches:
+            state.transfer.copy_in([duplicate.tensor], [state.values_of(first)])
 
 
 def staging_batches(state: LocalState, indexes: Sequence[int], budget: int) -> Iterator[tuple[dict[int, Array], Array]]:

@@ -14,11 +14,11 @@ from mindformers_ckpt.engine.collectives import agree, from_first_rank, together
 from mindformers_ckpt.engine.extra import restore_random_state
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.half_loaded import note_half_loaded, note_loaded
-from mindformers_ckpt.engine.load.broadcasting import Relay
-from mindformers_ckpt.engine.load.filling import fill, fill_twins
+from mindformers_ckpt.engine.load.broadcasting import BalancedLoad
+from mindformers_ckpt.engine.load.filling import fill, fill_duplicates
 from mindformers_ckpt.engine.load.matching import Match, match
 from mindformers_ckpt.engine.load.options import LoadOptions
-from mindformers_ckpt.engine.load.rates import Rates, align_counter
+from mindformers_ckpt.engine.load.rates import Rates, align_counters
 from mindformers_ckpt.engine.load.report import LoadReport, log_surprises
 from mindformers_ckpt.engine.load.restoring import plan_extra
 from mindformers_ckpt.engine.load.sources import native_part, open_source
@@ -107,11 +107,13 @@ class Loader:
 
     def fill(self, checked: Checked) -> Loaded:
         group, state, request, options = self.group, self._state, self.request, self._options
-        relay = Relay(self._job, state, checked.matches, group) if options.balanced else None
+        balanced = BalancedLoad(self._job, state, checked.matches, group) if options.balanced else None
         try:
-            if relay:  # nothing is passed on until every reader has succeeded
-                together(group, lambda: fill(state, checked.source, relay.to_read, group.rank, options.memory_budget))
-            together(group, lambda: self._complete(checked, relay))
+            if balanced:  # nothing is passed on until every reader has succeeded
+                together(
+                    group, lambda: fill(state, checked.source, balanced.to_read, group.rank, options.memory_budget)
+                )
+            together(group, lambda: self._complete(checked, balanced))
         except BaseException:
             note_half_loaded(request.state, checked.matches)
             raise
@@ -156,15 +158,15 @@ class Loader:
             report.step = request.step
         return checked
 
-    def _complete(self, checked: Checked, relay: Relay | None) -> None:
+    def _complete(self, checked: Checked, balanced: BalancedLoad | None) -> None:
         state, options, (source, matches, report, *_) = self._state, self._options, checked
-        if relay:
-            relay.pass_on(options.memory_budget)
+        if balanced:
+            balanced.pass_on(options.memory_budget)
         else:
             fill(state, source, matches, self.group.rank, options.memory_budget, self._job.replicated())
-        fill_twins(state, matches)
+        fill_duplicates(state, matches)
         if not options.weights_only:
-            align_counter(state, matches, report)
+            align_counters(state, source, matches, report)
         self._rates.apply(checked.rates_carrying_on, report)
         report.extra = {**self.request.extra, **checked.restore_extra()}
         if checked.random_state:

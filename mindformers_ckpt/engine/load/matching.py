@@ -41,20 +41,31 @@ def match(
 
     Unless the checkpoint is of the `same_model`, the job may have gained or lost a whole add-on, such as its adapters.
     """
-    return _Matcher(job, source, options, same_model).match(whole_model)
+    return _Matcher(job, source, options, state, same_model).match(whole_model)
+
+
+def is_derived(name: str, state: LocalState, report: LoadReport) -> bool:
+    """Whether this is a counter that a load can set without finding it stored under the same name."""
+    return name == state.conventions.step_counter or bool(report.other_runtime and state.conventions.is_counter(name))
 
 
 class _Matcher:
-    def __init__(self, job: JobLayout, source: Source, options: LoadOptions, same_model: bool) -> None:
+    def __init__(
+        self, job: JobLayout, source: Source, options: LoadOptions, state: LocalState, same_model: bool
+    ) -> None:
         self._job, self._source, self._options, self._same_model = job, source, options, same_model
+        self._state, self._conventions = state, state.conventions
         self._job_names = {tensor.name for tensor in job.tensors}
         self._matches: dict[str, Match] = {}
-        self._problems: list[str] = []
+        self._problems: list[tuple[str | None, str]] = []  # the tensor at fault, and what is wrong
         self._report = LoadReport(
             source.path, source.step, source.step, source.consumed_samples, source.global_batch_size
         )
         self._report.skipped_samples = source.skipped_samples
         self._stored_names = self._rename()
+        if source.runtime != state.runtime and (source.job or source.has_optimizer):
+            self._report.other_runtime = source.runtime
+            self._translate_moments()
         self._saved = {tensor.name: tensor for tensor in source.job.tensors} if source.job else {}
         self._same_layouts = self._layout_comparison()
 
@@ -77,18 +88,30 @@ class _Matcher:
         self._note_missing([tensor for tensor in absent if tensor.name not in self._matches])
         self._note_unexpected(any(tensor.role == OPTIMIZER for tensor in wanted), whole_model)
         if not self._problems and not self._matches:
-            self._problems.append("none of its tensors is among those asked for")
+            self._problems.append((None, "none of its tensors is among those asked for"))
         if self._problems:
             more = len(self._problems) - _PROBLEMS_SHOWN
-            lines = self._problems[:_PROBLEMS_SHOWN] + [f"and {more} more"] * (more > 0)
-            raise MismatchError(f"{self._source.path} does not fit, and nothing was loaded: " + "; ".join(lines))
+            lines = [text for _, text in self._problems[:_PROBLEMS_SHOWN]] + [f"and {more} more"] * (more > 0)
+            message = f"{self._source.path} does not fit, and nothing was loaded: " + "; ".join(lines)
+            raise MismatchError(message, file=self._source.path, tensor=self._problems[0][0])
         return self._matches, report
+
+    def _refuse(self, name: str, problem: str) -> None:
+        self._problems.append((name, problem))
+
+    def _translate_moments(self) -> None:
+        """Give another framework's moments the names that they have in this job."""
+        for name in sorted(self._stored_names.keys() - self._job_names):
+            own = next((other for other in self._conventions.synonyms(name) if other in self._job_names), None)
+            if own and own not in self._stored_names:
+                self._stored_names[own] = stored = self._stored_names.pop(name)
+                self._report.renamed[stored] = own
 
     def _prefer_masters(self, wanted: tuple[GlobalTensor, ...]) -> None:
         """A weight that is now as wide as its stored master needs no master, and carries on from that one's values."""
         dtypes = {tensor.name: tensor.dtype for tensor in wanted if tensor.role == MODEL}
         for name in sorted(self._stored_names.keys() - self._job_names):
-            weight, master = names.mastered_weight(name), self._source.tensors[self._stored_names[name]]
+            weight, master = self._conventions.mastered_weight(name), self._source.tensors[self._stored_names[name]]
             if weight and weight in self._stored_names and master.role == OPTIMIZER:
                 narrow = self._source.tensors[self._stored_names[weight]]
                 if narrow.dtype != master.dtype == dtypes.get(weight):
@@ -114,7 +137,7 @@ class _Matcher:
         for stored in self._source.tensors:
             name = self._options.renamed(stored)
             if stored_names.setdefault(name, stored) != stored:
-                self._problems.append(f"rename turns both {stored_names[name]!r} and {stored!r} into {name!r}")
+                self._refuse(name, f"rename turns both {stored_names[name]!r} and {stored!r} into {name!r}")
             if name != stored:
                 self._report.renamed[stored] = name
         return stored_names
@@ -136,7 +159,7 @@ class _Matcher:
         repack = False
         if info.shape != tensor.shape or info.packing != tensor.packing:
             # Such as one value per local head, or a table of rates for a run that has been made longer.
-            if names.leaf(tensor.name) in names.OPTIONAL_SCRATCH or names.is_learning_rate(tensor.name):
+            if names.leaf(tensor.name) in names.OPTIONAL_SCRATCH or self._conventions.is_learning_rate(tensor.name):
                 self._report.missing.append(tensor.name)
                 return
             repack = self._check_shape(tensor, info)
@@ -144,9 +167,10 @@ class _Matcher:
             self._check_cast(tensor, info)
         differs = stored in self._source.differing
         if differs and not is_same_layout and not (saved and saved.scratch):
-            self._problems.append(
+            self._refuse(
+                tensor.name,
                 f"the saved copies of {stored!r} differ between ranks, so it loads only on the layout that saved it "
-                "(or leave it out with `exclude`)"
+                "(or leave it out with `exclude`)",
             )
         self._matches[tensor.name] = Match(stored, repack, differs and is_same_layout)
 
@@ -159,34 +183,37 @@ class _Matcher:
         )
         plain_shape = ours.plain_shape(tensor.shape) if ours else tensor.shape
         if their_parts and not our_parts:
-            self._problems.append(f"{tensor.name!r} was saved fused per rank; declare that here too, with mark_fused")
+            self._refuse(
+                tensor.name, f"{tensor.name!r} was saved fused per rank; declare that here too, with mark_fused"
+            )
         elif our_parts and not their_parts:
-            self._problems.append(
+            self._refuse(
+                tensor.name,
                 f"{tensor.name!r} was saved without mark_fused, so the order of its rows is unknown; load it "
-                "unmarked on the layout that saved it, then mark it and save"
+                "unmarked on the layout that saved it, then mark it and save",
             )
         elif our_parts != their_parts:
-            self._problems.append(f"{tensor.name!r} is fused from parts {our_parts} here but {their_parts} there")
+            self._refuse(tensor.name, f"{tensor.name!r} is fused from parts {our_parts} here but {their_parts} there")
         elif info.shape == tensor.shape and not (ours and theirs):
             return False  # padding that only one side declares
         elif plain_shape != info.plain_shape:
-            self._problems.append(f"{tensor.name!r} has shape {plain_shape} here but {info.plain_shape} there")
+            self._refuse(tensor.name, f"{tensor.name!r} has shape {plain_shape} here but {info.plain_shape} there")
         return True
 
     def _check_cast(self, tensor: GlobalTensor, info: TensorInfo) -> None:
         are_floats = DTYPES[info.dtype].is_float and DTYPES[tensor.dtype].is_float
-        is_counter = tensor.name == names.STEP_COUNTER and {info.dtype, tensor.dtype} == {"int32", "int64"}
+        is_counter = tensor.name == self._conventions.step_counter and {info.dtype, tensor.dtype} == {"int32", "int64"}
         if is_counter or is_lossless(info.dtype, tensor.dtype) or (are_floats and self._options.cast):
             self._report.cast[tensor.name] = info.dtype, tensor.dtype
         else:
             advice = " (pass cast=True to convert)" if are_floats else ""
-            self._problems.append(f"{tensor.name!r} is {tensor.dtype} here but {info.dtype} there{advice}")
+            self._refuse(tensor.name, f"{tensor.name!r} is {tensor.dtype} here but {info.dtype} there{advice}")
 
     def _refresh_masters(self) -> None:
         """A master that is not loaded would overwrite its freshly loaded weight at the next step."""
         for tensor in self._job.tensors:
             if tensor.role == OPTIMIZER and tensor.name not in self._matches:
-                weight = names.mastered_weight(tensor.name)
+                weight = self._conventions.mastered_weight(tensor.name)
                 if weight in self._matches:
                     self._pair(tensor, self._matches[weight].stored, is_master=True)
                     self._report.refreshed_masters.append(tensor.name)
@@ -194,34 +221,44 @@ class _Matcher:
     def _note_missing(self, absent: list[GlobalTensor]) -> None:
         self._report.missing += [tensor.name for tensor in absent]
         is_foreign = self._source.job is None
-        needed = [t for t in absent if not names.is_optional(t.name) and not (t.buffer and is_foreign)]
+        needed = [t for t in absent if not self._is_optional(t.name) and not (t.buffer and is_foreign)]
         needed = [tensor for tensor in needed if names.add_on_of(tensor.name) not in self._add_ons[0]]
         if not needed or not self._options.strict:
             return
         if not self._source.has_optimizer and all(tensor.role == OPTIMIZER for tensor in needed):
-            self._problems.append("it holds no optimizer state (pass weights_only=True, or give a step that does)")
+            self._refuse(
+                needed[0].name, "it holds no optimizer state (pass weights_only=True, or give a step that does)"
+            )
         else:
             lacking = some_of([tensor.name for tensor in needed])
-            self._problems.append(f"it lacks {lacking} (see `rename`, `exclude` and strict=False)")
+            self._refuse(needed[0].name, f"it lacks {lacking} (see `rename`, `exclude` and strict=False)")
 
     def _note_unexpected(self, wants_optimizer: bool, whole_model: bool) -> None:
         for name, stored in self._stored_names.items():
             if name in self._job_names or stored in self._source.spare:
                 continue
-            if names.is_placeholder(name) or names.is_rate_record(name):
+            if self._conventions.is_bookkeeping(name):
                 continue
             is_optimizer = self._source.tensors[stored].role == OPTIMIZER
-            if (wants_optimizer or not is_optimizer) and self._selects(name, is_optimizer):
+            if (is_optimizer and not wants_optimizer) or not self._selects(name, is_optimizer):
+                continue
+            is_translated = is_optimizer and self._report.other_runtime
+            if is_translated and self._conventions.is_setting(name):
+                self._report.not_carried_over.append(name)
+            elif not (is_translated and self._conventions.is_counter(name)):
                 self._report.unexpected.append(name)
         refused = [name for name in self._report.unexpected if not self._may_be_unused(name)]
         if refused and whole_model and self._options.strict:
-            self._problems.append(
-                f"no rank has a place for {some_of(refused)} (see `rename`, `exclude` and strict=False)"
+            self._refuse(
+                refused[0], f"no rank has a place for {some_of(refused)} (see `rename`, `exclude` and strict=False)"
             )
+
+    def _is_optional(self, name: str) -> bool:
+        return self._conventions.is_optional(name) or is_derived(name, self._state, self._report)
 
     def _may_be_unused(self, name: str) -> bool:
         gained, left_off = self._add_ons
-        if names.is_optional(name) or names.add_on_of(name) in left_off:
+        if self._conventions.is_optional(name) or names.add_on_of(name) in left_off:
             return True
         # Training a new add-on freezes the other weights, which then have no optimizer state.
         is_state = self._source.tensors[self._stored_names[name]].role == OPTIMIZER

@@ -10,13 +10,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from mindformers_ckpt.engine.load.matching import Match
+from mindformers_ckpt.engine.load.matching import Match, is_derived
 from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.engine.state import LocalState, RateOrigin
 from mindformers_ckpt.errors import MismatchError
 from mindformers_ckpt.formats.source import Source
-from mindformers_ckpt.layout.dtypes import DTYPES
-from mindformers_ckpt.layout.names import STEP_COUNTER, configured_rate, is_learning_rate
+from mindformers_ckpt.layout.box import Box
+from mindformers_ckpt.layout.dtypes import DTYPES, Array
+from mindformers_ckpt.layout.reads import Request
 from mindformers_ckpt.layout.shard import OPTIMIZER
 
 
@@ -36,7 +37,7 @@ class Rates:
         """The names of the rates whose stored values are to be used."""
 
         def carries_on(origin: RateOrigin, match: Match) -> bool:
-            record = configured_rate(match.stored)
+            record = self._state.conventions.rate_record(match.stored)
             if origin.is_scheduled or record not in source.tensors:
                 return origin.is_scheduled
             earlier = source.read(record, rank=rank if match.own_copy else None)
@@ -61,7 +62,8 @@ class Rates:
                 elif not np.array_equal(stored, self._stand_ins[first]):
                     raise MismatchError(
                         f"{first!r} and {name!r} are one tensor here, but differ in {report.path}. Give them groups "
-                        "of their own, or leave one out with `exclude`."
+                        "of their own, or leave one out with `exclude`.",
+                        tensor=name,
                     )
             if name in loaded and not np.array_equal(own := state.values_of(tensor), stored):
                 differences = report.learning_rates if name in carrying_on else report.kept_learning_rates
@@ -73,21 +75,41 @@ class Rates:
         return {
             shard.name: self._state.read(index).squeeze().tolist()
             for index, shard in enumerate(self._state.shards)
-            if shard.role == OPTIMIZER and is_learning_rate(shard.name) and shard.name not in self._origins
+            if shard.role == OPTIMIZER
+            and self._state.conventions.is_learning_rate(shard.name)
+            and shard.name not in self._origins
         }
 
 
-def align_counter(state: LocalState, matches: Container[str], report: LoadReport) -> None:
-    """Keep the optimizer's counter, which drives the schedule, as far from the step as it was when saved."""
-    index = state.indexes.get(STEP_COUNTER)
-    if index is None or report.step is None or state.shards[index].role != OPTIMIZER:
+def align_counters(state: LocalState, source: Source, matches: Container[str], report: LoadReport) -> None:
+    """Set the counters that were not stored, and keep the one that drives the schedule in line with the step."""
+    conventions, missing, step = state.conventions, set(report.missing), report.step
+    if step is None:
         return
-    if STEP_COUNTER in matches and report.saved_step not in (None, report.step):
-        counter = state.read(index) + (report.step - (report.saved_step or 0))
-    elif STEP_COUNTER not in matches and STEP_COUNTER in report.missing:
-        counter = np.full(state.shards[index].box.shape, report.step)
-        report.missing.remove(STEP_COUNTER)
-    else:
-        return
-    tensors = [state.tensors[index], *(twin.tensor for twin in state.twins if twin.index == index)]
-    state.transfer.copy_in(tensors, [np.array(counter, DTYPES[state.shards[index].dtype].numpy)] * len(tensors))
+    moved_by = 0 if report.saved_step is None else step - report.saved_step
+    updates = _stored_updates(state, source, step - moved_by) if report.other_runtime else step - moved_by
+    counts: dict[int, Array] = {}
+    for index, shard in enumerate(state.shards):
+        shift = moved_by if shard.name == conventions.step_counter else 0
+        if shard.role == OPTIMIZER and shift and shard.name in matches:
+            counts[index] = state.read(index) + shift
+        elif shard.role == OPTIMIZER and shard.name in missing and is_derived(shard.name, state, report):
+            counts[index] = np.full(shard.box.shape, updates + shift)
+    targets = [(index, state.tensors[index]) for index in counts]
+    targets += [(one.index, one.tensor) for one in state.duplicates if one.index in counts]
+    values = [np.array(counts[index], DTYPES[state.shards[index].dtype].numpy) for index, _ in targets]
+    state.transfer.copy_in([tensor for _, tensor in targets], values)
+    if report.other_runtime or counts:
+        report.missing = [name for name in report.missing if not is_derived(name, state, report)]
+
+
+def _stored_updates(state: LocalState, source: Source, default: int) -> int:
+    """How many updates another framework's optimizer had made. Where it counts for each weight, the most."""
+    for prefix in state.conventions.update_counters:
+        names = [n for n, info in source.tensors.items() if info.role == OPTIMIZER and n.partition(".")[0] == prefix]
+        infos = {name: source.tensors[name] for name in names}
+        counts = {name: np.empty(info.shape, DTYPES[info.dtype].numpy) for name, info in infos.items()}
+        source.fill(Request(name, Box.whole(count.shape), count, None) for name, count in counts.items())
+        if counts:
+            return max(int(count.max()) for count in counts.values())
+    return default

@@ -35,6 +35,8 @@ class LoadReport:
     bytes_read: int = 0
     divergence: str | None = None  # what is not finite, if the step that was asked for is marked as diverged
     skipped_samples: int = 0  # passed over without training; the data carries on after these and the consumed ones
+    other_runtime: str | None = None  # the runtime that saved the step, if this job has another
+    not_carried_over: list[str] = field(default_factory=list)  # what only that runtime could have used
 
     def __repr__(self) -> str:
         counts = {name: len(getattr(self, name)) for name in ("loaded", "missing", "unexpected", "cast", "renamed")}
@@ -51,6 +53,8 @@ def log_surprises(report: LoadReport, rank: int, *, resuming: bool) -> None:
         return
     if report.divergence:
         logger.warning("%s is marked as diverged: %s", report.path, report.divergence)
+    if report.not_carried_over:
+        logger.warning("From %s, %s could not carry over", report.other_runtime, some_of(report.not_carried_over[::-1]))
     if report.missing:
         logger.warning("%s has nothing that fits %s, which kept their values", report.path, some_of(report.missing))
     if report.unexpected:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -31,10 +32,11 @@ class Restorer:
     training loop holds references to them. Anything else is a default, whose place the stored value takes.
     """
 
-    def __init__(self, transfer: Transfer, *, strict: bool, cast: bool) -> None:
+    def __init__(self, transfer: Transfer, *, strict: bool, cast: bool, cannot_take: Callable[[Any], bool]) -> None:
+        self.left_alone: list[str] = []  # the objects that `cannot_take` what is stored
         self.missing_keys: list[str] = []  # those with tensors or objects that nothing is stored for
         self.missing_parts: list[str] = []  # the same, deeper down; only `strict=False` allows these
-        self._transfer, self._strict, self._cast = transfer, strict, cast
+        self._transfer, self._strict, self._cast, self._cannot_take = transfer, strict, cast, cannot_take
 
     def plan(self, given: Mapping[str, Any], stored: Mapping[str, Any]) -> Callable[[], dict[str, Any]]:
         """The returned call gives the stored values, with the given ones in their places once those are filled."""
@@ -53,6 +55,9 @@ class Restorer:
             self.missing_parts.append(where)
             return lambda: given
         if (holder := self._transfer.stateful(given)) is not None:
+            if self._cannot_take(given):
+                self.left_alone.append(where)
+                return lambda: given
             return partial(_load_object, given, holder, stored, where)
         if isinstance(given, MutableMapping) and isinstance(stored, dict):
             parts = {key: self._member(given.get(key), value, f"{where}[{key!r}]") for key, value in stored.items()}
@@ -76,6 +81,10 @@ class Restorer:
 
     def _plan_sequence(self, given: Any, stored: Any, where: str) -> Restore:
         own, values = list(given), list(stored)
+        # A list may hold one scheduler for each local stage. Equal states fit any number of stages.
+        are_schedulers = own and len(own) != len(values) and all(hasattr(one, "optimizer") for one in own)
+        if are_schedulers and len({encode_part(value, where, self._transfer) for value in values}) == 1:
+            values = [deepcopy(values[0]) for _ in own]
         if self._holds_state(own[len(values) :]):
             values += [_ABSENT] * (len(own) - len(values))
         own += [None] * (len(values) - len(own))
@@ -155,7 +164,8 @@ def plan_extra(
             f"saved them (or pass exclude='extra.{keys[0]}')"
         )
     blobs = source.extra_blobs(rank, is_selected)
-    restorer = Restorer(state.transfer, strict=options.strict, cast=options.cast)
+    cannot_take = state.belongs_to_framework if report.other_runtime else lambda _: False
+    restorer = Restorer(state.transfer, strict=options.strict, cast=options.cast, cannot_take=cannot_take)
     restore = restorer.plan(
         {key: value for key, value in extra.items() if is_selected(key)},
         {key: decode_value(blob, key, state.transfer.to_tensor) for key, blob in blobs.items()},
@@ -163,4 +173,6 @@ def plan_extra(
     if (absent := restorer.missing_keys) and options.strict and source.job is not None:
         raise MismatchError(f"{source.path} has no state for extra {some_of(absent)} (see `exclude` and strict=False)")
     report.missing += [f"extra.{key}" for key in absent] + restorer.missing_parts
+    if report.other_runtime:
+        report.not_carried_over += [*restorer.left_alone, "the framework's random generators"]
     return restore

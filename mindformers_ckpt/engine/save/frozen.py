@@ -31,8 +31,8 @@ class FrozenWeights:
         if (unseen := frozen.select(lambda shard: shard not in self._in_base)).shards:
             self._in_base |= dict.fromkeys(unseen.shards) | dict(self._stored_digests(unseen, open_base()))
         # A second tensor under one name is restored from the same stored one.
-        shards = [*frozen.shards, *(frozen.shards[twin.index] for twin in frozen.twins)]
-        tensors = [*frozen.tensors, *(twin.tensor for twin in frozen.twins)]
+        shards = [*frozen.shards, *(frozen.shards[one.index] for one in frozen.duplicates)]
+        tensors = [*frozen.tensors, *(one.tensor for one in frozen.duplicates)]
         current = _current_digests(LocalState(shards, tensors, frozen.transfer))
         return {shard.name for shard, digest in current if digest != self._in_base[shard]}
 

@@ -4,17 +4,10 @@ This reads a Cell's own tables, because `parameters_dict` hides tensors that sha
 out buffers, and is slow enough to show in the stall of a model with many small tensors.
 """
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import mindspore as ms
-
-from mindformers_ckpt.arguments import whole_number
-from mindformers_ckpt.errors import InvalidArgumentError
-
 _BUFFER_PREFIX = "_mindformers_ckpt_prefix"
-_RENUMBERED = "_mindformers_ckpt_renumbered"
 _MAX_SEARCH_DEPTH = 8  # cells may refer back to their parents
 
 
@@ -50,35 +43,15 @@ def persistent_buffers(cells: Sequence[Any]) -> Iterator[tuple[str, Any]]:
                 yield prefix + key, buffer
 
 
-def renumber_layers(stage: Any, first_layer: int, *, container: str = "layers") -> Any:
-    """Rename a stage's `layers.0`, `layers.1`... to count from `first_layer`. Returns the stage.
-
-    Call it before building the optimizer, whose state is named after the weights.
-    """
-    if not isinstance(stage, ms.nn.Cell):
-        raise InvalidArgumentError(f"renumber_layers takes one stage Cell, not a {type(stage).__name__}")
-    first_layer, done = whole_number("first_layer", first_layer), vars(stage).setdefault(_RENUMBERED, set())
-    if container in done:
-        raise InvalidArgumentError(f"the {container!r} of this stage are already renumbered")
-    pattern = re.compile(rf"(?<![^.])({re.escape(container)}\.)(\d+)(?=\.)")
-
-    def renumbered(name: str) -> str:
-        return pattern.sub(lambda found: f"{found[1]}{int(found[2]) + first_layer}", name, count=1)
-
+def rename(stage: Any, choose: Callable[[list[str]], Callable[[str], str]]) -> None:
     cells = all_cells(stage)
     params = {id(param): param for param in parameters(cells)}.values()
     prefixes = [(cell, prefix) for cell, prefix in _prefixes(cells) if cell._buffers]
-    names = [param.name for param in params] + [prefix for _, prefix in prefixes]
-    if not any(map(pattern.search, names)) and (
-        numbered := next(filter(re.compile(r"(^|\.)\d+\.").search, names), None)
-    ):
-        raise InvalidArgumentError(f"no name has {container + '.N.'!r}; pass the `container` that {numbered!r} has")
+    renamed = choose([param.name for param in params] + [prefix for _, prefix in prefixes])
     for cell, prefix in prefixes:
-        vars(cell)[_BUFFER_PREFIX] = renumbered(prefix)
+        vars(cell)[_BUFFER_PREFIX] = renamed(prefix)
     for param in params:
-        param.name = renumbered(param.name)
-    done.add(container)
-    return stage
+        param.name = renamed(param.name)
 
 
 def _prefixes(cells: Sequence[Any]) -> Iterator[tuple[Any, str]]:

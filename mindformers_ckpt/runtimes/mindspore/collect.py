@@ -1,36 +1,26 @@
 """From what the user passes (Cells, lists, mappings) to named tensors."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import mindspore as ms
 from mindspore.parallel._utils import _get_parallel_mode
 from mindspore.parallel.auto_parallel import AutoParallel
 
-from mindformers_ckpt.errors import InvalidArgumentError, LayoutError
+from mindformers_ckpt.errors import LayoutError
 from mindformers_ckpt.layout.names import weight_of
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Role
 from mindformers_ckpt.runtimes.mindspore import cells, optimizers, rates
+from mindformers_ckpt.runtimes.runtime import NamedTensors, listed
 
 
-class Found(NamedTuple):
-    """Tensors of one kind from one place."""
-
-    origin: str
-    role: Role
-    names: list[str]
-    tensors: list[Any]
-    are_buffers: bool = False
-
-
-def collect(stages: Any, optimizer: Any, *, for_load: bool = False) -> list[Found]:
+def collect(stages: Any, optimizer: Any, *, for_load: bool = False) -> list[NamedTensors]:
     if _get_parallel_mode() in ("semi_auto_parallel", "auto_parallel"):
         raise _graph_mode_error()
-    found: list[Found] = []
+    found: list[NamedTensors] = []
     keys: dict[int, str] = {}  # of the tensors that were passed in mappings
-    given = [] if optimizer is None else _as_list(optimizer, "optimizer")
-    all_optimizers = {id(one): one for one in given}
-    for number, stage in enumerate(_as_list(stages, "stages")):
+    all_optimizers = {id(one): one for one in listed(optimizer, "optimizer", (ms.nn.Cell,))}
+    for number, stage in enumerate(listed(stages, "stages", (ms.nn.Cell,))):
         if isinstance(stage, Mapping):
             keys.update((id(tensor), key) for key, tensor in reversed(list(stage.items())))
         found += _tensors_of(stage, f"stage {number}", MODEL, all_optimizers)
@@ -49,11 +39,13 @@ def collect(stages: Any, optimizer: Any, *, for_load: bool = False) -> list[Foun
     return found
 
 
-def _parts_of_optimizer(optimizer: Any, weights: list[Any], origin: str, is_one_of_several: bool) -> Iterator[Found]:
+def _parts_of_optimizer(
+    optimizer: Any, weights: list[Any], origin: str, is_one_of_several: bool
+) -> Iterator[NamedTensors]:
     # An optimizer also holds the weights, even those of stages that were not passed.
     yield _named(origin, MODEL, weights)
     by_weight = dict(optimizers.rates_by_weight(optimizer, is_one_of_several=is_one_of_several))
-    yield Found(origin, OPTIMIZER, list(by_weight), list(by_weight.values()))
+    yield NamedTensors(origin, OPTIMIZER, list(by_weight), list(by_weight.values()))
     yield from _tensors_of(optimizer, origin, OPTIMIZER, None)
     if not isinstance(optimizer, Mapping):
         yield _named(origin, OPTIMIZER, optimizers.listed_parameters(optimizer))
@@ -65,20 +57,10 @@ def _after_weight(state_name: str, renamed: Mapping[str, str]) -> str:
     return state_name if weight is None else state_name.removesuffix(weight) + renamed[weight]
 
 
-def _as_list(given: Any, name: str) -> list[Any]:
-    items = list(given) if isinstance(given, list | tuple) else [given]
-    for item in items:
-        if not isinstance(item, ms.nn.Cell | Mapping):
-            raise InvalidArgumentError(
-                f"{name} must be a Cell, a list of Cells or a mapping of names to tensors, not a {type(item).__name__}"
-            )
-    return items
-
-
-def _tensors_of(holder: Any, origin: str, role: Role, set_apart: dict[int, Any] | None) -> Iterator[Found]:
+def _tensors_of(holder: Any, origin: str, role: Role, set_apart: dict[int, Any] | None) -> Iterator[NamedTensors]:
     """Optimizers within a stage, such as a TrainOneStepCell, are added to `set_apart` and not walked."""
     if isinstance(holder, Mapping):
-        yield Found(origin, role, list(holder), list(holder.values()))
+        yield NamedTensors(origin, role, list(holder), list(holder.values()))
         return
     if holder.parameter_layout_dict or isinstance(holder, AutoParallel):
         raise _graph_mode_error()
@@ -93,11 +75,13 @@ def _tensors_of(holder: Any, origin: str, role: Role, set_apart: dict[int, Any] 
     cells.reshard(tree)
     yield _named(origin, role, cells.parameters(tree))
     if buffers := list(cells.persistent_buffers(tree)):
-        yield Found(origin, role, [name for name, _ in buffers], [buffer for _, buffer in buffers], are_buffers=True)
+        yield NamedTensors(
+            origin, role, [name for name, _ in buffers], [buffer for _, buffer in buffers], are_buffers=True
+        )
 
 
-def _named(origin: str, role: Role, params: list[Any]) -> Found:
-    return Found(origin, role, [param.name for param in params], params)
+def _named(origin: str, role: Role, params: list[Any]) -> NamedTensors:
+    return NamedTensors(origin, role, [param.name for param in params], params)
 
 
 def _graph_mode_error() -> LayoutError:

@@ -6,26 +6,19 @@ MindSpore on a scalar.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import mindspore as ms
 import numpy as np
 
 from mindformers_ckpt.layout.dtypes import Array, as_bytes
+from mindformers_ckpt.runtimes.host.transfer import Range
 from mindformers_ckpt.runtimes.mindspore import pinned_memory
 from mindformers_ckpt.runtimes.mindspore.pinned_memory import has_accelerator
 
 STAGING_BYTES = 16 << 20  # the most that one call pins, for buffers that are not pinned themselves
 _SLOT_ALIGNMENT = 16
 _INTEGERS = {1: (ms.uint8, np.uint8), 2: (ms.int16, np.int16), 4: (ms.int32, np.int32), 8: (ms.int64, np.int64)}
-
-
-class Range(NamedTuple):
-    """As many of a tensor's row-major bytes as the flat buffer holds, from `start` on."""
-
-    tensor: Any
-    start: int
-    buffer: Array
 
 
 def copy_to_host(ranges: Iterable[Range]) -> None:

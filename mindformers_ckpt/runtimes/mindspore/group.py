@@ -1,6 +1,5 @@
 """MindSpore's collectives."""
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -14,9 +13,9 @@ from mindspore.communication._comm_helper import _remove_group_info
 from mindspore.mint import distributed
 
 from mindformers_ckpt.engine.attempt import polls
-from mindformers_ckpt.engine.group import Group, SingleProcess
-from mindformers_ckpt.errors import CommunicationError, InvalidArgumentError, some_of
+from mindformers_ckpt.errors import CommunicationError, some_of
 from mindformers_ckpt.layout.dtypes import Array, as_bytes
+from mindformers_ckpt.runtimes.host.transfer import Range
 from mindformers_ckpt.runtimes.mindspore import device_copies
 from mindformers_ckpt.runtimes.mindspore.pinned_memory import has_accelerator
 
@@ -34,8 +33,12 @@ class MindSporeGroup:
         self.size: int = get_group_size()
         self._subgroups: dict[tuple[int, ...], str] = {}
 
+    @property
+    def is_connected(self) -> bool:
+        return is_communicating()
+
     def all_reduce(self, values: Array) -> Array:
-        if not _is_communicating():  # MindSpore would crash the process
+        if not is_communicating():  # MindSpore would crash the process
             raise CommunicationError("MindSpore's communication has been shut down")
         if MindSporeGroup.sees_progress and not has_accelerator():
             return self._all_reduce_asleep(values)
@@ -49,7 +52,7 @@ class MindSporeGroup:
             device_copies.copy_to_device([tensor], [values])
         distributed.broadcast(tensor, source, group=name)
         if has_accelerator():
-            device_copies.copy_to_host([device_copies.Range(tensor, 0, as_bytes(values))])
+            device_copies.copy_to_host([Range(tensor, 0, as_bytes(values))])
         else:
             values[:] = tensor.asnumpy()
 
@@ -95,22 +98,6 @@ def _start_all_reduce(tensor: Any) -> Any:
     return tensor
 
 
-def can_meet(group: Group) -> bool:
-    """False once MindSpore's communication has been shut down."""
-    return not isinstance(group, MindSporeGroup) or _is_communicating()
-
-
-def _is_communicating() -> bool:
+def is_communicating() -> bool:
     # `INITED` stays true after `destroy_process_group()`.
     return bool(GlobalComm.INITED and distributed.is_initialized())
-
-
-def world() -> Group:
-    if _is_communicating():
-        return MindSporeGroup() if get_group_size() > 1 else SingleProcess()
-    if os.environ.get("MS_WORKER_NUM", "1") != "1":
-        raise InvalidArgumentError(
-            "this process is one of several that msrun started, but communication is not set up; call "
-            "mindspore.communication.init() first"
-        )
-    return SingleProcess()

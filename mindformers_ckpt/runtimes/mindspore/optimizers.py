@@ -6,7 +6,7 @@ from typing import Any
 import mindspore as ms
 from mindspore.experimental import optim
 
-from mindformers_ckpt.layout.names import LEARNING_RATE
+from mindformers_ckpt.runtimes.conventions import LEARNING_RATE
 
 OPTIMIZERS = (ms.nn.Optimizer, optim.Optimizer)
 # These keep their state in Parameters, and have no state_dict.

@@ -12,29 +12,24 @@ from mindspore.experimental import optim
 
 from mindformers_ckpt.engine.state import RateOrigin
 from mindformers_ckpt.layout.dtypes import Array
-from mindformers_ckpt.layout.names import LEARNING_RATE, configured_rate, is_learning_rate
+from mindformers_ckpt.runtimes.conventions import CONVENTIONS, LEARNING_RATE
 from mindformers_ckpt.runtimes.mindspore.transfer import MindSporeTransfer
 
 _ORIGIN = "_mindformers_ckpt_rate_origin"
 
 
-def note_origins(optimizer: Any, *, may_have_trained: bool) -> None:
-    """Remember each rate's value when it is first seen. After training, that may not be the configured one."""
+def note_origins(optimizer: Any, *, may_have_trained: bool, has_scheduler: bool = False) -> None:
+    """Remember each rate's value when it is first seen. After training, that may not be the configured one.
+
+    Not every scheduler leaves a sign in the optimizer whose rates it moves, so the caller may know better.
+    """
     for rate, built_with, is_scheduled in _rates(optimizer):
         if origin_of(rate) is None:
             configured = [_value(rate).copy()]
             if may_have_trained and isinstance(built_with, int | float) and not rate.shape:
                 configured.append(np.asarray(built_with, configured[0].dtype))
             vars(rate)[_ORIGIN] = RateOrigin(configured, is_known=not may_have_trained or len(configured) > 1)
-        vars(rate)[_ORIGIN].is_scheduled |= is_scheduled
-
-
-def note_scheduler(scheduler: Any) -> None:
-    """Not every scheduler leaves a sign in the optimizer whose rates it moves."""
-    if isinstance(optimizer := getattr(scheduler, "optimizer", None), ms.nn.Cell):
-        note_origins(optimizer, may_have_trained=False)
-        for rate, _, _ in _rates(optimizer):
-            vars(rate)[_ORIGIN].is_scheduled = True
+        vars(rate)[_ORIGIN].is_scheduled |= is_scheduled or has_scheduler
 
 
 def origin_of(tensor: Any) -> RateOrigin | None:
@@ -46,14 +41,14 @@ def records_of_moved_rates(names: Sequence[str], tensors: Sequence[Any]) -> dict
     records: dict[str, Array] = {}
     moved: dict[int, bool] = {}  # a group's rate is listed once for each of its weights
     for name, rate in zip(names, tensors, strict=True):
-        if is_learning_rate(name) and (origin := origin_of(rate)):
+        if CONVENTIONS.is_learning_rate(name) and (origin := origin_of(rate)):
             if id(rate) not in moved:
                 value = _value(rate)
                 moved[id(rate)] = any(not np.array_equal(value, earlier) for earlier in origin.configured)
             if moved[id(rate)]:
                 # Always two rows, so that the ranks which share a rate agree on the record's shape.
                 record = np.stack([origin.configured[0], origin.configured[-1]])
-                records[configured_rate(name)] = record if origin.is_known else np.full_like(record, np.nan)
+                records[CONVENTIONS.rate_record(name)] = record if origin.is_known else np.full_like(record, np.nan)
     return records
 
 

@@ -1,59 +1,39 @@
-"""Moving each tensor's bytes by the path that suits where it lives."""
+"""Moving each MindSpore tensor's bytes by the path that suits where it lives."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import mindspore as ms
 import numpy as np
 from mindspore.common import np_dtype
 
-from mindformers_ckpt.engine.state import RANGE_ALIGNMENT
 from mindformers_ckpt.errors import LayoutError
 from mindformers_ckpt.layout.dtypes import DTYPES, Array, as_bytes
-from mindformers_ckpt.runtimes.host.overlap import HostOverlap
-from mindformers_ckpt.runtimes.mindspore import device_copies, device_overlap, host_memory, optimizers, pinned_memory
-from mindformers_ckpt.runtimes.mindspore.device_copies import Range
+from mindformers_ckpt.runtimes.host.memory import array_at
+from mindformers_ckpt.runtimes.host.transfer import HostTransfer, Range, WatchedCopy, copy_range
+from mindformers_ckpt.runtimes.mindspore import device_copies, optimizers, pinned_memory
+from mindformers_ckpt.runtimes.mindspore.device_overlap import SideStreamCopy
 
+_NUMPY_DTYPES = {getattr(ms, name.replace("bool", "bool_")): dtype.numpy for name, dtype in DTYPES.items()}
 _FLOAT8 = {"float8_e4m3fn": ms.float8_e4m3fn, "float8_e5m2": ms.float8_e5m2}
 
 
-class MindSporeTransfer:
+class MindSporeTransfer(HostTransfer):
     """Takes MindSpore tensors, on any device, and NumPy arrays."""
 
     def __init__(self) -> None:
-        self._zero_copy = host_memory.is_addressable()
+        self._zero_copy = is_addressable()
 
     def allocate(self, nbytes: int) -> Array:
         return pinned_memory.allocate(nbytes)
 
-    def copy_out(self, tensors: Sequence[Any], buffers: Iterable[Array]) -> None:
-        self._copy_out(zip(tensors, [0] * len(tensors), buffers, strict=True))
-
-    def copy_ranges_out(self, tensors: Sequence[Any], starts: Sequence[int], buffers: Iterable[Array]) -> None:
-        ranges = list(zip(tensors, starts, buffers, strict=True))
-        for tensor, start, buffer in ranges:
-            if start % RANGE_ALIGNMENT or not 0 <= start <= tensor.nbytes - len(buffer):
-                raise ValueError(f"cannot copy {len(buffer)} bytes from offset {start} of {tensor.nbytes}")
-        self._copy_out(ranges)
-
-    def overlapped_copy(self) -> "_OverlappedCopy":
-        return _OverlappedCopy(self)
-
-    def copy_in(self, tensors: Sequence[Any], arrays: Sequence[Array]) -> None:
-        remote_tensors, remote_arrays = [], []
-        for tensor, array in zip(tensors, arrays, strict=True):
-            if isinstance(tensor, ms.Parameter) and tensor.init is not None and not pinned_memory.has_accelerator():
-                tensor.set_data(self.to_tensor(array))  # spares the initializer
-            elif (memory := self.alias(_initialised(tensor))) is not None:
-                np.copyto(memory, array)
-            elif array.size:
-                remote_tensors.append(tensor)
-                remote_arrays.append(array)
-        device_copies.copy_to_device(remote_tensors, remote_arrays)
+    def overlapped_copy(self) -> WatchedCopy:
+        return WatchedCopy(self, SideStreamCopy())
 
     def to_array(self, value: Any) -> Array | None:
-        if not isinstance(value, ms.Tensor | np.ndarray):
-            return None
+        if not isinstance(value, ms.Tensor):
+            return super().to_array(value)
         memory = self.alias(_initialised(value))
         return _fetch(value) if memory is None else memory
 
@@ -64,15 +44,10 @@ class MindSporeTransfer:
         # MindSpore has a bfloat16 of its own, and viewing a tensor as one would move it to the card.
         return ms.from_numpy(array.view(np_dtype.bfloat16) if array.dtype.name == "bfloat16" else array)
 
-    def storage_id(self, tensor: Any) -> Hashable:
-        if isinstance(tensor, np.ndarray):
-            return tensor.ctypes.data if tensor.size else (id(tensor),)
-        return (tensor.nbytes and tensor.data_ptr()) or (id(tensor),)
-
     def stateful(self, value: Any) -> Any:
-        if callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None)):
-            return value
-        return optimizers.ParameterState(value) if isinstance(value, optimizers.PARAMETER_HOLDERS) else None
+        holder = super().stateful(value)
+        is_bare = holder is None and isinstance(value, optimizers.PARAMETER_HOLDERS)
+        return optimizers.ParameterState(value) if is_bare else holder
 
     def random_state(self) -> Any:
         return ms.get_rng_state().asnumpy()
@@ -82,78 +57,61 @@ class MindSporeTransfer:
 
     def alias(self, tensor: Any) -> Array | None:
         if isinstance(tensor, np.ndarray):
-            # An array from `asnumpy` has MindSpore's own bfloat16.
-            return tensor if tensor.dtype.isbuiltin == 1 else tensor.view(DTYPES[tensor.dtype.name].numpy)
-        if not (address := host_memory.address_of(tensor)):
+            return super().alias(tensor)
+        if not (address := _host_address(tensor)):
             return None
         # On the CPU, `copy_` fails on a view or silently does nothing.
-        return host_memory.memory_of(tensor, address) if self._zero_copy or host_memory.is_view(tensor) else None
+        return _memory_of(tensor, address) if self._zero_copy or _is_view(tensor) else None
 
-    def _copy_out(self, ranges: Iterable[tuple[Any, int, Array]]) -> None:
-        remote, large = [], []
-        for tensor, start, buffer in ranges:
-            address = self._zero_copy and not isinstance(tensor, np.ndarray) and host_memory.address_of(tensor)
-            if address and tensor.is_contiguous():
-                if len(buffer) < host_memory.LARGE_BYTES:
-                    host_memory.copy_contiguous(address + start, buffer)
-                else:
-                    large.append((address + start, buffer))
-            elif (memory := self.alias(_initialised(tensor))) is not None:
-                _copy(memory, start, buffer)
-            elif tensor.device == "CPU" and len(buffer) < tensor.nbytes:  # there, `copy_` fails on a part
-                _copy(_fetch(tensor), start, buffer)
+    def address_of(self, tensor: Any) -> int:
+        address = _host_address(tensor) or _host_address(_initialised(tensor))
+        return address if self._zero_copy and tensor.is_contiguous() else 0
+
+    def copy_to_host(self, ranges: Sequence[Range]) -> None:
+        remote = []
+        for one in ranges:
+            if one.tensor.device == "CPU" and len(one.buffer) < one.tensor.nbytes:  # there, `copy_` fails on a part
+                copy_range(_fetch(one.tensor), one.start, one.buffer)
             else:
-                remote.append(Range(tensor, start, buffer))
-        host_memory.copy_large(large)
+                remote.append(one)
         device_copies.copy_to_host(remote)
 
-
-class _OverlappedCopy:
-    """Leaves a tensor for later only if a change to it would show, and copies the others at once."""
-
-    def __init__(self, transfer: MindSporeTransfer) -> None:
-        self._transfer = transfer
-        self._on_host, self._on_device = HostOverlap(), device_overlap.DeviceOverlap()
-        self._storages: list[Any] = []  # kept alive, because `set_data` may give a tensor another meanwhile
-
-    def begin(self, tensors: Sequence[Any], buffers: Sequence[Array]) -> None:
-        on_host, on_device, at_once = {}, {}, []
-        for number, (tensor, buffer) in enumerate(zip(tensors, buffers, strict=True)):
-            memory = self._transfer.alias(_initialised(tensor))
-            if is_tensor := not isinstance(tensor, np.ndarray):
-                self._storages.append(tensor.untyped_storage())
-            # A card writes to pinned memory, such as offloaded optimizer state, without the kernel seeing it.
-            if memory is not None and memory.flags.c_contiguous and not (is_tensor and tensor.is_pinned()):
-                on_host[number] = as_bytes(memory), buffer
-            elif memory is None and device_overlap.can_overlap(tensor, buffer):
-                on_device[number] = tensor, buffer
+    def copy_in(self, tensors: Sequence[Any], arrays: Sequence[Array]) -> None:
+        others = []
+        for tensor, array in zip(tensors, arrays, strict=True):
+            if isinstance(tensor, ms.Parameter) and tensor.init is not None and not pinned_memory.has_accelerator():
+                tensor.set_data(self.to_tensor(array))  # spares the initializer
             else:
-                at_once.append(number)
-        self._transfer.copy_out([tensors[number] for number in at_once], [buffers[number] for number in at_once])
-        self._on_host.begin(on_host)
-        self._on_device.begin(on_device)
+                others.append((_initialised(tensor), array))
+        super().copy_in([tensor for tensor, _ in others], [array for _, array in others])
 
-    def bytes_left(self) -> int:
-        """How much `begin` has left for later."""
-        return self._on_host.bytes_left() + self._on_device.bytes_left()
+    def copy_to_device(self, tensors: Sequence[Any], arrays: Sequence[Array]) -> None:
+        device_copies.copy_to_device(tensors, arrays)
 
-    def finish(self) -> None:
-        try:
-            self._on_host.finish()
-        finally:
-            self._on_device.finish()
-        self._storages.clear()
 
-    def cancel(self) -> None:
-        self._on_host.cancel()
-        self._on_device.cancel()
-        self._storages.clear()
+@cache
+def is_addressable() -> bool:
+    """Whether what is written to a CPU tensor's address really reaches MindSpore, as found by trying."""
+    tensor = ms.Tensor(np.zeros(4, np.float32))
+    if not (address := _host_address(tensor)):
+        return False
+    _memory_of(tensor, address)[:] = 1
+    return bool(tensor.asnumpy().all())
 
-    def is_intact(self, number: int) -> bool:
-        return self._on_host.is_intact(number) and self._on_device.is_intact(number)
 
-    def prepare_for_next(self) -> None:
-        self._on_host.prepare_for_next()
+def _host_address(tensor: Any) -> int:
+    """0 unless the tensor has storage on the CPU. This waits for operators that are queued."""
+    return tensor.data_ptr() if tensor.device == "CPU" else 0
+
+
+def _memory_of(tensor: Any, address: int) -> Array:
+    """`asnumpy` will not do: it copies views without a word, and refuses float8."""
+    steps = None if tensor.is_contiguous() else tensor.stride()
+    return array_at(address, tensor.shape, _NUMPY_DTYPES[tensor.dtype], steps)
+
+
+def _is_view(tensor: Any) -> bool:
+    return bool(not tensor.is_contiguous() or tensor.untyped_storage().nbytes() > tensor.nbytes)
 
 
 def _initialised(tensor: Any) -> Any:
@@ -163,21 +121,12 @@ def _initialised(tensor: Any) -> Any:
         else:
             tensor.asnumpy()  # runs the initializer
         if tensor.init is not None:
-            raise LayoutError(f"{getattr(tensor, 'name', 'a tensor')} has no storage yet; call init_parameters_data()")
+            name = getattr(tensor, "name", None)
+            raise LayoutError(f"{name or 'a tensor'} has no storage yet; call init_parameters_data()", tensor=name)
     return tensor
 
 
 def _fetch(tensor: Any) -> Array:
-    array = np.empty(tensor.shape, host_memory.NUMPY_DTYPES[tensor.dtype])
+    array = np.empty(tensor.shape, _NUMPY_DTYPES[tensor.dtype])
     device_copies.copy_to_host([Range(tensor, 0, as_bytes(array))])
     return array
-
-
-def _copy(memory: Array, start: int, buffer: Array) -> None:
-    if len(buffer) == memory.nbytes:
-        np.copyto(np.ndarray(memory.shape, memory.dtype, buffer), memory)
-    elif memory.flags.c_contiguous:
-        buffer[:] = as_bytes(memory)[start : start + len(buffer)]
-    else:
-        first, end = start // memory.itemsize, -(-(start + len(buffer)) // memory.itemsize)
-        buffer[:] = as_bytes(memory.flat[first:end])[: len(buffer)]

@@ -1,4 +1,4 @@
-"""Direct access to the memory of MindSpore tensors on the CPU."""
+"""Direct access to host memory by its address, whichever framework owns it."""
 
 import ctypes
 import os
@@ -6,16 +6,11 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
-import mindspore as ms
 import numpy as np
 
-from mindformers_ckpt.layout.dtypes import DTYPES, Array
-
-NUMPY_DTYPES = {getattr(ms, name.replace("bool", "bool_")): dtype.numpy for name, dtype in DTYPES.items()}
-
+from mindformers_ckpt.layout.dtypes import Array
 
 # The whole address space as one buffer, since making a buffer for each tensor costs more than copying a small one.
 _LOWEST_ADDRESS = 64  # ctypes takes no buffer at address 0
@@ -26,19 +21,10 @@ _PART_BYTES = 16 << 20
 _COPY_THREADS = min(4, len(os.sched_getaffinity(0)))
 
 
-def address_of(tensor: Any) -> int:
-    """0 unless the tensor has storage on the CPU. Waits for operators that are queued."""
-    return tensor.data_ptr() if tensor.device == "CPU" else 0
-
-
-def memory_of(tensor: Any, address: int) -> Array:
-    """A writable view, valid while the tensor keeps its storage.
-
-    `asnumpy` will not do: it copies views without a word, and refuses float8.
-    """
-    dtype = NUMPY_DTYPES[tensor.dtype]
-    steps = None if tensor.is_contiguous() else tuple(step * dtype.itemsize for step in tensor.stride())
-    return np.ndarray(tensor.shape, dtype, _MEMORY, address - _LOWEST_ADDRESS, steps)
+def array_at(address: int, shape: Sequence[int], dtype: np.dtype[Any], steps: Sequence[int] | None = None) -> Array:
+    """A writable view, valid while the memory's owner keeps it. `steps` are in elements."""
+    strides = None if steps is None else tuple(step * dtype.itemsize for step in steps)
+    return np.ndarray(shape, dtype, _MEMORY, address - _LOWEST_ADDRESS, strides)
 
 
 def copy_contiguous(address: int, buffer: Array) -> None:
@@ -90,17 +76,3 @@ def copy_large(copies: Sequence[tuple[int, Array]]) -> None:
         raise
     if errors:
         raise errors[0]
-
-
-def is_view(tensor: Any) -> bool:
-    return bool(not tensor.is_contiguous() or tensor.untyped_storage().nbytes() > tensor.nbytes)
-
-
-@cache
-def is_addressable() -> bool:
-    """Whether what is written to a CPU tensor's address really reaches MindSpore, as found by trying."""
-    tensor = ms.Tensor(np.zeros(4, np.float32))
-    if not (address := address_of(tensor)):
-        return False
-    memory_of(tensor, address)[:] = 1
-    return bool(tensor.asnumpy().all())

@@ -1,0 +1,16 @@
+"""The frameworks' names for optimizer state. All runtimes share one table, since each reads the others' steps."""
+
+from mindformers_ckpt.engine.conventions import Conventions
+
+LEARNING_RATE = "learning_rate"
+SETTINGS = "settings_"  # then the kind of a PyTorch optimizer, as in `settings_SGD.head.weight`
+
+CONVENTIONS = Conventions(
+    step_counter="global_step",
+    update_counters=("step", "state_step", "global_step"),
+    rates=(LEARNING_RATE,),
+    masters=("main_param", "fp32_params", "fp32_param", "master_weight", "master"),
+    moments=(("exp_avg", "adam_m", "moment1"), ("exp_avg_sq", "adam_v", "moment2"), ("max_exp_avg_sq", "vhat")),
+    settings=(SETTINGS,),
+    placeholders=(".placeholder.",),  # MindFormers' Muon stores these in graph mode
+)

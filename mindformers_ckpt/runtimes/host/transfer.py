@@ -1,0 +1,181 @@
+"""Moving the bytes of tensors that are in host memory. Each framework's transfer adds its tensors and its devices."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from mindformers_ckpt.engine.state import RANGE_ALIGNMENT
+from mindformers_ckpt.layout.dtypes import DTYPES, Array, as_bytes
+from mindformers_ckpt.runtimes.host import memory as host_memory
+from mindformers_ckpt.runtimes.host.overlap import HostOverlap
+from mindformers_ckpt.store.buffers import aligned_buffer
+
+
+class Range(NamedTuple):
+    """As many of a tensor's row-major bytes as the flat buffer holds, from `start` on."""
+
+    tensor: Any
+    start: int
+    buffer: Array
+
+
+class DeviceOverlap(Protocol):
+    """The part of an `OverlappedCopy` that takes tensors on a card."""
+
+    def takes(self, tensor: Any, buffer: Array) -> bool:
+        """Whether this copy can be left for later, and a change to the tensor would show."""
+
+    def begin(self, copies: Mapping[int, tuple[Any, Array]]) -> None: ...
+    def bytes_left(self) -> int: ...
+    def finish(self) -> None: ...
+    def cancel(self) -> None: ...
+    def is_intact(self, number: int) -> bool: ...
+
+
+class HostTransfer:
+    """The `Transfer` of NumPy arrays."""
+
+    def allocate(self, nbytes: int) -> Array:
+        return aligned_buffer(nbytes)
+
+    def copy_out(self, tensors: Sequence[Any], buffers: Iterable[Array]) -> None:
+        self._copy_out(zip(tensors, [0] * len(tensors), buffers, strict=True))
+
+    def copy_ranges_out(self, tensors: Sequence[Any], starts: Sequence[int], buffers: Iterable[Array]) -> None:
+        ranges = list(zip(tensors, starts, buffers, strict=True))
+        for tensor, start, buffer in ranges:
+            if start % RANGE_ALIGNMENT or not 0 <= start <= tensor.nbytes - len(buffer):
+                raise ValueError(f"cannot copy {len(buffer)} bytes from offset {start} of {tensor.nbytes}")
+        self._copy_out(ranges)
+
+    def overlapped_copy(self) -> "WatchedCopy":
+        return WatchedCopy(self, None)
+
+    def copy_in(self, tensors: Sequence[Any], arrays: Sequence[Array]) -> None:
+        remote_tensors, remote_arrays = [], []
+        for tensor, array in zip(tensors, arrays, strict=True):
+            if array.size and (memory := self.alias(tensor)) is not None:
+                np.copyto(memory, array)
+            elif array.size:
+                remote_tensors.append(tensor)
+                remote_arrays.append(array)
+        if remote_tensors:
+            self.copy_to_device(remote_tensors, remote_arrays)
+
+    def to_array(self, value: Any) -> Array | None:
+        return self.alias(value) if isinstance(value, np.ndarray) else None
+
+    def to_tensor(self, array: Array) -> Any:
+        return array.copy()
+
+    def alias(self, tensor: Any) -> Array | None:
+        # An array from `asnumpy` has MindSpore's own bfloat16.
+        array: Array = tensor if tensor.dtype.isbuiltin == 1 else tensor.view(DTYPES[tensor.dtype.name].numpy)
+        return array
+
+    def storage_id(self, tensor: Any) -> Hashable:
+        address = tensor.nbytes and (tensor.ctypes.data if isinstance(tensor, np.ndarray) else tensor.data_ptr())
+        return address or (id(tensor),)
+
+    def stateful(self, value: Any) -> Any:
+        has_methods = callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
+        return value if has_methods else None
+
+    def random_state(self) -> Any:
+        return None
+
+    def set_random_state(self, state: Any) -> None:
+        """The engine restores NumPy's generator, whatever the runtime."""
+
+    # A framework's transfer overrides the rest. None of these is called with an array.
+
+    def address_of(self, tensor: Any) -> int:
+        """Where a contiguous tensor starts in host memory, or 0 for any other tensor."""
+        raise NotImplementedError
+
+    def copy_to_host(self, ranges: Sequence[Range]) -> None:
+        """Copy from tensors that have no `alias`."""
+        raise NotImplementedError
+
+    def copy_to_device(self, tensors: Sequence[Any], arrays: Sequence[Array]) -> None:
+        """Overwrite tensors that have no `alias`, and are not empty."""
+        raise NotImplementedError
+
+    def _copy_out(self, ranges: Iterable[tuple[Any, int, Array]]) -> None:
+        remote, large = [], []
+        for tensor, start, buffer in ranges:
+            if not isinstance(tensor, np.ndarray) and (address := self.address_of(tensor)):
+                if len(buffer) < host_memory.LARGE_BYTES:
+                    host_memory.copy_contiguous(address + start, buffer)
+                else:
+                    large.append((address + start, buffer))
+            elif (memory := self.alias(tensor)) is None:
+                remote.append(Range(tensor, start, buffer))
+            elif len(buffer) >= host_memory.LARGE_BYTES and memory.flags.c_contiguous:
+                large.append((memory.ctypes.data + start, buffer))
+            elif len(buffer):
+                copy_range(memory, start, buffer)
+        host_memory.copy_large(large)
+        if remote:
+            self.copy_to_host(remote)
+
+
+class WatchedCopy:
+    """An `OverlappedCopy` that leaves a tensor for later only if a change to it would show, and copies the others."""
+
+    def __init__(self, transfer: HostTransfer, on_device: DeviceOverlap | None) -> None:
+        self._transfer, self._on_host, self._on_device = transfer, HostOverlap(), on_device
+        self._storages: list[Any] = []  # kept alive, because a tensor may be given another meanwhile
+
+    def begin(self, tensors: Sequence[Any], buffers: Sequence[Array]) -> None:
+        on_host, on_device, at_once = {}, {}, []
+        for number, (tensor, buffer) in enumerate(zip(tensors, buffers, strict=True)):
+            memory = self._transfer.alias(tensor)
+            if is_tensor := not isinstance(tensor, np.ndarray):
+                self._storages.append(tensor.untyped_storage())
+            # A card writes to pinned memory, such as offloaded optimizer state, without the kernel seeing it.
+            if memory is not None and memory.flags.c_contiguous and not (is_tensor and tensor.is_pinned()):
+                on_host[number] = as_bytes(memory), buffer
+            elif memory is None and self._on_device and self._on_device.takes(tensor, buffer):
+                on_device[number] = tensor, buffer
+            else:
+                at_once.append(number)
+        self._transfer.copy_out([tensors[number] for number in at_once], [buffers[number] for number in at_once])
+        self._on_host.begin(on_host)
+        if self._on_device and on_device:
+            self._on_device.begin(on_device)
+
+    def bytes_left(self) -> int:
+        return self._on_host.bytes_left() + (self._on_device.bytes_left() if self._on_device else 0)
+
+    def finish(self) -> None:
+        try:
+            self._on_host.finish()
+        finally:
+            if self._on_device:
+                self._on_device.finish()
+        self._storages.clear()
+
+    def cancel(self) -> None:
+        self._on_host.cancel()
+        if self._on_device:
+            self._on_device.cancel()
+        self._storages.clear()
+
+    def is_intact(self, number: int) -> bool:
+        return self._on_host.is_intact(number) and (not self._on_device or self._on_device.is_intact(number))
+
+    def prepare_for_next(self) -> None:
+        self._on_host.prepare_for_next()
+
+
+def copy_range(memory: Array, start: int, buffer: Array) -> None:
+    """Fill a flat buffer with an array's row-major bytes from `start` on."""
+    if len(buffer) == memory.nbytes:
+        np.copyto(np.ndarray(memory.shape, memory.dtype, buffer), memory)
+    elif memory.flags.c_contiguous:
+        buffer[:] = as_bytes(memory)[start : start + len(buffer)]
+    else:
+        first, end = start // memory.itemsize, -(-(start + len(buffer)) // memory.itemsize)
+        buffer[:] = as_bytes(memory.flat[first:end])[: len(buffer)]

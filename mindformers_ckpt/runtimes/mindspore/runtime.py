@@ -1,0 +1,102 @@
+"""MindSpore as a `Runtime`, and the few objects of its own that MindFormers' functions return."""
+
+from collections.abc import Callable
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+
+from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.engine.state import StoredState, Transfer
+from mindformers_ckpt.errors import LayoutError
+from mindformers_ckpt.layout.box import Shape
+from mindformers_ckpt.layout.dtypes import FROM_MINDSPORE
+from mindformers_ckpt.layout.shard import OPTIMIZER
+from mindformers_ckpt.layout.sharding import Placement
+from mindformers_ckpt.runtimes.marks import ATTRIBUTE, NO_MARKS, HyperParallelLayouts
+from mindformers_ckpt.runtimes.mindspore import cells, rates
+from mindformers_ckpt.runtimes.mindspore.collect import collect
+from mindformers_ckpt.runtimes.mindspore.group import MindSporeGroup, is_communicating
+from mindformers_ckpt.runtimes.mindspore.transfer import MindSporeTransfer
+from mindformers_ckpt.runtimes.runtime import Collected, NamedTensors, Runtime, Traits
+
+
+class MindSporeRuntime(Runtime):
+    name = "mindspore"
+
+    def __init__(self) -> None:
+        self._layouts = HyperParallelLayouts()
+
+    @property
+    def transfer(self) -> Transfer:
+        return MindSporeTransfer()
+
+    def world(self) -> Group | None:
+        return MindSporeGroup() if is_communicating() else None
+
+    def collect(self, stages: Any, optimizer: Any, *, for_load: bool, stored: StoredState | None = None) -> Collected:
+        collected = Collected(collect(stages, optimizer, for_load=for_load))
+        for part in [part for part in collected.parts if part.role == OPTIMIZER]:
+            if for_load:
+                pairs = zip(part.names, map(rates.origin_of, part.tensors), strict=True)
+                collected.rate_origins |= {name: origin for name, origin in pairs if origin}
+            elif records := rates.records_of_moved_rates(part.names, part.tensors):
+                collected.parts.append(NamedTensors(part.origin, OPTIMIZER, list(records), list(records.values())))
+        return collected
+
+    def inspect(self, name: str, tensor: Any, for_load: bool) -> tuple[Traits, Any]:
+        local, marks = tensor, getattr(tensor, ATTRIBUTE, NO_MARKS)
+        if (to_local := getattr(tensor, "to_local", None)) is not None:
+            local, marks = to_local(), self._layouts.marks_of(name, tensor)
+            if not for_load and getattr(local, "init", None) is not None:
+                raise LayoutError(f"{name!r} is not initialised yet, so it cannot be saved", tensor=name)
+        if not isinstance(local, ms.Tensor):
+            return super().inspect(name, tensor, for_load)
+        if local.is_meta:
+            raise LayoutError(f"{name!r} is on the meta device, and has no storage; call to_empty() first", tensor=name)
+        return (name, local.shape, local.dtype, marks, getattr(tensor, "requires_grad", False)), local
+
+    def dtype_name(self, dtype: Any) -> str:
+        return super().dtype_name(dtype) if isinstance(dtype, np.dtype) else FROM_MINDSPORE.get(str(dtype), str(dtype))
+
+    def note_configuration(self, holder: Any) -> None:
+        if isinstance(optimizer := getattr(holder, "optimizer", None), ms.nn.Cell):
+            rates.note_origins(optimizer, may_have_trained=False, has_scheduler=True)
+        elif isinstance(holder, ms.nn.Cell):
+            rates.note_origins(holder, may_have_trained=False)
+
+    def before_step(self, optimizer: Any, hook: Callable[[], None]) -> Callable[[], None] | None:
+        if not isinstance(optimizer, ms.nn.Cell):
+            return None
+
+        def wait_for_copy(_optimizer: Any, _inputs: Any) -> None:  # `jit` reads this, and fails on a lambda
+            hook()
+
+        unhook: Callable[[], None] = optimizer.register_forward_pre_hook(wait_for_copy).remove
+        return unhook
+
+    def rename_weights(self, stage: Any, choose: Callable[[list[str]], Callable[[str], str]]) -> None:
+        (cells.rename if isinstance(stage, ms.nn.Cell) else super().rename_weights)(stage, choose)
+
+
+def is_pynative_mode() -> bool:
+    # The public `get_context` is marked for removal, and nothing public replaces it for the mode.
+    return bool(ms.context._get_mode() == ms.PYNATIVE_MODE)
+
+
+def is_optimizer(cell: object) -> bool:
+    return isinstance(cell, ms.nn.Optimizer)
+
+
+def as_parameter(local: Any, name: str, *, trainable: bool) -> Any:
+    return local if isinstance(local, ms.Parameter) else ms.Parameter(local, name=name, requires_grad=trainable)
+
+
+def as_layout(placement: Placement | None, shape: Shape, axis_names: tuple[str, ...] | None) -> Any:
+    if placement is None:
+        return None
+    mesh_shape = placement.sharding.mesh_shape
+    axis_names = axis_names or tuple(f"axis{axis}" for axis in range(len(mesh_shape)))
+    layout = ms.Layout(mesh_shape, axis_names, list(placement.ranks))
+    layout._tensor_map = placement.sharding.tensor_map(len(shape))  # it has no setter
+    return layout

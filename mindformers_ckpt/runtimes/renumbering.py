@@ -1,0 +1,52 @@
+"""Giving a stage's layers the numbers that they have in the whole model."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from mindformers_ckpt.arguments import whole_number
+from mindformers_ckpt.errors import InvalidArgumentError
+from mindformers_ckpt.model_types import Module, PipelineStage
+from mindformers_ckpt.runtimes.runtime import runtime_of
+
+_Stage = TypeVar("_Stage", bound=Module | PipelineStage)
+_RENUMBERED = "_mindformers_ckpt_renumbered"
+
+
+def renumber_layers(stage: _Stage, first_layer: int, *, container: str = "layers") -> _Stage:
+    """Rename a stage's `layers.0`, `layers.1`... to count from `first_layer`, and return the stage.
+
+    Under MindSpore, call this before building the optimizer, whose state is named after the weights. Under PyTorch,
+    only the names in checkpoints change.
+
+    Args:
+        stage: One Cell, Module or PipelineStage.
+        first_layer: The number that the stage's first layer has in the whole model.
+        container: The name of the list that holds the layers.
+
+    Raises:
+        InvalidArgumentError: These layers are renumbered already, or are in a container of another name.
+
+    Example:
+        >>> second_stage = renumber_layers(stages[-1], first_layer=4)
+    """
+    pattern = re.compile(rf"(?<![^.])({re.escape(container)}\.)(\d+)(?=\.)")
+    first_layer, done = whole_number("first_layer", first_layer), getattr(stage, _RENUMBERED, ())
+    if container in done:
+        raise InvalidArgumentError(f"the {container!r} of this stage are already renumbered")
+
+    def choose(names: list[str]) -> Callable[[str], str]:
+        numbered = [name for name in names if re.search(r"(^|\.)\d+\.", name)]
+        if numbered and not any(map(pattern.search, numbered)):
+            message = f"no name has {container + '.N.'!r}; pass the `container` that {numbered[0]!r} has"
+            raise InvalidArgumentError(message, tensor=numbered[0])
+        return partial(_shifted, pattern, first_layer)  # not a closure, so that the stage can still be pickled
+
+    runtime_of(stage).rename_weights(stage, choose)
+    vars(stage)[_RENUMBERED] = (*done, container)
+    return stage
+
+
+def _shifted(pattern: re.Pattern[str], first_layer: int, name: str) -> str:
+    return pattern.sub(lambda found: f"{found[1]}{int(found[2]) + first_layer}", name, count=1)

@@ -1,0 +1,166 @@
+"""What the library asks of a framework, and the answers for plain NumPy.
+
+Each framework's runtime extends this one, and so also takes NumPy arrays. For every save or load, `StateBuilder` makes
+a new runtime, calls `collect` once and `inspect` on each tensor, and hands `transfer` to the engine.
+"""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mindformers_ckpt.engine.group import Group, SingleProcess
+from mindformers_ckpt.engine.load.report import LoadReport
+from mindformers_ckpt.engine.state import RateOrigin, StoredState, Transfer
+from mindformers_ckpt.errors import InvalidArgumentError
+from mindformers_ckpt.layout.box import Shape
+from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Role
+from mindformers_ckpt.runtimes.host.transfer import HostTransfer
+from mindformers_ckpt.runtimes.marks import NO_MARKS, Marks
+
+# By a framework's package: the folder and the class of its runtime.
+_KINDS = {"mindspore": ("mindspore", "MindSporeRuntime"), "torch": ("pytorch", "PyTorchRuntime")}
+# By the variable in which a launcher gives the number of workers: a variable that only it sets, and what a script owes.
+_LAUNCHERS = {
+    "MS_WORKER_NUM": ("MS_WORKER_NUM", "msrun", "mindspore.communication.init()"),
+    "WORLD_SIZE": ("TORCHELASTIC_RUN_ID", "torchrun", "torch.distributed.init_process_group()"),
+}
+
+# All that decides a tensor's shard record: its name, local shape, dtype and marks, and whether it is trained.
+Traits = tuple[str, Shape, Any, Marks, bool]
+
+
+class NamedTensors(NamedTuple):
+    """Tensors of one kind from one place."""
+
+    origin: str  # for messages, such as "stage 0"
+    role: Role
+    names: list[str]
+    tensors: list[Any]
+    are_buffers: bool = False
+
+
+@dataclass
+class Collected:
+    """A rank's tensors, and what a load has to know besides. `LocalState` explains the last two fields."""
+
+    parts: list[NamedTensors]
+    rate_origins: dict[str, RateOrigin] = field(default_factory=dict)
+    after_load: Callable[[LoadReport], None] = lambda _: None
+
+
+class Runtime:
+    name = "numpy"  # recorded with each step
+    creates_state_lazily = False  # then a load calls `collect` again, with what the step holds
+
+    @property
+    def transfer(self) -> Transfer:
+        return HostTransfer()
+
+    def world(self) -> Group | None:
+        """All the ranks of the job, or None unless the framework's communication is set up."""
+        return None
+
+    def collect(self, stages: Any, optimizer: Any, *, for_load: bool, stored: StoredState | None = None) -> Collected:
+        """Find the tensors in what the user has passed, under names that are the same on every layout."""
+        given = [(MODEL, listed(stages, "stages")), (OPTIMIZER, listed(optimizer, "optimizer"))]
+        return Collected(
+            [
+                NamedTensors(f"{'stage' if role == MODEL else role} {number}", role, list(one), list(one.values()))
+                for role, mappings in given
+                for number, one in enumerate(mappings)
+            ]
+        )
+
+    def inspect(self, name: str, tensor: Any, for_load: bool) -> tuple[Traits, Any]:
+        """Return a tensor's traits and this rank's part of it, or refuse it."""
+        if not isinstance(tensor, np.ndarray):
+            kind = f"{type(tensor).__module__}.{type(tensor).__name__}".removeprefix("builtins.")
+            message = f"{name!r} is a {kind}, not a tensor of the {self.name} runtime; pass other values in `extra`"
+            raise InvalidArgumentError(message, tensor=name)
+        if for_load and not tensor.flags.writeable:
+            raise InvalidArgumentError(f"{name!r} is a read-only array", tensor=name)
+        return (name, tensor.shape, tensor.dtype, NO_MARKS, False), tensor
+
+    def dtype_name(self, dtype: Any) -> str:
+        """NumPy's name for a dtype that `inspect` has returned."""
+        return str(dtype.name if dtype.isnative else dtype)
+
+    def note_configuration(self, holder: Any) -> None:
+        """Before training moves them, remember the rates of an optimizer, or that a scheduler will move them."""
+
+    def before_step(self, optimizer: Any, hook: Callable[[], None]) -> Callable[[], None] | None:
+        """Have the optimizer call `hook` before each update. Return the call that undoes this, if it can be done."""
+        return None
+
+    def rename_weights(self, stage: Any, choose: Callable[[list[str]], Callable[[str], str]]) -> None:
+        """Give a stage's tensors other names from now on. `choose` gets their names, and returns the renaming."""
+        raise InvalidArgumentError(f"renumber_layers takes one stage Cell or Module, not a {type(stage).__name__}")
+
+
+def listed(given: Any, argument: str, kinds: tuple[type, ...] = ()) -> list[Any]:
+    """The stages or the optimizers as a list, each of which is a mapping or one of the framework's `kinds`."""
+    is_absent = given is None and argument == "optimizer"
+    items = [] if is_absent else list(given) if isinstance(given, list | tuple) else [given]
+    for item in items:
+        if not isinstance(item, (Mapping, *kinds)):
+            wanted = "an optimizer" if argument == "optimizer" else "a Cell, a Module, a PipelineStage"
+            raise InvalidArgumentError(
+                f"{argument} must be {wanted} or a mapping of names to tensors, or a list of those from one framework, "
+                f"not a {type(item).__name__}"
+            )
+    return items
+
+
+def runtime_of(*given: Any) -> Runtime:
+    """The runtime of some stages, optimizers, schedulers or tensors.
+
+    Arrays alone go with a framework that the program has imported, whose generators and `extra` they then keep.
+    """
+    if package := next(filter(None, map(framework_of, map(type, _members(given)))), None):
+        return _runtime(package)
+    imported = _imported_runtimes()
+    return next((one for one in imported if len(imported) == 1 or one.world()), [*imported, Runtime()][0])
+
+
+@lru_cache(maxsize=256)
+def framework_of(kind: type) -> str | None:
+    """The package of the framework that a class comes or derives from."""
+    return next((root for base in kind.__mro__ if (root := str(base.__module__).partition(".")[0]) in _KINDS), None)
+
+
+def world() -> Group:
+    """All the ranks of the job, by whichever framework has connected them."""
+    if group := next(filter(None, (runtime.world() for runtime in _imported_runtimes())), None):
+        return group if group.size > 1 else SingleProcess()
+    for workers, (sign, launcher, set_up) in _LAUNCHERS.items():
+        if sign in os.environ and os.environ.get(workers, "1") != "1":
+            raise InvalidArgumentError(
+                f"this process is one of several that {launcher} started, but communication is not set up; call "
+                f"{set_up} first"
+            )
+    return SingleProcess()
+
+
+def _members(given: Sequence[Any]) -> Iterator[Any]:
+    for item in given:
+        yield item
+        if isinstance(item, list | tuple):
+            yield from _members(item)
+        elif isinstance(item, Mapping):
+            yield from item.values()
+
+
+def _imported_runtimes() -> list[Runtime]:
+    return [_runtime(package) for package in _KINDS if sys.modules.get(package)]
+
+
+def _runtime(package: str) -> Runtime:
+    folder, kind = _KINDS[package]
+    runtime: Runtime = getattr(import_module(f"{__package__}.{folder}.runtime"), kind)()
+    return runtime

@@ -1,0 +1,168 @@
+"""Describing a rank's tensors as shards. After this, the library never sees a DTensor."""
+
+from collections.abc import Iterable, Mapping
+from functools import cache
+from itertools import repeat
+from typing import Any
+
+from msgspec.structs import replace
+
+from mindformers_ckpt.engine.save.savable import name_clash
+from mindformers_ckpt.engine.state import Duplicate, LocalState, StoredState
+from mindformers_ckpt.errors import InvalidArgumentError, LayoutError
+from mindformers_ckpt.formats.native.reader import RESERVED
+from mindformers_ckpt.formats.tensor_file.header import METADATA
+from mindformers_ckpt.layout import names
+from mindformers_ckpt.layout.box import Box, Shape
+from mindformers_ckpt.layout.dtypes import DTYPES
+from mindformers_ckpt.layout.shard import OPTIMIZER, Shard
+from mindformers_ckpt.layout.sharding import MAX_DIMS
+from mindformers_ckpt.runtimes.conventions import CONVENTIONS
+from mindformers_ckpt.runtimes.marks import NO_MARKS, Marks
+from mindformers_ckpt.runtimes.runtime import NamedTensors, Runtime, Traits, framework_of, runtime_of
+
+_NOTES = "_mindformers_ckpt_notes"
+
+
+class StateBuilder:
+    """Looks at every tensor each time, but builds the shard records only when something has changed."""
+
+    def __init__(self, rank: int, scratch: Iterable[str] = ()) -> None:
+        self.notes: dict[str, Any] = {}  # for every save, besides those that the tensors carry
+        self._rank = rank
+        self._scratch = names.SCRATCH.union(scratch)
+        self._traits: list[tuple[str, bool, list[Traits]]] | None = None
+        self._shards: list[Shard] = []
+        self._firsts: list[int] = []
+        self._duplicates: list[tuple[int, int, tuple[str, str]]] = []
+
+    def state(
+        self,
+        stages: Any,
+        optimizer: Any = None,
+        *,
+        for_load: bool = False,
+        extra: Any = None,
+        stored: StoredState | None = None,
+    ) -> LocalState:
+        runtime = runtime_of(stages, optimizer)
+        for value in extra.values() if isinstance(extra, Mapping) else ():
+            for holder in value if isinstance(value, list | tuple) else [value]:
+                runtime.note_configuration(holder)
+        collected = runtime.collect(stages, optimizer, for_load=for_load, stored=stored)
+        parts, traits, tensors = collected.parts, [], []
+        for part in parts:
+            pairs = list(map(runtime.inspect, part.names, part.tensors, repeat(for_load)))
+            traits.append((part.role, part.are_buffers, [pair[0] for pair in pairs]))
+            tensors += [pair[1] for pair in pairs]
+        if traits != self._traits:
+            self._traits = None
+            self._describe(runtime, parts, [part[2] for part in traits])
+            self._traits = traits  # type: ignore[assignment]
+        duplicates = [Duplicate(index, tensors[position], origins) for index, position, origins in self._duplicates]
+        notes = {k: v for part in parts for first in part.tensors[:1] for k, v in getattr(first, _NOTES, {}).items()}
+        state = LocalState(
+            self._shards,
+            [tensors[position] for position in self._firsts] if duplicates else tensors,
+            runtime.transfer,
+            duplicates,
+            has_optimizer=any(part.role == OPTIMIZER for part in parts),
+            notes=self.notes | notes,
+            runtime=runtime.name,
+            conventions=CONVENTIONS,
+            rate_origins=collected.rate_origins,
+            after_load=collected.after_load,
+            belongs_to_framework=lambda value: framework_of(value.__class__) is not None,
+        )
+        if for_load and runtime.creates_state_lazily:
+            state.fitted_to = lambda stored: self.state(stages, optimizer, for_load=True, stored=stored)
+        return state
+
+    def _describe(self, runtime: Runtime, parts: list[NamedTensors], traits: list[list[Traits]]) -> None:
+        @cache  # once for all tensors that are alike
+        def geometry(local_shape: Shape, dtype: Any, marks: Marks) -> tuple[str, Shape, Box]:
+            return _geometry(tuple(local_shape), runtime.dtype_name(dtype), marks, self._rank)
+
+        shards: list[Shard] = []
+        self._firsts, self._duplicates = [], []
+        first_seen: dict[str, tuple[int, str]] = {}
+        marked_weights: dict[str, Shard] = {}
+        weights: set[str] = set()
+        everything = ((part, one) for part, own in zip(parts, traits, strict=True) for one in own)
+        for position, (part, (name, local_shape, dtype, marks, trainable)) in enumerate(everything):
+            if not (isinstance(name, str) and name and name.isprintable()) or name.startswith((RESERVED, METADATA)):
+                message = f"{name!r} in {part.origin} cannot be the name of a tensor"
+                raise InvalidArgumentError(message, tensor=str(name))
+            if part.role == OPTIMIZER and marked_weights and _may_follow_its_weight(name):
+                marks = _inherit(marks, local_shape, marked_weights.get(names.weight_of(name, weights) or ""))
+            try:
+                dtype_name, shape, box = geometry(local_shape, dtype, marks)
+            except LayoutError as error:
+                raise LayoutError(f"{name!r} in {part.origin}: {error}", tensor=name) from None
+            shard = Shard(
+                *(name, dtype_name, shape, box, part.role, marks.placement, marks.packing),
+                scratch=names.leaf(name) in self._scratch,
+                buffer=part.are_buffers,
+                trainable=trainable,
+            )
+            if part.role != OPTIMIZER:
+                weights.add(name)
+                if marks is not NO_MARKS:
+                    marked_weights[name] = shard
+            index, origin = first_seen.setdefault(name, (len(shards), part.origin))
+            if index == len(shards):
+                shards.append(shard)
+                self._firsts.append(position)
+            elif replace(shard, trainable=shards[index].trainable) == shards[index]:
+                self._duplicates.append((index, position, (origin, part.origin)))
+            else:
+                raise name_clash(name, (origin, part.origin))
+        self._shards = shards
+
+
+def attach_notes(stages: Any, notes: dict[str, Any]) -> None:
+    """The rules of an import stay with the weights, so that whichever call saves them records those too."""
+    for part in runtime_of(stages).collect(stages, None, for_load=True).parts if notes else ():
+        for tensor in part.tensors:
+            if hasattr(tensor, "__dict__"):
+                vars(tensor)[_NOTES] = notes
+
+
+def _geometry(local_shape: Shape, dtype: str, marks: Marks, rank: int) -> tuple[str, Shape, Box]:
+    """Check a tensor against its marks, and return its dtype, its global shape and this rank's box."""
+    if dtype not in DTYPES:
+        raise LayoutError(f"safetensors cannot hold its dtype, {dtype}")
+    if len(local_shape) > MAX_DIMS:
+        raise LayoutError(f"it has more than {MAX_DIMS} dims")
+    shape, box = local_shape, Box.whole(local_shape)
+    if marks.placement and marks.global_shape is not None:
+        shape = marks.global_shape
+        box = marks.placement.sharding.grid(shape).box(marks.placement.piece_of(rank))
+        # PyTorch gives some empty shards another shape than their box has.
+        if box.shape != local_shape and (box.size or 0 not in local_shape):
+            rule = "be cut as torch.chunk does" if marks.placement.sharding.chunked else "give its first ranks one more"
+            raise LayoutError(
+                f"its shard on rank {rank} has shape {local_shape}, but its layout gives that rank {box.shape} "
+                f"of {shape}. A dim that does not divide must {rule} (see `uneven` of mark_sharded)."
+            )
+    if (packing := marks.packing) and not (
+        packing.fits(shape) and (marks.is_padded or packing.packed_length == shape[packing.dim])
+    ):
+        raise LayoutError(f"its mark needs {packing.packed_length} rows on dim {packing.dim}, but its shape is {shape}")
+    return dtype, shape, box
+
+
+def _may_follow_its_weight(name: str) -> bool:
+    """A setting or a counter can have the shape of its weight only by chance."""
+    return not (CONVENTIONS.is_setting(name) or CONVENTIONS.is_counter(name))
+
+
+def _inherit(marks: Marks, local_shape: Shape, weight: Shard | None) -> Marks:
+    """Optimizer state of a weight's shape is sharded, fused and padded like that weight."""
+    if weight is None or local_shape != weight.box.shape:
+        return marks
+    if marks.placement is None and weight.placement:
+        marks = marks._replace(global_shape=weight.global_shape, placement=weight.placement)
+    if marks.packing is None and weight.packing:
+        marks = marks._replace(packing=weight.packing, is_padded=True)
+    return marks
