@@ -33,7 +33,7 @@ from mindformers_ckpt.offline.placing import Placer
 from mindformers_ckpt.offline.streaming import Origin
 from mindformers_ckpt.offline.writing import Contents, write_root
 from mindformers_ckpt.store.buffers import aligned_buffer
-from mindformers_ckpt.store.filesystem import LOCAL
+from mindformers_ckpt.store.location import locate
 
 MFCKPT = Path(sys.executable).with_name("mfckpt")
 MIB = 1 << 20
@@ -93,7 +93,7 @@ def write_model(root, nbytes):
     assignment = assign_writers(Placer(tensors, TargetLayout(pp=2, fsdp=2, tp=2)).place())
     origins = {name: Origin(model, name) for name in model.tensors}
     root.mkdir()
-    write_root(LOCAL, root, Contents(assignment, origins, Progress(100), "checkpoint", {}, {}, lambda _: None), None)
+    write_root(locate(root), Contents(assignment, origins, Progress(100), "checkpoint", {}, {}, lambda _: None), None)
 
 
 def mfckpt(*arguments):

@@ -28,7 +28,7 @@ from mindformers_ckpt.engine.load.options import DEFAULT_MEMORY_BUDGET
 from mindformers_ckpt.engine.load.sources import open_source
 from mindformers_ckpt.layout.reads import Request
 from mindformers_ckpt.offline.resharding import import_hf
-from mindformers_ckpt.store.filesystem import LOCAL
+from mindformers_ckpt.store.location import locate
 
 HIDDEN, WIDTH, HEADS, GROUPS, HEAD_SIZE, VOCABULARY, EXPERTS, EXPERT_WIDTH = 2048, 5632, 16, 4, 128, 8192, 8, 768
 WAYS = 4  # the shard is one of this many, by TP and by EP
@@ -102,7 +102,7 @@ def copy_durably(folder, out):
 def empty_shard(model):
     """The second rank's boxes, and memory for them."""
     shard = {}
-    for name, info in open_source(LOCAL, model).tensors.items():
+    for name, info in open_source(locate(model)).tensors.items():
         box, dim = Box.whole(info.shape), int("linear_proj" in name or "linear_fc2" in name)
         if len(info.shape) > 1 and "router" not in name:
             box = box.along(dim, info.shape[dim] // WAYS, info.shape[dim] // WAYS)
@@ -112,7 +112,7 @@ def empty_shard(model):
 
 def shard_with_ours(model, shard):
     """What a rank does in `load_hf_checkpoint`, without meeting the other ranks."""
-    open_source(LOCAL, model).fill(Request(name, box, out) for name, (box, out) in shard.items())
+    open_source(locate(model)).fill(Request(name, box, out) for name, (box, out) in shard.items())
 
 
 def shard_with_safetensors(model, shard):
@@ -182,7 +182,7 @@ def measure_memory(model, checkpoint, out):
 
 
 def assert_equal_weights(model, exported):
-    original, copy = open_source(LOCAL, model).inner, open_source(LOCAL, exported).inner
+    original, copy = open_source(locate(model)).inner, open_source(locate(exported)).inner
     assert original.names() == copy.names()
     for name in original.names():
         assert np.array_equal(original.read(name).view(np.uint16), copy.read(name).view(np.uint16)), name

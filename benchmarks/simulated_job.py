@@ -9,7 +9,7 @@ from mindformers_ckpt.layout.balancing import assign_writers
 from mindformers_ckpt.layout.merge import describe, merge
 from mindformers_ckpt.layout.shard import Shard
 from mindformers_ckpt.layout.sharding import place
-from mindformers_ckpt.store.filesystem import LOCAL
+from mindformers_ckpt.store.location import locate
 
 STAGES, TP, LAYERS_PER_STAGE = 8, 8, 25
 COLUMNS, ROWS, NORM = ((0, 1), -1), (1, 0), (1,)
@@ -74,7 +74,7 @@ def write_simulated_checkpoint(root, ranks, step=100):
     files = [file for rank in range(ranks) for file in simulated_files(rank)]
     for file in files:
         (folder / paths.rank_file(file.kind, "checkpoint", file.rank, ranks)).touch()
-    writer = IndexWriter(LOCAL, simulated_assignment(ranks), "checkpoint", metadata=False)
-    writer.write(folder, folder, Progress(step), Lineage("simulated", 1), "simulated", files)
-    LOCAL.replace_file(root / paths.TRACKER, str(step).encode())
+    writer = IndexWriter(simulated_assignment(ranks), "checkpoint", metadata=False)
+    writer.write(locate(folder), locate(folder), Progress(step), Lineage("simulated", 1), "simulated", files)
+    (root / paths.TRACKER).write_text(str(step))
     return folder

@@ -12,7 +12,7 @@ from mindformers_ckpt.callbacks.loss import LossCallback
 from mindformers_ckpt.callbacks.max_logits import MaxLogitsMonitor
 from mindformers_ckpt.config.schema import CHECKPOINT_TYPES, CallbackEntry, load_config
 from mindformers_ckpt.errors import InvalidArgumentError, unknown_name
-from mindformers_ckpt.formats.paths import PathLike
+from mindformers_ckpt.store.location import PathLike
 
 
 def build_callbacks(config: PathLike | Mapping[str, Any], *, custom: Iterable[type] = (), **objects: Any) -> list[Any]:

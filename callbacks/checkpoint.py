@@ -27,11 +27,11 @@ from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.engine.save.handle import SaveHandle
 from mindformers_ckpt.engine.save.settings import DEFAULT_TIMEOUT
 from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, RootInUseError, SaveFailedError
-from mindformers_ckpt.formats.paths import PathLike
 from mindformers_ckpt.root.retention import KeepPolicy
 from mindformers_ckpt.runtimes.mindspore.group import world
 from mindformers_ckpt.runtimes.mindspore.rates import note_origins
-from mindformers_ckpt.store.filesystem import LOCAL, FileSystem
+from mindformers_ckpt.store.interface import Store
+from mindformers_ckpt.store.location import PathLike
 
 logger = logging.getLogger("mindformers_ckpt")
 
@@ -72,7 +72,7 @@ class CheckpointCallback(TrainerCallback):
         extra: Mapping[str, object] | None = None,
         rules: Conversion | None = None,
         group: Group | None = None,
-        filesystem: FileSystem = LOCAL,
+        store: Store | None = None,
         enable_save: bool = True,
         auto_resume: bool = False,
         save_interval_seconds: float | None = None,
@@ -110,7 +110,7 @@ class CheckpointCallback(TrainerCallback):
         self._extra = {} if extra is None else extra
         self._lora_config = dict(getattr(lora_config, "to_dict", lambda: lora_config or {})())
         self._rules = checked_conversion(rules)
-        self._group, self._fs = group, filesystem
+        self._group, self._store = group, store
         self._loop: LoopState | None = None  # while training runs, as are the next two
         self._triggers: Triggers | None = None
         self._attempts: SaveAttempts | None = None
@@ -212,7 +212,7 @@ class CheckpointCallback(TrainerCallback):
                 note_origins(one, may_have_trained=False)
             loop = together(group, lambda: LoopState(host, self._extra, self._lora_config, lr_scheduler))
             start = Start(
-                *(options, self.checkpointer, group, self._fs, stages, optimizer, self._extra, self._rules),
+                *(options, self.checkpointer, group, self._store, stages, optimizer, self._extra, self._rules),
                 host.batch_size(state),
             )
             self.loaded, carries_on = start.load()
@@ -253,7 +253,7 @@ class CheckpointCallback(TrainerCallback):
             allow_non_finite=options.allow_non_finite,
             timeout=options.timeout,
             group=group,
-            filesystem=self._fs,
+            store=self._store,
         )
 
     def _prepare(self, checkpointer: Checkpointer, stages: list[Any], optimizer: Any, extra: dict[str, Any]) -> None:

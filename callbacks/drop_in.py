@@ -21,7 +21,7 @@ from mindformers_ckpt.config.callback_options import CheckpointOptions, read_arg
 from mindformers_ckpt.config.loading import convert
 from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError
-from mindformers_ckpt.formats.paths import as_path
+from mindformers_ckpt.store.location import locate
 
 RELEASES = ("1.9", "2.0", "2.1")
 
@@ -31,7 +31,7 @@ _HOOKS = {
     "_create_built_in_callbacks": ["self"],
 }
 _POSITION_FIELDS = ("_consumed_samples", "_resumed", "_base_units", "_balance_source")  # from 2.1 on
-_PYTHON_OBJECTS = ("keep", "extra", "rules", "lora_config", "group", "filesystem")
+_PYTHON_OBJECTS = ("keep", "extra", "rules", "lora_config", "group", "store")
 _LOADING = ("load_path", "no_load_optim", "load_balanced", "base_load_path", "rules", "lora_config")
 _ONLY_FOR_SAVING = ("save_max", "save_interleaved_steps", "prefix")
 _OPTIONS = "_mindformers_ckpt_options"
@@ -220,4 +220,4 @@ def _logs(monitor: Any) -> bool:
 
 
 def _root(save_path: str | None) -> Any:
-    return as_path(save_path).resolve() if save_path else None
+    return locate(save_path).resolve() if save_path else None

@@ -6,7 +6,7 @@ import secrets
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,8 @@ import msgspec
 from mindformers_ckpt.config.callback_options import OutputOptions
 from mindformers_ckpt.engine.collectives import together
 from mindformers_ckpt.errors import InvalidArgumentError, StorageError
-from mindformers_ckpt.formats.paths import as_path
 from mindformers_ckpt.runtimes.mindspore.group import world
-from mindformers_ckpt.store.filesystem import LOCAL
+from mindformers_ckpt.store.location import local_path
 
 logger = logging.getLogger("mindformers_ckpt")
 
@@ -47,8 +46,8 @@ class Outputs:
     def __init__(self, options: OutputOptions) -> None:
         if options.tensorboard_dir and not importlib.util.find_spec("tensorboardX"):
             raise InvalidArgumentError("tensorboard_dir needs the tensorboardX package; run `pip install tensorboardX`")
-        self._jsonl = as_path(options.jsonl_path) if options.jsonl_path else None
-        self._board_folder = as_path(options.tensorboard_dir) if options.tensorboard_dir else None
+        self._jsonl = local_path(options.jsonl_path) if options.jsonl_path else None
+        self._board_folder = local_path(options.tensorboard_dir) if options.tensorboard_dir else None
         self._board: _Board | None = None
         self._failed: set[Path | None] = set()
         show_log_lines()
@@ -106,11 +105,11 @@ def _own(path: Path) -> Path:
 
 
 def _append(path: Path, line: bytes) -> None:
-    LOCAL.make_durable_folder(path.parent)
-    with closing(LOCAL.create(path, exclusive=False)) as file:
-        size = file.size()
-        is_torn = size > 0 and file.read(size - 1, 1) != b"\n"  # by a job that was killed
-        file.write(b"\n" * is_torn + line, size)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+b") as file:
+        file.seek(max(0, file.tell() - 1))
+        is_torn = file.read(1) not in (b"", b"\n")  # by a job that was killed
+        file.write(b"\n" * is_torn + line)
 
 
 class _Board:
@@ -119,7 +118,7 @@ class _Board:
     def __init__(self, folder: Path) -> None:
         group = world()
         folder = folder if group.size == 1 else folder / f"rank{group.rank}"
-        LOCAL.make_durable_folder(folder)
+        folder.mkdir(parents=True, exist_ok=True)
         self._events = importlib.import_module("tensorboardX.event_file_writer")
         self._scalar = importlib.import_module("tensorboardX.summary").scalar
         # Event files are named by the second, so two callbacks in one folder need different suffixes.

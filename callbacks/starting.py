@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from mindformers_ckpt.checkpointer import Checkpointer
@@ -23,7 +22,8 @@ from mindformers_ckpt.root.catalog import is_native, is_root, read_catalog
 from mindformers_ckpt.root.lookalikes import find_lookalike
 from mindformers_ckpt.root.opening import find_step, list_existing
 from mindformers_ckpt.runtimes.adapter import StateAdapter
-from mindformers_ckpt.store.filesystem import FileSystem
+from mindformers_ckpt.store.interface import Store
+from mindformers_ckpt.store.location import Location, locate
 
 logger = logging.getLogger("mindformers_ckpt")
 
@@ -57,8 +57,8 @@ def _below_own_root(options: CheckpointOptions) -> tuple[str, ...] | None:
     """The way from `save_path` down to `load_path`, if there is one."""
     if not options.load_path or not options.save_path:
         return None
-    path, root = paths.as_path(options.load_path).resolve(), paths.as_path(options.save_path).resolve()
-    return path.relative_to(root).parts if path.is_relative_to(root) else None
+    path, root = locate(options.load_path).resolve(), locate(options.save_path).resolve()
+    return tuple(filter(None, path.key.removeprefix(root.key).split("/"))) if path.is_within(root) else None
 
 
 def _own_step(options: CheckpointOptions) -> int | None:
@@ -76,7 +76,7 @@ class Start:
     options: CheckpointOptions
     checkpointer: Checkpointer | None  # None if saving is off: then no root is locked or created
     group: Group
-    fs: FileSystem
+    store: Store | None
     stages: list[Any]
     optimizer: Any
     extra: Mapping[str, Any]
@@ -104,13 +104,16 @@ class Start:
             self._say(f"{options.save_path} holds no checkpoint: starting fresh")
         return self._load_base() if options.base_load_path else None, False
 
+    def _locate(self, path: str | None) -> Location:
+        return locate(path or "", store=self.store)
+
     def _say(self, message: str) -> None:
         if self.group.rank == 0:
             logger.info(message)
 
     def _refuse_going_back(self, step: int) -> None:
         """A job that is queued again would go back each time, and retention would then remove the later work."""
-        catalog = read_catalog(self.fs, paths.as_path(self.options.save_path or ""))
+        catalog = read_catalog(self._locate(self.options.save_path))
         named, latest = catalog.entries.get(step), next(iter(catalog.resume_order()), None)
         if named and latest and (latest.step > step or latest.sequence > named.sequence):
             raise RootInUseError(
@@ -122,7 +125,7 @@ class Start:
     def _load_run(
         self, given: str | None, *, is_own: bool, is_optional: bool, weights_only: bool = False
     ) -> LoadReport | None:
-        path = paths.as_path(given or "")
+        path = self._locate(given)
         if is_optional and not from_first_rank(self.group, lambda: self._may_hold_a_run(path), bool):
             return None
         choices = {"weights_only": weights_only} | ({} if is_own else self._adjustments())
@@ -136,7 +139,7 @@ class Start:
             self._refuse_misfit(report, may_lack=lambda shard: shard.name in in_base)
         return report
 
-    def _resume_own(self, path: Path, is_optional: bool) -> LoadReport | None:
+    def _resume_own(self, path: Location, is_optional: bool) -> LoadReport | None:
         """Exactly as saved. Only the frozen weights, which come from the base again, may need their cast."""
         cast = self.options.load_cast and self.options.save_trainable_only
         try:
@@ -154,7 +157,7 @@ class Start:
         return report
 
     def _load_base(self) -> LoadReport:
-        path = paths.as_path(self.options.base_load_path or "")
+        path = self._locate(self.options.base_load_path)
         report = self._resume(path, False, self._adjustments() | {"weights_only": True, "strict": False})
         assert report is not None
         if self.options.load_strict:
@@ -171,7 +174,7 @@ class Start:
             "rename": options.load_rename or None,
         }
 
-    def _resume(self, path: Path, is_optional: bool, choices: dict[str, Any]) -> LoadReport | None:
+    def _resume(self, path: Location, is_optional: bool, choices: dict[str, Any]) -> LoadReport | None:
         options = self.options
         chosen = {"balanced": options.load_balanced, "rules": self.rules, **choices}
         shared: dict[str, Any] = {
@@ -183,21 +186,19 @@ class Start:
             report = self.checkpointer.resume(self.stages, self.optimizer, path=where, **shared, **chosen)
         else:
             shared |= {"base": options.base_load_path or None, "resuming": True}
-            job = self.fs, self.group, self._adapter(), path, self.stages, self.optimizer
+            job = self.group, self._adapter(), path, self.stages, self.optimizer
             report = loaded.report if (loaded := load_into(*job, chosen, **shared)) else None
         return report
 
-    def _may_hold_a_run(self, root: Path) -> bool:
+    def _may_hold_a_run(self, root: Location) -> bool:
         """The weights that the run starts from may lie in its own folder, and are then not its steps."""
-        starts = [paths.as_path(given) for given in (self.options.load_path, self.options.base_load_path) if given]
-        return self.fs.exists(root) and (
-            is_root(list_existing(self.fs, root)) or find_lookalike(self.fs, root, starts) is not None
-        )
+        starts = [self._locate(given) for given in (self.options.load_path, self.options.base_load_path) if given]
+        return root.exists() and (is_root(list_existing(root)) or find_lookalike(root, starts) is not None)
 
-    def _is_foreign_adapter(self, path: Path) -> bool:
+    def _is_foreign_adapter(self, path: Location) -> bool:
         """MindFormers' own adapters record no base that could be checked, so the loader does not follow them."""
         try:
-            listing = list_existing(self.fs, find_step(self.fs, path))
+            listing = list_existing(find_step(path))
         except CheckpointError:
             return False  # the load will fall back, or explain
         return paths.ADAPTER_CONFIG in listing and not is_native(listing)

@@ -33,7 +33,6 @@ from .errors import SaveFailedError as SaveFailedError
 from .errors import StorageError as StorageError
 from .errors import UnsupportedFormatError as UnsupportedFormatError
 from .formats.native.manifest import Summary as Summary
-from .formats.paths import PathLike as PathLike
 from .formats.source import Source as Source
 from .formats.source import TensorInfo as TensorInfo
 from .layout.box import Box as Box
@@ -54,3 +53,8 @@ from .runtimes.marks import mark_fused as mark_fused
 from .runtimes.marks import mark_padded as mark_padded
 from .runtimes.marks import mark_sharded as mark_sharded
 from .runtimes.mindspore.cells import renumber_layers as renumber_layers
+from .store.interface import Store as Store
+from .store.location import Location as Location
+from .store.location import PathLike as PathLike
+from .store.location import PublicPath as PublicPath
+from .store.posix import PosixStore as PosixStore

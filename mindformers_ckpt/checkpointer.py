@@ -1,7 +1,6 @@
 """The main entry point."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import ClassVar, SupportsFloat
 
 from mindformers_ckpt.arguments import as_list, checks_keywords
@@ -18,7 +17,6 @@ from mindformers_ckpt.engine.save.saver import Saver
 from mindformers_ckpt.engine.save.settings import DEFAULT_TIMEOUT, SaveRequest, SaveSettings
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.errors import CheckpointError
-from mindformers_ckpt.formats.paths import PathLike, as_path
 from mindformers_ckpt.interrupts import holding_signals
 from mindformers_ckpt.loading import load_into
 from mindformers_ckpt.model_types import Optimizers, Stages
@@ -26,7 +24,8 @@ from mindformers_ckpt.root.retention import KeepLast, KeepPolicy
 from mindformers_ckpt.runtimes.adapter import StateAdapter
 from mindformers_ckpt.runtimes.fence import OptimizerFence
 from mindformers_ckpt.runtimes.mindspore.group import can_meet, world
-from mindformers_ckpt.store.filesystem import LOCAL, FileSystem
+from mindformers_ckpt.store.interface import Store
+from mindformers_ckpt.store.location import Location, PathLike, locate
 
 
 class Checkpointer:
@@ -50,6 +49,7 @@ class Checkpointer:
         mindformers_metadata: Write the `metadata.json` that stock MindFormers needs. It grows with tensors x ranks.
         timeout: The seconds that a rank waits for the others' files.
         group: The ranks that save together. By default that is all of the job's.
+        store: A `Store` of your own, which takes the place of the file system for every path that is not a URL.
 
     Raises:
         RootInUseError: Another job is writing to the root.
@@ -62,7 +62,7 @@ class Checkpointer:
     """
 
     # Those that `save_checkpoint` opened. One that the user opens on the same root takes over.
-    implicit: ClassVar[dict[tuple[Path, int], "Checkpointer"]] = {}
+    implicit: ClassVar[dict[tuple[Location, int], "Checkpointer"]] = {}
 
     @holding_signals
     def __init__(
@@ -82,11 +82,11 @@ class Checkpointer:
         mindformers_metadata: bool = True,
         timeout: float = DEFAULT_TIMEOUT,
         group: Group | None = None,
-        filesystem: FileSystem = LOCAL,
+        store: Store | None = None,
     ) -> None:
         self.group = group or world()
 
-        def check() -> tuple[Path, Path | None, SaveSettings, StateAdapter]:
+        def check() -> tuple[Location, Location | None, SaveSettings, StateAdapter]:
             policies = as_list("keep", keep, KeepPolicy) + ([] if keep_last is None else [KeepLast(keep_last)])
             settings = SaveSettings(
                 *(policies, prefix, remove_redundancy, overlap, overwrite, mindformers_metadata, timeout),
@@ -94,17 +94,19 @@ class Checkpointer:
             )
             adapter = StateAdapter(self.group.rank, as_list("scratch", scratch, str))
             adapter.notes = rules_note(checked_conversion(rules))
-            return as_path(root), None if base is None else as_path(base), settings, adapter
+            where = locate(root, store=store)
+            return where, None if base is None else where.locate(base), settings, adapter
 
-        self.root, self._base, settings, self.adapter = together(self.group, check)
-        self._fs, self._rules = filesystem, rules
-        if predecessor := self.implicit.get(key := (self.root.resolve(), self.group.rank)):
+        self._root, self._base, settings, self.adapter = together(self.group, check)
+        self.root = self._root.public
+        self._rules = rules
+        if predecessor := self.implicit.get(key := (self._root.resolve(), self.group.rank)):
             try:
                 predecessor.close()
             finally:
                 del self.implicit[key]
-        self._base_weights = BaseWeights(filesystem, self.root, self._base, self.group, rules) if self._base else None
-        self.saver = Saver(filesystem, self.root, self.group, settings, self._base_weights)
+        self._base_weights = BaseWeights(self._root, self._base, self.group, rules) if self._base else None
+        self.saver = Saver(self._root, self.group, settings, self._base_weights)
         self._fence = OptimizerFence(self.saver.fence)
         self._safeguard = Safeguard(self, self.saver)
         try:
@@ -169,8 +171,9 @@ class Checkpointer:
         self.saver.check_open()
         self.wait()
         loaded = load_into(
-            *(self._fs, self.group, self.adapter, self.root if path is None else path, stages, optimizer, options),
+            *(self.group, self.adapter, self._root if path is None else path, stages, optimizer, options),
             base=self._base,
+            beside=self._root,
             extra=extra,
             resuming=True,
             may_be_empty=path is None,
@@ -178,7 +181,7 @@ class Checkpointer:
         )
         continued = loaded if loaded and loaded.continues_run else None
         if continued:
-            self.saver.continue_from(continued.report.path, continued.summary)
+            self.saver.continue_from(locate(continued.report.path), continued.summary)
         if self._base_weights:
             self._base_weights.follow(continued.summary.progress.base if continued and continued.summary else None)
         return loaded.report if loaded else None

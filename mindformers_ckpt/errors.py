@@ -61,7 +61,7 @@ class MismatchError(CheckpointError):
 
 
 class StorageError(CheckpointError):
-    """The file system refused an operation, or ranks do not see the same folder."""
+    """The store refused an operation, or ranks do not see the same folder."""
 
 
 class RootInUseError(CheckpointError):

@@ -8,15 +8,13 @@ from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.load.loader import Loaded, LoadRequest
 from mindformers_ckpt.engine.load.options import LoadOptions
 from mindformers_ckpt.engine.load.resume import load
-from mindformers_ckpt.formats.paths import PathLike, as_path
 from mindformers_ckpt.model_types import Optimizers, Stages
 from mindformers_ckpt.runtimes.adapter import StateAdapter, attach_notes
-from mindformers_ckpt.store.filesystem import FileSystem
+from mindformers_ckpt.store.location import Location, PathLike, locate
 
 
 @collector_paused()
 def load_into(
-    fs: FileSystem,
     group: Group,
     adapter: StateAdapter,
     path: PathLike,
@@ -25,18 +23,23 @@ def load_into(
     options: Mapping[str, Any],
     *,
     base: PathLike | None = None,
+    beside: Location | None = None,
     extra: Mapping[str, object] | None = None,
     **request_fields: Any,
 ) -> Loaded | None:
-    """Collective. The arguments are checked within the first collective, so one rank's error is raised on all."""
+    """Collective. The arguments are checked within the first collective, so one rank's error is raised on all.
+
+    `path` is reached with the settings of `beside`.
+    """
 
     def request() -> LoadRequest:
         given = {} if extra is None else extra
         state = adapter.state(stages, optimizer, for_load=True, extra=given)
-        base_path = None if base is None else as_path(base)
-        return LoadRequest(as_path(path), state, LoadOptions(**options), base_path, extra=given, **request_fields)
+        where = beside.locate(path) if beside else locate(path)
+        base_path = None if base is None else where.locate(base)
+        return LoadRequest(where, state, LoadOptions(**options), base_path, extra=given, **request_fields)
 
-    if loaded := load(fs, group, request):
+    if loaded := load(group, request):
         attach_notes(stages, loaded.notes)
         adapter.notes |= loaded.notes
     return loaded

@@ -3,10 +3,9 @@
 from mindformers_ckpt.engine.load.sources import open_source
 from mindformers_ckpt.errors import DivergedError
 from mindformers_ckpt.formats.identity import moving_on
-from mindformers_ckpt.formats.paths import PathLike, as_path
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.root.opening import open_step
-from mindformers_ckpt.store.filesystem import LOCAL
+from mindformers_ckpt.store.location import PathLike, locate
 
 
 def open_checkpoint(path: PathLike, *, with_base: bool | PathLike = False) -> Source:
@@ -16,8 +15,8 @@ def open_checkpoint(path: PathLike, *, with_base: bool | PathLike = False) -> So
     where it was recorded, and a path says where it is now.
     """
     if with_base is False:
-        return open_step(LOCAL, as_path(path))
-    return open_source(LOCAL, as_path(path), None if with_base is True else as_path(with_base))
+        return open_step(locate(path))
+    return open_source(locate(path), None if with_base is True else locate(with_base))
 
 
 def get_checkpoint_path(checkpoint: PathLike | None, require_optimizer: bool = True) -> str:
@@ -30,7 +29,7 @@ def get_checkpoint_path(checkpoint: PathLike | None, require_optimizer: bool = T
 
     def checked() -> str:
         source = open_checkpoint(checkpoint)
-        if source.divergence and source.path != as_path(checkpoint):
+        if source.divergence and source.location != locate(checkpoint):
             raise DivergedError(f"{checkpoint} has no healthy step: in {source.path.name}, {source.divergence}")
         source.check_files(optimizer=require_optimizer)
         return str(source.path)

@@ -24,9 +24,9 @@ def transfer_path(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _retry_without_pauses(monkeypatch):
-    from mindformers_ckpt.store import retrying
+    from mindformers_ckpt.store import waiting
 
-    monkeypatch.setattr(retrying, "PAUSES", (0,) * len(retrying.PAUSES))
+    monkeypatch.setattr(waiting, "PAUSES", (0,) * len(waiting.PAUSES))
 
 
 @pytest.fixture

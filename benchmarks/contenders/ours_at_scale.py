@@ -3,7 +3,6 @@
 import sys
 import time
 from collections import Counter
-from pathlib import Path
 from types import SimpleNamespace
 
 import msgspec
@@ -27,7 +26,7 @@ from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.layout.balancing import assign_writers
 from mindformers_ckpt.layout.reads import Request
 from mindformers_ckpt.root import commit
-from mindformers_ckpt.store.filesystem import LOCAL
+from mindformers_ckpt.store.location import locate
 from tests.support.disks import WatchedDisk
 
 
@@ -37,7 +36,7 @@ class ReplayedGroup:
     rank = 0
 
     def __init__(self, size):
-        self.size, self.exchanged, self.calls = size, 0, 0
+        self.size, self.exchanged, self.counts = size, 0, 0
         stages = simulated_job.stage_descriptions(size)
         keys = [
             [n for b in blobs for n in (*divmod(xxhash.xxh3_128_intdigest(b), 1 << 64), len(b))] for blobs in stages
@@ -49,65 +48,63 @@ class ReplayedGroup:
         ]
 
     def all_reduce(self, values):
-        answer = np.frombuffer(self.answers[self.calls % 2], np.int32)
+        answer = np.frombuffer(self.answers[self.counts % 2], np.int32)
         assert answer.shape == values.shape and (answer[values != 0] == values[values != 0]).all()
-        self.calls, self.exchanged = self.calls + 1, self.exchanged + values.nbytes
+        self.counts, self.exchanged = self.counts + 1, self.exchanged + values.nbytes
         return answer
 
 
 class CountingDisk(WatchedDisk):
     def __init__(self):
-        self.calls = Counter()
+        self.counts = Counter()
 
     def around(self, call, path, carry_out, *arguments):
-        self.calls[call] += 1
+        self.counts[call] += 1
         return carry_out()
 
 
-def commit_once(fs, root, plan, step):
+def commit_once(root, plan, step):
     """With every other rank's receipt already in. Returns the seconds it took."""
-    attempt, ranks = Attempt(fs, root, f"attempt{step}", 60), plan.assignment.job.world_size
+    attempt, ranks = Attempt(root, f"attempt{step}", 60), plan.assignment.job.world_size
     for folder in (attempt.data, attempt.receipts):
-        folder.mkdir(parents=True)
+        folder.make_folder(durable=True)
     for rank in range(ranks):
         files = simulated_job.simulated_files(rank)
         for file in files:
-            (attempt.data / paths.rank_file(file.kind, None, rank, ranks)).touch()
-        (attempt.receipts / f"main-{rank}").write_bytes(msgspec.msgpack.encode(Receipt(files)))
+            (attempt.data / paths.rank_file(file.kind, None, rank, ranks)).put(b"", durable=False)
+        (attempt.receipts / f"main-{rank}").put(msgspec.msgpack.encode(Receipt(files)), durable=False)
     own = SimpleNamespace(
         attempt=attempt, plan=plan, prefix=None, write=lambda: Receipt(simulated_job.simulated_files(0))
     )
-    index, leader = IndexWriter(fs, plan.assignment, None, metadata=False), Leader(own, 60)
+    index, leader = IndexWriter(plan.assignment, None, metadata=False), Leader(own, 60)
 
     start = time.perf_counter()
     index.write(attempt.data, root, Progress(step), Lineage("run", step), attempt.id, leader.gather().files)
     leader.decide_to_commit()
-    commit.publish(fs, attempt.data, commit.Placing(root / paths.step_folder(step), step, None))
+    commit.publish(attempt.data, commit.Placing(root / paths.step_folder(step), step, None))
     outcome = leader.announce(Outcome())
     assert not outcome.failure, outcome
     seconds = time.perf_counter() - start
-    commit.clear_leftovers(fs, root)
+    commit.clear_leftovers(root)
     return seconds
 
 
 def main():
-    ranks, root, results = int(sys.argv[1]), Path(sys.argv[2]), {}
+    ranks, root, results = int(sys.argv[1]), locate(sys.argv[2]), {}
     group = ReplayedGroup(ranks)
     files = [file for rank in range(ranks) for file in simulated_job.simulated_files(rank)]
-    (step := root / "planned").mkdir(parents=True)
+    (step := root / "planned").make_folder(durable=True)
 
     start = time.perf_counter()
     shards = simulated_job.shards_of(0, ranks)
     plan = RankPlan(assign_writers(merge_ranks(group, Description(shards).blobs)), 0, shards)
-    IndexWriter(LOCAL, plan.assignment, None, metadata=False).write(
-        step, step, Progress(1), Lineage("run", 1), "a", files
-    )
+    IndexWriter(plan.assignment, None, metadata=False).write(step, step, Progress(1), Lineage("run", 1), "a", files)
     results["plan"] = time.perf_counter() - start
     results["exchanged"] = group.exchanged
-    results["index_bytes"] = (step / paths.MANIFEST).stat().st_size
+    results["index_bytes"] = (step / paths.MANIFEST).stat().nbytes
 
     start = time.perf_counter()
-    source = NativeCheckpoint(LOCAL, step)
+    source = NativeCheckpoint(step)
     match(
         merge_ranks(group, Description(shards).blobs),
         source,
@@ -119,14 +116,14 @@ def main():
     results["open"] = time.perf_counter() - start
     assert sum(map(len, reads.values())) == len(shards)
 
-    (rendered := root / "rendered").mkdir()
-    index = IndexWriter(LOCAL, plan.assignment, None)
+    (rendered := root / "rendered").make_folder()
+    index = IndexWriter(plan.assignment, None)
     results["render"] = timed(lambda: index.write(rendered, rendered, Progress(1), Lineage("run", 1), "a", files))
-    results["render_bytes"] = (rendered / paths.METADATA).stat().st_size
-    results["commit"] = commit_once(LOCAL, root, plan, 1)
+    results["render_bytes"] = (rendered / paths.METADATA).stat().nbytes
+    results["commit"] = commit_once(root, plan, 1)
     results["peak_memory"] = memory("VmHWM")
-    commit_once(disk := CountingDisk(), root, plan, 2)
-    report({name: [value] for name, value in {**results, **{f"calls/{c}": n for c, n in disk.calls.items()}}.items()})
+    commit_once(locate(str(root), store=(disk := CountingDisk())), plan, 2)
+    report({name: [value] for name, value in {**results, **{f"calls/{c}": n for c, n in disk.counts.items()}}.items()})
 
 
 if __name__ == "__main__":

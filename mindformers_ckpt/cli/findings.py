@@ -65,7 +65,11 @@ def show_pruning(done: Pruning) -> None:
     say((str(done.root), "bold"))
     if done.removals:
         rows = [
-            ["leftover" if r.step is None else f"step {r.step}", size(r.nbytes), str(r.path.relative_to(done.root))]
+            [
+                "leftover" if r.step is None else f"step {r.step}",
+                size(r.nbytes),
+                str(r.path).removeprefix(f"{done.root}/"),
+            ]
             for r in done.removals
         ]
         show_table(["Removed" if done.deleted else "To remove", ">Size", "Path"], rows, wide="Path")

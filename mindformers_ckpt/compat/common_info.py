@@ -2,12 +2,11 @@
 
 import json
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
 from mindformers_ckpt.formats.mindformers.reader import MAX_COMMON_BYTES, read_json
 from mindformers_ckpt.formats.native.manifest import read_manifest
-from mindformers_ckpt.formats.paths import MANIFEST, PathLike
-from mindformers_ckpt.store.filesystem import LOCAL
+from mindformers_ckpt.formats.paths import MANIFEST
+from mindformers_ckpt.store.location import PathLike, locate
 
 
 @dataclass
@@ -23,9 +22,9 @@ class CommonInfo:
 
     @classmethod
     def load_common(cls, common_filename: PathLike) -> "CommonInfo":
-        info = read_json(LOCAL, Path(common_filename), cls, MAX_COMMON_BYTES)
-        if info.consumed_samples is not None and LOCAL.exists((folder := Path(common_filename).parent) / MANIFEST):
-            info.skipped_samples = read_manifest(LOCAL, folder).summary.progress.skipped_samples
+        info = read_json(locate(common_filename), cls, MAX_COMMON_BYTES)
+        if info.consumed_samples is not None and ((folder := locate(common_filename).parent) / MANIFEST).exists():
+            info.skipped_samples = read_manifest(folder).summary.progress.skipped_samples
             info.consumed_samples -= info.skipped_samples
         if info.consumed_samples is None and info.global_step is not None and info.global_batch_size:
             info.consumed_samples = info.global_step * info.global_batch_size
@@ -38,4 +37,4 @@ class CommonInfo:
             fields["consumed_samples"] = (self.consumed_samples or inferred) + skipped
         elif self.consumed_samples in (None, inferred or None):
             del fields["consumed_samples"]  # it can be inferred, and releases before 2.1 refuse the key
-        LOCAL.replace_file(Path(common_filename), json.dumps(fields, indent=4).encode())
+        locate(common_filename).put(json.dumps(fields, indent=4).encode())

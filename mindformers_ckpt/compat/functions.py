@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 
 from mindformers_ckpt.arguments import checks_keywords
 from mindformers_ckpt.compat import open_roots
@@ -17,7 +16,6 @@ from mindformers_ckpt.engine.save.handle import SaveHandle
 from mindformers_ckpt.engine.save.settings import SaveRequest, SaveSettings
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.errors import InvalidArgumentError
-from mindformers_ckpt.formats.paths import PathLike, as_path
 from mindformers_ckpt.interrupts import holding_signals
 from mindformers_ckpt.layout.shard import OPTIMIZER
 from mindformers_ckpt.loading import load_into
@@ -25,7 +23,7 @@ from mindformers_ckpt.model_types import Optimizers, Stages
 from mindformers_ckpt.root.retention import KeepLast
 from mindformers_ckpt.runtimes.adapter import StateAdapter
 from mindformers_ckpt.runtimes.mindspore.group import world
-from mindformers_ckpt.store.filesystem import LOCAL
+from mindformers_ckpt.store.location import Location, PathLike, locate
 
 
 @holding_signals
@@ -76,8 +74,8 @@ def save_checkpoint(
     if async_save_manager:
         async_save_manager.prepare_before_save()
 
-    def check() -> tuple[Path, SaveSettings, SaveRequest]:
-        default_root = Path(os.environ.get("LOCAL_DEFAULT_PATH") or "output") / "checkpoint"
+    def check() -> tuple[Location, SaveSettings, SaveRequest]:
+        default_root = f"{os.environ.get('LOCAL_DEFAULT_PATH') or 'output'}/checkpoint"
         keep = [] if keep_max_num is None else [KeepLast(keep_max_num)]
         common = vars(common_info or CommonInfo())
         request = SaveRequest(
@@ -89,7 +87,7 @@ def save_checkpoint(
             blocking=not (async_save_manager and async_save_manager.async_save),
         )
         settings = SaveSettings(keep, user_prefix, remove_redundancy, overwrite=True)
-        return as_path(save_checkpoint_path or default_root), settings, request
+        return locate(save_checkpoint_path or default_root), settings, request
 
     root, settings, request = together(group, check)
     checkpointer = open_roots.checkpointer_for(root, group, settings)
@@ -156,11 +154,11 @@ def load_checkpoint(
     group = group or world()
     open_roots.wait_for_saves(group)
     loaded = load_into(
-        LOCAL, group, StateAdapter(group.rank), checkpoint, network, optimizer, options, base=base, step=global_step
+        group, StateAdapter(group.rank), checkpoint, network, optimizer, options, base=base, step=global_step
     )
     assert loaded is not None
     if loaded.continues_run:
-        open_roots.note_load(group, (loaded.report.path, loaded.summary))
+        open_roots.note_load(group, (locate(loaded.report.path), loaded.summary))
     return loaded.report
 
 

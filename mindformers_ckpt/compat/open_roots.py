@@ -2,18 +2,18 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass
-from pathlib import Path
 
 from mindformers_ckpt.checkpointer import Checkpointer
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.save.settings import SaveSettings
 from mindformers_ckpt.formats.native.manifest import Lineage, Summary
+from mindformers_ckpt.store.location import Location
 
 # Each open root holds a snapshot, threads and a lock. A script may alternate between a few, or use a new one each time.
 _MOST_OPEN = 3
 _MOST_REMEMBERED = 1024
 
-Parent = tuple[Path, Summary | None]
+Parent = tuple[Location, Summary | None]
 
 
 @dataclass
@@ -26,10 +26,10 @@ class _Use:
 
 
 loaded: dict[int, Parent] = {}  # by rank: the step that was last loaded with its optimizer
-_uses: OrderedDict[tuple[Path, int], _Use] = OrderedDict()
+_uses: OrderedDict[tuple[Location, int], _Use] = OrderedDict()
 
 
-def checkpointer_for(root: Path, group: Group, settings: SaveSettings) -> Checkpointer:
+def checkpointer_for(root: Location, group: Group, settings: SaveSettings) -> Checkpointer:
     key = root.resolve(), group.rank
     use = _uses.setdefault(key, _Use())
     _uses.move_to_end(key)
@@ -56,7 +56,7 @@ def wait_for_saves(group: Group) -> None:
         checkpointer.wait()
 
 
-def _open_roots(group: Group) -> dict[tuple[Path, int], Checkpointer]:
+def _open_roots(group: Group) -> dict[tuple[Location, int], Checkpointer]:
     """Those that all ranks of the group have in common. One that a rank opened alone is no business of the others."""
     everything = list(Checkpointer.implicit.items())
     return {key: one for key, one in everything if (one.group.rank, one.group.size) == (group.rank, group.size)}

@@ -2,7 +2,7 @@
 
 from mindformers_ckpt.config.loading import load_section
 from mindformers_ckpt.convert.rules import Conversion
-from mindformers_ckpt.formats.paths import PathLike
+from mindformers_ckpt.store.location import PathLike
 
 __all__ = ["Conversion", "load_rules"]
 

@@ -8,9 +8,8 @@ import msgspec
 import yaml
 from msgspec import inspect
 
-from mindformers_ckpt.errors import DamagedCheckpointError, InvalidArgumentError, unknown_name
-from mindformers_ckpt.formats.paths import PathLike, as_path
-from mindformers_ckpt.store.filesystem import LOCAL
+from mindformers_ckpt.errors import DamagedCheckpointError, InvalidArgumentError, StorageError, unknown_name
+from mindformers_ckpt.store.location import PathLike, locate
 
 _T = TypeVar("_T")
 _S = TypeVar("_S", bound=msgspec.Struct)
@@ -50,12 +49,10 @@ def load_section(path: PathLike, section: str, kind: type[_S]) -> _S:
 def read_yaml(path: PathLike) -> Any:
     """Plain data. An empty file is an empty mapping."""
     try:
-        text = bytes(LOCAL.read_bytes(as_path(path), MAX_BYTES))
+        text = bytes(locate(path).get(MAX_BYTES))
         data = yaml.load(text, _Loader)
-    except OSError as error:
-        raise InvalidArgumentError(f"cannot read {path}: {error.strerror or error}") from None
-    except DamagedCheckpointError as error:
-        raise InvalidArgumentError(str(error)) from None
+    except (StorageError, DamagedCheckpointError) as error:
+        raise InvalidArgumentError(str(error).replace(error.file or "", str(path), 1), file=error.file) from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = ", ".join(filter(None, (error.context, error.problem)))

@@ -12,8 +12,8 @@ from mindformers_ckpt.config.callback_options import CheckpointOptions, LossOpti
 from mindformers_ckpt.config.loading import convert, read_yaml
 from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.errors import InvalidArgumentError, unknown_name
-from mindformers_ckpt.formats.paths import PathLike
 from mindformers_ckpt.offline.target import TargetLayout
+from mindformers_ckpt.store.location import PathLike
 
 # MindFormers refuses keys of ours in `checkpoint:`, so an entry of these types adds to that section.
 CHECKPOINT_TYPES = ("CheckpointCallback", "DropIn")

@@ -24,11 +24,12 @@ class ToHuggingFace(View):
         self._places: dict[str, tuple[Link, int, int]] = {}  # with the expert and the part
         self.tensors: dict[str, TensorInfo] = {}
         weights = [name for name, info in inner.tensors.items() if info.role == MODEL]
-        links = table.select(self.path, weights, lambda link: [link.name])
+        links = table.select(self.location, weights, lambda link: [link.name])
         if differing := sorted(inner.differing.intersection(link.name for link in links)):
             raise MismatchError(
                 f"the copies of {some_of(differing)} in {self.path} differ between ranks, so there is no one model to "
-                "export. If they are shards, save them with mark_sharded."
+                "export. If they are shards, save them with mark_sharded.",
+                file=self.path,
             )
         for link in links:
             if not link.tied_to:
@@ -45,13 +46,17 @@ class ToHuggingFace(View):
             if original in merged and name not in merged:
                 raise MismatchError(
                     f"{self._config_path} ties {name!r} to {original!r}, so merging the adapter of {original!r} in "
-                    f"{self.path} would change both. Save the model with a head of its own, and untie them."
+                    f"{self.path} would change both. Save the model with a head of its own, and untie them.",
+                    file=self._config_path,
+                    tensor=name,
                 )
         for link, original in self._ties:
             if link.name not in excused and not self._are_equal(link, original):
                 raise MismatchError(
                     f"{self._config_path} ties {link.name!r} to {original!r}, but they differ in {self.path}. Set "
-                    "tie_word_embeddings to false there, or in the `config` of `rules`."
+                    "tie_word_embeddings to false there, or in the `config` of `rules`.",
+                    file=self._config_path,
+                    tensor=link.name,
                 )
 
     def restate(self, request: Request) -> Iterator[Request | Derived]:
@@ -94,18 +99,24 @@ class ToHuggingFace(View):
             advice = ". If those are padding, declare it with mark_padded or `pad_vocab_to`" * link.rule.vocabulary
             raise MismatchError(
                 f"{link.name!r} in {self.path} has shape {info.plain_shape}, but by {self._config_path} its parts have "
-                f"{' + '.join(map(str, link.rows))} rows{advice}"
+                f"{' + '.join(map(str, link.rows))} rows{advice}",
+                file=self.path,
+                tensor=link.name,
             )
         if link.columns is not None and shape[1:] != link.columns:
             raise MismatchError(
                 f"{link.name!r} in {self.path} has shape {info.plain_shape}, but by {self._config_path} "
-                f"{link.hf[0][0]!r} must have shape {link.rows[:1] + link.columns}, not {link.rows[:1] + shape[1:]}"
+                f"{link.hf[0][0]!r} must have shape {link.rows[:1] + link.columns}, not {link.rows[:1] + shape[1:]}",
+                file=self.path,
+                tensor=link.name,
             )
         if link.is_fused and info.packing and (parts := fused_parts(info.packing)):
             if (info.packing.dim, parts) != (link.fused_dim(len(info.shape)), link.rows):
                 raise MismatchError(
                     f"{link.name!r} in {self.path} was marked as fused from {parts} on dim {info.packing.dim}, but by "
-                    f"{self._config_path} its parts have {link.rows} rows"
+                    f"{self._config_path} its parts have {link.rows} rows",
+                    file=self.path,
+                    tensor=link.name,
                 )
             link = replace(link, groups=1)
         for expert, names in enumerate(link.hf):
@@ -119,7 +130,9 @@ class ToHuggingFace(View):
             return shape[0] // experts, shape[1]
         if shape[:1] != (experts,):
             raise MismatchError(
-                f"{link.name!r} in {self.path} has shape {shape}, but {self._config_path} has {experts} experts"
+                f"{link.name!r} in {self.path} has shape {shape}, but {self._config_path} has {experts} experts",
+                file=self.path,
+                tensor=link.name,
             )
         return shape[1:]
 

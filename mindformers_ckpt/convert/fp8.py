@@ -50,11 +50,14 @@ class _Dequantised(View):
         for name in sorted(self._scaled):
             shape, scales = inner.tensors[name].shape, self.tensors.pop(name + _SCALE, None)
             if scales is None:
-                raise MismatchError(f"{name!r} in {self.path} is FP8, but {name + _SCALE!r} is missing")
+                raise MismatchError(
+                    f"{name!r} in {self.path} is FP8, but {name + _SCALE!r} is missing", file=self.path, tensor=name
+                )
             if len(shape) != 2 or scales.shape != self._blocks_of(Box.whole(shape)).shape:
                 raise MismatchError(
                     f"{name + _SCALE!r} in {self.path} has shape {scales.shape}, which is not one scale for each "
-                    f"{block} block of {shape}"
+                    f"{block} block of {shape}",
+                    file=self.path,
                 )
             self.tensors[name] = TensorInfo(dtype, shape)
 

@@ -28,16 +28,16 @@ class FromHuggingFace(View):
     """`packing_of` says how the model has marked a tensor."""
 
     def __init__(self, folder: HuggingFaceFolder, conversion: Conversion, packing_of: PackingOf | None = None) -> None:
-        config = read_config(folder.fs, folder.path)
+        config = read_config(folder.location)
         _refuse_other_weights(folder, config)
-        table = Table(conversion, folder.path / CONFIG, config)
+        table = Table(conversion, folder.location / CONFIG, config)
         super().__init__(dequantised(folder, config))
         self.conversion = conversion
         self._config_path = table.config.path
         self._stored_as = self._stored_names(table)
         self._links: dict[str, Link] = {}
         self.tensors: dict[str, TensorInfo] = {}
-        links = table.select(self.path, self._stored_as, lambda link: link.hf_names, _copies(table))
+        links = table.select(self.location, self._stored_as, lambda link: link.hf_names, _copies(table))
         for link in links:
             if not link.rule.copy:
                 self.tensors[link.name] = self._add(link, packing_of(link.name) if packing_of else None)
@@ -61,7 +61,8 @@ class FromHuggingFace(View):
                 keep = f"To keep both, pass {untie} as `rules`, and give the model a head. " * bool(link.tied_to)
                 raise MismatchError(
                     f"by {self._config_path}, {stored!r} repeats {first!r}, but they differ, so one would be lost. "
-                    f"{keep}To drop {stored!r}, name it in the `skip` of `rules`."
+                    f"{keep}To drop {stored!r}, name it in the `skip` of `rules`.",
+                    file=self._config_path,
                 )
 
     def restate(self, request: Request) -> Iterator[Request]:
@@ -96,7 +97,11 @@ class FromHuggingFace(View):
             spellings = [] if table.is_skipped(stored) else [stored, *respellings(stored, aliases)]
             name = next((spelling for spelling in spellings if spelling in known), stored)
             if stored_as.setdefault(name, stored) != stored:
-                raise MismatchError(f"{stored_as[name]!r} and {stored!r} in {self.path} both stand for {name!r}")
+                raise MismatchError(
+                    f"{stored_as[name]!r} and {stored!r} in {self.path} both stand for {name!r}",
+                    file=self.path,
+                    tensor=name,
+                )
         first_part = {link.name: link.hf[0][0] for link in table.links if not link.rule.copy}
         for link in table.links:
             if link.tied_to in first_part:  # either of the two may be the one that is stored
@@ -118,7 +123,9 @@ class FromHuggingFace(View):
                 if (info.dtype, info.shape) != (first.dtype, shape):
                     raise MismatchError(
                         f"{self._stored_as[name]!r} in {self.path} is {info.dtype} {info.shape}, but by "
-                        f"{self._config_path} and the rule for {link.name!r} it should be {first.dtype} {shape}"
+                        f"{self._config_path} and the rule for {link.name!r} it should be {first.dtype} {shape}",
+                        file=self.path,
+                        tensor=link.name,
                     )
         is_marked = link.is_fused and fused_parts(marked) is not None
         self._links[link.name] = link = replace(link, rows=rows, groups=1 if is_marked else link.groups)
@@ -135,13 +142,15 @@ def _refuse_other_weights(folder: HuggingFaceFolder, config: Mapping[str, Any]) 
     if (named := config.get(WEIGHTS_FILE)) not in (None, WEIGHTS, INDEX):
         raise UnsupportedFormatError(
             f"{folder.path / CONFIG} says that the weights are in {named!r}, but only {WEIGHTS} and {INDEX} are read. "
-            f"Rename that file, and remove {WEIGHTS_FILE!r} from the config."
+            f"Rename that file, and remove {WEIGHTS_FILE!r} from the config.",
+            file=folder.path / CONFIG,
         )
-    config_file, *weights = (folder.fs.exists(folder.path / name) for name in _PEFT_FILES)
+    config_file, *weights = ((folder.location / name).exists() for name in _PEFT_FILES)
     if config_file and any(weights):
         raise UnsupportedFormatError(
             f"{folder.path} also holds a PEFT adapter, which transformers would apply. Merge it with PEFT, or move "
-            f"{_PEFT_FILES[0]} away to load the weights without it."
+            f"{_PEFT_FILES[0]} away to load the weights without it.",
+            file=folder.path,
         )
 
 

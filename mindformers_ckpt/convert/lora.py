@@ -74,16 +74,21 @@ class MergedLora(View):
             if needed not in self.tensors:
                 raise MismatchError(
                     f"{self.path} has an adapter for {name!r}, but lacks {needed!r}"
-                    + "; pass the weights that it was trained on as `base`" * (needed == name)
+                    + "; pass the weights that it was trained on as `base`" * (needed == name),
+                    file=self.path,
+                    tensor=name,
                 )
         weight, first, second = (self.tensors[key] for key in (name, left, right))
         shape, rank = weight.shape, first.shape[-1:]
         expected = shape[:-1] + rank, shape[:-2] + rank + shape[-1:]
         if len(shape) < 2 or 0 in rank or (first.shape, second.shape) != expected:
-            raise MismatchError(f"{left!r} {first.shape} times {right!r} {second.shape} is not {name!r} {shape}")
+            raise MismatchError(
+                f"{left!r} {first.shape} times {right!r} {second.shape} is not {name!r} {shape}", tensor=name
+            )
         if fused_parts(weight.packing) != (fused_parts(first.packing) or fused_parts(second.packing)):
             raise MismatchError(
-                f"of {name!r} and its adapter, only one was saved with mark_fused, so their rows do not correspond"
+                f"of {name!r} and its adapter, only one was saved with mark_fused, so their rows do not correspond",
+                tensor=name,
             )
 
 

@@ -3,13 +3,13 @@
 import math
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, UnsupportedFormatError, some_of
+from mindformers_ckpt.store.location import Location
 
 _T = TypeVar("_T")
 
@@ -54,7 +54,8 @@ class LoraOptions(Struct, frozen=True):
         for name, rank in ranks.items():
             if (stated := stated_ranks.get(name, self.lora_rank or self.r or rank)) != rank:
                 raise MismatchError(
-                    f"the adapter of {name!r} has rank {rank}, but lora_config says {stated}, so its scale is unknown"
+                    f"the adapter of {name!r} has rank {rank}, but lora_config says {stated}, so its scale is unknown",
+                    tensor=name,
                 )
             alpha = alphas.get(name, self.lora_alpha)
             if alpha is None:
@@ -65,7 +66,7 @@ class LoraOptions(Struct, frozen=True):
         return scales
 
 
-def read_lora_options(path: Path, recorded: Any, alpha: float | None) -> LoraOptions:
+def read_lora_options(path: Location, recorded: Any, alpha: float | None) -> LoraOptions:
     """Refuse what cannot be merged. A caller who gives `alpha` answers for the options that are not known here."""
     try:
         config = msgspec.convert(recorded, dict[str, Any])
@@ -77,12 +78,14 @@ def read_lora_options(path: Path, recorded: Any, alpha: float | None) -> LoraOpt
     if unmergeable := sorted(in_use & _UNMERGEABLE) + methods:
         raise UnsupportedFormatError(
             f"the lora_config of {path} has {some_of(unmergeable)}, so its adapters cannot be merged as a scaled "
-            "product. Merge them in the model, and save that."
+            "product. Merge them in the model, and save that.",
+            file=path,
         )
     if alpha is None and (unknown := sorted(in_use - _WITHOUT_EFFECT - set(options.__struct_fields__))):
         raise UnsupportedFormatError(
             f"the lora_config of {path} has {some_of(unknown)}, whose effect on a merge is not known. If it has none, "
-            "pass lora_alpha."
+            "pass lora_alpha.",
+            file=path,
         )
     return options
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from math import prod
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from mindformers_ckpt.convert.rules import Size
 from mindformers_ckpt.errors import MismatchError
+from mindformers_ckpt.store.location import Location
 
 MAX_COUNT = 1 << 16  # of layers, or of experts
 
@@ -18,7 +18,7 @@ Defaults = Mapping[str, Callable[["ModelConfig"], Any]]
 class ModelConfig:
     """`defaults` works out the keys that the file may leave out or set to null."""
 
-    def __init__(self, path: Path, values: Mapping[str, Any], defaults: Defaults) -> None:
+    def __init__(self, path: Location, values: Mapping[str, Any], defaults: Defaults) -> None:
         self.path = path
         self._values = values
         self._defaults = defaults
@@ -35,7 +35,7 @@ class ModelConfig:
         terms = [[factor.strip() for factor in term.split("*")] for term in str(size).split("+")]
         total = sum(prod(self._number(factor) for factor in term) for term in terms)
         if total < least:
-            raise MismatchError(f"by {self.path}, {size} is {total}, but it must be at least {least}")
+            raise MismatchError(f"by {self.path}, {size} is {total}, but it must be at least {least}", file=self.path)
         return total
 
     def numbers(self, which: Size | Sequence[int]) -> Sequence[int]:
@@ -45,7 +45,9 @@ class ModelConfig:
         if isinstance(which, str) and isinstance(self.get(which), list | tuple):
             return list(self._read(which, list[int]))
         if (count := self.size(which, least=0)) > MAX_COUNT:
-            raise MismatchError(f"by {self.path}, {which} is {count}, which is above the limit of {MAX_COUNT}")
+            raise MismatchError(
+                f"by {self.path}, {which} is {count}, which is above the limit of {MAX_COUNT}", file=self.path
+            )
         return range(count)
 
     def holds(self, condition: str | None) -> bool:
@@ -58,7 +60,7 @@ class ModelConfig:
         if factor.isdecimal():
             return int(factor)
         if self.get(factor) is None:
-            raise MismatchError(f"the rules need {factor!r}, which {self.path} lacks")
+            raise MismatchError(f"the rules need {factor!r}, which {self.path} lacks", file=self.path)
         number: int = self._read(factor, int)
         return number
 
@@ -66,4 +68,6 @@ class ModelConfig:
         try:
             return msgspec.convert(self.get(key), kind, strict=False)
         except msgspec.ValidationError as error:
-            raise MismatchError(f"{key!r} in {self.path} cannot be {self.get(key)!r}: {error}") from None
+            raise MismatchError(
+                f"{key!r} in {self.path} cannot be {self.get(key)!r}: {error}", file=self.path
+            ) from None

@@ -67,7 +67,9 @@ def _recorded(source: Source, key: str, kind: type[_T]) -> _T | None:
     try:
         return msgspec.convert(decode_value(blob, key), kind)
     except msgspec.ValidationError as error:
-        raise UnsupportedFormatError(f"the rules in extra[{key!r}] of {source.path} are not valid: {error}") from None
+        raise UnsupportedFormatError(
+            f"the rules in extra[{key!r}] of {source.path} are not valid: {error}", file=source.path
+        ) from None
 
 
 def laid_over(recorded: Conversion, given: Conversion | None) -> Conversion:

@@ -21,7 +21,11 @@ class Renamed(View):
             if other in from_base:
                 self._stored_as[name] = stored
             elif other != stored and stored not in from_base:
-                raise MismatchError(f"{other!r} and {stored!r} in {self.path} would both be exported for {name!r}")
+                raise MismatchError(
+                    f"{other!r} and {stored!r} in {self.path} would both be exported for {name!r}",
+                    file=self.path,
+                    tensor=name,
+                )
         self.tensors = {name: as_plain(inner.tensors[stored]) for name, stored in self._stored_as.items()}
         self.differing = frozenset(name for name, stored in self._stored_as.items() if stored in inner.differing)
 

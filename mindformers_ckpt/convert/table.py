@@ -3,7 +3,6 @@
 import fnmatch
 import logging
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,8 +12,15 @@ from mindformers_ckpt.convert.families.common import DEFAULTS, Family
 from mindformers_ckpt.convert.links import Link
 from mindformers_ckpt.convert.model_config import ModelConfig
 from mindformers_ckpt.convert.rules import EXPERT, LAYER, Conversion, Rule, listed
-from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, UnsupportedFormatError, some_of, unknown_name
+from mindformers_ckpt.errors import (
+    InvalidArgumentError,
+    MismatchError,
+    UnsupportedFormatError,
+    some_of,
+    unknown_name,
+)
 from mindformers_ckpt.layout.names import OPTIONAL_SCRATCH, leaf
+from mindformers_ckpt.store.location import Location
 
 logger = logging.getLogger("mindformers_ckpt")
 
@@ -24,7 +30,7 @@ _NO_FAMILY = Family([], DEFAULTS)
 
 
 class Table:
-    def __init__(self, conversion: Conversion, config_path: Path, config: Mapping[str, Any]) -> None:
+    def __init__(self, conversion: Conversion, config_path: Location, config: Mapping[str, Any]) -> None:
         self.conversion = conversion
         values = {**config, **conversion.config}
         family = _family(conversion, values.get("model_type"), config_path)
@@ -51,7 +57,7 @@ class Table:
         return name in self._own_names or self.is_skipped(name) or matches(name, self.conversion.keep)
 
     def select(
-        self, path: Path, stored: Iterable[str], needs: Callable[[Link], list[str]], copies: Container[str] = ()
+        self, path: Location, stored: Iterable[str], needs: Callable[[Link], list[str]], copies: Container[str] = ()
     ) -> list[Link]:
         """The links that the tensors at `path` can feed. Every tensor must be used, or be skipped on purpose."""
         stored = list(stored)
@@ -75,7 +81,9 @@ class Table:
         if uncovered:
             problems.append(f"no rule covers {some_of(uncovered)} (see `rules`, with its `keep` and `skip`)")
         if problems:
-            raise MismatchError(f"{path} does not fit the model in {self.config.path}: {'; '.join(problems)}")
+            raise MismatchError(
+                f"{path} does not fit the model in {self.config.path}: {'; '.join(problems)}", file=path
+            )
         chosen += [Link(name, ((name,),), (), 1, 1, None, Rule("kept", "kept")) for name in kept]
         if skipped := sorted(set(stored) - used - set(kept)):
             logger.info("The rules leave out %s of %s", some_of(skipped), path)
@@ -91,7 +99,9 @@ class Table:
         experts = config.numbers(rule.experts) if EXPERT in parts[0] else [0]
         self._tensor_count += len(layers) * len(experts) * len(parts)
         if not experts or self._tensor_count > MAX_TENSORS:
-            raise MismatchError(f"{config.path} describes no experts, or more than the limit of {MAX_TENSORS} tensors")
+            raise MismatchError(
+                f"{config.path} describes no experts, or more than the limit of {MAX_TENSORS} tensors", file=config.path
+            )
         rows = tuple(map(config.size, listed(rule.rows)))
         groups = config.size(rule.groups) if rule.fuse == "kv_groups" else 1 if rule.fuse == "blocks" else None
         pad_to = self.conversion.pad_vocab_to if rule.vocabulary else 1
@@ -114,7 +124,7 @@ def respellings(name: str, prefixes: Mapping[str, str]) -> Iterator[str]:
             yield prefixes[old] + name.removeprefix(old)
 
 
-def _family(conversion: Conversion, model_type: object, config_path: Path) -> Family:
+def _family(conversion: Conversion, model_type: object, config_path: Location) -> Family:
     name = str(conversion.family or model_type).strip().lower().replace("-", "_")
     if name in FAMILIES:
         return FAMILIES[name]
@@ -122,7 +132,8 @@ def _family(conversion: Conversion, model_type: object, config_path: Path) -> Fa
         problem = f"has the unknown model_type {model_type!r}" if model_type else "is missing, or has no model_type"
         raise UnsupportedFormatError(
             f"{config_path} {problem}. There are tables for {', '.join(FAMILIES)}; pass `rules` that name one as their "
-            "`family`, or that list your own."
+            "`family`, or that list your own.",
+            file=config_path,
         )
     if conversion.family and name != "none":
         raise InvalidArgumentError(unknown_name("family", conversion.family, [*FAMILIES, "none"]))

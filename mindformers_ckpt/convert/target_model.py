@@ -3,7 +3,6 @@
 import glob
 import logging
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -18,7 +17,8 @@ from mindformers_ckpt.formats.huggingface import CONFIG, HuggingFaceFolder
 from mindformers_ckpt.formats.source import TensorInfo
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.layout.names import leaf
-from mindformers_ckpt.store.filesystem import FileSystem, reading
+from mindformers_ckpt.store.interface import reading
+from mindformers_ckpt.store.location import Location
 
 logger = logging.getLogger("mindformers_ckpt")
 
@@ -28,12 +28,12 @@ _KEYS_WITHOUT_SHAPES = ("model_type", "tie_word_embeddings", "rope_interleave")
 class TargetModel:
     """A family's table describes its tensors from the config alone. For all others, the folder's own weights do."""
 
-    def __init__(self, fs: FileSystem, folder: Path, config: Mapping[str, Any], conversion: Conversion) -> None:
+    def __init__(self, folder: Location, config: Mapping[str, Any], conversion: Conversion) -> None:
         self._folder, self._config = folder, config
         self.table = Table(conversion, folder / CONFIG, config)
         self._links = {name: link for link in self.table.links for name in link.hf_names}
         self._ruled = {link.name for link in self.table.links}
-        self._shapes = self._stored_shapes(fs)
+        self._shapes = self._stored_shapes()
 
     def knows(self, name: str) -> bool:
         """Whether a weight of the checkpoint has a place in the model under this name."""
@@ -47,7 +47,7 @@ class TargetModel:
         surplus = tuple(glob.escape(name) for name in names if self.table.is_skipped(name) and not self.knows(name))
         return Table(replace(conversion, skip=surplus), self._folder / CONFIG, self._config)
 
-    def check(self, checkpoint: Path, exported: Mapping[str, TensorInfo]) -> None:
+    def check(self, checkpoint: Location, exported: Mapping[str, TensorInfo]) -> None:
         """Raise unless the names and shapes to export are the model's."""
         if not self._shapes and not self.table.has_family:
             logger.warning("%s has no weights and no known model_type to check the export against", self._folder)
@@ -64,7 +64,8 @@ class TargetModel:
         if problems:
             raise MismatchError(
                 f"{checkpoint} does not fit the model in {self._folder}: {'; '.join(problems[-4:])}. Pass `rules` that "
-                "give each weight its Hugging Face name, or the folder of the model that was trained."
+                "give each weight its Hugging Face name, or the folder of the model that was trained.",
+                file=checkpoint,
             )
 
     def _is_sized_by_config(self, name: str) -> bool:
@@ -94,16 +95,16 @@ class TargetModel:
         links = ((name, self._links[name]) for name in exported if name in self._links and name != HF_HEAD)
         return [name for name, link in links if link.columns is not None and not link.rule.all_or_none]
 
-    def _stored_shapes(self, fs: FileSystem) -> dict[str, Shape]:
+    def _stored_shapes(self) -> dict[str, Shape]:
         """Empty if the folder has only a config, or if the rules change the config into that of another model."""
         conversion = self.table.conversion
         changed = {key for key, value in conversion.config.items() if self._config.get(key) != value}
         if changed.difference(_KEYS_WITHOUT_SHAPES):
             return {}
-        with reading(self._folder):
-            listing = fs.list_folder(self._folder)
+        with reading():
+            listing = self._folder.list()
         try:
-            stored = dequantised(HuggingFaceFolder(fs, self._folder, listing), self._config).tensors
+            stored = dequantised(HuggingFaceFolder(self._folder, listing), self._config).tensors
         except (DamagedCheckpointError, UnsupportedFormatError, MismatchError):
             return {}  # such as a download without the weights
         aliases, shapes = {**BARE_MODEL, **conversion.hf_aliases}, {}

@@ -27,7 +27,7 @@ class View(Source):
 
     def __init__(self, inner: Source) -> None:
         self.inner = inner
-        self.format, self.path = inner.format, inner.path
+        self.format, self.location = inner.format, inner.location
 
     @abstractmethod
     def restate(self, request: Request) -> Iterator[Request | Derived]: ...

@@ -151,11 +151,15 @@ def _common_error(group: Group, raised: BaseException | None) -> BaseException:
     return common if raised is None or isinstance(raised, Exception) else raised
 
 
+def _public_kind(error: CheckpointError) -> str:
+    return next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+
+
 def _common_failure(group: Group, failure: CheckpointError | None) -> CheckpointError:
     if failure and group.size == 1:
         failure.rank = 0
         return failure
-    own = [type(failure).__name__, str(failure), failure.step, failure.file, failure.tensor] if failure else None
+    own = [_public_kind(failure), str(failure), failure.step, failure.file, failure.tensor] if failure else None
     shared = share(group, lambda: [json.dumps(own).encode()] if own else [])
     reports = [json.loads(blob) for blob in shared.blobs]
     # Damage leads to a fallback, so any other kind of error takes precedence.

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
@@ -14,7 +13,8 @@ from mindformers_ckpt.formats.mindformers.reader import read_json
 from mindformers_ckpt.formats.source import ForeignSource, TensorInfo
 from mindformers_ckpt.formats.tensor_file.tensor_reader import TensorFiles
 from mindformers_ckpt.layout.box import Grid
-from mindformers_ckpt.store.filesystem import FileSystem, reading
+from mindformers_ckpt.store.interface import reading
+from mindformers_ckpt.store.location import Location
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -45,39 +45,44 @@ def is_huggingface(listing: Sequence[str]) -> bool:
     return any(map(_SHARD.fullmatch, listing)) or (may_be_pickled and any(map(_PICKLE.fullmatch, listing)))
 
 
-def read_config(fs: FileSystem, folder: Path) -> dict[str, Any]:
+def read_config(folder: Location) -> dict[str, Any]:
     """Empty if there is no config.json."""
     path = folder / CONFIG
-    if not fs.exists(path):
+    if not path.exists():
         return {}
-    with reading(path):
-        text = fs.read_bytes(path, MAX_CONFIG_BYTES)
+    with reading():
+        text = path.get(MAX_CONFIG_BYTES)
     try:
         config = json.loads(text)  # transformers may write Infinity, which msgspec refuses
     except (ValueError, RecursionError) as error:
-        raise DamagedCheckpointError(f"{path} is not valid: {error}") from None
+        raise DamagedCheckpointError(f"{path} is not valid: {error}", file=path) from None
     if not isinstance(config, dict):
-        raise DamagedCheckpointError(f"{path} is not valid: expected an object")
+        raise DamagedCheckpointError(f"{path} is not valid: expected an object", file=path)
     return config
 
 
 class HuggingFaceFolder(ForeignSource):
     format = "huggingface"
 
-    def __init__(self, fs: FileSystem, folder: Path, listing: Sequence[str]) -> None:
-        self.fs, self.path = fs, folder
-        self.files = TensorFiles(fs, folder)
+    def __init__(self, folder: Location, listing: Sequence[str]) -> None:
+        self.location = folder
+        self.files = TensorFiles(folder)
         # With both, transformers takes the single file.
         indexed = {} if WEIGHTS in listing else self._read_index(listing)
         self._file_of: dict[str, str] = {}
-        for file in sorted(set(indexed.values())) or [WEIGHTS]:
+        self.files.read_headers(files := sorted(set(indexed.values())) or [WEIGHTS])
+        for file in files:
             for name in self.files.header(file).entries:
                 if name in self._file_of and name not in indexed:
-                    raise DamagedCheckpointError(f"{name!r} is in two files of {folder}, and not in {INDEX}")
+                    raise DamagedCheckpointError(
+                        f"{name!r} is in two files of {folder}, and not in {INDEX}", file=folder, tensor=name
+                    )
                 if indexed.get(name, file) == file:
                     self._file_of[name] = file
         for name in sorted(indexed.keys() - self._file_of.keys()):
-            raise DamagedCheckpointError(f"{folder / INDEX} places {name!r} in {indexed[name]}, which lacks it")
+            raise DamagedCheckpointError(
+                f"{folder / INDEX} places {name!r} in {indexed[name]}, which lacks it", file=folder / INDEX, tensor=name
+            )
         headers = {name: self.files.header(file) for name, file in self._file_of.items()}
         self.tensors = {n: TensorInfo(header.dtype(n), header.entries[n].shape) for n, header in headers.items()}
 
@@ -87,17 +92,21 @@ class HuggingFaceFolder(ForeignSource):
     def _read_index(self, listing: Sequence[str]) -> dict[str, str]:
         if INDEX not in listing:
             if any(map(_SHARD.fullmatch, listing)):
-                raise DamagedCheckpointError(f"{self.path} holds shards, but not their {INDEX}; download it")
+                raise DamagedCheckpointError(
+                    f"{self.path} holds shards, but not their {INDEX}; download it", file=self.path
+                )
             raise UnsupportedFormatError(
                 f"{self.path} has only pickled weights ({some_of(sorted(filter(_PICKLE.fullmatch, listing)))}), which "
                 "are never read, since they can run code. Download the safetensors files, or write them with "
-                "transformers' save_pretrained."
+                "transformers' save_pretrained.",
+                file=self.path,
             )
-        indexed = read_json(self.fs, self.path / INDEX, _Index, MAX_INDEX_BYTES).weight_map
+        indexed = read_json(self.location / INDEX, _Index, MAX_INDEX_BYTES).weight_map
         if not indexed:
-            raise DamagedCheckpointError(f"{self.path / INDEX} names no tensors")
+            raise DamagedCheckpointError(f"{self.path / INDEX} names no tensors", file=self.path / INDEX)
         if absent := sorted(set(indexed.values()).difference(listing)):
             raise DamagedCheckpointError(
-                f"{self.path / INDEX} names {some_of(absent)}, which the folder lacks; finish the download"
+                f"{self.path / INDEX} names {some_of(absent)}, which the folder lacks; finish the download",
+                file=self.path / INDEX,
             )
         return indexed

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from pathlib import Path
 from typing import TypeVar
 
 from mindformers_ckpt.errors import (
@@ -12,7 +11,7 @@ from mindformers_ckpt.errors import (
     StorageError,
 )
 from mindformers_ckpt.formats import paths
-from mindformers_ckpt.store.filesystem import FileSystem
+from mindformers_ckpt.store.location import Location
 
 _T = TypeVar("_T")
 _OPENING_BYTES = 128  # of a manifest, which take in its digest
@@ -22,8 +21,8 @@ _MOST_TRIES = 20
 class StepIdentity:
     """Which step a folder holds now. Note it before reading anything else there."""
 
-    def __init__(self, fs: FileSystem, folder: Path) -> None:
-        self._fs, self._folder = fs, folder
+    def __init__(self, folder: Location) -> None:
+        self._folder = folder
         self._opening = self._manifest_opening()
 
     @contextmanager
@@ -34,23 +33,26 @@ class StepIdentity:
         except (DamagedCheckpointError, CheckpointNotFoundError, StorageError) as error:
             if not isinstance(error, CheckpointPrunedError) and self.has_gone():
                 raise self.pruned() from None
+            error.step = paths.step_of(self._folder.name) if error.step is None else error.step
             raise
 
     def pruned(self) -> CheckpointPrunedError:
         return CheckpointPrunedError(
-            f"{self._folder} was pruned or replaced while it was being read; open its root again for the latest step"
+            f"{self._folder} was pruned or replaced while it was being read; open its root again for the latest step",
+            file=self._folder,
+            step=paths.step_of(self._folder.name),
         )
 
     def has_gone(self) -> bool:
-        with suppress(OSError):
+        with suppress(StorageError):
             # While a step is replaced its folder is away for a moment, so the manifest gets a second look.
-            if not (opening := self._manifest_opening()) and not self._fs.exists(self._folder):
+            if not (opening := self._manifest_opening()) and not self._folder.exists():
                 return True
             return (opening or self._manifest_opening()) not in (b"", self._opening)
         return False
 
     def _manifest_opening(self) -> bytes:
-        with suppress(OSError), closing(self._fs.open(self._folder / paths.MANIFEST)) as file:
+        with suppress(StorageError), closing((self._folder / paths.MANIFEST).open()) as file:
             return bytes(file.read(0, _OPENING_BYTES))
         return b""
 

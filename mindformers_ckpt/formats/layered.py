@@ -15,7 +15,7 @@ class LayeredSource(Source):
     def __init__(self, adapter: Source, base: Source, ties: Mapping[str, str] | None = None) -> None:
         self.adapter = adapter
         self.base = base
-        self.format, self.path, self.step, self.job = adapter.format, adapter.path, adapter.step, adapter.job
+        self.format, self.location, self.step, self.job = adapter.format, adapter.location, adapter.step, adapter.job
         self.consumed_samples, self.global_batch_size = adapter.consumed_samples, adapter.global_batch_size
         self.skipped_samples, self.divergence = adapter.skipped_samples, adapter.divergence
         self.runtime = adapter.runtime

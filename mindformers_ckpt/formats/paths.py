@@ -1,8 +1,6 @@
 """The names of everything in a root."""
 
-import os
 import re
-from pathlib import Path
 from typing import Literal, get_args
 
 from mindformers_ckpt.arguments import LARGEST_NUMBER
@@ -26,21 +24,9 @@ MAX_PREFIX_BYTES = 128
 
 FileKind = Literal["model", "optimizer", "state", "copies"]
 FILE_KINDS: tuple[FileKind, ...] = get_args(FileKind)
-PathLike = str | os.PathLike[str]
 
 _STEP_FOLDER = re.compile(r"iteration_([0-9]{8}|[1-9][0-9]{8,18})")
 _KEPT_FOLDER = re.compile(r"kept_[0-9]+_(.*)")
-_URL = re.compile(r"\s*[A-Za-z][A-Za-z0-9+.-]+:/")  # a Path has already turned "://" into ":/"
-
-
-def as_path(path: PathLike) -> Path:
-    """Absolute, so that a later change of directory cannot move a save under way."""
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
-        raise InvalidArgumentError(f"expected the path of a folder, got {path!r}")
-    if _URL.match(os.fspath(path)):
-        scheme = os.fspath(path).partition(":")[0].strip()
-        raise InvalidArgumentError(f"{scheme}:// is a URL, and only folders can be used; give the path of a folder")
-    return Path(os.path.expanduser(path)).absolute()
 
 
 def step_folder(step: int) -> str:
@@ -82,9 +68,11 @@ def check_prefix(prefix: str | None) -> None:
         )
 
 
-def rank_file(kind: FileKind, prefix: str | None, rank: int, world_size: int) -> str:
+def rank_file(kind: FileKind, prefix: str | None, rank: int, world_size: int, tag: str | None = None) -> str:
+    """Where files are written in place, the `tag` keeps those of two attempts at one step apart."""
     if kind in ("state", "copies"):
-        return f"rank-{rank:07d}.{kind}"
+        return ".".join(filter(None, (f"rank-{rank:07d}", tag, kind)))
+    prefix = ".".join(filter(None, (prefix, tag)))
     stem = f"{'model' if kind == 'model' else 'opt'}-{rank:07d}-{world_size:07d}.safetensors"
     return f"{prefix}-{stem}" if prefix else stem
 

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from mindformers_ckpt.layout.merge import JobLayout
 from mindformers_ckpt.layout.packing import Packing
 from mindformers_ckpt.layout.reads import ReadItem, Request, plan_reads, to_packed
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Role
+from mindformers_ckpt.store.location import Location, PublicPath
 
 
 class TensorInfo(Struct, frozen=True, gc=False):
@@ -39,7 +39,7 @@ class Source(ABC):
     """A checkpoint, or a renamed, converted or layered view of one. It holds no file open."""
 
     format: str  # "mindformers_ckpt", "mindformers" or "huggingface"
-    path: Path
+    location: Location
     tensors: Mapping[str, TensorInfo]
     step: int | None = None
     consumed_samples: int | None = None
@@ -51,6 +51,11 @@ class Source(ABC):
     differing: frozenset[str] = frozenset()  # tensors whose copies differ between ranks
     spare: frozenset[str] = frozenset()  # tensors that a model need not ask for
     differing_extra: frozenset[str] = frozenset()
+
+    @property
+    def path(self) -> PublicPath:
+        """The folder that is read."""
+        return self.location.public
 
     @abstractmethod
     def check_files(self, *, optimizer: bool = True, part: int = 0, parts: int = 1) -> None:
@@ -102,7 +107,7 @@ class Source(ABC):
     def read(self, name: str, box: Box | None = None, *, rank: int | None = None) -> Array:
         """The plain tensor, or a box of it. Where copies differ between ranks, `rank` says whose."""
         if name not in self.tensors:
-            raise MismatchError(f"{self.path} has no tensor named {name!r}; see names()")
+            raise MismatchError(f"{self.path} has no tensor named {name!r}; see names()", file=self.path, tensor=name)
         info = self.tensors[name]
         whole = Box.whole(info.plain_shape)
         box = box or whole
@@ -136,8 +141,7 @@ class FileSource(Source):
         """The tensor files that belong to the checkpoint."""
 
     def check_files(self, *, optimizer: bool = True, part: int = 0, parts: int = 1) -> None:
-        for name in self.file_names(optimizer=optimizer)[part::parts]:
-            self.files.header(name)
+        self.files.read_headers(self.file_names(optimizer=optimizer)[part::parts])
 
     @property
     def bytes_read(self) -> int:

@@ -115,7 +115,7 @@ def decode_value(blob: bytes, name: str, to_tensor: Callable[[Array], Any] = lam
     try:
         return untagged(msgspec.msgpack.decode(blob), 0)
     except (msgspec.DecodeError, ValueError, TypeError, RecursionError, OverflowError) as error:
-        raise DamagedCheckpointError(f"the stored value of {name!r} cannot be read: {error}") from None
+        raise DamagedCheckpointError(f"the stored value of {name!r} cannot be read: {error}", tensor=name) from None
 
 
 def _tagged_array(tag: str, array: Array, where: str) -> list[Any]:

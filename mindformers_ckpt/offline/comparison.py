@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 from msgspec import Struct
@@ -10,7 +9,6 @@ from msgspec import Struct
 from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.engine.load.options import LoadOptions, Patterns, Rename
 from mindformers_ckpt.errors import InvalidArgumentError
-from mindformers_ckpt.formats.paths import PathLike
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.layout.box import Box, Shape
 from mindformers_ckpt.layout.dtypes import Array, as_bytes, count_bytes
@@ -24,6 +22,7 @@ from mindformers_ckpt.offline.selection import (
     tied_heads,
 )
 from mindformers_ckpt.offline.streaming import Meter, OnProgress, Origin, stream
+from mindformers_ckpt.store.location import PathLike, PublicPath
 
 
 class Change(Struct):
@@ -36,7 +35,7 @@ class Change(Struct):
 
 class Comparison(Struct, frozen=True):
     same: bool
-    paths: tuple[Path, Path]
+    paths: tuple[PublicPath, PublicPath]
     steps: tuple[int | None, int | None]
     compared: int
     only_in_first: list[str]

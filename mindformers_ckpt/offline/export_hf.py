@@ -1,7 +1,5 @@
 """From any checkpoint to a folder that transformers loads."""
 
-from pathlib import Path
-
 from mindformers_ckpt.arguments import check_flags, whole_number
 from mindformers_ckpt.convert.casting import cast_dtype, float_dtype
 from mindformers_ckpt.convert.exporting import ToHuggingFace
@@ -13,7 +11,6 @@ from mindformers_ckpt.convert.table import Table
 from mindformers_ckpt.convert.target_model import TargetModel
 from mindformers_ckpt.errors import CheckpointNotFoundError, InvalidArgumentError, MismatchError, some_of
 from mindformers_ckpt.formats.huggingface import CONFIG, read_config
-from mindformers_ckpt.formats.paths import PathLike, as_path
 from mindformers_ckpt.formats.source import Source, TensorInfo
 from mindformers_ckpt.offline.hf_adapters import (
     check_base_is_used,
@@ -21,11 +18,11 @@ from mindformers_ckpt.offline.hf_adapters import (
     open_with_base,
     untrained_aliases,
 )
-from mindformers_ckpt.offline.hf_assets import copy_assets, updated_config
-from mindformers_ckpt.offline.hf_weights import write_weights
+from mindformers_ckpt.offline.hf_files import copy_assets, updated_config, write_weights
 from mindformers_ckpt.offline.output import check_output, folders_of, new_folder
 from mindformers_ckpt.offline.streaming import OnProgress
-from mindformers_ckpt.store.filesystem import LOCAL, FileSystem
+from mindformers_ckpt.store.interface import Store
+from mindformers_ckpt.store.location import PathLike, PublicPath, locate
 
 DEFAULT_SHARD_BYTES = 5_000_000_000
 
@@ -42,54 +39,61 @@ def export_hf(
     base: PathLike | None = None,
     rules: Conversion | None = None,
     progress: OnProgress | None = None,
-    filesystem: FileSystem = LOCAL,
-) -> Path:
+    store: Store | None = None,
+) -> PublicPath:
     """Write the weights of a step, or of a root's latest, with the config and tokenizer in `config_from`.
 
     The folder appears whole or not at all. `progress` is given the bytes done and their total.
     """
-    fs, checkpoint, out, config_from = filesystem, as_path(checkpoint), as_path(out), as_path(config_from)
+    checkpoint = locate(checkpoint, store=store)
+    out, config_from = checkpoint.locate(out), checkpoint.locate(config_from)
     dtype, conversion = float_dtype(dtype), checked_conversion(rules)
     max_shard_bytes = whole_number("max_shard_bytes", max_shard_bytes, least=1)
     check_flags(merge_lora=merge_lora)
     if lora_alpha is not None and not merge_lora:
         raise InvalidArgumentError("lora_alpha has an effect only with merge_lora")
-    if not fs.exists(config_from / CONFIG):
-        raise CheckpointNotFoundError(f"{config_from} has no {CONFIG}; give the folder of the model that was trained")
-    check_output(fs, out, [checkpoint, config_from])
+    if not (config_from / CONFIG).exists():
+        raise CheckpointNotFoundError(
+            f"{config_from} has no {CONFIG}; give the folder of the model that was trained", file=config_from
+        )
+    check_output(out, [checkpoint, config_from])
 
-    config = read_config(fs, config_from)
-    stored = open_with_base(fs, checkpoint, None if base is None else as_path(base), conversion)
-    check_output(fs, out, folders_of(fs, stored))
+    config = read_config(config_from)
+    stored = open_with_base(checkpoint, None if base is None else checkpoint.locate(base), conversion)
+    check_output(out, folders_of(stored))
     if base is not None:
         check_base_is_used(stored)
     given, conversion = conversion, laid_over(recorded_rules(stored), conversion)
-    target = TargetModel(fs, config_from, config, conversion)
+    target = TargetModel(config_from, config, conversion)
     table = target.table if given.skip else target.table_that_skips_only_surplus(stored.tensors)
     stored.check_files(optimizer=False)
     _check_adapters(stored, table, merge_lora)
-    weights = MergedLora(stored, find_lora_options(fs, stored, lora_alpha)) if merge_lora else stored
+    weights = MergedLora(stored, find_lora_options(stored, lora_alpha)) if merge_lora else stored
     original_names = {new: old for new, old in recorded_names(stored).items() if not target.knows(new)}
     source = ToHuggingFace(Renamed(weights, original_names, stored.spare), table)
     tensors = {
         name: TensorInfo(cast_dtype(name, info.dtype, dtype), info.shape) for name, info in source.tensors.items()
     }
     if not tensors:
-        raise MismatchError(f"the rules leave nothing of {stored.path} to export")
-    target.check(stored.path, tensors)
+        raise MismatchError(f"the rules leave nothing of {stored.path} to export", file=stored.path)
+    target.check(stored.location, tensors)
     merged = [original_names.get(name, name) for name in adapters(stored)] if merge_lora else []
     source.check_ties(untrained_aliases(stored).difference(original_names.values()), merged)
 
     new_config = updated_config({**config, **conversion.config}, tensors)
-    with new_folder(fs, out, ()) as folder:
-        copy_assets(fs, config_from, folder, None if new_config == config else new_config)
-        write_weights(fs, folder, source, tensors, max_shard_bytes, progress)
-    return out
+    with new_folder(out, ()) as folder:
+        copy_assets(config_from, folder, None if new_config == config else new_config)
+        write_weights(folder, source, tensors, max_shard_bytes, progress)
+    return out.public
 
 
 def _check_adapters(source: Source, table: Table, merge_lora: bool) -> None:
     factors = [name for pair in adapters(source).values() for name in pair]
     if merge_lora and not factors:
-        raise MismatchError(f"{source.path} has no LoRA adapters to merge: no names end in lora_a and lora_b")
+        raise MismatchError(
+            f"{source.path} has no LoRA adapters to merge: no names end in lora_a and lora_b", file=source.path
+        )
     if not merge_lora and (unmerged := [name for name in factors if not table.mentions(name)]):
-        raise MismatchError(f"{source.path} has the LoRA adapters {some_of(unmerged)}; pass merge_lora to add them in")
+        raise MismatchError(
+            f"{source.path} has the LoRA adapters {some_of(unmerged)}; pass merge_lora to add them in", file=source.path
+        )

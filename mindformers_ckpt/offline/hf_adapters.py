@@ -1,6 +1,5 @@
 """Finding what an export needs beside a LoRA checkpoint: its base, and the adapters' scale."""
 
-from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
@@ -18,7 +17,7 @@ from mindformers_ckpt.formats.paths import ADAPTER_CONFIG
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.layout.packing import Packing
 from mindformers_ckpt.root.opening import find_step, open_folder
-from mindformers_ckpt.store.filesystem import FileSystem
+from mindformers_ckpt.store.location import Location
 
 
 class _Record(Struct):
@@ -27,8 +26,8 @@ class _Record(Struct):
     lora_config: dict[str, Any] | None = None
 
 
-def open_with_base(fs: FileSystem, path: Path, base: Path | None, rules: Conversion) -> Source:
-    top = open_folder(fs, find_step(fs, path))
+def open_with_base(path: Location, base: Location | None, rules: Conversion) -> Source:
+    top = open_folder(find_step(path))
     factors = adapters(top)
 
     def packing_of(name: str) -> Packing | None:
@@ -37,16 +36,17 @@ def open_with_base(fs: FileSystem, path: Path, base: Path | None, rules: Convers
         return next(filter(None, marks), None)
 
     if not isinstance(top, MindFormersCheckpoint):
-        return open_source(fs, top.path, base, rules=rules, packing_of=packing_of)
-    if base is None and (record := _mindformers_record(fs, top)).base_load_path:
-        base = Path(record.base_load_path)
+        return open_source(top.location, base, rules=rules, packing_of=packing_of)
+    if base is None and (record := _mindformers_record(top)).base_load_path:
+        base = path.locate(record.base_load_path)
         # A root that has gained a step, for one, would give other weights than the adapter was trained on.
-        if record.base_fingerprint and fs.is_folder(base) and base_fingerprint(fs, base) != record.base_fingerprint:
+        if record.base_fingerprint and base.is_folder() and base_fingerprint(base) != record.base_fingerprint:
             raise MismatchError(
                 f"the files in {base} have changed or been copied since {top.path} was trained on them. Pass the "
-                "step or the folder that it was trained on as `base`."
+                "step or the folder that it was trained on as `base`.",
+                file=base,
             )
-    return top if base is None else LayeredSource(top, open_source(fs, base, rules=rules))
+    return top if base is None else LayeredSource(top, open_source(base, rules=rules))
 
 
 def check_base_is_used(source: Source) -> None:
@@ -55,9 +55,9 @@ def check_base_is_used(source: Source) -> None:
         raise InvalidArgumentError(f"{source.path} holds all of its weights, so `base` would have no effect")
 
 
-def mindformers_lora_note(fs: FileSystem, source: Source) -> dict[str, Any]:
+def mindformers_lora_note(source: Source) -> dict[str, Any]:
     """What MindFormers keeps in a file beside an adapter, as we keep it in `extra`."""
-    config = _mindformers_record(fs, source).lora_config
+    config = _mindformers_record(source).lora_config
     return {LORA_KEY: config} if config else {}
 
 
@@ -68,12 +68,12 @@ def untrained_aliases(source: Source) -> frozenset[str]:
     return source.base.spare.difference(source.adapter.tensors, adapters(source))
 
 
-def find_lora_options(fs: FileSystem, source: Source, alpha: float | None) -> LoraOptions:
+def find_lora_options(source: Source, alpha: float | None) -> LoraOptions:
     """The tensors give the rank of an adapter, but not its scale. `alpha` replaces the recorded `lora_alpha`."""
-    recorded = (mindformers_lora_note(fs, source) or source.extra).get(LORA_KEY)
-    return read_lora_options(source.path, recorded or {}, alpha)
+    recorded = (mindformers_lora_note(source) or source.extra).get(LORA_KEY)
+    return read_lora_options(source.location, recorded or {}, alpha)
 
 
-def _mindformers_record(fs: FileSystem, source: Source) -> _Record:
-    path = source.path / ADAPTER_CONFIG
-    return read_json(fs, path, _Record, MAX_COMMON_BYTES) if fs.exists(path) else _Record()
+def _mindformers_record(source: Source) -> _Record:
+    path = source.location / ADAPTER_CONFIG
+    return read_json(path, _Record, MAX_COMMON_BYTES) if path.exists() else _Record()

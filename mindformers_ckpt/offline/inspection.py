@@ -4,14 +4,12 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 from msgspec import Struct
 
 from mindformers_ckpt.engine.load.options import LoadOptions, Patterns
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
-from mindformers_ckpt.formats.paths import PathLike
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.layout.box import Box, Shape
 from mindformers_ckpt.layout.dtypes import Array, count_bytes
@@ -20,6 +18,7 @@ from mindformers_ckpt.offline import arrays
 from mindformers_ckpt.offline.selection import differing_copies, nothing_selected, open_stored, select
 from mindformers_ckpt.offline.streaming import Meter, OnProgress, Origin, stream
 from mindformers_ckpt.offline.survey import SavedLayout, bytes_by_rank, survey
+from mindformers_ckpt.store.location import PathLike, PublicPath
 
 
 class Stats(Struct):
@@ -51,7 +50,7 @@ class Total(Struct, frozen=True):
 
 
 class Inspection(Struct, frozen=True):
-    path: Path
+    path: PublicPath
     format: str
     step: int | None
     consumed_samples: int | None
@@ -85,7 +84,7 @@ def inspect(
         raise nothing_selected(source)
     if stats:
         _measure(source, rows, progress)
-    found = survey(source.path)
+    found = survey(source.location)
     manifest = source.manifest if isinstance(source, NativeCheckpoint) else None
     base = manifest.summary.progress.base if manifest else None
     return Inspection(
@@ -97,7 +96,7 @@ def inspect(
         base.path if base else None,
         list(manifest.files.extra) if manifest else [],
         found.layout,
-        bytes_by_rank(source.path, found),
+        bytes_by_rank(source.location, found),
         found.missing,
         _totals(rows),
         rows,

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from datetime import datetime, timezone
-from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
@@ -12,6 +11,7 @@ from mindformers_ckpt.errors import (
     CheckpointNotFoundError,
     CheckpointPrunedError,
     DamagedCheckpointError,
+    StorageError,
     some_of,
 )
 from mindformers_ckpt.formats import paths
@@ -21,14 +21,15 @@ from mindformers_ckpt.offline.survey import SavedLayout, bytes_by_rank, survey, 
 from mindformers_ckpt.root import commit
 from mindformers_ckpt.root.catalog import Entry, is_native, is_root, read_catalog
 from mindformers_ckpt.root.opening import list_existing
-from mindformers_ckpt.store.filesystem import LOCAL, reading
+from mindformers_ckpt.store.interface import reading
+from mindformers_ckpt.store.location import Location, PathLike, PublicPath, locate
 
 State = Literal["complete", "unfinished", "missing files", "damaged", "unreadable", "diverged"]
 
 
 class StepInfo(Struct, kw_only=True):
     step: int | None
-    path: Path
+    path: PublicPath
     state: State = "complete"
     problem: str | None = None
     format: str | None = None
@@ -44,29 +45,29 @@ class StepInfo(Struct, kw_only=True):
 
 
 class Listing(Struct, frozen=True):
-    path: Path
+    path: PublicPath
     steps: list[StepInfo]  # ascending, then the saves that are under way or were cut short
     resume: StepInfo | None
     tracker_problem: str | None = None
 
 
-def list_steps(path: paths.PathLike) -> Listing:
-    path = paths.as_path(path)
-    listing = list_existing(LOCAL, path)
+def list_steps(path: PathLike) -> Listing:
+    path = locate(path)
+    listing = list_existing(path)
     if not is_root(listing) and listing and paths.WORK not in listing:
         only = _describe(path, paths.step_of(path.name), None)
         only.on_resume_path = True
-        return Listing(path, [only], only if only.state == "complete" else None)
+        return Listing(path.public, [only], only if only.state == "complete" else None)
     return moving_on(lambda: _list_root(path))
 
 
-def _list_root(path: Path) -> Listing:
-    catalog = read_catalog(LOCAL, path)
+def _list_root(path: Location) -> Listing:
+    catalog = read_catalog(path)
     entries = sorted(catalog.all_entries, key=lambda entry: (entry.step, entry.sequence))
     described = {entry.folder: _describe_entry(entry, catalog.tracked_step) for entry in entries}
     steps = {folder: info for folder, info in described.items() if info}
     if any(entry.folder not in steps for entry in catalog.line()[:1]):
-        raise CheckpointPrunedError(f"the steps of {path} are pruned faster than they can be listed")
+        raise CheckpointPrunedError(f"the steps of {path} are pruned faster than they can be listed", file=path)
     order = [steps[entry.folder] for entry in catalog.resume_order() if entry.folder in steps]
     for info in order:
         info.on_resume_path = True
@@ -74,16 +75,16 @@ def _list_root(path: Path) -> Listing:
     first = next((info for info in order if info.state in ("complete", "unreadable")), None)
     resume = first if first and first.state == "complete" else None
     tracker_problem = None if catalog.is_empty else catalog.tracker_problem()
-    return Listing(path, [*steps.values(), *_unfinished_saves(path)], resume, tracker_problem)
+    return Listing(path.public, [*steps.values(), *_unfinished_saves(path)], resume, tracker_problem)
 
 
 def _describe_entry(entry: Entry, tracked_step: int | None) -> StepInfo | None:
     """None if a job prunes the step meanwhile."""
-    identity = StepIdentity(LOCAL, entry.folder)
+    identity = StepIdentity(entry.folder)
     try:
         info = _describe(entry.folder, entry.step, entry.summary)
     except CheckpointNotFoundError as error:
-        info = StepInfo(step=entry.step, path=entry.folder, state="damaged", problem=str(error))
+        info = StepInfo(step=entry.step, path=entry.folder.public, state="damaged", problem=str(error))
     if info.problem and identity.has_gone():
         return None
     info.kept_aside = entry.is_kept_aside
@@ -95,11 +96,11 @@ def _describe_entry(entry: Entry, tracked_step: int | None) -> StepInfo | None:
     return info
 
 
-def _describe(folder: Path, step: int | None, summary: Summary | None) -> StepInfo:
-    info = StepInfo(step=step, path=folder, time=_changed(folder))
+def _describe(folder: Location, step: int | None, summary: Summary | None) -> StepInfo:
+    info = StepInfo(step=step, path=folder.public, time=_changed(folder))
     try:
         found = survey(folder)
-        summary = summary or (read_summary(LOCAL, folder) if is_native(found.listing) else None)
+        summary = summary or (read_summary(folder) if is_native(found.listing) else None)
     except CheckpointNotFoundError:
         raise
     except CheckpointError as error:
@@ -124,16 +125,17 @@ def _describe(folder: Path, step: int | None, summary: Summary | None) -> StepIn
     return info
 
 
-def _unfinished_saves(root: Path) -> list[StepInfo]:
-    with reading(root):
-        attempts = [path for path in commit.leftovers(LOCAL, root) if LOCAL.is_folder(path / "data")]
+def _unfinished_saves(root: Location) -> list[StepInfo]:
+    with reading():
+        attempts = [path for path in commit.leftovers(root) if (path / "data").is_folder()]
     return [
-        StepInfo(step=None, path=path, state="unfinished", time=_changed(path / "data"), nbytes=tree_bytes(path))
+        StepInfo(step=None, path=path.public, state="unfinished", time=_changed(path / "data"), nbytes=tree_bytes(path))
         for path in attempts
     ]
 
 
-def _changed(path: Path) -> datetime | None:
-    with suppress(OSError):
-        return datetime.fromtimestamp(LOCAL.stat(path).st_mtime, timezone.utc)
+def _changed(path: Location) -> datetime | None:
+    with suppress(StorageError):
+        if (info := path.stat()) and info.modified_ns:
+            return datetime.fromtimestamp(info.modified_ns / 1e9, timezone.utc)
     return None

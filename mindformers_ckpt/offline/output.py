@@ -4,61 +4,55 @@ import secrets
 import signal
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 
 from mindformers_ckpt.errors import InvalidArgumentError, StorageError
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.layered import LayeredSource
 from mindformers_ckpt.formats.source import Source
-from mindformers_ckpt.store.filesystem import FileSystem, reading
+from mindformers_ckpt.store.location import Location
 
 
 @contextmanager
-def new_folder(fs: FileSystem, out: Path, sources: Iterable[Path]) -> Iterator[Path]:
+def new_folder(out: Location, sources: Iterable[Location]) -> Iterator[Location]:
     """Yields a staging folder that becomes `out`. The caller syncs the files and folders that it puts there."""
-    out = check_output(fs, out, sources)
-    staging = out.with_name(f".mfckpt-partial-{secrets.token_hex(8)}")
+    out = check_output(out, sources)
+    staging = out.parent / f".mfckpt-partial-{secrets.token_hex(8)}"
     try:
         with _signals_as_exits(), ExitStack() as undo:
-            for parent in reversed([folder for folder in out.parents if not fs.exists(folder)]):
-                undo.callback(_remove_if_empty, fs, parent)
-            fs.make_durable_folder(out.parent)
-            undo.callback(fs.remove_tree, staging)
-            fs.make_folder(staging)
+            for parent in _absent_folders(out.parent):
+                undo.callback(out.store.remove_if_empty, parent.key)
+            out.parent.make_folder(durable=True)
+            undo.callback(staging.delete)
+            staging.make_folder()
             yield staging
-            fs.sync_folder(staging)
-            fs.rename(staging, out)
-            undo.callback(fs.rename, out, staging)
-            fs.sync_folder(out.parent)
+            staging.sync()
+            staging.rename(out)
+            undo.callback(out.rename, staging)
+            out.parent.sync()
             undo.pop_all()
-    except OSError as error:
-        raise StorageError(f"cannot write {out}: {error.strerror or error}. Nothing was left there.") from error
+    except StorageError as error:
+        raise StorageError(f"cannot write {out}: {error}. Nothing was left there.", file=out) from error
 
 
-def check_output(fs: FileSystem, out: Path, sources: Iterable[Path]) -> Path:
+def check_output(out: Location, sources: Iterable[Location]) -> Location:
     """Returns `out` with its links followed."""
-    with reading(out):
-        real = out.resolve()
-        for source in sources:
-            if real.is_relative_to(source.resolve()):
-                raise InvalidArgumentError(
-                    f"the output {out} would be within its source {source}; choose another folder"
-                )
-        if fs.exists(real) and (not fs.is_folder(real) or fs.list_folder(real)):
-            raise InvalidArgumentError(f"{out} exists and is not an empty folder; choose another, or remove it first")
+    for source in sources:
+        if out.is_within(source):
+            raise InvalidArgumentError(f"the output {out} would be within its source {source}; choose another folder")
+    if (real := out.resolve()).exists() and (not real.is_folder() or real.list()):
+        raise InvalidArgumentError(f"{out} exists and is not an empty folder; choose another, or remove it first")
     return real
 
 
-def folders_of(fs: FileSystem, source: Source) -> list[Path]:
+def folders_of(source: Source) -> list[Location]:
     """A step's root counts too: an output in it would pass for one of its steps, or be in a job's way."""
-    steps = [source.path, *([source.base.path] if isinstance(source, LayeredSource) else [])]
-    return [step.parent if fs.exists(step.parent / paths.TRACKER) else step for step in steps]
+    steps = [source.location, *([source.base.location] if isinstance(source, LayeredSource) else [])]
+    return [step.parent if (step.parent / paths.TRACKER).exists() else step for step in steps]
 
 
-def _remove_if_empty(fs: FileSystem, folder: Path) -> None:
-    with suppress(OSError):
-        fs.remove(folder)
+def _absent_folders(folder: Location) -> list[Location]:
+    return [] if not folder.key or folder.exists() else [*_absent_folders(folder.parent), folder]
 
 
 @contextmanager

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import takewhile
-from pathlib import Path
 
 from msgspec import Struct
 
@@ -21,17 +20,18 @@ from mindformers_ckpt.root.catalog import Catalog, Entry, read_catalog
 from mindformers_ckpt.root.dependents import without_bases
 from mindformers_ckpt.root.opening import list_existing
 from mindformers_ckpt.root.retention import KeepBest, KeepLast, KeepPolicy, KeepSteps, steps_to_prune
-from mindformers_ckpt.store.filesystem import LOCAL, reading
+from mindformers_ckpt.store.interface import reading
+from mindformers_ckpt.store.location import Location, PathLike, PublicPath, locate
 
 
 class Removal(Struct, frozen=True):
-    path: Path
+    path: PublicPath
     step: int | None  # None for a leftover
     nbytes: int
 
 
 class Pruning(Struct, frozen=True):
-    root: Path
+    root: PublicPath
     deleted: bool  # False for a plan
     removals: list[Removal]
     kept: list[int]
@@ -40,7 +40,7 @@ class Pruning(Struct, frozen=True):
 
 
 def prune(
-    root: paths.PathLike,
+    root: PathLike,
     *,
     keep_last: int | None = None,
     keep: KeepPolicy | Sequence[KeepPolicy] = (),
@@ -54,29 +54,29 @@ def prune(
     with locked(path) if delete else nullcontext():
         replaced = _replaced_steps(path)
         if delete:
-            commit.settle_replaced_steps(LOCAL, path)  # first, or one could stand in for a removed step
-        catalog = read_catalog(LOCAL, path)
+            commit.settle_replaced_steps(path)  # first, or one could stand in for a removed step
+        catalog = read_catalog(path)
         doomed, damaged = _plan(catalog, policies, progress)
-        with reading(path):
-            leftovers = commit.leftovers(LOCAL, path) + commit.stray_trash(LOCAL, path)
-        removals = [Removal(entry.folder, entry.step, tree_bytes(entry.folder)) for entry in doomed]
-        removals += [Removal(leftover, None, tree_bytes(leftover)) for leftover in leftovers]
+        with reading():
+            leftovers = commit.leftovers(path) + commit.stray_trash(path)
+        removals = [Removal(entry.folder.public, entry.step, tree_bytes(entry.folder)) for entry in doomed]
+        removals += [Removal(leftover.public, None, tree_bytes(leftover)) for leftover in leftovers]
         stuck = {}
         if delete:
-            stuck = commit.discard(LOCAL, path, leftovers)
-            stuck |= commit.remove_steps(LOCAL, path, [entry.folder for entry in doomed])
-    removals = [removal for removal in removals if removal.path not in stuck]
-    gone = {removal.path for removal in removals}
+            stuck = commit.discard(path, leftovers)
+            stuck |= commit.remove_steps(path, [entry.folder for entry in doomed])
+    removals = [removal for removal in removals if locate(removal.path) not in stuck]
+    gone = {locate(removal.path) for removal in removals}
     kept = sorted({entry.step for entry in catalog.all_entries if entry.folder not in gone})
-    reasons = {str(folder): error.strerror or str(error) for folder, error in stuck.items()}
-    return Pruning(path, delete, removals + replaced, kept, damaged, reasons)
+    reasons = {str(folder): str(error) for folder, error in stuck.items()}
+    return Pruning(path.public, delete, removals + replaced, kept, damaged, reasons)
 
 
-def _replaced_steps(root: Path) -> list[Removal]:
+def _replaced_steps(root: Location) -> list[Removal]:
     """Those that a crash left behind, although their replacements had arrived."""
-    listing = set(list_existing(LOCAL, root))
+    listing = set(list_existing(root))
     asides = [root / aside for name in sorted(listing) if (aside := paths.REPLACED + name) in listing]
-    return [Removal(aside, None, tree_bytes(aside)) for aside in asides]
+    return [Removal(aside.public, None, tree_bytes(aside)) for aside in asides]
 
 
 def _plan(
@@ -109,10 +109,12 @@ def _plan(
     sound = replace(judged, entries={step: entry for step, entry in judged.entries.items() if step not in damaged})
     # Those that a stand-in summary cannot protect by digest.
     bases = {
-        Path(base.path).name for entry in catalog.all_entries if entry.summary and (base := entry.summary.progress.base)
+        base.path.rpartition("/")[2]
+        for entry in catalog.all_entries
+        if entry.summary and (base := entry.summary.progress.base)
     }
-    with reading(catalog.root):
-        doomed = without_bases(LOCAL, steps_to_prune(sound, latest, policies))
+    with reading():
+        doomed = without_bases(steps_to_prune(sound, latest, policies))
     spared = {entry.folder for entry in catalog.entries.values() if entry.is_foreign and entry.folder.name in bases}
     spared |= {entry.folder for entry in catalog.line()[:1]}
     return [entry for entry in doomed if entry.folder not in spared], damaged
@@ -122,7 +124,7 @@ def _with_summaries(catalog: Catalog, order: list[Entry]) -> Catalog:
     """MindFormers' steps up to its tracker count as one run. Later ones stay: it takes no lock while it writes."""
     entries = dict(catalog.entries)
     for entry in takewhile(lambda entry: entry.is_foreign, order):
-        has_optimizer = any(map(paths.is_optimizer_file, list_existing(LOCAL, entry.folder)))
+        has_optimizer = any(map(paths.is_optimizer_file, list_existing(entry.folder)))
         lineage = Lineage("mindformers", entry.step + 1)
         summary = Summary(Progress(entry.step), lineage, "", 0.0, 1, has_optimizer, 0, "")
         entries[entry.step] = replace(entry, summary=summary)

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from math import prod
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -38,12 +37,13 @@ from mindformers_ckpt.offline.streaming import OnProgress, Origin
 from mindformers_ckpt.offline.survey import SavedLayout, describe_job
 from mindformers_ckpt.offline.target import TargetLayout
 from mindformers_ckpt.offline.writing import Contents, write_root
-from mindformers_ckpt.store.filesystem import LOCAL, FileSystem
+from mindformers_ckpt.store.interface import Store
+from mindformers_ckpt.store.location import Location, PathLike, PublicPath, locate
 
 
 class Resharding(Struct, frozen=True):
-    source: Path
-    out: Path | None  # None after a dry run
+    source: PublicPath
+    out: PublicPath | None  # None after a dry run
     step: int
     tensors: int
     layout: SavedLayout
@@ -53,8 +53,8 @@ class Resharding(Struct, frozen=True):
 
 
 def reshard(
-    checkpoint: paths.PathLike,
-    out: paths.PathLike | None = None,
+    checkpoint: PathLike,
+    out: PathLike | None = None,
     *,
     layout: TargetLayout | None = None,
     weights_only: bool = False,
@@ -62,11 +62,11 @@ def reshard(
     include: Patterns | None = None,
     exclude: Patterns = (),
     rename: Rename | None = None,
-    with_base: bool | paths.PathLike = False,
+    with_base: bool | PathLike = False,
     rules: Conversion | None = None,
     dry_run: bool = False,
     progress: OnProgress | None = None,
-    filesystem: FileSystem = LOCAL,
+    store: Store | None = None,
 ) -> Resharding:
     """Write `out` as a new root with one step; with no layout, of whole tensors. `dtype` casts only the weights.
 
@@ -80,31 +80,38 @@ def reshard(
     source = selection.as_model_sees(selection.open_stored(checkpoint), with_base, rules)
     if not isinstance(with_base, bool):
         check_base_is_used(source)
-    if isinstance(source, MindFormersCheckpoint) and LOCAL.exists(source.path / paths.ADAPTER_CONFIG):
+    if isinstance(source, MindFormersCheckpoint) and (source.location / paths.ADAPTER_CONFIG).exists():
         raise InvalidArgumentError(
             f"{source.path} is an adapter that MindFormers saved, and the result would lose track of its base. Add the "
             "base with `with_base`"
         )
-    folder = None if out is None else paths.as_path(out)
+    folder = None if out is None else locate(out, store=store)
     if folder:
-        check_output(filesystem, folder, folders_of(filesystem, source))
+        check_output(folder, folders_of(source))
     contents, problems, notes = _plan(source, target, options, float_dtype(dtype))
     source.check_files(optimizer=not weights_only)
     if folder and not dry_run:
         if problems:
-            raise MismatchError(f"{source.path} does not fit that layout: " + "; ".join(problems[:3]))
-        with new_folder(filesystem, folder, ()) as staging:
-            write_root(filesystem, staging, contents, progress)
+            raise MismatchError(f"{source.path} does not fit that layout: " + "; ".join(problems[:3]), file=source.path)
+        with new_folder(folder, ()) as staging:
+            write_root(staging, contents, progress)
     job, written = contents.assignment.job, _bytes_by_rank(contents.assignment)
     step = contents.progress.step
     return Resharding(
-        source.path, None if dry_run else folder, step, len(job.tensors), describe_job(job), written, problems, notes
+        source.path,
+        folder.public if folder and not dry_run else None,
+        step,
+        len(job.tensors),
+        describe_job(job),
+        written,
+        problems,
+        notes,
     )
 
 
 def import_hf(
-    hf_dir: paths.PathLike,
-    out: paths.PathLike,
+    hf_dir: PathLike,
+    out: PathLike,
     *,
     rules: Conversion | None = None,
     layout: TargetLayout | None = None,
@@ -132,7 +139,7 @@ def _plan(
     assignment, progress = assign_writers(job), _progress(source)
     if progress.base and options.rename:
         raise InvalidArgumentError(f"{source.path} holds only trainable weights; to rename them, include its base")
-    known = import_notes(source, None, options.renamed) | mindformers_lora_note(LOCAL, source)
+    known = import_notes(source, None, options.renamed) | mindformers_lora_note(source)
     blobs = source.extra_blobs() | {key: encode_value(value, key) for key, value in known.items()}
     selection.refuse_idle_options(source, options, blobs)
     extra = {key: blob for key, blob in blobs.items() if _keeps_extra(source, key, options)}
@@ -159,7 +166,7 @@ def _plan(
         {t.name: Origin(source, chosen[t.name], packing=t.packing, cast_to=t.dtype) for t in job.tensors},
         progress,
         native.manifest.files.prefix if native else "checkpoint",
-        _common(source.path / paths.COMMON),
+        _common(source.location / paths.COMMON),
         extra,
         source.random_state_blob if is_same_layout else lambda rank: None,
         native.manifest.summary.non_finite_weight if native else None,
@@ -198,8 +205,8 @@ def _keeps_extra(source: Source, key: str, options: LoadOptions) -> bool:
     return options.selects(f"extra.{key}") and not (options.weights_only and key in source.differing_extra)
 
 
-def _common(path: Path) -> dict[str, Any]:
-    return read_json(LOCAL, path, dict[str, Any], MAX_COMMON_BYTES) if LOCAL.exists(path) else {}
+def _common(path: Location) -> dict[str, Any]:
+    return read_json(path, dict[str, Any], MAX_COMMON_BYTES) if path.exists() else {}
 
 
 def _bytes_by_rank(assignment: Assignment) -> list[int]:

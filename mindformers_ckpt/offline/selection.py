@@ -8,26 +8,25 @@ from mindformers_ckpt.engine.load.options import LoadOptions
 from mindformers_ckpt.errors import InvalidArgumentError
 from mindformers_ckpt.formats.huggingface import HuggingFaceFolder
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
-from mindformers_ckpt.formats.paths import PathLike, as_path
 from mindformers_ckpt.formats.source import FileSource, Source
 from mindformers_ckpt.layout.ownership import Holders
 from mindformers_ckpt.layout.shard import MODEL
 from mindformers_ckpt.offline.hf_adapters import open_with_base
 from mindformers_ckpt.root.opening import find_step, open_folder
-from mindformers_ckpt.store.filesystem import LOCAL
+from mindformers_ckpt.store.location import PathLike, locate
 
 
 def open_stored(path: PathLike) -> FileSource:
     """A step, or a root's latest, with no base and no conversion."""
-    return open_folder(LOCAL, find_step(LOCAL, as_path(path)))
+    return open_folder(find_step(locate(path)))
 
 
 def as_model_sees(stored: FileSource, with_base: bool | PathLike, rules: Conversion | None) -> Source:
     """A Hugging Face folder under MindFormers' names; a trainable-only step on its base, if asked for."""
     if not isinstance(stored, HuggingFaceFolder) and with_base is False:
         return stored
-    base = None if isinstance(with_base, bool) else as_path(with_base)
-    return open_with_base(LOCAL, stored.path, base, checked_conversion(rules))
+    base = None if isinstance(with_base, bool) else stored.location.locate(with_base)
+    return open_with_base(stored.location, base, checked_conversion(rules))
 
 
 def tied_heads(source: Source) -> frozenset[str]:

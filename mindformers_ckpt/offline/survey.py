@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from math import prod
-from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -20,7 +19,8 @@ from mindformers_ckpt.layout.shard import MODEL
 from mindformers_ckpt.offline.stages import Stage, find_stages, holders_of
 from mindformers_ckpt.root.catalog import is_native
 from mindformers_ckpt.root.opening import list_existing, open_folder
-from mindformers_ckpt.store.filesystem import LOCAL, reading
+from mindformers_ckpt.store.interface import NotFoundError
+from mindformers_ckpt.store.location import Location
 
 
 class SavedLayout(Struct, frozen=True):
@@ -46,21 +46,21 @@ class Survey(NamedTuple):
         return sorted(self.files.keys() - self.listing)
 
 
-def survey(folder: Path) -> Survey:
-    listing = list_existing(LOCAL, folder)
+def survey(folder: Location) -> Survey:
+    listing = list_existing(folder)
     if is_native(listing):
-        return _survey_native(read_manifest(LOCAL, folder), listing)
+        return _survey_native(read_manifest(folder), listing)
     # MindFormers cannot resume a step without it.
     files = {paths.COMMON: StoredFile(None, None)} if paths.step_of(folder.name) is not None else {}
     if paths.METADATA in listing:
-        saved = read_saved_ranks(LOCAL, folder, listing)
+        saved = read_saved_ranks(folder, listing)
         world_size = 1 + max(
             (rank for ranks in (*saved.holders.values(), saved.writers.values()) for rank in ranks), default=0
         )
         layout = SavedLayout(world_size, find_stages(saved.holders), _commonest(saved.meshes))
         files |= {name: StoredFile(rank, None) for name, rank in saved.writers.items()}
         return Survey(MindFormersCheckpoint.format, layout, files, listing, saved.lacks_optimizer)
-    source = open_folder(LOCAL, folder)
+    source = open_folder(folder)
     stages = find_stages({name: frozenset([0]) for name, info in source.tensors.items() if info.role == MODEL})
     files |= dict.fromkeys(source.file_names(), StoredFile(0, None))
     return Survey(source.format, SavedLayout(1, stages, ()), files, listing)
@@ -71,7 +71,7 @@ def describe_job(job: JobLayout) -> SavedLayout:
     return SavedLayout(job.world_size, find_stages(holders_of(job)), mesh)
 
 
-def bytes_by_rank(folder: Path, found: Survey) -> list[int]:
+def bytes_by_rank(folder: Location, found: Survey) -> list[int]:
     written = [0] * found.layout.world_size
     for name, (rank, nbytes) in found.files.items():
         if rank is not None:
@@ -79,12 +79,12 @@ def bytes_by_rank(folder: Path, found: Survey) -> list[int]:
     return written
 
 
-def tree_bytes(path: Path) -> int:
+def tree_bytes(path: Location) -> int:
     """Zero for what is gone: a running job may remove it at any time."""
-    with reading(path), suppress(FileNotFoundError):
-        if LOCAL.is_folder(path) and not path.is_symlink():
-            return sum(tree_bytes(path / name) for name in LOCAL.list_folder(path))
-        return LOCAL.stat(path).st_size
+    with suppress(NotFoundError):
+        if info := path.stat():
+            is_tree = info.is_folder and not info.is_link
+            return sum(tree_bytes(path / name) for name in path.list()) if is_tree else info.nbytes
     return 0
 
 
@@ -93,7 +93,7 @@ def _survey_native(manifest: Manifest, listing: list[str]) -> Survey:
     files = {str(name): StoredFile(None, record.nbytes) for name, record in manifest.files.sidecars.items()}
     for kind, records in manifest.files.by_rank.items():
         for rank, record in records.items():
-            files[paths.rank_file(kind, manifest.files.prefix, rank, job.world_size)] = StoredFile(rank, record.nbytes)
+            files[manifest.file_name(kind, rank)] = StoredFile(rank, record.nbytes)
     return Survey(NativeCheckpoint.format, describe_job(job), files, listing)
 
 

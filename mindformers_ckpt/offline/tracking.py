@@ -1,7 +1,5 @@
 """Pointing a root's tracker at an intact step. No step is removed."""
 
-from pathlib import Path
-
 from msgspec import Struct
 
 from mindformers_ckpt.arguments import whole_number
@@ -18,11 +16,11 @@ from mindformers_ckpt.offline.streaming import OnProgress
 from mindformers_ckpt.offline.verification import verify_entry
 from mindformers_ckpt.root import commit
 from mindformers_ckpt.root.catalog import Catalog, Entry, read_catalog
-from mindformers_ckpt.store.filesystem import LOCAL
+from mindformers_ckpt.store.location import PathLike, PublicPath, locate
 
 
 class Rollback(Struct, frozen=True):
-    root: Path
+    root: PublicPath
     step: int
     previous_step: int | None  # None if the tracker was missing or unreadable
     skipped: dict[int, str]  # damaged steps that were passed over
@@ -32,17 +30,17 @@ class Rollback(Struct, frozen=True):
 
 
 def rollback(
-    root: paths.PathLike, step: int | None = None, *, quick: bool = False, progress: OnProgress | None = None
+    root: PathLike, step: int | None = None, *, quick: bool = False, progress: OnProgress | None = None
 ) -> Rollback:
     """`root` may be the folder of the step. With no step, mend the tracker: take the one that a resume would."""
-    path = paths.as_path(root)
+    path = locate(root)
     if (named := paths.step_of(path.name)) is not None:
         if step not in (None, named):
             raise InvalidArgumentError(f"{path} is step {named}, not {step}; give its root, or leave the step out")
         path, step = path.parent, named
     with locked(existing_root(path)):
-        commit.settle_replaced_steps(LOCAL, path)
-        catalog = read_catalog(LOCAL, path)
+        commit.settle_replaced_steps(path)
+        catalog = read_catalog(path)
         skipped: dict[int, str] = {}
         for entry in _candidates(catalog, None if step is None else whole_number("step", step)):
             verdict = verify_entry(entry, quick=quick, progress=progress)
@@ -50,10 +48,10 @@ def rollback(
                 skipped[entry.step] = verdict.fatal[0].message
                 continue
             if entry.step != catalog.tracked_step:
-                commit.point_tracker(LOCAL, path, entry.step)
+                commit.point_tracker(path, entry.step)
             later = [other for other in catalog.entries if other > entry.step]
             notes = [damage.message for damage in verdict.damage]
-            return Rollback(path, entry.step, catalog.tracked_step, skipped, later, verdict.unchecked, notes)
+            return Rollback(path.public, entry.step, catalog.tracked_step, skipped, later, verdict.unchecked, notes)
     others = sorted(catalog.entries.keys() - skipped.keys())
     raise DamagedCheckpointError(
         f"step {some_of(list(skipped))} is not intact, so the tracker was left as it is: {next(iter(skipped.values()))}"
@@ -63,18 +61,21 @@ def rollback(
 
 def _candidates(catalog: Catalog, step: int | None) -> list[Entry]:
     if not catalog.entries:
-        raise CheckpointNotFoundError(f"{catalog.root} holds no step")
+        raise CheckpointNotFoundError(f"{catalog.root} holds no step", file=catalog.root)
     if step is not None:
         if step not in catalog.entries:
-            raise CheckpointNotFoundError(f"{catalog.root} has no step {step}, only {some_of(list(catalog.entries))}")
+            raise CheckpointNotFoundError(
+                f"{catalog.root} has no step {step}, only {some_of(list(catalog.entries))}", file=catalog.root
+            )
         if divergence := catalog.entries[step].divergence:
             raise DivergedError(
                 f"in step {step} of {catalog.root}, {divergence}, so a resume would pass over it. Choose a healthy "
-                "step, or resume once with that step's folder as the path."
+                "step, or resume once with that step's folder as the path.",
+                file=catalog.root,
             )
         return [catalog.entries[step]]
     # MindFormers can prune the tracked step before it tracks the next, which leaves only later ones.
     order = catalog.resume_order() or list(reversed(catalog.entries.values()))
     if not (usable := [entry for entry in order if not entry.divergence and not entry.is_kept_aside]):
-        raise DivergedError(f"{catalog.root} has no healthy step for the tracker to name")
+        raise DivergedError(f"{catalog.root} has no healthy step for the tracker to name", file=catalog.root)
     return usable

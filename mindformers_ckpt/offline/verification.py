@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, partial
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 from msgspec import Struct
@@ -17,6 +16,7 @@ from mindformers_ckpt.errors import (
     CheckpointPrunedError,
     DamagedCheckpointError,
     MismatchError,
+    StorageError,
     some_of,
 )
 from mindformers_ckpt.formats import paths
@@ -29,10 +29,10 @@ from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.offline.selection import differing_copies
 from mindformers_ckpt.offline.streaming import Meter, OnProgress, in_batches, run_ahead
 from mindformers_ckpt.offline.survey import bytes_by_rank, survey
-from mindformers_ckpt.root.base_copies import check_copy, copy_name
+from mindformers_ckpt.root.bases import check_copy, copy_name
 from mindformers_ckpt.root.catalog import Entry, is_root, read_catalog
 from mindformers_ckpt.root.opening import list_existing, open_folder
-from mindformers_ckpt.store.filesystem import LOCAL
+from mindformers_ckpt.store.location import Location, PathLike, PublicPath, locate
 
 _THREADS = min(16, max(4, len(os.sched_getaffinity(0))))
 _TASK_BYTES = 128 << 20
@@ -51,7 +51,7 @@ _Read = Callable[[], tuple[int, list[Damage]]]
 
 
 class Verdict(Struct):
-    path: Path
+    path: PublicPath
     step: int | None
     format: str | None = None
     files: int = 0
@@ -76,17 +76,17 @@ class Verification(Struct, frozen=True):
 
 
 def verify(
-    checkpoint: paths.PathLike, *, all_steps: bool = False, quick: bool = False, progress: OnProgress | None = None
+    checkpoint: PathLike, *, all_steps: bool = False, quick: bool = False, progress: OnProgress | None = None
 ) -> Verification:
     """A step, or a root's tracker and latest step. Damage is reported, not raised. `quick` reads no tensor data."""
-    path = paths.as_path(checkpoint)
+    path = locate(checkpoint)
     return moving_on(lambda: _verify(path, all_steps, quick, progress))
 
 
-def _verify(path: Path, all_steps: bool, quick: bool, progress: OnProgress | None) -> Verification:
+def _verify(path: Location, all_steps: bool, quick: bool, progress: OnProgress | None) -> Verification:
     verdicts, marked, tracker_problem = [], [], None
-    if is_root(list_existing(LOCAL, path)):
-        catalog = read_catalog(LOCAL, path)
+    if is_root(list_existing(path)):
+        catalog = read_catalog(path)
         latest = (catalog.resume_order() or catalog.line())[:1]
         for entry in catalog.all_entries if all_steps else latest:
             with nullcontext() if entry in latest else suppress(CheckpointPrunedError):
@@ -109,18 +109,18 @@ def verify_entry(entry: Entry, *, quick: bool = False, progress: OnProgress | No
     except CheckpointPrunedError:
         raise
     except _LOST as error:
-        return Verdict(entry.folder, entry.step, damage=[Damage(str(error))])
+        return Verdict(entry.folder.public, entry.step, damage=[Damage(str(error))])
 
 
 class _Check:
-    def __init__(self, folder: Path, quick: bool, progress: OnProgress | None) -> None:
+    def __init__(self, folder: Location, quick: bool, progress: OnProgress | None) -> None:
         self._folder, self._quick, self._progress = folder, quick, progress
-        self._verdict = Verdict(folder, paths.step_of(folder.name))
+        self._verdict = Verdict(folder.public, paths.step_of(folder.name))
 
     def run(self) -> Verdict:
-        identity = StepIdentity(LOCAL, self._folder)
+        identity = StepIdentity(self._folder)
         with identity.unless_pruned(), self._noting(None):
-            self._check(open_folder(LOCAL, self._folder))
+            self._check(open_folder(self._folder))
         if self._verdict.damage and identity.has_gone():
             raise identity.pruned()
         return self._verdict
@@ -157,7 +157,7 @@ class _Check:
 
     def _reads(self, file: str, digest: str | None, expected: Iterable[_Piece]) -> Iterator[_Read]:
         """First checks the header, and that each piece that the index places in this file is there."""
-        reader = TensorFiles(LOCAL, self._folder, lambda _: digest)  # its own, so that headers do not pile up
+        reader = TensorFiles(self._folder, lambda _: digest)  # its own, so that headers do not pile up
         with self._noting(file):
             header = reader.header(file)
             self._verdict.bytes_read += header.data_start
@@ -177,22 +177,24 @@ class _Check:
         for name, record in source.manifest.files.sidecars.items():
             if name in present:
                 with self._noting(name):
-                    if checksums.digest_files(LOCAL, [self._folder / name]) != record.digest:
-                        raise DamagedCheckpointError(f"{self._folder / name} has changed; only MindFormers reads it")
+                    if checksums.digest_files([self._folder / name]) != record.digest:
+                        raise DamagedCheckpointError(
+                            f"{self._folder / name} has changed; only MindFormers reads it", file=self._folder / name
+                        )
                     self._verdict.bytes_read += record.nbytes
 
     def _check_base(self, source: NativeCheckpoint) -> None:
         if (base := source.manifest.summary.progress.base) is None:
             return
         try:
-            open_source(LOCAL, self._folder, check_base=not self._quick).check_files(optimizer=False)
-            if not self._quick and LOCAL.exists(copy := self._folder.parent / copy_name(base.digest)):
-                check_copy(LOCAL, copy, base.digest)
+            open_source(self._folder, check_base=not self._quick).check_files(optimizer=False)
+            if not self._quick and (copy := self._folder.parent / copy_name(base.digest)).exists():
+                check_copy(copy, base.digest)
             else:
                 self._verdict.unchecked.append(f"the values of its base, {base.path}: verify that too")
         except (MismatchError, DamagedCheckpointError) as error:
             # Converting a Hugging Face base may take the user's own rules.
-            if error.__cause__ is None or isinstance(error.__cause__, (*_LOST, OSError)):
+            if error.__cause__ is None or isinstance(error.__cause__, (*_LOST, StorageError)):
                 self._verdict.damage.append(Damage(str(error)))
             else:
                 self._verdict.unchecked.append(f"its base, {base.path}: {error.__cause__}")

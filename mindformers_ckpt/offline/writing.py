@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +17,7 @@ from mindformers_ckpt.layout.dtypes import Array, count_bytes
 from mindformers_ckpt.layout.ownership import Assignment, Holders
 from mindformers_ckpt.layout.writes import WriteItem, plan_writes
 from mindformers_ckpt.offline.streaming import Meter, OnProgress, Origin, stream
-from mindformers_ckpt.store.filesystem import FileSystem
+from mindformers_ckpt.store.location import Location
 
 
 class Contents(NamedTuple):
@@ -32,16 +31,16 @@ class Contents(NamedTuple):
     non_finite_weight: str | None = None  # the mark of a diverged step goes with its weights
 
 
-def write_root(fs: FileSystem, root: Path, contents: Contents, progress: OnProgress | None) -> None:
+def write_root(root: Location, contents: Contents, progress: OnProgress | None) -> None:
     """Fill an empty folder with one step of a new run, and a tracker."""
     assignment, step = contents.assignment, contents.progress.step
     job, folder, attempt = assignment.job, root / paths.step_folder(step), secrets.token_hex(8)
     meter = Meter(progress, sum(count_bytes(tensor.dtype, tensor.shape) for tensor in job.tensors))
-    files = []
+    tag, files = None if root.store.renames else attempt, []
 
     def write(kind: paths.FileKind, rank: int, layout: FileLayout, arrays: Iterable[Array]) -> None:
-        path = folder / paths.rank_file(kind, contents.prefix, rank, job.world_size)
-        with StreamWriter(fs, path, layout, stamp(attempt, rank)) as writer:
+        path = folder / paths.rank_file(kind, contents.prefix, rank, job.world_size, tag)
+        with StreamWriter(path, layout, stamp(attempt, rank)) as writer:
             for array in arrays:
                 writer.append(array)
             written = writer.finish()
@@ -52,7 +51,7 @@ def write_root(fs: FileSystem, root: Path, contents: Contents, progress: OnProgr
             yield array
             meter.add(array.nbytes)
 
-    fs.make_folder(folder)
+    folder.make_folder()
     holders = Holders(job)
     for rank in range(job.world_size):
         for role, items in plan_writes(assignment, rank, holders).files.items():
@@ -65,10 +64,11 @@ def write_root(fs: FileSystem, root: Path, contents: Contents, progress: OnProgr
             write("state", rank, layout, (np.frombuffer(blob, np.uint8) for blob in blobs.values()))
     lineage = Lineage(secrets.token_hex(8), 1)
     extra: dict[str, tuple[int, ...]] = dict.fromkeys(contents.extra, (0,))
-    IndexWriter(fs, assignment, contents.prefix).write(
+    IndexWriter(assignment, contents.prefix).write(
         *(folder, folder, contents.progress, lineage, attempt, files),
         extra=extra,
         common=contents.common,
         non_finite_weight=contents.non_finite_weight,
+        tag=tag,
     )
-    fs.write_bytes(root / paths.TRACKER, str(step).encode(), durable=True)
+    (root / paths.TRACKER).write([str(step).encode()])

@@ -1,104 +1,158 @@
-"""Finding the base of a trainable-only step, and making sure that it stays there."""
+"""Finding the base of a trainable-only step, and keeping it there: by a note in it, or else by a copy in the root."""
 
 import logging
+import secrets
+from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
-from mindformers_ckpt.errors import CheckpointError, CheckpointNotFoundError, DamagedCheckpointError
+from mindformers_ckpt.errors import CheckpointError, CheckpointNotFoundError, DamagedCheckpointError, StorageError
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.huggingface import HuggingFaceFolder
 from mindformers_ckpt.formats.native.manifest import Base, read_summary
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.formats.source import FileSource
-from mindformers_ckpt.root.base_copies import copy_name, keep_copy
 from mindformers_ckpt.root.catalog import read_catalog
 from mindformers_ckpt.root.dependents import note_dependent
 from mindformers_ckpt.root.opening import find_step, open_folder
-from mindformers_ckpt.store.filesystem import FileSystem, reading
+from mindformers_ckpt.store.interface import (
+    reading,
+)
+from mindformers_ckpt.store.location import Location
 
 logger = logging.getLogger("mindformers_ckpt")
 
 
 class KeptBase(NamedTuple):
-    folder: Path
-    proof: Path  # the note that protects it, or the folder itself
+    folder: Location
+    proof: Location  # the note that protects it, or the folder itself
 
 
-def locate_base(fs: FileSystem, root: Path, record: Base, given: Path | None) -> Path:
+def locate_base(root: Location, record: Base, given: Location | None) -> Location:
     """Where to look for the base of a step in `root`. `given` is where the user says that it is now."""
-    if fs.exists(copy := root / copy_name(record.digest)):
+    if (copy := root / copy_name(record.digest)).exists():
         return copy
-    recorded = Path(record.path)
+    recorded = root.locate(record.path)
     if given is None:
         # A root that was moved as a whole takes a base that it holds along.
-        is_moved = not fs.exists(recorded) and _holds(fs, root / recorded.name, record.digest, if_foreign=True)
+        is_moved = not recorded.exists() and _holds(root / recorded.name, record.digest, if_foreign=True)
         given = root / recorded.name if is_moved else recorded
     if paths.step_of(recorded.name) is None:
-        return recorded if recorded.name == copy.name and fs.exists(recorded) else given
+        return recorded if recorded.name == copy.name and recorded.exists() else given
     # In a root, the step that was trained on may no longer be the latest, or may have been set aside.
-    step = given / recorded.name if fs.exists(given / recorded.name) else given
-    if step.name == recorded.name and not _holds(fs, step, record.digest, if_foreign=True):
-        with reading(step.parent):
-            listing = fs.list_folder(step.parent) if fs.is_folder(step.parent) else []
+    step = given / recorded.name if (given / recorded.name).exists() else given
+    if step.name == recorded.name and not _holds(step, record.digest, if_foreign=True):
+        with reading():
+            listing = step.parent.list() if step.parent.is_folder() else []
         aside = (step.parent / name for name in sorted(listing) if step.name in name and name[0] != ".")
-        return next((folder for folder in aside if _holds(fs, folder, record.digest, if_foreign=False)), step)
+        return next((folder for folder in aside if _holds(folder, record.digest, if_foreign=False)), step)
     return step
 
 
-def copied_base(fs: FileSystem, root: Path) -> Base | None:
+def copied_base(root: Location) -> Base | None:
     """The root's copy of the base of its newest step that has one."""
-    for entry in read_catalog(fs, root).resume_order() if fs.is_folder(root) else ():
+    for entry in read_catalog(root).resume_order() if root.is_folder() else ():
         base = entry.summary.progress.base if entry.summary else None
-        if base and fs.exists(copy := root / copy_name(base.digest)):
+        if base and (copy := root / copy_name(base.digest)).exists():
             return Base(str(copy), base.digest)
     return None
 
 
-def keep_base(fs: FileSystem, root: Path, record: Base, given: Path, *, is_checked: bool) -> KeptBase | None:
+def keep_base(root: Location, record: Base, given: Location, *, is_checked: bool) -> KeptBase | None:
     """Put a base out of the reach of retention. Returns None if it has been removed or replaced already.
 
     `is_checked` says that the files at the recorded path have been hashed, which takes long for a foreign base.
     """
-    folder = locate_base(fs, root, record, given)
+    folder = locate_base(root, record, given)
     try:
-        folder = find_step(fs, folder)
-        base = open_folder(fs, folder)
+        folder = find_step(folder)
+        base = open_folder(folder)
         is_known = is_checked and str(folder) == record.path and not isinstance(base, NativeCheckpoint)
         if not is_known and base.weights_digest() != record.digest:
             return None
-        return _protect(fs, root, base, record.digest)
+        return _protect(root, base, record.digest)
     except (CheckpointNotFoundError, DamagedCheckpointError):
-        if fs.exists(folder):
+        if folder.exists():
             raise
         return None
 
 
-def is_in_place(fs: FileSystem, record: Base, proof: Path) -> bool:
+def is_in_place(record: Base, proof: Location) -> bool:
     """A quick check that a base which `keep_base` has protected is still there."""
-    return fs.exists(proof) and _holds(fs, Path(record.path), record.digest, if_foreign=True)
+    return proof.exists() and _holds(proof.locate(record.path), record.digest, if_foreign=True)
 
 
-def _protect(fs: FileSystem, root: Path, base: FileSource, digest: str) -> KeptBase | None:
-    folder = base.path
+def _protect(root: Location, base: FileSource, digest: str) -> KeptBase | None:
+    folder = base.location
     is_step = paths.step_of(folder.name) is not None and not isinstance(base, HuggingFaceFolder)
     # This root's retention knows its own bases, and nothing prunes a folder that is not a step.
     if folder.parent.resolve() == root.resolve() or not (is_step or folder.name == copy_name(digest)):
         return KeptBase(folder, folder)
     if is_step and isinstance(base, NativeCheckpoint):  # stock MindFormers would prune a step with a note too
-        with suppress(OSError):
-            note = note_dependent(fs, folder, root)
+        with suppress(StorageError):
+            note = note_dependent(folder, root)
             # The step may have been saved again between being opened and getting the note.
-            return KeptBase(folder, note) if _holds(fs, folder, digest, if_foreign=False) else None
+            return KeptBase(folder, note) if _holds(folder, digest, if_foreign=False) else None
     logger.info("Nothing can keep %s from being removed, so its weights are kept in %s too", folder, root)
-    copy = keep_copy(fs, root, base, digest)
+    copy = keep_copy(root, base, digest)
     return KeptBase(copy, copy)
 
 
-def _holds(fs: FileSystem, folder: Path, digest: str, *, if_foreign: bool) -> bool:
+def _holds(folder: Location, digest: str, *, if_foreign: bool) -> bool:
     """Only our own steps can tell without being read. For other folders, the answer is `if_foreign`."""
-    if not fs.exists(folder / paths.MANIFEST):
-        return if_foreign and fs.exists(folder)
+    if not (folder / paths.MANIFEST).exists():
+        return if_foreign and folder.exists()
     with suppress(CheckpointError):
-        return read_summary(fs, folder).weights_digest == digest
+        return read_summary(folder).weights_digest == digest
     return False
+
+
+def copy_name(digest: str) -> str:
+    """The name of the copy's folder within the root."""
+    return f"base_{digest}"
+
+
+def keep_copy(root: Location, base: FileSource, digest: str) -> Location:
+    """Copy the base's files, without its optimizer's, unless the root has them already. Hold the root's lock.
+
+    The folder appears only once it is durable and has been read back.
+    """
+    folder = root / copy_name(digest)
+    with suppress(DamagedCheckpointError, CheckpointNotFoundError):
+        check_copy(folder, digest)
+        root.sync()  # an earlier attempt may have failed just before this
+        return folder
+    staging, damaged = (root / paths.WORK / f"base-{secrets.token_hex(8)}" for _ in range(2))
+    indexes = [name for name in (paths.MANIFEST, paths.METADATA, paths.COMMON) if (base.location / name).exists()]
+    try:
+        staging.make_folder(durable=True)
+        for name in [*indexes, *base.file_names(optimizer=False)]:
+            (staging / name).write(_chunks(base.location / name))
+        staging.sync()
+        check_copy(staging, digest)
+        if folder.exists():
+            folder.rename(damaged)
+        staging.rename(folder)
+        root.sync()
+    finally:
+        with suppress(StorageError):  # the next save clears what is left
+            staging.delete()
+            damaged.delete()
+    return folder
+
+
+def check_copy(folder: Location, digest: str) -> None:
+    """Read every weight in the folder, and raise unless they are the ones that `digest` identifies."""
+    copy = open_folder(folder)
+    if isinstance(copy, NativeCheckpoint):  # its digest comes from the manifest, and reads no data
+        for name in copy.file_names(optimizer=False):
+            copy.files.check(name, copy.files.header(name).entries)
+    if copy.weights_digest() != digest:
+        raise DamagedCheckpointError(
+            f"{folder} does not hold the weights of the base that it was copied from", file=folder
+        )
+
+
+def _chunks(origin: Location) -> Iterator[bytearray]:
+    with reading():
+        yield from origin.chunks()

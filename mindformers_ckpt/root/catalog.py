@@ -1,26 +1,28 @@
-"""What a root holds, and in which order a resume would try it. Only reads, and takes no lock."""
+"""What a root holds, and in which order a resume would try it. Reading it takes no lock."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+
+import msgspec
 
 from mindformers_ckpt.errors import CheckpointError, CheckpointPrunedError, DamagedCheckpointError
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.identity import StepIdentity
 from mindformers_ckpt.formats.native.manifest import Lineage, Summary, read_summary
-from mindformers_ckpt.root.branch import read_branch
-from mindformers_ckpt.store.filesystem import FileSystem, reading
-from mindformers_ckpt.store.retrying import retried
+from mindformers_ckpt.formats.tensor_file.header import JSON_ERRORS
+from mindformers_ckpt.store.interface import reading
+from mindformers_ckpt.store.location import Location
 
 _MAX_TRACKER_BYTES = 1024
+_MAX_BRANCH_BYTES = 16 << 20
 _MOST_LOOKS = 20
 
 
 @dataclass(frozen=True)
 class Entry:
     step: int
-    folder: Path
+    folder: Location
     summary: Summary | None = None  # None if MindFormers wrote it, or if there is a problem
     problem: CheckpointError | None = None  # why our manifest cannot be used
 
@@ -44,7 +46,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Catalog:
-    root: Path
+    root: Location
     entries: dict[int, Entry]  # by step, ascending
     has_tracker: bool
     tracked_step: int | None  # None if the tracker is missing or unreadable
@@ -146,15 +148,15 @@ def is_root(listing: Sequence[str]) -> bool:
     )
 
 
-def read_catalog(fs: FileSystem, root: Path, known: Mapping[str, Entry] | None = None) -> Catalog:
+def read_catalog(root: Location, known: Mapping[str, Entry] | None = None) -> Catalog:
     """`known` entries, by folder name, are not read again. A job may be committing and pruning meanwhile."""
     looked = None
     for _ in range(_MOST_LOOKS):
         # The tracker comes first: the step that it names is then in the listing, even during a commit.
-        has_tracker, tracked_step = read_tracker(fs, root)
-        with reading(root):
-            listing = retried(fs.list_folder, root)
-        entries, kept_aside = _read_entries(fs, root, listing, known or {})
+        has_tracker, tracked_step = read_tracker(root)
+        with reading():
+            listing = root.list()
+        entries, kept_aside = _read_entries(root, listing, known or {})
         is_settled = tracked_step in entries and not any(_has_vanished(entry) for entry in entries.values())
         if is_settled or looked == (looked := (tracked_step, {n for n in listing if n != paths.WORK})):
             break
@@ -163,55 +165,55 @@ def read_catalog(fs: FileSystem, root: Path, known: Mapping[str, Entry] | None =
         {step: entry for step, entry in sorted(entries.items()) if not _has_vanished(entry)},
         has_tracker,
         tracked_step,
-        read_branch(fs, root) if paths.BRANCH in listing else None,
+        read_branch(root) if paths.BRANCH in listing else None,
         [entry for entry in kept_aside if not _has_vanished(entry)],
     )
 
 
-def read_latest(fs: FileSystem, root: Path) -> Entry | None:
+def read_latest(root: Location) -> Entry | None:
     """The tracked step, if all is well with it, at a cost that does not grow with the root."""
-    _, step = read_tracker(fs, root)
+    _, step = read_tracker(root)
     if step is None or step < 0:
         return None
-    entry = read_entry(fs, step, root / paths.step_folder(step))
+    entry = read_entry(step, root / paths.step_folder(step))
     return None if entry.problem or entry.divergence else entry
 
 
-def read_tracker(fs: FileSystem, root: Path) -> tuple[bool, int | None]:
+def read_tracker(root: Location) -> tuple[bool, int | None]:
     """Whether there is a tracker, and the step that it names if it can be understood."""
-    with reading(path := root / paths.TRACKER):
-        if not fs.exists(path):
-            return False, None
-    with suppress(ValueError, DamagedCheckpointError), reading(path):
-        return True, int(fs.read_bytes(path, _MAX_TRACKER_BYTES).decode("utf-8-sig"))
-    return True, None
+    with suppress(ValueError, DamagedCheckpointError), reading():
+        return True, int((root / paths.TRACKER).get(_MAX_TRACKER_BYTES).decode("utf-8-sig"))
+    return (root / paths.TRACKER).exists(), None
 
 
-def read_entry(fs: FileSystem, step: int, folder: Path) -> Entry:
+def read_entry(step: int, folder: Location) -> Entry:
     try:
-        with StepIdentity(fs, folder).unless_pruned():
-            with reading(folder):
-                if not fs.exists(folder / paths.MANIFEST) and not is_native(retried(fs.list_folder, folder)):
+        with StepIdentity(folder).unless_pruned():
+            with reading():
+                if not (folder / paths.MANIFEST).exists() and not is_native(folder.list()):
                     return Entry(step, folder)
-            summary = read_summary(fs, folder)
+            summary = read_summary(folder)
         if summary.progress.step != step:
-            raise DamagedCheckpointError(f"{folder / paths.MANIFEST} belongs to step {summary.progress.step}")
+            raise DamagedCheckpointError(
+                f"{folder / paths.MANIFEST} belongs to step {summary.progress.step}", file=folder / paths.MANIFEST
+            )
         return Entry(step, folder, summary)
     except CheckpointError as error:
+        error.step = step
         return Entry(step, folder, problem=error)
 
 
 def _read_entries(
-    fs: FileSystem, root: Path, listing: Sequence[str], known: Mapping[str, Entry]
+    root: Location, listing: Sequence[str], known: Mapping[str, Entry]
 ) -> tuple[dict[int, Entry], list[Entry]]:
     entries: dict[int, Entry] = {}
     kept_aside = []
     for name in sorted(listing, reverse=True):  # a step that is being replaced sorts last, and counts while absent
         if (step := paths.step_of(name)) is not None or (step := paths.replaced_step_of(name)) is not None:
             if step not in entries:
-                entries[step] = known.get(name) or read_entry(fs, step, root / name)
+                entries[step] = known.get(name) or read_entry(step, root / name)
         elif (step := paths.kept_step_of(name)) is not None:
-            kept_aside.append(known.get(name) or read_entry(fs, step, root / name))
+            kept_aside.append(known.get(name) or read_entry(step, root / name))
     return entries, kept_aside
 
 
@@ -221,3 +223,17 @@ def _has_vanished(entry: Entry) -> bool:
 
 def _is_adopted_from(entry: Entry, foreign: Entry) -> bool:
     return entry.summary is not None and entry.summary.lineage.adopted_step == foreign.step
+
+
+def record_branch(root: Location, first: Lineage) -> None:
+    """Note where the history last forked, for when the latest manifest is lost.
+
+    `first` is the first commit after a rollback, or of a new run among another's steps.
+    """
+    (root / paths.BRANCH).put(msgspec.json.encode(first))
+
+
+def read_branch(root: Location) -> Lineage | None:
+    with suppress(DamagedCheckpointError, *JSON_ERRORS), reading():
+        return msgspec.json.decode((root / paths.BRANCH).get(_MAX_BRANCH_BYTES), type=Lineage)
+    return None

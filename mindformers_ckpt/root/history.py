@@ -3,16 +3,16 @@
 from contextlib import suppress
 from functools import cached_property
 from heapq import nlargest
-from pathlib import Path
 
 import msgspec
 
-from mindformers_ckpt.errors import CheckpointError
+from mindformers_ckpt.errors import DamagedCheckpointError
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.native.manifest import Summary
 from mindformers_ckpt.formats.tensor_file import checksums
 from mindformers_ckpt.root.catalog import Catalog, Entry, read_catalog, read_entry
-from mindformers_ckpt.store.filesystem import FileSystem
+from mindformers_ckpt.store.interface import NotFoundError
+from mindformers_ckpt.store.location import Location
 
 _ALWAYS_READ = 8  # the newest steps are those that a fallback depends on
 _MOST_UNCACHED = 24
@@ -25,15 +25,15 @@ class History:
     Only the holder of the root's lock uses it. It is a cache: nothing is deleted on its word alone.
     """
 
-    def __init__(self, fs: FileSystem, root: Path) -> None:
-        self._fs, self._root = fs, root
+    def __init__(self, root: Location) -> None:
+        self._root = root
         self._in_file: set[str] = set()
         self._unwritten = 0
 
     def catalog(self) -> Catalog:
         known = self._known
         recent = {entry.folder.name: entry for entry in nlargest(_ALWAYS_READ, known.values(), lambda e: e.sequence)}
-        catalog = read_catalog(self._fs, self._root, {name: e for name, e in known.items() if name not in recent})
+        catalog = read_catalog(self._root, {name: e for name, e in known.items() if name not in recent})
         found = {entry.folder.name: entry for entry in catalog.all_entries if entry.summary}
         if any(found.get(name, entry) != entry for name, entry in recent.items()):
             self.forget()  # somebody has put other steps under these names
@@ -43,7 +43,7 @@ class History:
 
     def is_current(self, entry: Entry) -> bool:
         """Whether the step's own manifest still says what was remembered of it."""
-        if read_entry(self._fs, entry.step, entry.folder) == entry:
+        if read_entry(entry.step, entry.folder) == entry:
             return True
         self.forget()
         return False
@@ -65,7 +65,7 @@ class History:
         if self._unwritten > _MOST_UNCACHED:
             body = msgspec.msgpack.encode({name: entry.summary for name, entry in self._known.items()})
             self._in_file, self._unwritten = self._in_file | self._known.keys(), 0
-            self._fs.replace_file(self._root / paths.SUMMARIES, checksums.digest(body).encode() + body)
+            (self._root / paths.SUMMARIES).put(checksums.digest(body).encode() + body)
             self._in_file = set(self._known)
 
     def forget(self) -> None:
@@ -74,14 +74,14 @@ class History:
 
     def _remove_cache(self) -> None:
         if self._in_file:
-            self._fs.remove_tree(self._root / paths.SUMMARIES)
-            self._fs.sync_folder(self._root)
+            (self._root / paths.SUMMARIES).delete()
+            self._root.sync()
             self._in_file = set()
 
     @cached_property
     def _known(self) -> dict[str, Entry]:
-        with suppress(FileNotFoundError, CheckpointError, msgspec.DecodeError):
-            data = memoryview(self._fs.read_bytes(self._root / paths.SUMMARIES, _MAX_CACHE_BYTES))
+        with suppress(NotFoundError, DamagedCheckpointError, msgspec.DecodeError):
+            data = memoryview((self._root / paths.SUMMARIES).get(_MAX_CACHE_BYTES))
             if data[:16] == checksums.digest(data[16:]).encode():
                 summaries = msgspec.msgpack.decode(data[16:], type=dict[str, Summary])
                 self._in_file = set(summaries)

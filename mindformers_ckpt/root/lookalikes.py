@@ -4,11 +4,10 @@ import re
 from collections import deque
 from collections.abc import Collection
 from contextlib import suppress
-from pathlib import Path
 
 from mindformers_ckpt.formats import paths
-from mindformers_ckpt.store.filesystem import FileSystem
-from mindformers_ckpt.store.retrying import retried
+from mindformers_ckpt.store.interface import DeniedError, NotFoundError
+from mindformers_ckpt.store.location import Location
 
 _DEEPEST = 4
 _MOST_FOLDERS = 2000
@@ -25,7 +24,7 @@ _BASE_COPY = re.compile(r"base_[0-9a-f]{16}")
 _LOG = re.compile(r".*\.(log|txt|jsonl|csv|png)(\.\w+)*|events\.out\..*", re.IGNORECASE)
 
 
-def find_lookalike(fs: FileSystem, root: Path, ignored: Collection[Path] = ()) -> Path | None:
+def find_lookalike(root: Location, ignored: Collection[Location] = ()) -> Location | None:
     """Something under a folder with no step of ours that looks like a checkpoint. Logs and configs do not."""
     skipped = {path.resolve() for path in ignored}
     waiting = deque([(root, 0)])
@@ -33,12 +32,12 @@ def find_lookalike(fs: FileSystem, root: Path, ignored: Collection[Path] = ()) -
         if not waiting:
             break
         folder, depth = waiting.popleft()
-        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-            for name in sorted(retried(fs.list_folder, folder)):
+        with suppress(NotFoundError, DeniedError):
+            for name in sorted(folder.list()):
                 path = folder / name
                 if name == paths.WORK or _BASE_COPY.fullmatch(name) or (_LOG.fullmatch(name) and name != paths.TRACKER):
                     continue
-                if not fs.is_folder(path):
+                if not path.is_folder():
                     if _FILE.fullmatch(name) or (depth and _STEP_FOLDER.fullmatch(folder.name)):
                         return path
                 elif depth < _DEEPEST and path.resolve() not in skipped:

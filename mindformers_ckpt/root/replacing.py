@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from mindformers_ckpt.errors import RootInUseError
 from mindformers_ckpt.formats import paths
@@ -13,7 +12,6 @@ from mindformers_ckpt.root import commit
 from mindformers_ckpt.root.catalog import Catalog, Entry
 from mindformers_ckpt.root.dependents import has_dependents
 from mindformers_ckpt.root.retention import KeepPolicy, is_wanted_for_itself
-from mindformers_ckpt.store.filesystem import FileSystem
 
 
 def check_replaceable(catalog: Catalog, progress: Progress, run_id: str, assignment: Assignment) -> None:
@@ -21,27 +19,28 @@ def check_replaceable(catalog: Catalog, progress: Progress, run_id: str, assignm
         return
     others = [summary.progress for summary in catalog.summaries if summary is not replaced.summary]
     for user in (progress, *others):
-        if user.base and Path(user.base.path).resolve() == replaced.folder.resolve():
-            raise RootInUseError(f"{replaced.folder} is the base of step {user.step}, so it cannot be replaced")
+        if user.base and catalog.root.locate(user.base.path).resolve() == replaced.folder.resolve():
+            raise RootInUseError(
+                f"{replaced.folder} is the base of step {user.step}, so it cannot be replaced", file=replaced.folder
+            )
     resumable = [summary for summary in catalog.summaries if summary.lineage.run_id == run_id and summary.has_optimizer]
     newest = max(resumable, key=lambda summary: summary.lineage.sequence, default=None)
     if newest and newest is replaced.summary and not any(t.role == OPTIMIZER for t in assignment.job.tensors):
         raise RootInUseError(
             f"{replaced.folder} holds the run's newest optimizer state, which this save lacks; "
-            "choose another step or root"
+            "choose another step or root",
+            file=replaced.folder,
         )
 
 
-def place(
-    fs: FileSystem, catalog: Catalog, new: Summary, previous: Entry | None, policies: Sequence[KeepPolicy]
-) -> commit.Placing:
+def place(catalog: Catalog, new: Summary, previous: Entry | None, policies: Sequence[KeepPolicy]) -> commit.Placing:
     """`previous` is this job's last commit. A step that is kept aside stays under its run's retention."""
     step, root = new.progress.step, catalog.root
     entry, old, keep_as = Entry(step, root / paths.step_folder(step), new), catalog.entries.get(step), None
     if old and new.divergence and not old.divergence:
-        entry = replace(entry, folder=root / commit.unused_kept_name(fs, root, new.lineage.sequence, step))
-    elif old and (has_dependents(fs, old.folder) or not _is_superseded(old, new, previous, catalog, policies)):
-        keep_as = commit.unused_kept_name(fs, root, old.sequence, step)
+        entry = replace(entry, folder=root / commit.unused_kept_name(root, new.lineage.sequence, step))
+    elif old and (has_dependents(old.folder) or not _is_superseded(old, new, previous, catalog, policies)):
+        keep_as = commit.unused_kept_name(root, old.sequence, step)
     return commit.Placing(entry.folder, _step_to_track(catalog, entry), catalog.tracked_step, keep_as)
 
 

@@ -11,9 +11,11 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from mindformers_ckpt import interrupts
-from mindformers_ckpt.errors import CheckpointError, RootInUseError
-from mindformers_ckpt.formats import paths
-from mindformers_ckpt.store.filesystem import File, FileSystem
+from mindformers_ckpt.errors import DamagedCheckpointError, RootInUseError, StorageError
+from mindformers_ckpt.store.interface import ConflictError, NotFoundError
+from mindformers_ckpt.store.location import Location
+from mindformers_ckpt.store.posix import PosixStore, typed_errors
+from mindformers_ckpt.store.system_calls import File
 
 logger = logging.getLogger("mindformers_ckpt")
 
@@ -31,16 +33,17 @@ def this_kernel() -> bytes:
 
 
 class RootLock:
-    """`flock`, or where the file system has none, a lease. A thread keeps renewing either.
+    """`flock`, or where the store has none, a lease. A thread keeps renewing either.
 
     A file server keeps the locks of a host that has crashed, sometimes until that host is back. So the lock of
     another host counts only while it is renewed. A holder that has lost its claim finds out before it commits.
     """
 
-    def __init__(self, fs: FileSystem, root: Path) -> None:
-        self._fs = fs
-        self._root = root
-        self._lock, self._lease = (root / paths.WORK / name for name in LOCK_FILES)
+    def __init__(self, work: Location) -> None:
+        """`work` is the folder within the root that takes the lock's files."""
+        self._work, self._root = work, work.parent
+        self._lock, self._lease = (work / name for name in LOCK_FILES)
+        self._calls = work.store.calls if isinstance(work.store, PosixStore) else None
         self._kernel = _KERNEL + this_kernel()
         name = f"process {os.getpid()} on {socket.gethostname()}\n{secrets.token_hex(8)}"
         self._holder = name.encode() + self._kernel
@@ -52,14 +55,9 @@ class RootLock:
         """Creates the root. Does nothing if the claim still stands."""
         while not self.is_held():
             self._let_go()
-            self._fs.make_durable_folder(self._root)
-            with suppress(FileExistsError):
-                self._fs.make_folder(self._lock.parent)
-            try:
-                self._take_lock()
-            except OSError as error:
-                if error.errno not in _NO_FLOCK:
-                    raise
+            self._root.make_folder(durable=True)
+            self._work.make_folder()
+            if not self._take_lock():
                 self._take_lease()
         if self._renewing is None:
             stop = threading.Event()
@@ -70,49 +68,50 @@ class RootLock:
     def is_held(self) -> bool:
         if self._has_lease:
             return self._read(self._lease).startswith(self._holder)
-        return self._file is not None and self._file.is_open and self._file.is_at(self._lock)
+        with typed_errors("read", self._lock):
+            return self._file is not None and self._file.is_open and self._file.is_at(Path(str(self._lock)))
 
     def release(self) -> None:
         """Leaves no trace, since MindFormers takes a root that is not empty for a broken one."""
         self._stop_renewing()
-        with suppress(OSError):
+        with suppress(StorageError):
             if self.is_held():
-                for path in (self._lease, self._lock):
-                    self._fs.remove_tree(path)
+                self._lease.delete()
+                self._lock.delete()
         self._let_go()
-        with suppress(OSError):
-            self._fs.remove(self._lock.parent)
+        self._work.store.remove_if_empty(self._work.key)
 
-    def _take_lock(self) -> None:
-        file = self._fs.create(self._lock, exclusive=False)
-        try:
-            if not self._try_lock(file) and not self._outlast(self._lock, file):
-                file.close()
-                return
-            self._file = file
-        except BaseException:
-            file.close()
-            raise
-        with suppress(OSError):  # only a courtesy to the job that is refused, so a full disk is no obstacle
-            file.write(self._holder, 0)
-            file.resize(len(self._holder))
-
-    def _try_lock(self, file: File) -> bool:
-        with suppress(BlockingIOError):
-            file.lock()
-            return True
-        return False
+    def _take_lock(self) -> bool:
+        """Returns whether the store has such locks."""
+        if self._calls is None:
+            return False
+        with typed_errors("write to", self._root):
+            file = self._calls.create(Path(str(self._lock)), exclusive=False)
+            try:
+                if file.lock() or self._outlast(self._lock, file):
+                    self._file = file
+                    with suppress(OSError):  # only a courtesy to the job that is refused, so a full disk is no obstacle
+                        file.write(self._holder, 0)
+                        file.resize(len(self._holder))
+            except OSError as error:
+                if error.errno not in _NO_FLOCK:
+                    raise
+                return False
+            finally:
+                if self._file is not file:
+                    file.close()
+        return True
 
     def _take_lease(self) -> None:
-        if self._fs.exists(self._lease):
+        if self._lease.exists():
             self._outlast(self._lease)
         try:
             self._has_lease = True
-            self._fs.write_bytes(self._lease, self._holder, durable=False)
-        except FileExistsError:
+            self._lease.put(self._holder, only_if_absent=True)
+        except ConflictError:
             raise self._in_use(self._lease) from None
 
-    def _outlast(self, path: Path, file: File | None = None) -> bool:
+    def _outlast(self, path: Location, file: File | None = None) -> bool:
         """Wait until another's claim has ended or lapsed. Returns whether `file` could then be locked."""
         seen, started, has_said = self._read(path), time.monotonic(), False
         while time.monotonic() - started < LEASE_SECONDS:
@@ -128,23 +127,27 @@ class RootLock:
                 has_said = True
             interrupts.allow()
             time.sleep(LEASE_SECONDS / 120)
-            if file and self._try_lock(file):
+            if file and file.lock():
                 return True
-            if not self._fs.exists(path):
+            if not path.exists():
                 return False
         if (file and _KERNEL not in seen) or self._read(path) != seen:
             raise self._in_use(path)
-        self._fs.remove_tree(path)
+        path.delete()
         return False
 
     def _renew(self, stop: threading.Event) -> None:
         while not stop.wait(LEASE_SECONDS / 6):
-            with suppress(OSError):
+            with suppress(OSError, StorageError):
                 if not self.is_held():
                     return
+                claim = self._holder + secrets.token_hex(8).encode()
+                if self._has_lease or self._calls is None:
+                    self._lease.put(claim, durable=False)
+                    continue
                 # Opened anew, because closing is what makes an NFS client send the bytes.
-                with closing(self._fs.create(self._lease if self._has_lease else self._lock, exclusive=False)) as file:
-                    file.write(self._holder + secrets.token_hex(8).encode(), 0)
+                with closing(self._calls.create(Path(str(self._lock)), exclusive=False)) as file:
+                    file.write(claim, 0)
 
     def _stop_renewing(self) -> None:
         if self._renewing:
@@ -160,14 +163,16 @@ class RootLock:
             self._file.close()
         self._file, self._has_lease = None, False
 
-    def _read(self, path: Path) -> bytes:
-        with suppress(FileNotFoundError, CheckpointError):
-            return bytes(self._fs.read_bytes(path, _MAX_BYTES))
+    def _read(self, path: Location) -> bytes:
+        with suppress(NotFoundError, DamagedCheckpointError):
+            return bytes(path.get(_MAX_BYTES))
         return b""
 
     def _name_in(self, claim: bytes) -> str:
         return claim.partition(b"\n")[0].decode(errors="replace") or "another process"
 
-    def _in_use(self, path: Path) -> RootInUseError:
+    def _in_use(self, path: Location) -> RootInUseError:
         holder = self._name_in(self._read(path))
-        return RootInUseError(f"{self._root} is being written by {holder}. Stop that job, or choose another folder.")
+        return RootInUseError(
+            f"{self._root} is being written by {holder}. Stop that job, or choose another folder.", file=self._root
+        )

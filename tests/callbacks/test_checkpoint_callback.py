@@ -1,4 +1,3 @@
-import errno
 import signal
 import threading
 from types import SimpleNamespace
@@ -19,8 +18,8 @@ from mindformers_ckpt import (
     open_checkpoint,
 )
 from mindformers_ckpt.callbacks import CheckpointCallback, TrainerState, triggers
-from mindformers_ckpt.store.filesystem import FileSystem
 from tests.callbacks.toys import Job, steps_in
+from tests.support.disks import FullFor
 from tests.support.ranks import outcomes, run_ranks
 from tests.support.tensors import cell_of, parameter
 
@@ -261,19 +260,19 @@ def test_a_step_that_does_not_save_uses_one_collective_every_few_steps(root):
     assert run_ranks(2, body) == [4, 4]
 
 
-class FullDisk(FileSystem):
-    def create(self, path, **options):
-        if path.name.endswith("0000001-0000002.safetensors"):
-            raise OSError(errno.ENOSPC, "No space left on device")
-        return super().create(path, **options)
-
-
 @pytest.mark.parametrize(("steps", "last_step"), [(1000, 35), (10, 10)], ids=["in mid-run", "at the end"])
 def test_a_lasting_background_failure_is_raised_on_every_rank(root, steps, last_step):
     reached = {}
 
     def body(group):
-        callback = CheckpointCallback(root, 3, 10, async_save=True, group=group, filesystem=FullDisk())
+        callback = CheckpointCallback(
+            root,
+            3,
+            10,
+            async_save=True,
+            group=group,
+            store=FullFor(lambda name: name.endswith("0000001-0000002.safetensors")),
+        )
 
         def before_step(step):
             reached[group.rank] = step

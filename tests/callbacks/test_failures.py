@@ -1,6 +1,5 @@
 """Training outlives two failed saves in a row, and Ctrl-C at any point of the callback."""
 
-import errno
 import logging
 import signal
 import sys
@@ -14,31 +13,25 @@ import pytest
 
 from mindformers_ckpt import Checkpointer, SaveFailedError, callbacks, open_checkpoint
 from mindformers_ckpt.callbacks import CheckpointCallback, TrainerState
-from mindformers_ckpt.store.filesystem import FileSystem
 from tests.callbacks.toys import steps_in
+from tests.support.disks import FullFor
 from tests.support.ranks import run_ranks
 
 manners = pytest.mark.parametrize("async_save", [False, True], ids=["blocking", "background"])
 
 
-class SometimesFull(FileSystem):
+def sometimes_full(failing):
     """Fails the saves with the given numbers, counted from 1."""
-
-    def __init__(self, failing):
-        self._failing, self._numbers = failing, count(1)
-
-    def create(self, path, **options):
-        if "-model-" in path.name and next(self._numbers) in self._failing:
-            raise OSError(errno.ENOSPC, "No space left on device")
-        return super().create(path, **options)
+    numbers = count(1)
+    return FullFor(lambda name: "-model-" in name and next(numbers) in failing)
 
 
 def train(root, ranks, failing, steps, stop_at=None, **options):
     """The step that all ranks reached and their error, if any. Only the last rank's disk fails."""
 
     def body(group):
-        disk = SometimesFull(failing if group.rank == ranks - 1 else ())
-        callback = CheckpointCallback(root, None, 4, group=group, filesystem=disk, check_interval=1, **options)
+        disk = sometimes_full(failing if group.rank == ranks - 1 else ())
+        callback = CheckpointCallback(root, None, 4, group=group, store=disk, check_interval=1, **options)
         model, state = {f"rank{group.rank}": np.ones(3)}, TrainerState(max_steps=steps)
         try:
             callback.on_train_begin(None, state, model=model)

@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 from mindformers_ckpt import Checkpointer
 from mindformers_ckpt.engine.load.sources import open_source
-from mindformers_ckpt.store.filesystem import LOCAL
+from mindformers_ckpt.store.location import locate
 from tests.support.environments import PEERS_PYTHON
 from tests.support.tensors import unique
 
@@ -83,7 +83,7 @@ def config_of(folder):
 
 
 def imported(folder, rules=None):
-    source = open_source(LOCAL, Path(folder), rules=rules)
+    source = open_source(locate(folder), rules=rules)
     return {name: source.read(name) for name in source.names()}
 
 

@@ -1,6 +1,5 @@
 """What an export holds, and that it appears whole or not at all."""
 
-import errno
 import json
 import sys
 
@@ -21,7 +20,6 @@ from mindformers_ckpt import (
 )
 from mindformers_ckpt.convert import exporting, view
 from mindformers_ckpt.offline import streaming
-from mindformers_ckpt.store.filesystem import FileSystem
 from tests.convert.folders import (
     EMBEDDING,
     FC1,
@@ -39,6 +37,7 @@ from tests.convert.folders import (
     stored,
     write_folder,
 )
+from tests.support.disks import FullFor
 from tests.support.ranks import run_ranks
 from tests.support.tensors import parameter
 
@@ -196,14 +195,10 @@ def test_bad_arguments_change_nothing(hf, saved, out):
 
 
 def test_damage_and_a_full_disk_leave_nothing(hf, saved, out):
-    class Full(FileSystem):
-        def create(self, path, **options):
-            if path.name.startswith("model-00002"):
-                raise OSError(errno.ENOSPC, "No space left on device")
-            return super().create(path, **options)
-
     with pytest.raises(StorageError, match="No space left"):
-        export_hf(saved, out, config_from=hf, max_shard_bytes=4000, filesystem=Full())
+        export_hf(
+            saved, out, config_from=hf, max_shard_bytes=4000, store=FullFor(lambda name: name.startswith("model-00002"))
+        )
     assert_no_output(out)
 
     (file,) = saved.glob("*/*.safetensors")

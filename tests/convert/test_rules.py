@@ -18,7 +18,7 @@ from mindformers_ckpt import (
 from mindformers_ckpt.convert.exporting import ToHuggingFace
 from mindformers_ckpt.convert.table import Table
 from mindformers_ckpt.engine.load.sources import open_source
-from mindformers_ckpt.store.filesystem import LOCAL
+from mindformers_ckpt.store.location import locate
 from tests.convert.folders import (
     FC1,
     GATE,
@@ -67,7 +67,7 @@ def test_any_box_of_any_rule_reads_right_in_both_directions(tmp_path_factory, da
     expected = np.stack(fused) if experts else fused[0]
 
     folder = write_folder(tmp_path_factory.mktemp("rule") / "hf", weights, None)
-    source = open_source(LOCAL, folder, rules=rules)
+    source = open_source(locate(folder), rules=rules)
     back = ToHuggingFace(source, Table(rules, folder, {}))
     for view, wanted in [(source, {"w": expected}), (back, weights)]:
         assert_same({name: view.read(name) for name in view.names()}, wanted)

@@ -202,7 +202,7 @@ def test_everything_may_change_once_save_returns(root):
     stages, optimizer = build([2])
     train_step(stages, optimizer)
     expected, history, disk = values(stages, optimizer), [1], HeldDisk()
-    with Checkpointer(root, filesystem=disk) as ckpt:
+    with Checkpointer(root, store=disk) as ckpt:
         ckpt.save(1, stages, optimizer, extra={"history": history})
         train_step(stages, optimizer)
         optimizer.learning_rate.set_data(ms.Tensor(5.0))

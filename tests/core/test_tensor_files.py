@@ -21,12 +21,14 @@ from benchmarks.contenders.measuring import evict
 from mindformers_ckpt import (
     Checkpointer,
     DamagedCheckpointError,
+    PosixStore,
     SaveFailedError,
+    StorageError,
     load_checkpoint,
     mark_sharded,
     open_checkpoint,
 )
-from mindformers_ckpt.formats.tensor_file import checksums, file_reader, image_writer, read_job, tensor_writer
+from mindformers_ckpt.formats.tensor_file import checksums, image_writer, read_job, tensor_writer
 from mindformers_ckpt.formats.tensor_file.header import FileLayout
 from mindformers_ckpt.formats.tensor_file.image_writer import Image, write_images
 from mindformers_ckpt.formats.tensor_file.tensor_reader import TensorFiles
@@ -35,9 +37,10 @@ from mindformers_ckpt.layout.box import Box
 from mindformers_ckpt.layout.reads import ReadItem
 from mindformers_ckpt.runtimes.mindspore import host_memory
 from mindformers_ckpt.runtimes.mindspore.transfer import MindSporeTransfer
-from mindformers_ckpt.store import buffers
+from mindformers_ckpt.store import buffers, posix
 from mindformers_ckpt.store.buffers import ALIGNMENT, align_up, aligned_buffer
-from mindformers_ckpt.store.filesystem import LOCAL, File
+from mindformers_ckpt.store.location import locate
+from mindformers_ckpt.store.system_calls import File
 from mindformers_ckpt.threads import Worker
 from tests.support.disks import FailingDisk, WatchedDisk
 from tests.support.ranks import run_ranks
@@ -55,7 +58,7 @@ def noise(count, seed=0, dtype=np.uint8):
 
 def stream(path, tensors, step=10**6):
     layout = FileLayout((name, "uint8", data.shape) for name, data in tensors.items())
-    with StreamWriter(LOCAL, path, layout, METADATA) as writer:
+    with StreamWriter(locate(path), layout, METADATA) as writer:
         for data in tensors.values():
             for start in range(0, len(data), step):
                 writer.append(data[start : start + step])
@@ -86,7 +89,7 @@ class CountingReads(WatchedDisk):
 
 @pytest.fixture
 def direct_root(root, tmp_path):
-    with closing(LOCAL.create(tmp_path / "probe")) as file:
+    with closing(PosixStore.calls.create(tmp_path / "probe")) as file:
         file.bypass_cache()
         if not file.is_direct:
             pytest.skip("the temporary folder has no direct I/O")
@@ -101,13 +104,14 @@ def test_both_writers_give_the_same_file(sizes, pages_per_chunk, parent, appende
     with (
         tempfile.TemporaryDirectory(dir=parent) as name,
         closing(Worker("test", image_writer.THREADS)) as threads,
-        patch.object(image_writer, "_CHUNK_BYTES", pages_per_chunk * ALIGNMENT),
+        patch.object(PosixStore, "limits", PosixStore.limits._replace(part_bytes=pages_per_chunk * ALIGNMENT)),
     ):
         streamed, *whole = (Path(name) / file for file in "abc")
         layout, expected = stream(streamed, tensors, appended_at_once)
         assert expected.sums == [checksums.tensor_sums(data) for data in tensors.values()]
         assert (
-            write_images(LOCAL, dict.fromkeys(whole, Image(layout, image)), METADATA, threads.submit) == [expected] * 2
+            write_images(dict.fromkeys(map(locate, whole), Image(layout, image)), METADATA, threads.submit)
+            == [expected] * 2
         )
         assert {path.read_bytes() for path in whole} == {streamed.read_bytes()}
         judged = load_file(streamed)
@@ -128,17 +132,18 @@ def test_reads_fill_exactly_their_destination_at_any_alignment(sizes, misalignme
         items.append(ReadItem(name, "uint8", data.shape, Box((first,), (end - first,)), memory[place]))
     with (
         tempfile.TemporaryDirectory() as folder,
-        patch.multiple(file_reader, _TASK_BYTES=50_000, _SMALLEST_DIRECT=2 * ALIGNMENT),
+        patch.object(PosixStore, "limits", PosixStore.limits._replace(read_bytes=50_000)),
+        patch.object(posix, "_SMALLEST_DIRECT", 2 * ALIGNMENT),
         patch.object(File, "is_cached", return_value=is_cached),
     ):
         _, written = stream(Path(folder) / "file", tensors)
-        TensorFiles(LOCAL, Path(folder), lambda _: written.digest).read({"file": items})
+        TensorFiles(locate(folder), lambda _: written.digest).read({"file": items})
     assert np.array_equal(memory, expected)
 
 
 def test_only_cold_bytes_are_read_directly(direct_root):
     saved, disk = noise(8 * LARGE, dtype=np.float32), CountingReads()  # far more than the header's read-ahead
-    with Checkpointer(direct_root, filesystem=disk) as ckpt:
+    with Checkpointer(direct_root, store=disk) as ckpt:
         path = ckpt.save(1, {"w": saved}).wait()
         for is_cold in (True, False):
             evict(path) if is_cold else [file.read_bytes() for file in path.iterdir()]
@@ -157,7 +162,7 @@ def test_bytes_that_several_ranks_need_go_through_the_cache(direct_root, tensor_
     def resume(group):
         own = np.split(saved, 2, tensor_map.index(0))[group.rank] if 0 in tensor_map else saved
         weight = mark_sharded(parameter(np.zeros_like(own), "w"), saved.shape, (2,), tensor_map)
-        with Checkpointer(direct_root, group=group, filesystem=disk) as ckpt:
+        with Checkpointer(direct_root, group=group, store=disk) as ckpt:
             ckpt.resume({"w": weight})
         assert np.array_equal(weight.asnumpy(), own)
 
@@ -199,7 +204,7 @@ def test_direct_transfers_that_are_refused_go_through_the_cache(direct_root, mon
 
         return transfer
 
-    monkeypatch.setattr(image_writer, "_CHUNK_BYTES", 1 << 20)
+    monkeypatch.setattr(PosixStore, "limits", PosixStore.limits._replace(part_bytes=1 << 20))
     monkeypatch.setattr(os, "pwrite", refusing(os.pwrite))
     monkeypatch.setattr(os, "preadv", refusing(os.preadv))
     saved = noise(LARGE, dtype=np.float32)
@@ -214,7 +219,7 @@ def test_one_failed_chunk_fails_the_save_and_spares_the_last(root, failing_write
     disk = FailingDisk(lambda call, path: call == "write" and path.suffix == ".safetensors", errno.ENOSPC)
     first, second = ({"w": noise(LARGE, seed, np.float32)} for seed in (1, 2))
     optimizer = {"adam_m.w": noise(LARGE, 3, np.float32)}
-    with Checkpointer(root, filesystem=disk) as ckpt:
+    with Checkpointer(root, store=disk) as ckpt:
         ckpt.save(1, first, optimizer, blocking=True)
         disk.arm(failing_write, persistent=False)
         with pytest.raises(SaveFailedError, match="No space"):
@@ -252,8 +257,10 @@ def test_a_failed_image_is_reported_only_once_no_thread_writes(tmp_path):
     started, finished = threading.Event(), threading.Event()
     image = Image(FileLayout([("w", "uint8", (ALIGNMENT,))]), aligned_buffer(ALIGNMENT))
     with closing(Worker("test", 2)) as threads:
-        with pytest.raises(OSError, match="full"):
-            write_images(Disk(), {tmp_path / "failing": image, tmp_path / "slow": image}, METADATA, threads.submit)
+        with pytest.raises(StorageError, match="full"):
+            write_images(
+                {locate(tmp_path / name, store=Disk()): image for name in ("failing", "slow")}, METADATA, threads.submit
+            )
         assert finished.is_set()
 
 
@@ -274,7 +281,7 @@ def test_a_tensor_that_changes_during_a_blocking_save_does_not_spoil_the_step(ro
             return carry_out()
 
     average, steady = np.zeros(2 * LARGE, np.float32), noise(LARGE, 1, np.float32)
-    with Checkpointer(root, filesystem=Meddling()) as ckpt:
+    with Checkpointer(root, store=Meddling()) as ckpt:
         ckpt.save(1, {"average": average, "w": steady}, blocking=True)
     assert len(np.unique(open_checkpoint(root).read("average"))) > 1
     assert np.array_equal(open_checkpoint(root).read("w"), steady)
@@ -322,7 +329,7 @@ def test_more_reads_get_under_way_once_one_needs_the_disk(root, monkeypatch, ans
             return carry_out()
 
     saved, asked, waiting, all_in = noise(6 * LARGE, dtype=np.float32), [], [], threading.Event()
-    with Checkpointer(root, filesystem=Slow()) as ckpt:
+    with Checkpointer(root, store=Slow()) as ckpt:
         ckpt.save(1, {"w": saved}).wait()
         monkeypatch.setattr(read_job, "_CACHE_THREADS", 1)
         monkeypatch.setattr(File, "is_cached", lambda *_: asked.append(1) or len(asked) <= 4 or answer)

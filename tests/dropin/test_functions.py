@@ -21,8 +21,8 @@ from mindformers_ckpt import (
     open_checkpoint,
     save_checkpoint,
 )
-from mindformers_ckpt.store.filesystem import FileSystem
 from tests.callbacks.toys import Job, steps_in
+from tests.support.disks import FullFor
 from tests.support.processes import msrun
 from tests.support.ranks import run_ranks
 from tests.support.tensors import cell_of, dtensor, sharded, unique
@@ -89,17 +89,10 @@ def test_finalizers_run_once_after_the_commit(job, root, manner):
 def test_a_failed_background_save_raises_and_skips_its_finalizers(job, root, monkeypatch):
     manager, seen = AsyncSaveManager(True), []
     save_checkpoint(1, job.stages, save_checkpoint_path=root)
-    create = FileSystem.create
-
-    def refuse_tensors(self, path, **options):
-        if path.suffix == ".safetensors":
-            raise OSError("disk full")
-        return create(self, path, **options)
-
-    monkeypatch.setattr(FileSystem, "create", refuse_tensors)
+    FullFor(lambda name: name.endswith(".safetensors")).use_everywhere(monkeypatch)
     save_checkpoint(2, job.stages, async_save_manager=manager, save_checkpoint_path=root)
     manager.add_finalize_fn(lambda: seen.append("ran"))
-    with pytest.raises(SaveFailedError, match="disk full"):
+    with pytest.raises(SaveFailedError, match="No space left"):
         manager.maybe_finalize(wait_finish=True)
     assert (seen, steps_in(root)) == ([], [1])
 

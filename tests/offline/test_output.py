@@ -18,7 +18,7 @@ def test_a_full_disk_at_any_call_leaves_nothing(saved, tmp_path):
         )
         disk.arm(at, persistent=False)
         try:
-            offline.reshard(saved, tmp_path / "new" / "out", layout=TargetLayout(tp=2), filesystem=disk)
+            offline.reshard(saved, tmp_path / "new" / "out", layout=TargetLayout(tp=2), store=disk)
         except StorageError as error:
             assert "No space left" in str(error)
             assert list(tmp_path.iterdir()) == [saved]

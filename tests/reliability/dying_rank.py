@@ -24,7 +24,7 @@ class FatalDisk(WatchedDisk):
 if __name__ == "__main__":
     communication.init("mccl")
     root, rank, disk = Path(sys.argv[1]), communication.get_rank(), FatalDisk()
-    with Checkpointer(root, keep_last=1, timeout=5, filesystem=disk) as ckpt:
+    with Checkpointer(root, keep_last=1, timeout=5, store=disk) as ckpt:
         save(ckpt, 10).wait()
         disk.is_armed = rank == 1
         try:

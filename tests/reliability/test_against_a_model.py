@@ -39,7 +39,7 @@ class Root(RuleBasedStateMachine):
         self.save(1, 5.0, "healthy", pin=False, blocking=True)
 
     def open(self):
-        self.ckpt = Checkpointer(self.root, keep_last=self.keep_last, keep=self.keep, filesystem=Unsynced())
+        self.ckpt = Checkpointer(self.root, keep_last=self.keep_last, keep=self.keep, store=Unsynced())
 
     def teardown(self):
         if hasattr(self, "ckpt"):

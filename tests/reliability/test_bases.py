@@ -114,7 +114,7 @@ def test_a_change_on_one_rank_is_stored_by_all_that_hold_the_weight(root, base):
     def train(group):
         weights = model() | {"a": sharded("a", WEIGHTS["a"], (3,), (-1, 0), range(3), group.rank)}
         weights["a"].requires_grad = False
-        with Checkpointer(root, base=base, group=group, filesystem=read_only(base)) as ckpt:
+        with Checkpointer(root, base=base, group=group, store=read_only(base)) as ckpt:
             ckpt.save(1, weights, trainable_only=True)
             if group.rank:
                 nudge(weights["ab"[group.rank - 1]])
@@ -141,7 +141,7 @@ def test_two_stages_whose_frozen_weight_has_come_apart_are_refused(root, base):
 @pytest.mark.parametrize("is_root", [True, False])
 def test_a_base_that_takes_no_note_is_copied_once_and_found_everywhere(root, base, tmp_path, is_root):
     given_base = base if is_root else base / "iteration_00000001"
-    with Checkpointer(root, base=given_base, keep_last=1, filesystem=read_only(base)) as ckpt:
+    with Checkpointer(root, base=given_base, keep_last=1, store=read_only(base)) as ckpt:
         for step in (1, 2):
             ckpt.save(step, model(), trainable_only=True)
     (copy,) = root.glob("base_*")
@@ -203,7 +203,7 @@ def test_a_copy_is_whole_or_absent_whichever_call_fails(base, tmp_path):
 
     for at in range(1000):
         disk, root = Disk(lambda call, path: base not in path.parents, errno.ENOSPC), tmp_path / str(at)
-        with Checkpointer(root, base=base, filesystem=disk) as ckpt:
+        with Checkpointer(root, base=base, store=disk) as ckpt:
             disk.arm(at, persistent=False)
             with suppress(CheckpointError):
                 ckpt.prepare(model(), trainable_only=True)
@@ -227,7 +227,7 @@ def test_a_base_that_goes_just_before_its_note_arrives_is_not_relied_on(root, ba
                 write_base(base, step, scale=5)
             return carry_out()
 
-    with Checkpointer(root, base=base, filesystem=Late()) as ckpt:
+    with Checkpointer(root, base=base, store=Late()) as ckpt:
         ckpt.save(1, model(), trainable_only=True)
     assert_same(loaded(root), values(model()))
 

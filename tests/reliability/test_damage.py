@@ -170,7 +170,7 @@ def test_a_limit_of_the_process_is_no_reason_to_fall_back(root):
     write_steps(root, 10, 20)
     disk = FailingDisk(lambda call, path: call == "open" and "00000020" in str(path), errno.EMFILE)
     disk.arm()
-    with Checkpointer(root, filesystem=disk) as ckpt, pytest.raises(StorageError, match="Too many open files"):
+    with Checkpointer(root, store=disk) as ckpt, pytest.raises(StorageError, match="Too many open files"):
         resume(ckpt)
 
 
@@ -229,6 +229,6 @@ def test_symlinked_and_read_only_checkpoints_load(root, tmp_path):
     read_only = FailingDisk(lambda call, path: call in ("create", "rename", "remove") and "new" not in path.parts)
     read_only.arm()
     for path in (root, tmp_path / "link"):
-        with Checkpointer(tmp_path / "new", filesystem=read_only) as ckpt:
+        with Checkpointer(tmp_path / "new", store=read_only) as ckpt:
             assert resume(ckpt, path=path).step == 10
     assert not read_only.failures

@@ -11,6 +11,7 @@ from mindformers_ckpt import (
     DivergedError,
     KeepBest,
     KeepEvery,
+    PosixStore,
     get_checkpoint_path,
     load_checkpoint,
     offline,
@@ -49,7 +50,7 @@ def test_wide_floats_are_judged_exactly_even_where_their_sum_overflows(values):
 @pytest.mark.parametrize("manner", [{}, {"blocking": True}])
 @pytest.mark.parametrize("dtype", FLOATS[2:5])
 def test_one_bad_element_anywhere_marks_the_step_and_is_named(root, dtype, manner, monkeypatch):
-    monkeypatch.setattr("mindformers_ckpt.formats.tensor_file.image_writer._CHUNK_BYTES", 1 << 20)
+    monkeypatch.setattr(PosixStore, "limits", PosixStore.limits._replace(part_bytes=1 << 20))
     sizes = {"a": 3, "b": 5_000_001, "c": 7}
     with Checkpointer(root, keep_last=1) as ckpt:
         for step, (name, at, value) in enumerate(

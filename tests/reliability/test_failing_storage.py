@@ -25,8 +25,8 @@ def fail_one_call(root, world, victim, at, persistent, step, blocking):
     disk = FailingDisk()
 
     def body(group):
-        filesystem = disk if group.rank == victim else FailingDisk()
-        with Checkpointer(root, keep_last=1, timeout=30, group=group, filesystem=filesystem) as ckpt:
+        store = disk if group.rank == victim else FailingDisk()
+        with Checkpointer(root, keep_last=1, timeout=30, group=group, store=store) as ckpt:
             save(ckpt, 10, 1).wait()
             patient = ckpt.saver.settings
             if persistent:  # a rank whose disk stays broken can only be timed out
@@ -39,7 +39,7 @@ def fail_one_call(root, world, victim, at, persistent, step, blocking):
                 ckpt.save(step, weights, moments, extra={"value": 2, "own": group.rank}, blocking=blocking).wait()
             except CheckpointError as raised:
                 error = raised
-            filesystem.heal()
+            store.heal()
             group.all_reduce(weights["shared"].view("int32"))
             held = latest_value(root)
             ckpt.saver.settings = patient
@@ -83,7 +83,7 @@ def test_a_full_disk_on_one_rank_is_raised_on_all_and_never_logged_as_done(root,
 
     def body(group):
         disk = FailingDisk(lambda call, path: call == "write" and path.suffix == ".safetensors", errno.ENOSPC)
-        with Checkpointer(root, group=group, filesystem=disk) as ckpt:
+        with Checkpointer(root, group=group, store=disk) as ckpt:
             save(ckpt, 10).wait()
             if group.rank == 2:
                 disk.arm()
@@ -106,7 +106,7 @@ def test_a_silent_rank_is_timed_out_and_cannot_commit_later(root, silent):
     disk = HeldDisk()
 
     def body(group):
-        options = {"filesystem": disk} if group.rank == silent else {}
+        options = {"store": disk} if group.rank == silent else {}
         with Checkpointer(root, timeout=0.5, group=group, **options) as ckpt:
             handle = save(ckpt, 10)
             if group.rank == silent:
@@ -124,7 +124,7 @@ def test_a_silent_rank_is_timed_out_and_cannot_commit_later(root, silent):
 def test_a_rank_that_leaves_does_not_hang_the_others(root):
     def body(group):
         disk = FailingDisk()
-        with Checkpointer(root, timeout=0.5, group=group, filesystem=disk) as ckpt:
+        with Checkpointer(root, timeout=0.5, group=group, store=disk) as ckpt:
             save(ckpt, 10).wait()
             if group.rank == 1:
                 disk.arm()
@@ -151,7 +151,7 @@ def test_saves_back_to_back_among_the_trainers_collectives(root):
 
 def test_a_failed_commit_leaves_latest_alone(root):
     disk = FailingDisk(lambda call, path: call == "rename" and path.name.startswith("tracker"))
-    with Checkpointer(root, filesystem=disk) as ckpt:
+    with Checkpointer(root, store=disk) as ckpt:
         save(ckpt, 10).wait()
         disk.arm()
         with pytest.raises(SaveFailedError):

@@ -31,7 +31,7 @@ from tests.support.steps import folder, resume, resumed, save, state, write_step
 def test_no_failing_read_sends_a_job_back(root, persistent, code):
     write_steps(root, 1, 2)
     disk, refused = FailingDisk(code=code), 0
-    with Checkpointer(root, filesystem=disk) as ckpt:
+    with Checkpointer(root, store=disk) as ckpt:
         for at in count():
             disk.failures.clear()
             disk.arm(at, persistent)
@@ -104,15 +104,12 @@ READERS = {
 @pytest.mark.parametrize("stride", [0, 1], ids=["replaced", "pruned"])
 @pytest.mark.parametrize("reader", READERS)
 def test_a_reader_of_the_root_moves_on_wherever_it_is_overtaken(root, monkeypatch, reader, stride):
-    from mindformers_ckpt.store.filesystem import LOCAL, FileSystem
-
-    with Checkpointer(root, keep_last=1, filesystem=FileSystem()) as trainer:
+    with Checkpointer(root, keep_last=1, store=WatchedDisk()) as trainer:
         save(trainer, 1).wait()
         for at in count():
             disk = OvertakenDisk(at, lambda at=at: save(trainer, 1 + stride * (at + 1), at + 2).wait())
             with monkeypatch.context() as patch:
-                for call in ("open", "list_folder"):
-                    patch.setattr(LOCAL, call, getattr(disk, call))
+                disk.use_everywhere(patch)
                 assert READERS[reader](root)
             if disk.left >= 0:
                 break
@@ -125,7 +122,7 @@ def test_ranks_do_not_wait_for_a_step_that_was_pruned(root, tmp_path):
         disk = OvertakenDisk(-5, lambda: save(trainer, 2, blocking=True))
 
         def body(group):
-            with Checkpointer(tmp_path / "other", group=group, **({"filesystem": disk} if group.rank else {})) as ckpt:
+            with Checkpointer(tmp_path / "other", group=group, **({"store": disk} if group.rank else {})) as ckpt:
                 disk.left = 0 if group.rank else disk.left
                 return ckpt.resume(*state(0), path=root).step
 

@@ -9,8 +9,7 @@ import pytest
 from mindformers_ckpt import Checkpointer, InvalidArgumentError, SaveFailedError, StorageError, offline
 from mindformers_ckpt.cli.main import run
 from mindformers_ckpt.formats.tensor_file import header
-from mindformers_ckpt.store import rehearsal
-from mindformers_ckpt.store.filesystem import LOCAL
+from mindformers_ckpt.store import posix
 from tests.support.disks import FailingDisk, WatchedDisk
 from tests.support.ranks import raises_everywhere, run_ranks
 from tests.support.steps import folder, resume, resumed, save, state, steps_in, write_steps
@@ -22,7 +21,7 @@ class FullDisk(WatchedDisk):
     def __init__(self, root, room):
         self.root, self.room = root, room
 
-    def free_bytes(self, path):
+    def free_bytes(self, key):
         return 0 if len(steps_in(self.root)) > self.room else 1 << 30
 
     def around(self, call, path, carry_out, *arguments):
@@ -32,14 +31,9 @@ class FullDisk(WatchedDisk):
         return carry_out()
 
 
-def use_everywhere(monkeypatch, disk):
-    for call in ("create", "make_folder", "rename", "remove"):
-        monkeypatch.setattr(LOCAL, call, getattr(disk, call))
-
-
 def test_prune_needs_no_room(root, monkeypatch):
     write_steps(root, 1, 2, 3)
-    use_everywhere(monkeypatch, FullDisk(root, 0))
+    FullDisk(root, 0).use_everywhere(monkeypatch)
     assert offline.prune(root, keep_last=1, delete=True).kept == [3]
     assert sorted(os.listdir(root)) == ["iteration_00000003", "latest_checkpointed_iteration.txt"]
 
@@ -51,7 +45,7 @@ def test_a_restart_resumes_on_a_full_disk_and_makes_its_own_room(root, prepares)
             for step in (1, 2, 3, 4):
                 save(ckpt, step)
         group.all_reduce(np.zeros(1, np.int32))
-        with Checkpointer(root, keep_last=2, group=group, filesystem=FullDisk(root, 3)) as ckpt:
+        with Checkpointer(root, keep_last=2, group=group, store=FullDisk(root, 3)) as ckpt:
             assert resume(ckpt).step == 4
             if prepares:
                 ckpt.prepare(*state(0, group.rank))
@@ -63,7 +57,7 @@ def test_a_restart_resumes_on_a_full_disk_and_makes_its_own_room(root, prepares)
 
 def test_a_full_disk_with_nothing_to_let_go_shows_at_prepare_and_loses_nothing(root):
     write_steps(root, 1, 2)
-    with Checkpointer(root, keep_last=2, filesystem=FullDisk(root, 1)) as ckpt:
+    with Checkpointer(root, keep_last=2, store=FullDisk(root, 1)) as ckpt:
         assert resume(ckpt).step == 2
         with pytest.raises(StorageError, match="No space left"):
             ckpt.prepare(*state(0))
@@ -78,10 +72,10 @@ def test_one_stuck_step_does_not_stop_the_rest(root, call, caplog, monkeypatch, 
     (folder(root, 1) / "stuck").touch()
     disk = FailingDisk(lambda c, path: c == call and path.name in ("iteration_00000001", "stuck"), errno.EACCES)
     disk.arm()
-    write_steps(root, 3, 4, 5, 6, keep_last=2, filesystem=disk)
+    write_steps(root, 3, 4, 5, 6, keep_last=2, store=disk)
     assert steps_in(root) == [1] * (call == "rename") + [5, 6]
     assert caplog.text.count("cannot be removed") == 1
-    use_everywhere(monkeypatch, disk)
+    disk.use_everywhere(monkeypatch)
     assert run(["prune", str(root), "--keep-last", "1", "--yes"]) != 0
     assert "could not be removed" in capsys.readouterr().out
     assert steps_in(root) == [1] * (call == "rename") + [6]
@@ -89,7 +83,7 @@ def test_one_stuck_step_does_not_stop_the_rest(root, call, caplog, monkeypatch, 
 
 def test_a_stuck_step_that_is_saved_again_is_kept_aside(root):
     disk = FailingDisk(lambda call, path: call == "rename" and path.name.startswith(".replaced-"), errno.EACCES)
-    with Checkpointer(root, keep_last=1, filesystem=disk) as ckpt:
+    with Checkpointer(root, keep_last=1, store=disk) as ckpt:
         save(ckpt, 1, 1).wait()
         disk.arm(persistent=False)
         save(ckpt, 1, 2)
@@ -102,7 +96,7 @@ def test_a_file_system_that_lacks_a_call_is_refused_at_once(root, call, code):
     def body(group):
         disk = FailingDisk(lambda c, path: c == call, code)
         disk.arm()
-        Checkpointer(root, group=group, filesystem=disk)
+        Checkpointer(root, group=group, store=disk)
 
     raises_everywhere(2, body, StorageError, "cannot write to", os.strerror(code))
 
@@ -110,7 +104,7 @@ def test_a_file_system_that_lacks_a_call_is_refused_at_once(root, call, code):
 def test_so_is_a_mount_of_a_bucket(tmp_path, monkeypatch):
     mounts = f"/dev/sda / ext4 rw 0 0\nremote: {tmp_path}/my\\040bucket fuse.rclone rw 0 0\n"
     (tmp_path / "mounts").write_text(mounts)
-    monkeypatch.setattr(rehearsal, "MOUNTS", tmp_path / "mounts")
+    monkeypatch.setattr(posix, "MOUNTS", tmp_path / "mounts")
     with pytest.raises(StorageError, match="mount of a bucket"):
         Checkpointer(tmp_path / "my bucket" / "run")
     write_steps(tmp_path / "my bucket 2", 1)
@@ -118,10 +112,10 @@ def test_so_is_a_mount_of_a_bucket(tmp_path, monkeypatch):
 
 def test_prepare_finds_a_state_that_cannot_be_saved(root, monkeypatch):
     class SmallDisk(WatchedDisk):
-        def free_bytes(self, path):
+        def free_bytes(self, key):
             return 100
 
-    with Checkpointer(root, filesystem=SmallDisk()) as ckpt, pytest.raises(StorageError, match="MB free"):
+    with Checkpointer(root, store=SmallDisk()) as ckpt, pytest.raises(StorageError, match="MB free"):
         ckpt.prepare(*state(0))
     monkeypatch.setattr(header, "MAX_HEADER_BYTES", 8192)
     with Checkpointer(root) as ckpt, pytest.raises(InvalidArgumentError, match="need a header"):

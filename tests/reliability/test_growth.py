@@ -11,23 +11,22 @@ import psutil
 import pytest
 
 from mindformers_ckpt import AsyncSaveManager, Checkpointer, KeepEvery, open_checkpoint, save_checkpoint
-from mindformers_ckpt.store.filesystem import LOCAL
 from tests.support.disks import WatchedDisk
 from tests.support.steps import folder, resume, save, state, steps_in, write_steps
 
 
 class CountingDisk(WatchedDisk):
     def __init__(self):
-        self.calls = Counter()
+        self.counts = Counter()
 
     def around(self, call, path, carry_out, *arguments):
-        self.calls[call] += 1
+        self.counts[call] += 1
         return carry_out()
 
     def count(self, action):
-        self.calls.clear()
+        self.counts.clear()
         action()
-        return self.calls["open"]
+        return self.counts["open"]
 
 
 @pytest.mark.parametrize("policy", [{}, {"keep": KeepEvery(1), "keep_last": 2}], ids=["keep all", "policies"])
@@ -36,8 +35,8 @@ def test_files_opened_by_a_resume_a_save_and_an_open(root, policy, monkeypatch):
     for first, last in ((0, 35), (37, 135)):
         write_steps(root, *range(first, last), **policy)
         disk = CountingDisk()
-        monkeypatch.setattr(LOCAL, "open", disk.open)
-        with Checkpointer(root, filesystem=disk, **policy) as ckpt:
+        disk.use_everywhere(monkeypatch)
+        with Checkpointer(root, store=disk, **policy) as ckpt:
             actions = [lambda: resume(ckpt), *[lambda n=n: save(ckpt, n).wait() for n in (last, last + 1)]]
             costs.append([*map(disk.count, actions), disk.count(lambda: open_checkpoint(root))])
     (resumed, first_save, saved, opened), later = costs

@@ -63,7 +63,7 @@ def check_steps(root):
 @pytest.mark.parametrize("manner", ["background", "overlap", "blocking"])
 def test_a_save_and_then_one_on_the_way_out(root, manner, strike):
     job, blocking = Job(), manner == "blocking"
-    with Checkpointer(root, keep_last=2, overlap=manner == "overlap", filesystem=Unsynced()) as ckpt:
+    with Checkpointer(root, keep_last=2, overlap=manner == "overlap", store=Unsynced()) as ckpt:
         ckpt.save(0, *job.fill(0)).wait()
         # A blocking save has ten times the points, since it also commits and prunes on this thread.
         for at in count(0, 1 if strike is raise_interrupt or not blocking else 7):
@@ -81,7 +81,7 @@ def test_a_save_and_then_one_on_the_way_out(root, manner, strike):
 @STRIKES
 def test_a_resume_never_leads_to_a_save_of_mixed_weights(root, strike):
     job, refused = Job(), 0
-    with Checkpointer(root, filesystem=Unsynced()) as ckpt:
+    with Checkpointer(root, store=Unsynced()) as ckpt:
         ckpt.save(1, *job.fill(1)).wait()
         for at in count():
             with interrupted_at(at, strike) as points:
@@ -104,12 +104,12 @@ def test_the_other_calls_leave_the_root_usable(root, call, strike):
     for at in count():
         ckpt = None
         if call != "construct":
-            ckpt = Checkpointer(root, keep_last=1, filesystem=Unsynced())
+            ckpt = Checkpointer(root, keep_last=1, store=Unsynced())
             ckpt.resume(*job.tensors)
             ckpt.save(2 * at, *job.fill(2 * at))
         with interrupted_at(at, strike) as points:
             if call == "construct":
-                ckpt = Checkpointer(root, filesystem=Unsynced())
+                ckpt = Checkpointer(root, store=Unsynced())
             else:
                 ckpt.close() if call == "close" else ckpt.prepare(*job.tensors)
         if call == "prepare":
@@ -174,7 +174,7 @@ def test_a_handler_that_breaks_in_is_refused(root):
             save(ckpt, 2)
         refusals.append(raised)
 
-    with Checkpointer(root, filesystem=ImpatientUser()) as ckpt, handling(signal.SIGINT, on_ctrl_c):
+    with Checkpointer(root, store=ImpatientUser()) as ckpt, handling(signal.SIGINT, on_ctrl_c):
         save(ckpt, 1, blocking=True)
     assert len(refusals) == 1 and steps_in(root) == [1]
 
@@ -188,7 +188,7 @@ def test_a_handler_may_save_while_the_log_is_locked(root, caplog):
 
 def test_ctrl_c_ends_a_long_wait(root):
     disk = HeldDisk()
-    with Checkpointer(root, filesystem=disk) as ckpt:
+    with Checkpointer(root, store=disk) as ckpt:
         handle = save(ckpt, 1)
         threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
         with handling(signal.SIGINT, signal.default_int_handler), pytest.raises(KeyboardInterrupt):
@@ -210,7 +210,7 @@ def test_one_interrupted_rank_stays_in_step_with_the_others(root, call):
 
     def body(group):
         disk, raised = Interrupted(), None
-        with Checkpointer(root, group=group, filesystem=disk) as ckpt:
+        with Checkpointer(root, group=group, store=disk) as ckpt:
             save(ckpt, 1).wait()
             disk.is_armed, disk.thread = group.rank == 1, threading.current_thread()
             try:
@@ -237,7 +237,7 @@ def test_a_forked_worker_holds_none_of_our_files_and_cannot_save(root):
         ckpt.close()
         results.send(held)
 
-    with Checkpointer(root, filesystem=disk) as ckpt:
+    with Checkpointer(root, store=disk) as ckpt:
         resume(ckpt)
         save(ckpt, 2)
         assert disk.reached.wait(30)

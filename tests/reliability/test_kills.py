@@ -82,7 +82,7 @@ def test_a_save_in_flight_at_exit_is_finished_or_fails_the_job(root, fault, code
                     {fault}
                 return carry_out()
 
-        ckpt = Checkpointer(root, filesystem=Disk())
+        ckpt = Checkpointer(root, store=Disk())
         save(ckpt, 1)
     """
     result = subprocess.run([*script(source), root], env=environment(), capture_output=True, text=True, timeout=200)

@@ -18,7 +18,7 @@ SAVES = [(10, 1), (20, 2), (20, 3), (5, 4)]
 
 def ordinary_run(disk, root, world):
     def body(group):
-        with Checkpointer(root, keep_last=1, group=group, filesystem=disk) as ckpt:
+        with Checkpointer(root, keep_last=1, group=group, store=disk) as ckpt:
             for step, value in SAVES:
                 save(ckpt, step, value, blocking=value % 2 == 0).wait()
                 disk.label = value, None
@@ -36,7 +36,7 @@ def run_with_failing_commits(disk, root, world):
         return call == "sync_folder" and armed[-2]
 
     disk.only = is_last_sync
-    with Checkpointer(root, keep_last=1, filesystem=disk) as ckpt:
+    with Checkpointer(root, keep_last=1, store=disk) as ckpt:
         for step, value in SAVES:
             disk.arm(persistent=False)
             with pytest.raises(CheckpointError):
@@ -108,7 +108,8 @@ def test_no_fsync_can_be_removed(tmp_path):
         for site in used - needed:
             needed.add(site)
             with suppress(AssertionError, CheckpointError):
-                survives(scenario, world, tmp_path / f"{number}-{site}", skipped_sync=site)
+                survives(scenario, world, tmp_path / f"{number}-{hash(site)}", skipped_sync=site)
                 needed.remove(site)
     assert len(sites) >= 10
-    assert needed == sites
+    # The preflight only tries the call out, on a file that it then deletes.
+    assert needed == {site for site in sites if site[0][0] != "engine.visibility"}

@@ -238,7 +238,7 @@ def test_a_base_of_another_root_outlives_being_replaced(root, base):
 def test_a_read_only_base_still_serves(root, base):
     disk = FailingDisk(lambda call, path: call in ("create", "make_folder") and base in path.parents, errno.EROFS)
     disk.arm()
-    with Checkpointer(root, base=base, filesystem=disk) as ckpt:
+    with Checkpointer(root, base=base, store=disk) as ckpt:
         ckpt.save(1, lora(1), trainable_only=True)
     shutil.rmtree(base)
     assert load_checkpoint(root, lora(0)).step == 1

@@ -35,7 +35,7 @@ def test_a_root_that_one_rank_cannot_write_to(root, rank):
     disk.arm()
 
     def body(group):
-        Checkpointer(root, group=group, filesystem=disk if group.rank == rank else FailingDisk())
+        Checkpointer(root, group=group, store=disk if group.rank == rank else FailingDisk())
 
     raises_everywhere(2, body, StorageError, f"on rank {rank}", "Read-only")
 
@@ -49,7 +49,7 @@ def test_a_root_that_is_a_file(root):
 
 def test_folders_that_show_late_are_waited_for(root):
     def body(group):
-        with Checkpointer(root, keep_last=1, group=group, filesystem=LaggingDisk(root, 0.15)) as ckpt:
+        with Checkpointer(root, keep_last=1, group=group, store=LaggingDisk(root, 0.15)) as ckpt:
             save(ckpt, 1)
             save(ckpt, 2)
             return resume(ckpt).step
@@ -59,7 +59,7 @@ def test_folders_that_show_late_are_waited_for(root):
 
 def test_folders_that_never_show_end_in_a_clear_error(root):
     def body(group):
-        Checkpointer(root, timeout=0.3, group=group, filesystem=LaggingDisk(root, 999))
+        Checkpointer(root, timeout=0.3, group=group, store=LaggingDisk(root, 999))
 
     raises_everywhere(2, body, StorageError, "did not show within 0.3 s")
 
@@ -70,16 +70,16 @@ def without_flock():
     return disk
 
 
-@pytest.mark.parametrize("filesystem", [FailingDisk, without_flock])
-def test_a_second_job_is_refused_until_the_first_closes(root, filesystem, monkeypatch):
+@pytest.mark.parametrize("store", [FailingDisk, without_flock])
+def test_a_second_job_is_refused_until_the_first_closes(root, store, monkeypatch):
     monkeypatch.setattr(lock, "LEASE_SECONDS", 3)
-    with Checkpointer(root, filesystem=filesystem()) as ckpt:
+    with Checkpointer(root, store=store()) as ckpt:
         handle = save(ckpt, 1)
         raises_everywhere(
-            2, lambda g: Checkpointer(root, group=g, filesystem=filesystem()), RootInUseError, f"process {os.getpid()}"
+            2, lambda g: Checkpointer(root, group=g, store=store()), RootInUseError, f"process {os.getpid()}"
         )
         handle.wait()
-    with Checkpointer(root, filesystem=filesystem()) as ckpt:
+    with Checkpointer(root, store=store()) as ckpt:
         assert resume(ckpt).step == 1
 
 
@@ -96,9 +96,9 @@ def test_a_lease_that_is_no_longer_renewed_passes_on_and_its_old_holder_cannot_c
     frozen = FrozenDisk(
         lambda call, path: path.name == "common.json" or threading.current_thread().name == "mfckpt-lease"
     )
-    with Checkpointer(root, filesystem=frozen) as old:
+    with Checkpointer(root, store=frozen) as old:
         handle = save(old, 1)
-        with Checkpointer(root, filesystem=without_flock()) as new:
+        with Checkpointer(root, store=without_flock()) as new:
             save(new, 2).wait()
             frozen.gate.set()
             with pytest.raises(SaveFailedError):

@@ -101,7 +101,7 @@ def test_a_run_that_is_mirrored_in_a_second_root_carries_on_there_too(root, tmp_
 def test_a_power_loss_never_takes_the_step_that_is_being_kept_aside(tmp_path):
     (top := tmp_path / "live").mkdir()
     disk = PowerLossDisk(top)
-    with Checkpointer(top / "ckpt", keep_last=1, filesystem=disk) as ckpt:
+    with Checkpointer(top / "ckpt", keep_last=1, store=disk) as ckpt:
         save(ckpt, 5, 1, pin=True).wait()
         disk.states.clear()
         save(ckpt, 5, 2)

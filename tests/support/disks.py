@@ -1,4 +1,4 @@
-"""File systems that fail, lag, or lose power. All of them really write."""
+"""POSIX stores that fail, lag, or lose power. All of them really write."""
 
 import errno
 import os
@@ -10,19 +10,33 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mindformers_ckpt.store.filesystem import FileSystem
+from mindformers_ckpt import PosixStore
+from mindformers_ckpt.store.system_calls import SystemCalls
 
 FILESYSTEM_CALLS = ("open", "create", "list_folder", "make_folder", "sync_folder", "rename", "remove")
 FILE_CALLS = ("read_into", "write", "resize", "sync", "lock")
 
 
-class WatchedDisk(FileSystem):
-    """Passes every storage call, with its path, through `around`."""
+class WatchedDisk(PosixStore):
+    """Passes every system call, with its path, through `around`."""
+
+    @property
+    def calls(self):
+        return _WatchedCalls(self.around)
 
     def around(self, call, path, carry_out, *arguments):
         return carry_out()
 
-    def _watch_file(self, file, path):
+    def use_everywhere(self, monkeypatch):
+        """Also for the functions that take no `store`."""
+        monkeypatch.setattr(PosixStore, "calls", self.calls)
+
+
+class _WatchedCalls(SystemCalls):
+    def __init__(self, around):
+        self.around = around
+
+    def watch_file(self, file, path):
         for call in FILE_CALLS:
             real = getattr(file, call)
             setattr(file, call, lambda *a, call=call, real=real: self.around(call, path, lambda: real(*a), file))
@@ -31,15 +45,27 @@ class WatchedDisk(FileSystem):
 
 def _watched(call):
     def method(self, path, *arguments, **options):
-        real = getattr(FileSystem, call)
+        real = getattr(SystemCalls, call)
         result = self.around(call, path, lambda: real(self, path, *arguments, **options), *arguments)
-        return self._watch_file(result, path) if call in ("open", "create") else result
+        return self.watch_file(result, path) if call in ("open", "create") else result
 
     return method
 
 
 for _call in FILESYSTEM_CALLS:
-    setattr(WatchedDisk, _call, _watched(_call))
+    setattr(_WatchedCalls, _call, _watched(_call))
+
+
+class FullFor(WatchedDisk):
+    """Has no room for the files whose names `refuses` is true of."""
+
+    def __init__(self, refuses):
+        self.refuses = refuses
+
+    def around(self, call, path, carry_out, *arguments):
+        if call == "create" and self.refuses(path.name):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return carry_out()
 
 
 class FailingDisk(WatchedDisk):
@@ -200,13 +226,13 @@ class PowerLossDisk(FailingDisk):
 
 
 def _call_site():
-    frame = sys._getframe()
-    while "mindformers_ckpt" not in frame.f_globals["__name__"] or frame.f_code.co_name in (
-        "write_bytes",
-        "sync_folder",
-    ):
+    """The lines of the store that asked for a sync, and the line of the library that asked the store."""
+    frame, site = sys._getframe(), []
+    while not site or site[-1][0].startswith("store."):
+        if (module := frame.f_globals["__name__"]).startswith("mindformers_ckpt."):
+            site.append((module.removeprefix("mindformers_ckpt."), frame.f_lineno))
         frame = frame.f_back
-    return frame.f_code.co_name, frame.f_lineno
+    return tuple(sorted(set(site)))
 
 
 def restore(tree, top):

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from heapq import nlargest
-from pathlib import Path
 
 from msgspec import Struct
 
@@ -12,7 +11,7 @@ from mindformers_ckpt.formats import paths
 from mindformers_ckpt.root.catalog import Catalog, Entry, is_root, read_catalog, read_entry, read_latest
 from mindformers_ckpt.root.lookalikes import find_lookalike
 from mindformers_ckpt.root.opening import find_step, list_existing
-from mindformers_ckpt.store.filesystem import FileSystem
+from mindformers_ckpt.store.location import Location
 
 _LATER_STEPS_READ = 4
 
@@ -28,64 +27,66 @@ class Candidates(Struct):
     has_later_commits: bool = False
 
 
-def latest_only(fs: FileSystem, path: Path) -> Candidates:
+def latest_only(path: Location) -> Candidates:
     """A step, or a root's newest healthy one."""
-    if (folder := find_step(fs, path)) == path:
-        return Candidates(["."], sight(fs, folder))
-    found = with_fallbacks(fs, path, may_be_empty=False)
+    if (folder := find_step(path)) == path:
+        return Candidates(["."], sight(folder))
+    found = with_fallbacks(path, may_be_empty=False)
     return Candidates(found.folders[:1], found.first, diverged=found.diverged)
 
 
-def with_fallbacks(fs: FileSystem, path: Path, *, may_be_empty: bool, ignored: Collection[Path] = ()) -> Candidates:
+def with_fallbacks(path: Location, *, may_be_empty: bool, ignored: Collection[Location] = ()) -> Candidates:
     """While the latest step is sound, this reads the same few manifests however many steps the root keeps.
 
     `ignored` are folders in the root that the job knows to be other checkpoints than its own.
     """
-    latest, listing = read_latest(fs, path), list_existing(fs, path)
+    latest, listing = read_latest(path), list_existing(path)
     if latest:
-        later = _later_entries(fs, path, latest, listing)
+        later = _later_entries(path, latest, listing)
         kept_aside = [entry for entry in later if entry.is_kept_aside]
         entries = {entry.step: entry for entry in (latest, *later) if not entry.is_kept_aside}
-        found = _describe(fs, Catalog(path, entries, True, latest.step, None, kept_aside))
+        found = _describe(Catalog(path, entries, True, latest.step, None, kept_aside))
         found.folders, found.has_more = found.folders[:1], True
         return found
     if is_root(listing):
-        return all_fallbacks(fs, path)
+        return all_fallbacks(path)
     if not may_be_empty or any(name.endswith(".safetensors") for name in listing):
-        return Candidates(["."], sight(fs, path))
-    if lookalike := find_lookalike(fs, path, ignored):
+        return Candidates(["."], sight(path))
+    if lookalike := find_lookalike(path, ignored):
         raise UnsupportedFormatError(
             f"{path} holds no step that can be resumed, but {lookalike} looks like a checkpoint, so the job does not "
-            "start from scratch. Give the folder of that checkpoint to load it, or move it away to start fresh."
+            "start from scratch. Give the folder of that checkpoint to load it, or move it away to start fresh.",
+            file=path,
         )
     return Candidates([])
 
 
-def all_fallbacks(fs: FileSystem, root: Path) -> Candidates:
-    catalog = read_catalog(fs, root)
+def all_fallbacks(root: Location) -> Candidates:
+    catalog = read_catalog(root)
     if not catalog.resume_order() and (diverged := catalog.passed_over()):
         raise DivergedError(
             f"{root} has no healthy step: in {diverged[0].folder.name}, {diverged[0].divergence}. To load that step "
-            "all the same, give its own folder."
+            "all the same, give its own folder.",
+            file=root,
         )
-    return _describe(fs, catalog)
+    return _describe(catalog)
 
 
-def _later_entries(fs: FileSystem, root: Path, latest: Entry, listing: list[str]) -> list[Entry]:
+def _later_entries(root: Location, latest: Entry, listing: list[str]) -> list[Entry]:
     """The few steps that are most likely to have been saved after the tracked one, for the log and the report."""
     own, kept = latest.folder.name, [name for name in listing if name.startswith("kept_")]
     higher = [name for name in listing if name > own and name.startswith("iteration_")]
     names = nlargest(_LATER_STEPS_READ, higher) + nlargest(1, kept, key=lambda name: (len(name), name))
     steps = {name: paths.step_of(name) if name in higher else paths.kept_step_of(name) for name in names}
-    return [read_entry(fs, step, root / name) for name, step in steps.items() if step is not None]
+    return [read_entry(step, root / name) for name, step in steps.items() if step is not None]
 
 
-def _describe(fs: FileSystem, catalog: Catalog) -> Candidates:
+def _describe(catalog: Catalog) -> Candidates:
     order, diverged = catalog.resume_order(), catalog.passed_over()
     damage = {e.folder.name: str(e.problem) for e in order if isinstance(e.problem, DamagedCheckpointError)}
     return Candidates(
         [entry.folder.name for entry in order],
-        sight(fs, order[0].folder) if order else Sighting(),
+        sight(order[0].folder) if order else Sighting(),
         known_damage=damage,
         diverged={entry.folder.name: f"{entry.folder} has diverged: {entry.divergence}" for entry in diverged},
         tracker_problem=catalog.tracker_problem(),

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -30,15 +29,15 @@ from mindformers_ckpt.formats.native.manifest import Summary
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.layout.merge import JobLayout
 from mindformers_ckpt.layout.shard import OPTIMIZER
-from mindformers_ckpt.store.filesystem import FileSystem
+from mindformers_ckpt.store.location import Location
 
 
 @dataclass
 class LoadRequest:
-    path: Path
+    path: Location
     state: LocalState
     options: LoadOptions
-    base: Path | None = None  # where the base of a trainable-only step is now
+    base: Location | None = None  # where the base of a trainable-only step is now
     resuming: bool = False  # the job is the whole model, and gets its random state back
     may_be_empty: bool = False
     extra: Mapping[str, Any] = field(default_factory=dict)
@@ -80,18 +79,18 @@ class Loaded(NamedTuple):
 class Loader:
     """Loads steps into one job. `check` and `fill` are collective, and may be tried on one step after another."""
 
-    def __init__(self, fs: FileSystem, group: Group, request: LoadRequest, job: JobLayout) -> None:
-        self.fs, self.group, self.request = fs, group, request
+    def __init__(self, group: Group, request: LoadRequest, job: JobLayout) -> None:
+        self.group, self.request = group, request
         self._job, self._options = job, request.options
         self._rates = Rates(request.state)
         self._state = self._rates.state_with_stand_ins()
 
-    def check(self, folder: Path, seen: Sighting | None, overwritten: set[str]) -> Checked:
+    def check(self, folder: Location, seen: Sighting | None, overwritten: set[str]) -> Checked:
         """`seen` is what rank 0 saw of the step, if that is known. The step has to cover the `overwritten` tensors."""
-        sighting = seen or from_first_rank(self.group, lambda: sight(self.fs, folder), Sighting)
+        sighting = seen or from_first_rank(self.group, lambda: sight(folder), Sighting)
 
         def check_here() -> tuple[Checked, list[int]]:
-            await_files(self.fs, folder, sighting)
+            await_files(folder, sighting)
             checked = self._check(self._open(folder))
             native = native_part(checked.source)
             identity = native.manifest.summary.attempt if native else checked.source.step
@@ -121,11 +120,10 @@ class Loader:
         continues_run = not options.weights_only and (request.resuming or state.has_optimizer)
         return Loaded(checked.report, checked.notes, continues_run, native.manifest.summary if native else None)
 
-    def _open(self, folder: Path) -> Source:
+    def _open(self, folder: Location) -> Source:
         packings = {tensor.name: tensor.packing for tensor in self._job.tensors if tensor.packing}
-        with StepIdentity(self.fs, folder).unless_pruned():
+        with StepIdentity(folder).unless_pruned():
             return open_source(
-                self.fs,
                 folder,
                 self.request.base,
                 check_base=self.group.rank == 0,

@@ -3,10 +3,10 @@
 import logging
 import reprlib
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from mindformers_ckpt.errors import some_of
+from mindformers_ckpt.store.location import PublicPath
 
 logger = logging.getLogger("mindformers_ckpt")
 
@@ -15,7 +15,7 @@ logger = logging.getLogger("mindformers_ckpt")
 class LoadReport:
     """Names cover the whole job; `bytes_read`, `extra` and the learning rates are this rank's."""
 
-    path: Path
+    path: PublicPath
     step: int | None = None  # rescaled from the samples if the batch size changed
     saved_step: int | None = None
     consumed_samples: int | None = None

@@ -15,29 +15,28 @@ from mindformers_ckpt.errors import CheckpointError, DamagedCheckpointError, som
 from mindformers_ckpt.formats.identity import moving_on
 from mindformers_ckpt.formats.paths import step_of
 from mindformers_ckpt.layout.merge import describe, merge
-from mindformers_ckpt.store.filesystem import FileSystem
 
 logger = logging.getLogger("mindformers_ckpt")
 
 _REASONS_SHOWN = 4
 
 
-def load(fs: FileSystem, group: Group, make_request: Callable[[], LoadRequest]) -> Loaded | None:
+def load(group: Group, make_request: Callable[[], LoadRequest]) -> Loaded | None:
     """Collective. Returns None only if the root may be empty, and is."""
 
     def introduce() -> tuple[LoadRequest, list[bytes]]:
         request = make_request()
         # Rank 0 adds the steps to try, which saves a collective.
-        steps = [] if group.rank else [msgspec.msgpack.encode(_candidates(fs, request))]
+        steps = [] if group.rank else [msgspec.msgpack.encode(_candidates(request))]
         return request, describe(request.state.shards) + steps
 
     request, (blobs, by_rank) = share_with(group, introduce)
     found = [msgspec.msgpack.decode(blobs[by_rank[0].pop()], type=Candidates)]
-    loader = Loader(fs, group, request, merge(blobs, by_rank))
+    loader = Loader(group, request, merge(blobs, by_rank))
     overwritten: set[str] = set()
 
     def attempt() -> Loaded | None:
-        candidates = found.pop() if found else from_first_rank(group, lambda: _candidates(fs, request), Candidates)
+        candidates = found.pop() if found else from_first_rank(group, lambda: _candidates(request), Candidates)
         return _load_first_intact(loader, candidates, overwritten)
 
     try:
@@ -48,11 +47,11 @@ def load(fs: FileSystem, group: Group, make_request: Callable[[], LoadRequest]) 
         raise
 
 
-def _candidates(fs: FileSystem, request: LoadRequest) -> Candidates:
+def _candidates(request: LoadRequest) -> Candidates:
     if not request.resuming:
-        return latest_only(fs, request.path)
+        return latest_only(request.path)
     ignored = [request.base] if request.base else []
-    return with_fallbacks(fs, request.path, may_be_empty=request.may_be_empty, ignored=ignored)
+    return with_fallbacks(request.path, may_be_empty=request.may_be_empty, ignored=ignored)
 
 
 def _load_first_intact(loader: Loader, candidates: Candidates, overwritten: set[str]) -> Loaded | None:
@@ -82,7 +81,7 @@ def _load_first_intact(loader: Loader, candidates: Candidates, overwritten: set[
         if name not in candidates.known_damage:
             gc.collect()  # the failure's traceback holds that load's buffers, in a cycle
         if candidates.has_more:
-            candidates = from_first_rank(group, lambda: all_fallbacks(loader.fs, path), Candidates)
+            candidates = from_first_rank(group, lambda: all_fallbacks(path), Candidates)
     message = f"{path} has no intact checkpoint to resume from: {'; '.join(list(skipped.values())[:_REASONS_SHOWN])}"
     if candidates.other_steps:
         steps = some_of(candidates.other_steps)

@@ -1,7 +1,5 @@
 """Opening a path as the tensors that a model should get from it."""
 
-from pathlib import Path
-
 from mindformers_ckpt.convert.importing import FromHuggingFace, PackingOf
 from mindformers_ckpt.convert.recorded import ROTARY_KEY, laid_over, recorded_rules
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
@@ -12,13 +10,12 @@ from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.root import opening
 from mindformers_ckpt.root.bases import locate_base
-from mindformers_ckpt.store.filesystem import FileSystem
+from mindformers_ckpt.store.location import Location
 
 
 def open_source(
-    fs: FileSystem,
-    path: Path,
-    base: Path | None = None,
+    path: Location,
+    base: Location | None = None,
     *,
     check_base: bool = True,
     rules: Conversion | None = None,
@@ -31,8 +28,8 @@ def open_source(
     A Hugging Face folder, as the step or as its base, is converted by its family's table and `rules`.
     """
 
-    def open_step(folder: Path, rules: Conversion | None) -> Source:
-        step = opening.open_step(fs, folder)
+    def open_step(folder: Location, rules: Conversion | None) -> Source:
+        step = opening.open_step(folder)
         if isinstance(step, HuggingFaceFolder):
             converted = FromHuggingFace(step, checked_conversion(rules), packing_of)
             if check_base:
@@ -43,7 +40,7 @@ def open_source(
     source = open_step(path, rules)
     if not isinstance(source, NativeCheckpoint) or (record := source.manifest.summary.progress.base) is None:
         return source
-    base = locate_base(fs, source.path.parent, record, base)
+    base = locate_base(source.location.parent, record, base)
     rules = laid_over(recorded_rules(source), rules)
     try:
         below = open_step(base, rules)
@@ -55,10 +52,13 @@ def open_source(
     except CheckpointError as error:
         raise MismatchError(
             f"{source.path} holds only trainable weights, and its base cannot be read: {error}. If the base has "
-            "moved, pass `base`."
+            "moved, pass `base`.",
+            file=source.path,
         ) from error
     if not is_same:
-        raise MismatchError(f"{source.path} was trained on other base weights than those in {below.path}")
+        raise MismatchError(
+            f"{source.path} was trained on other base weights than those in {below.path}", file=source.path
+        )
     return LayeredSource(source, below, below.ties if isinstance(below, FromHuggingFace) else None)
 
 

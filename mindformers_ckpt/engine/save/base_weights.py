@@ -7,7 +7,6 @@ Every save checks both. A weight that one rank has to store is stored by all the
 import dataclasses
 import logging
 from functools import cache
-from pathlib import Path
 
 import msgspec
 
@@ -20,7 +19,12 @@ from mindformers_ckpt.engine.load.sources import open_source
 from mindformers_ckpt.engine.save.frozen import FrozenWeights
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.engine.visibility import Sighting, await_files, sight
-from mindformers_ckpt.errors import CheckpointNotFoundError, DamagedCheckpointError, InvalidArgumentError, some_of
+from mindformers_ckpt.errors import (
+    CheckpointNotFoundError,
+    DamagedCheckpointError,
+    InvalidArgumentError,
+    some_of,
+)
 from mindformers_ckpt.formats.layered import LayeredSource
 from mindformers_ckpt.formats.native.manifest import Base
 from mindformers_ckpt.formats.source import Source
@@ -28,7 +32,7 @@ from mindformers_ckpt.layout.names import UPDATED_WHILE_FROZEN, leaf
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Shard
 from mindformers_ckpt.root.bases import copied_base, is_in_place, keep_base
 from mindformers_ckpt.root.opening import list_existing
-from mindformers_ckpt.store.filesystem import FileSystem
+from mindformers_ckpt.store.location import Location
 
 logger = logging.getLogger("mindformers_ckpt")
 
@@ -48,14 +52,14 @@ class BaseWeights:
     call `settle`, and start again.
     """
 
-    def __init__(self, fs: FileSystem, root: Path, path: Path, group: Group, rules: Conversion | None) -> None:
-        self._fs, self._root, self._path, self._group = fs, root, path, group
+    def __init__(self, root: Location, path: Location, group: Group, rules: Conversion | None) -> None:
+        self._root, self._path, self._group = root, path, group
         self._opened = self._wanted = from_first_rank(group, lambda: self._identify(rules), Base)
-        together(group, lambda: list_existing(fs, Path(self._opened.path)))  # every rank has to see it
+        together(group, lambda: list_existing(root.locate(self._opened.path)))  # every rank has to see it
         self.record: Base | None = None  # for the step's manifest; None once the base is gone
         self.must_settle = False
         self._is_placed = False
-        self._proof = Path()
+        self._proof = root
         self._frozen, self._rules = FrozenWeights(group.rank), Conversion()
         self._notes: dict[str, bool] | None = None  # on how the base is converted; None until it has been opened
         self._ties: dict[str, str] = {}  # a head that the base offers, and the embedding that it repeats
@@ -72,14 +76,14 @@ class BaseWeights:
 
     def leave_out(self, state: LocalState) -> LocalState:
         """The part of the state that the step has to store. This is not a collective."""
-        if self._group.rank == 0 and self.record and not is_in_place(self._fs, self.record, self._proof):
+        if self._group.rank == 0 and self.record and not is_in_place(self.record, self._proof):
             self._is_placed = False
         self.must_settle = not self._is_placed
         if self.must_settle:
             return state.select(_changes_in_training)
         if self.record is None:
             return state
-        self._note_changes(state, Path(self.record.path))
+        self._note_changes(state, self._root.locate(self.record.path))
         trained = {shard.name for shard in state.shards if shard.role == MODEL and _changes_in_training(shard)}
         self._own = trained | self._changed
         self.must_settle = self._group.size > 1 and self._own != self._announced
@@ -102,9 +106,9 @@ class BaseWeights:
 
     def _identify(self, rules: Conversion | None) -> Base:
         try:
-            source = open_source(self._fs, self._path, rules=rules)
+            source = open_source(self._path, rules=rules)
         except (CheckpointNotFoundError, DamagedCheckpointError):
-            if copy := copied_base(self._fs, self._root):
+            if copy := copied_base(self._root):
                 return copy
             raise
         if isinstance(source, LayeredSource):
@@ -114,26 +118,26 @@ class BaseWeights:
     def _place(self) -> None:
         placed = from_first_rank(self._group, self._protect, _Placed)
         if record := placed.record:
-            together(self._group, lambda: await_files(self._fs, Path(record.path), placed.seen))
+            together(self._group, lambda: await_files(self._root.locate(record.path), placed.seen))
         self._notes = None
-        self.record, self._proof, self._is_placed = record, Path(placed.proof), True
+        self.record, self._proof, self._is_placed = record, self._root.locate(placed.proof or self._root), True
 
     def _protect(self) -> _Placed:
         wanted = self._wanted
-        kept = keep_base(self._fs, self._root, wanted, self._path, is_checked=wanted == self._opened)
+        kept = keep_base(self._root, wanted, self._path, is_checked=wanted == self._opened)
         if kept is None:
             logger.warning("The base %s has been removed or replaced, so steps are saved in full", wanted.path)
             return _Placed()
-        return _Placed(Base(str(kept.folder), wanted.digest), sight(self._fs, kept.folder), str(kept.proof))
+        return _Placed(Base(str(kept.folder), wanted.digest), sight(kept.folder), str(kept.proof))
 
-    def _note_changes(self, state: LocalState, folder: Path) -> None:
+    def _note_changes(self, state: LocalState, folder: Location) -> None:
         # A resume converts the base by the rules that the step records, so the comparison must too.
         rules = noted_rules(state.notes)
 
         @cache
         def open_base() -> Source:
             packings = {shard.name: shard.packing for shard in state.shards}
-            return open_source(self._fs, folder, check_base=False, rules=rules, packing_of=packings.get)
+            return open_source(folder, check_base=False, rules=rules, packing_of=packings.get)
 
         if self._notes is None or rules != self._rules:
             self._frozen, self._ties, notes = FrozenWeights(self._group.rank), {}, {}

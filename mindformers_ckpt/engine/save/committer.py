@@ -4,7 +4,6 @@ import logging
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -18,27 +17,25 @@ from mindformers_ckpt.formats.native.index_writer import IndexWriter
 from mindformers_ckpt.formats.native.manifest import Lineage, Progress, Summary
 from mindformers_ckpt.layout.ownership import Assignment
 from mindformers_ckpt.root import commit
-from mindformers_ckpt.root.branch import record_branch
-from mindformers_ckpt.root.catalog import Catalog, Entry, is_root, read_latest
+from mindformers_ckpt.root.catalog import Catalog, Entry, is_root, read_latest, record_branch
 from mindformers_ckpt.root.dependents import without_bases
 from mindformers_ckpt.root.history import History
 from mindformers_ckpt.root.opening import list_existing
 from mindformers_ckpt.root.replacing import check_replaceable, place
 from mindformers_ckpt.root.retention import KeepBest, KeepPolicy, steps_to_prune
-from mindformers_ckpt.store.filesystem import FileSystem, is_full
+from mindformers_ckpt.store.interface import FullError
+from mindformers_ckpt.store.location import Location
 from mindformers_ckpt.store.lock import RootLock
-from mindformers_ckpt.store.rehearsal import refuse_bucket_mount
 from mindformers_ckpt.threads import Announcer
 
 
 class Committer:
-    def __init__(self, fs: FileSystem, root: Path, announcer: Announcer) -> None:
+    def __init__(self, root: Location, announcer: Announcer) -> None:
         self.parent = Lineage(secrets.token_hex(8), 0)  # of the next commit
-        self._fs = fs
         self._root = root
         self._say = announcer.say
-        self._lock = RootLock(fs, root)
-        self._history = History(fs, root)
+        self._lock = RootLock(root / paths.WORK)
+        self._history = History(root)
         self._owns_root = False
         self._sequence = 0
         self._previous: Entry | None = None  # this job's last commit
@@ -48,20 +45,20 @@ class Committer:
 
     def open(self) -> None:
         """Claim the root. On a full disk the claim has to wait, since a job must still be able to resume there."""
-        refuse_bucket_mount(self._root)
+        self._root.store.check_root(self._root.key)
         try:
             self._claim()
-        except StorageError as error:
-            if not is_full(error.__cause__) or not self._fs.exists(self._root):
+        except FullError:
+            if not self._root.exists():
                 raise
 
     def release(self, keep: tuple[str, ...] = ()) -> None:
-        with suppress(OSError):
+        with suppress(StorageError):
             if self._lock.is_held():
-                commit.clear_leftovers(self._fs, self._root, keep)
+                commit.clear_leftovers(self._root, keep)
         self._lock.release()
 
-    def continue_from(self, folder: Path, loaded: Summary | None) -> None:
+    def continue_from(self, folder: Location, loaded: Summary | None) -> None:
         """Make the next checkpoint the child of one that was loaded in full. MindFormers' have no summary."""
         if folder.parent.resolve() == self._root.resolve():
             adopted = replace(self.parent, sequence=0, adopted_step=paths.step_of(folder.name))
@@ -70,20 +67,21 @@ class Committer:
             self.parent = Lineage(loaded.lineage.run_id, 0)
 
     def check_ownership(self, *, overwrite: bool) -> None:
-        is_free = self._owns_root or overwrite or not self._fs.exists(self._root)
-        listing = [] if is_free else list_existing(self._fs, self._root)
+        is_free = self._owns_root or overwrite or not self._root.exists()
+        listing = [] if is_free else list_existing(self._root)
         if steps := sorted(step for step in map(paths.step_of, listing) if step is not None):
             raise RootInUseError(
                 f"{self._root} holds checkpoints that this job did not resume from (step {some_of(steps)}). "
-                "Call resume() first, choose another folder, or pass overwrite=True."
+                "Call resume() first, choose another folder, or pass overwrite=True.",
+                file=self._root,
             )
         self._owns_root = True
 
     def make_room(self, policies: Sequence[KeepPolicy]) -> None:
         """After a restart or a failure: if a step would not fit, prune at once what retention has let go of."""
-        with suppress(OSError, CheckpointError):
-            latest = read_latest(self._fs, self._root) if policies and not self._is_tidy else None
-            free = self._fs.free_bytes(self._root) if latest else None
+        with suppress(CheckpointError):
+            latest = read_latest(self._root) if policies and not self._is_tidy else None
+            free = self._root.store.free_bytes(self._root.key) if latest else None
             if latest and latest.summary and free is not None and free < latest.summary.nbytes * 1.1 + (1 << 20):
                 self.open()
                 catalog = self._history.catalog()
@@ -93,16 +91,17 @@ class Committer:
 
     def check_room(self, nbytes: int) -> None:
         self._claim()
-        if (free := self._fs.free_bytes(self._root)) is not None and free < nbytes:
+        if (free := self._root.store.free_bytes(self._root.key)) is not None and free < nbytes:
             raise StorageError(
                 f"a step takes {nbytes / 1e6:,.1f} MB, but {self._root} has only {free / 1e6:,.1f} MB free. Make room, "
-                "for example with `mfckpt prune`."
+                "for example with `mfckpt prune`.",
+                file=self._root,
             )
 
     def index_writer(self, assignment: Assignment, settings: SaveSettings) -> IndexWriter:
         key = assignment, settings.prefix, settings.mindformers_metadata
         if self._index is None or self._index[0] != key:
-            self._index = key, IndexWriter(self._fs, assignment, key[1], metadata=key[2])
+            self._index = key, IndexWriter(assignment, key[1], metadata=key[2])
         return self._index[1]
 
     def lead(self, own: RankFiles, progress: Progress, common: Mapping[str, Any], settings: SaveSettings) -> Outcome:
@@ -117,12 +116,12 @@ class Committer:
             assert catalog is not None
             summary = self._seal(own, gathered, replace(progress, metrics=gathered.metrics), common, settings, catalog)
             catalog = self._history.catalog() if summary.divergence else catalog
-            placing = place(self._fs, catalog, summary, self._previous, settings.keep)
+            placing = place(catalog, summary, self._previous, settings.keep)
             leader.decide_to_commit()
             self._publish(own.attempt.data, placing, summary)
         except Exception as error:
-            with suppress(OSError):
-                commit.discard(self._fs, self._root, [own.attempt.data])
+            with suppress(StorageError):
+                commit.discard(self._root, [own.attempt.data])
             return leader.announce(leader.failure(error))
         outcome = leader.announce(
             Outcome(nbytes=summary.nbytes, folder=placing.folder.name, divergence=summary.divergence)
@@ -135,22 +134,19 @@ class Committer:
 
     def _claim(self, keep: tuple[str, ...] = ()) -> None:
         """Take the lock, and tidy up after whatever ran before."""
-        try:
-            if not self._lock.is_held():
-                self._is_tidy, self._history = False, History(self._fs, self._root)
-            self._lock.acquire()
-            if not self._is_tidy:
-                commit.settle_replaced_steps(self._fs, self._root)
-                commit.discard(self._fs, self._root, commit.stray_trash(self._fs, self._root))
-            commit.clear_leftovers(self._fs, self._root, keep)
-        except OSError as error:
-            raise StorageError(f"cannot write to {self._root}: {error}") from error
+        if not self._lock.is_held():
+            self._is_tidy, self._history = False, History(self._root)
+        self._lock.acquire()
+        if not self._is_tidy:
+            commit.settle_replaced_steps(self._root)
+            commit.discard(self._root, commit.stray_trash(self._root))
+        commit.clear_leftovers(self._root, keep)
 
     def _holds_later_work(self, start: Summary) -> bool:
         """Then a job that starts from another root's step is a second experiment, and must not prune the first."""
         try:
-            if (latest := read_latest(self._fs, self._root)) is None or latest.summary is None:
-                return is_root(list_existing(self._fs, self._root))
+            if (latest := read_latest(self._root)) is None or latest.summary is None:
+                return is_root(list_existing(self._root))
         except CheckpointError:
             return True
         return latest.summary.created > start.created and latest.summary.weights_digest != start.weights_digest
@@ -159,7 +155,7 @@ class Committer:
         """All that the commit has to know of the root. A run that keeps everything needs only its last step."""
         self._claim(keep=(own.attempt.id,))
         was_tidy, self._is_tidy, last = self._is_tidy, False, self._previous
-        is_plain = was_tidy and not settings.keep and not self._fs.exists(self._root / paths.step_folder(progress.step))
+        is_plain = was_tidy and not settings.keep and not (self._root / paths.step_folder(progress.step)).exists()
         if is_plain and last and last.summary and last.summary.lineage == self.parent and not last.divergence:
             return Catalog(self._root, {last.step: last}, True, last.step)
         self._history.read_again(paths.step_folder(progress.step))
@@ -189,39 +185,40 @@ class Committer:
             extra=gathered.extra,
             common=common,
             non_finite_weight=gathered.non_finite_weight,
+            tag=own.attempt.tag,
         )
 
-    def _publish(self, staged: Path, placing: commit.Placing, summary: Summary) -> None:
+    def _publish(self, staged: Location, placing: commit.Placing, summary: Summary) -> None:
         if not self._lock.is_held():
-            raise RootInUseError(f"this job has lost its lock on {self._root}")
+            raise RootInUseError(f"this job has lost its lock on {self._root}", file=self._root)
         self._history.before_commit(placing.folder.name, placing.keep_replaced_as)
-        commit.publish(self._fs, staged, placing)
+        commit.publish(staged, placing)
         self.parent, self._previous = summary.lineage, Entry(summary.progress.step, placing.folder, summary)
 
     def _tidy(self, before: Catalog, latest: Entry, placing: commit.Placing, policies: Sequence[KeepPolicy]) -> None:
         if _is_fork(before, self.parent):
-            record_branch(self._fs, self._root, self.parent)
+            record_branch(self._root, self.parent)
         if latest.step in before.entries:
-            commit.settle_replaced_steps(self._fs, self._root)
+            commit.settle_replaced_steps(self._root)
         catalog = before.after_commit(latest, placing.tracked_step, placing.keep_replaced_as)
         for policy in policies:
             if isinstance(policy, KeepBest) and not policy.applies_to(catalog.summaries):
                 self._say(logging.WARNING, f"No step has the metric {policy.metric!r} yet, so nothing is pruned")
         self._prune(catalog, latest, policies)
-        if placing.keep_replaced_as and self._fs.exists(kept := self._root / placing.keep_replaced_as):
+        if placing.keep_replaced_as and (kept := self._root / placing.keep_replaced_as).exists():
             self._say(logging.WARNING, f"Step {latest.step} has come round again; the earlier one is now {kept}")
         self._is_tidy = True
-        with suppress(OSError):
+        with suppress(StorageError):
             self._history.after_commit(latest)
 
     def _prune(self, catalog: Catalog, latest: Entry, policies: Sequence[KeepPolicy]) -> None:
         tracked = catalog.entries.get(catalog.tracked_step) if catalog.tracked_step is not None else None
-        doomed = without_bases(self._fs, (e for e in steps_to_prune(catalog, latest, policies) if e is not tracked))
+        doomed = without_bases(e for e in steps_to_prune(catalog, latest, policies) if e is not tracked)
         folders = [entry.folder for entry in doomed if self._history.is_current(entry)]
-        for folder, error in commit.remove_steps(self._fs, self._root, folders).items():
+        for folder, error in commit.remove_steps(self._root, folders).items():
             if folder not in self._warned:
                 self._warned.add(folder)
-                self._say(logging.WARNING, f"{folder} is no longer wanted, but cannot be removed: {error.strerror}")
+                self._say(logging.WARNING, f"{folder} is no longer wanted, but cannot be removed: {error}")
 
     def _warn_of_copies(self, assignment: Assignment, gathered: Gathered) -> None:
         differing = set(gathered.differing) - self._warned

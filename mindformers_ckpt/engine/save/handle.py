@@ -2,21 +2,21 @@
 
 from concurrent import futures
 from contextlib import suppress
-from pathlib import Path
 
 from mindformers_ckpt import interrupts
 from mindformers_ckpt.engine.collectives import together
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.save.protocol import Outcome
 from mindformers_ckpt.errors import CheckpointError, SaveFailedError
+from mindformers_ckpt.store.location import Location, PublicPath
 
 
 class SaveHandle:
     """What `save` returns. Its path, size, time and divergence are final once the save has ended."""
 
-    def __init__(self, step: int, path: Path, group: Group, attempt_id: str) -> None:
+    def __init__(self, step: int, path: Location, group: Group, attempt_id: str) -> None:
         self.step = step
-        self.path = path
+        self.path = path.public
         self.attempt_id = attempt_id
         self.stall_seconds = 0.0  # how long training has waited for this save
         self.commit_seconds: float | None = None  # from the call of `save`
@@ -38,7 +38,7 @@ class SaveHandle:
         return self.done() and self.outcome.result().failure is not None and not self.was_interrupted
 
     @interrupts.holding_signals
-    def wait(self) -> Path:
+    def wait(self) -> PublicPath:
         """Return the step's folder once it is committed, or raise. Every rank must call this."""
         if not self.is_settled:
             is_safe_to_meet = self.is_safe_to_meet()
@@ -64,7 +64,9 @@ class SaveHandle:
 
     def raise_if_failed(self) -> None:
         if (failure := self.outcome.result().failure) and not self.was_interrupted:
-            raise SaveFailedError(f"saving step {self.step} to {self.path.parent} failed: {failure}") from self.cause
+            raise SaveFailedError(
+                f"saving step {self.step} to {self.path.parent} failed: {failure}", step=self.step
+            ) from self.cause
 
     def settle(self, error: CheckpointError | None) -> None:
         self._error, self.is_settled = error, True

@@ -15,13 +15,13 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from mindformers_ckpt.engine.attempt import polls
 from mindformers_ckpt.engine.save.rank_files import CopiesWanted, RankFiles, Receipt
-from mindformers_ckpt.errors import SaveFailedError, some_of
+from mindformers_ckpt.errors import SaveFailedError, StorageError, some_of
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.native.index_writer import RankFile
 from mindformers_ckpt.formats.native.manifest import LOSS
 from mindformers_ckpt.layout.copies import differing_copies
+from mindformers_ckpt.store.waiting import polls
 
 _REQUEST, _VERDICT, _OUTCOME = "request", "verdict", "outcome"
 _MAIN, _COPIES = "main", "copies"
@@ -89,7 +89,7 @@ class Follower(_Party):
         """Returns how the save is going to end if the receipt cannot be posted."""
         try:
             self._attempt.post(self._attempt.receipts / f"{phase}-{self._own.rank}", receipt)
-        except OSError as error:
+        except StorageError as error:
             return Outcome(f"rank {self._own.rank} could not write: {receipt.failure or error}", phase == _MAIN)
         return None
 
@@ -106,14 +106,14 @@ class Follower(_Party):
                 if is_asked and (request := attempt.read(attempt.folder / _REQUEST, _Request)):
                     return request.kinds[request.by_rank[self._own.rank]]
                 unreadable = None
-            except OSError as error:
+            except StorageError as error:
                 unreadable = error
         if unreadable:
             return Outcome(f"rank {self._own.rank} could not learn whether it committed: {unreadable}")
         return None
 
     def _give_up(self) -> Outcome:
-        with suppress(OSError):
+        with suppress(StorageError):
             posted = set(self._attempt.names(self._attempt.receipts))
             silent = [rank for rank in range(1, self._size) if f"{_MAIN}-{rank}" not in posted]
             verdict = Outcome(self._no_word_from(silent or [0]), silence=True)
@@ -143,11 +143,11 @@ class Leader(_Party):
         try:
             # A rank that timed out is not coming to the next collective, whatever else went wrong.
             if outcome.failure and not outcome.silence:
-                with suppress(OSError):
+                with suppress(StorageError):
                     if not self._attempt.claim(self._attempt.folder / _VERDICT, outcome):
                         outcome = self._abort_verdict() or outcome
             self._attempt.post(self._attempt.folder / _OUTCOME, outcome)
-        except OSError as error:
+        except StorageError as error:
             return Outcome(outcome.failure or f"rank 0 committed, but could not tell the others: {error}", True)
         return outcome
 
@@ -183,7 +183,7 @@ class Leader(_Party):
         attempt, receipts = self._attempt, {0: own}
         awaited = {f"{phase}-{rank}": rank for rank in ranks if rank}
         for _ in polls(self._timeout, self._longest_pause) if awaited else ():
-            with suppress(OSError):
+            with suppress(StorageError):
                 for name in awaited.keys() & attempt.names(attempt.receipts):
                     if receipt := attempt.read(attempt.receipts / name, Receipt):
                         receipts[awaited.pop(name)] = receipt
@@ -200,7 +200,9 @@ class Leader(_Party):
         return receipts
 
     def _await_visible(self, files: list[RankFile]) -> None:
-        missing = {paths.rank_file(file.kind, self._own.prefix, file.rank, self._size) for file in files}
+        missing = {
+            paths.rank_file(file.kind, self._own.prefix, file.rank, self._size, self._attempt.tag) for file in files
+        }
         for _ in polls(self._timeout if self._size > 1 else 0, self._longest_pause):
             missing.difference_update(self._attempt.names(self._attempt.data))
             if not missing:

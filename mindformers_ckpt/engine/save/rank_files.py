@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -11,6 +10,7 @@ from msgspec import Struct
 
 from mindformers_ckpt.engine.attempt import Attempt
 from mindformers_ckpt.engine.save.plan import RankPlan
+from mindformers_ckpt.errors import StorageError
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.native.index_writer import RankFile
 from mindformers_ckpt.formats.native.reader import EXTRA, RANDOM_STATE
@@ -21,7 +21,7 @@ from mindformers_ckpt.layout.copies import summand
 from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.layout.shard import Role
 from mindformers_ckpt.layout.writes import WriteItem, in_file_order
-from mindformers_ckpt.store.filesystem import FileSystem
+from mindformers_ckpt.store.location import Location
 
 
 class Payload(Protocol):
@@ -30,7 +30,7 @@ class Payload(Protocol):
     def complete(self) -> None:
         """Finish what the training thread left undone."""
 
-    def write(self, fs: FileSystem, paths: dict[Role, Path], metadata: dict[str, str]) -> list[WrittenFile]: ...
+    def write(self, paths: dict[Role, Location], metadata: dict[str, str]) -> list[WrittenFile]: ...
 
     def bytes_of(self, name: str) -> Array: ...
 
@@ -55,7 +55,6 @@ class CopiesWanted(Struct, frozen=True, array_like=True):
 class RankFiles:
     """No method raises: a failure becomes a receipt, so that the other ranks hear of it."""
 
-    fs: FileSystem
     attempt: Attempt
     rank: int
     prefix: str | None
@@ -77,7 +76,7 @@ class RankFiles:
             payload, files = self._payload(), []
             sums: dict[str, bytes] = {}
             self.attempt.make_folders(self.attempt.data)
-            all_written = payload.write(self.fs, {role: self._path(role) for role in self.plan.layouts}, self._stamp())
+            all_written = payload.write({role: self._path(role) for role in self.plan.layouts}, self._stamp())
             for (role, layout), written in zip(self.plan.layouts.items(), all_written, strict=True):
                 files.append(self._record(role, written))
                 if self.plan.writes.compared:
@@ -116,7 +115,7 @@ class RankFiles:
         tensors = [(item.tensor.name, item.tensor.dtype, item.box.shape) for item in items]
         layout = FileLayout(tensors + [(name, "uint8", (len(blob),)) for name, blob in blobs.items()])
         layout.watch(self.plan.watched)
-        with StreamWriter(self.fs, self._path(kind), layout, self._stamp(), threaded=False) as writer:
+        with StreamWriter(self._path(kind), layout, self._stamp(), threaded=False) as writer:
             for item in items:
                 writer.append(self._payload().bytes_of(item.tensor.name))
             for blob in blobs.values():
@@ -127,15 +126,16 @@ class RankFiles:
         self.cause = error
         # On a full disk, this makes room for the receipt.
         for kind in paths.FILE_KINDS:
-            with suppress(OSError):
-                self.fs.remove(self._path(kind))
+            with suppress(StorageError):
+                self._path(kind).delete()
         return Receipt(failure=str(error) or type(error).__name__)
 
     def _stamp(self) -> dict[str, str]:
         return stamp(self.attempt.id, self.rank)
 
-    def _path(self, kind: paths.FileKind) -> Path:
-        return self.attempt.data / paths.rank_file(kind, self.prefix, self.rank, self.plan.assignment.job.world_size)
+    def _path(self, kind: paths.FileKind) -> Location:
+        world_size = self.plan.assignment.job.world_size
+        return self.attempt.data / paths.rank_file(kind, self.prefix, self.rank, world_size, self.attempt.tag)
 
     def _record(self, kind: paths.FileKind, written: WrittenFile) -> RankFile:
         return RankFile(kind, self.rank, written.digest, written.content, written.nbytes)

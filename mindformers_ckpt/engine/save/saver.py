@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
@@ -45,7 +44,7 @@ from mindformers_ckpt.formats.tensor_file import image_writer
 from mindformers_ckpt.formats.tensor_file.tensor_writer import stamp
 from mindformers_ckpt.layout.balancing import assign_writers
 from mindformers_ckpt.layout.dtypes import count_bytes
-from mindformers_ckpt.store.filesystem import FileSystem
+from mindformers_ckpt.store.location import Location
 from mindformers_ckpt.threads import Announcer, Worker
 
 _DISAGREEMENT = (
@@ -76,15 +75,13 @@ class _Known(NamedTuple):
 class Saver:
     """An interrupt may strike anywhere in here, so what belongs together is assigned in one statement."""
 
-    def __init__(
-        self, fs: FileSystem, root: Path, group: Group, settings: SaveSettings, base: BaseWeights | None
-    ) -> None:
+    def __init__(self, root: Location, group: Group, settings: SaveSettings, base: BaseWeights | None) -> None:
         """Call `open` next, and `close` in the end, even if `open` fails."""
         self.settings = settings
         self._announcer = Announcer()
-        self.committer = Committer(fs, root, self._announcer) if group.rank == 0 else None
+        self.committer = Committer(root, self._announcer) if group.rank == 0 else None
         self.latest: SaveHandle | None = None
-        self._fs, self._root, self._group, self._base = fs, root, group, base
+        self._root, self._group, self._base = root, group, base
         self._known: _Known | None = None
         self._plan: tuple[object, RankPlan] | None = None
         self._unequal: frozenset[str] = frozenset()  # tensors whose declared replicas have differed
@@ -96,7 +93,7 @@ class Saver:
 
     def open(self) -> None:
         together(self._group, self.committer.open if self.committer else lambda: None)
-        preflight(self._fs, self._root, self._group, self.settings.timeout)
+        preflight(self._root, self._group, self.settings.timeout)
 
     @property
     def pending(self) -> SaveHandle | None:
@@ -109,7 +106,7 @@ class Saver:
         if os.getpid() != self._process:
             raise InvalidArgumentError(f"the Checkpointer of {self._root} belongs to the process that forked this one")
 
-    def continue_from(self, folder: Path, summary: Summary | None) -> None:
+    def continue_from(self, folder: Location, summary: Summary | None) -> None:
         if self.committer:
             self.committer.continue_from(folder, summary)
 
@@ -127,7 +124,7 @@ class Saver:
                 self._buffers(plan, state).warm()
             return max(starts, default=0) + max((layout.data_bytes for layout in plan.layouts.values()), default=0)
 
-        preflight(self._fs, self._root, self._group, self.settings.timeout, together(self._group, check))
+        preflight(self._root, self._group, self.settings.timeout, together(self._group, check))
 
     @collector_paused()
     def save(self, collect: Collect) -> SaveHandle:
@@ -291,9 +288,9 @@ class Saver:
             return
         if payload is None:
             handle.was_interrupted, payload = True, InterruptedError("the save was interrupted")
-        request, attempt = agreed.request, Attempt(self._fs, self._root, handle.attempt_id, settings.timeout)
+        request, attempt = agreed.request, Attempt(self._root, handle.attempt_id, settings.timeout)
         own = RankFiles(
-            *(self._fs, attempt, self._group.rank, settings.prefix, plan, payload),
+            *(attempt, self._group.rank, settings.prefix, plan, payload),
             *(agreed.extra, agreed.random_state, {**request.metrics}),
         )
         own.complete_payload()
@@ -316,7 +313,7 @@ class Saver:
             handle.stall_seconds = seconds
         if not outcome.failure:
             handle.commit_seconds, handle.nbytes = seconds, outcome.nbytes
-            handle.path, handle.divergence = self._root / outcome.folder, outcome.divergence
+            handle.path, handle.divergence = (self._root / outcome.folder).public, outcome.divergence
         try:
             self._log_end(handle, outcome)
         finally:

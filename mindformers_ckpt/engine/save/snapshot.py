@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from concurrent.futures import wait
 from functools import partial
 from itertools import accumulate, chain
-from pathlib import Path
 
 from mindformers_ckpt.engine.save.plan import RankPlan
 from mindformers_ckpt.engine.state import LocalState, OverlappedCopy, Transfer
@@ -16,7 +15,7 @@ from mindformers_ckpt.formats.tensor_file.tensor_writer import WrittenFile
 from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.layout.shard import OPTIMIZER, Role
 from mindformers_ckpt.store.buffers import align_up
-from mindformers_ckpt.store.filesystem import FileSystem
+from mindformers_ckpt.store.location import Location
 from mindformers_ckpt.threads import Worker
 
 _SMALLEST_OVERLAPPED = 64 << 10  # below this, a copy is quicker than arranging for one
@@ -138,9 +137,9 @@ class Snapshot:
         self._helper.submit(unfinished.finish)
         return unfinished.has_ended.wait()
 
-    def write(self, fs: FileSystem, paths: dict[Role, Path], metadata: dict[str, str]) -> list[WrittenFile]:
+    def write(self, paths: dict[Role, Location], metadata: dict[str, str]) -> list[WrittenFile]:
         images = {paths[role]: Image(layout, self._images[role]) for role, layout in self._plan.layouts.items()}
-        return write_images(fs, images, metadata, self._helper.submit)
+        return write_images(images, metadata, self._helper.submit)
 
     def bytes_of(self, name: str) -> Array:
         for role, layout in self._plan.layouts.items():

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import cached_property
 from heapq import merge
-from pathlib import Path
 
 from mindformers_ckpt.engine.save.plan import RankPlan
 from mindformers_ckpt.engine.state import RANGE_ALIGNMENT, LocalState
@@ -14,7 +13,7 @@ from mindformers_ckpt.formats.tensor_file.tensor_writer import StreamWriter, Wri
 from mindformers_ckpt.layout.dtypes import Array, as_bytes
 from mindformers_ckpt.layout.shard import Role
 from mindformers_ckpt.store.buffers import BUFFER_BYTES
-from mindformers_ckpt.store.filesystem import FileSystem
+from mindformers_ckpt.store.location import Location
 
 STAGING_BYTES = 16 << 20  # for tensors that are not in host memory, however large they are
 
@@ -31,12 +30,12 @@ class LiveTensors:
     def complete(self) -> None:
         return None
 
-    def write(self, fs: FileSystem, paths: dict[Role, Path], metadata: dict[str, str]) -> list[WrittenFile]:
+    def write(self, paths: dict[Role, Location], metadata: dict[str, str]) -> list[WrittenFile]:
         """The files advance in step, since two are written faster side by side."""
         layouts = self._plan.layouts
         with ExitStack() as stack:
             stack.callback(vars(self).pop, "_staging", None)  # the traceback of a failed save would keep it
-            writers = [stack.enter_context(StreamWriter(fs, paths[r], layouts[r], metadata)) for r in layouts]
+            writers = [stack.enter_context(StreamWriter(paths[r], layouts[r], metadata)) for r in layouts]
             for _ in merge(*map(self._feed, writers, layouts.values())):
                 pass
             return [writer.finish() for writer in writers]

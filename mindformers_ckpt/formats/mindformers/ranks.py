@@ -1,6 +1,5 @@
 """Which ranks held and wrote what, by MindFormers' metadata.json. Loading needs none of this."""
 
-from pathlib import Path
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
@@ -9,7 +8,7 @@ from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.mindformers.reader import MAX_METADATA_BYTES, read_json
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.layout.sharding import MAX_RANKS
-from mindformers_ckpt.store.filesystem import FileSystem
+from mindformers_ckpt.store.location import Location
 
 _Rank = Annotated[int, Meta(ge=0, lt=MAX_RANKS)]
 
@@ -41,8 +40,8 @@ class SavedRanks(NamedTuple):
     lacks_optimizer: bool  # its files are listed, but none is there, as after no_save_optim in 2.0.0
 
 
-def read_saved_ranks(fs: FileSystem, folder: Path, listing: list[str]) -> SavedRanks:
-    metadata = read_json(fs, folder / paths.METADATA, _Metadata, MAX_METADATA_BYTES)
+def read_saved_ranks(folder: Location, listing: list[str]) -> SavedRanks:
+    metadata = read_json(folder / paths.METADATA, _Metadata, MAX_METADATA_BYTES)
     name_of = {f"({name!r}": name for name in metadata.state_dict_metadata}
     writers: dict[str, int] = {}
     holders: dict[str, set[int]] = {}

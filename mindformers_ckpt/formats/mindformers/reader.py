@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from math import prod
-from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -18,7 +17,8 @@ from mindformers_ckpt.layout.box import Grid, Shape
 from mindformers_ckpt.layout.dtypes import FROM_MINDSPORE
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Role
 from mindformers_ckpt.layout.sharding import Sharding, read_sharding
-from mindformers_ckpt.store.filesystem import FileSystem, reading
+from mindformers_ckpt.store.interface import reading
+from mindformers_ckpt.store.location import Location
 
 MAX_METADATA_BYTES = 8 << 30
 MAX_COMMON_BYTES = 16 << 20
@@ -57,33 +57,33 @@ class _Common(Struct):
     consumed_samples: Count | None = None
 
 
-def read_json(fs: FileSystem, path: Path, kind: type[_T], limit: int) -> _T:
+def read_json(path: Location, kind: type[_T], limit: int) -> _T:
     """For files that people may have edited: a BOM and quoted numbers are fine."""
-    with reading(path):
-        text = fs.read_bytes(path, limit)
+    with reading():
+        text = path.get(limit)
     try:
         return msgspec.json.decode(text.decode("utf-8-sig"), type=kind, strict=False)
     except JSON_ERRORS as error:
-        raise DamagedCheckpointError(f"{path} is not valid: {error}") from None
+        raise DamagedCheckpointError(f"{path} is not valid: {error}", file=path) from None
 
 
 class MindFormersCheckpoint(ForeignSource):
     format = "mindformers"
 
-    def __init__(self, fs: FileSystem, folder: Path, listing: Sequence[str]) -> None:
-        self.path = folder
-        self.files = TensorFiles(fs, folder)
+    def __init__(self, folder: Location, listing: Sequence[str]) -> None:
+        self.location = folder
+        self.files = TensorFiles(folder)
         self.tensors: dict[str, TensorInfo] = {}
         self._pieces: dict[str, tuple[Grid | None, list[str]]] = {}
         if paths.METADATA in listing:
-            metadata = read_json(fs, folder / paths.METADATA, _Metadata, MAX_METADATA_BYTES)
+            metadata = read_json(folder / paths.METADATA, _Metadata, MAX_METADATA_BYTES)
             for name, tensor in metadata.state_dict_metadata.items():
                 self._add_described(name, tensor, metadata.storage_data)
         else:
             for file in sorted(name for name in listing if name.endswith(".safetensors")):
                 self._add_whole_tensors(file)
         has_common = paths.COMMON in listing
-        common = read_json(fs, folder / paths.COMMON, _Common, MAX_COMMON_BYTES) if has_common else _Common()
+        common = read_json(folder / paths.COMMON, _Common, MAX_COMMON_BYTES) if has_common else _Common()
         self.step = paths.step_of(folder.name) if common.global_step is None else common.global_step
         self.global_batch_size = common.global_batch_size
         self.consumed_samples = common.consumed_samples
@@ -106,34 +106,48 @@ class MindFormersCheckpoint(ForeignSource):
                 entry = headers[file].entries.get(name)
                 if entry is None or (headers[file].dtype(name), entry.shape) != expected:
                     raise DamagedCheckpointError(
-                        f"{self.path / file} lacks the {name!r} that {paths.METADATA} describes"
+                        f"{self.path / file} lacks the {name!r} that {paths.METADATA} describes",
+                        file=self.path / file,
+                        tensor=name,
                     )
 
     def _add_whole_tensors(self, file: str) -> None:
         header = self.files.header(file)
         if paths.is_one_of_several(file):
-            raise DamagedCheckpointError(f"{self.path} was saved by several ranks, but has no {paths.METADATA}")
+            raise DamagedCheckpointError(
+                f"{self.path} was saved by several ranks, but has no {paths.METADATA}", file=self.path
+            )
         for name, entry in header.entries.items():
             if name in self.tensors:
-                raise DamagedCheckpointError(f"{name!r} is in two files of {self.path}, which has no {paths.METADATA}")
+                raise DamagedCheckpointError(
+                    f"{name!r} is in two files of {self.path}, which has no {paths.METADATA}",
+                    file=self.path,
+                    tensor=name,
+                )
             self.tensors[name] = TensorInfo(header.dtype(name), entry.shape, _role(file))
             self._pieces[name] = None, [file]
 
     def _add_described(self, name: str, tensor: _Tensor, locations: dict[str, Any]) -> None:
         where = f"{name!r} in {self.path / paths.METADATA}"
         if (dtype := _DTYPE_BY_LOWER_NAME.get(tensor.properties.dtype.lower())) is None:
-            raise UnsupportedFormatError(f"{where} has the unsupported dtype {tensor.properties.dtype!r}")
+            raise UnsupportedFormatError(
+                f"{where} has the unsupported dtype {tensor.properties.dtype!r}", file=self.path, tensor=name
+            )
         fragments = _fragments(tensor, where)
         files = []
         for piece in range(prod(fragments)):
             if (found := locations.get(str((name, (piece,))))) is None:
-                raise DamagedCheckpointError(f"shard {piece} of {where} is missing")
+                raise DamagedCheckpointError(f"shard {piece} of {where} is missing", file=self.path, tensor=name)
             files.append(found[0].file_name)
         if len(set(files)) < len(files):
-            raise DamagedCheckpointError(f"two shards of {where} are said to be in one file, which cannot hold both")
+            raise DamagedCheckpointError(
+                f"two shards of {where} are said to be in one file, which cannot hold both", file=self.path, tensor=name
+            )
         grid = Sharding(fragments, tuple((dim,) for dim in range(len(fragments)))).grid(tensor.global_shape)
         if not grid.is_even:
-            raise UnsupportedFormatError(f"{where} has uneven shards, whose positions MindFormers does not record")
+            raise UnsupportedFormatError(
+                f"{where} has uneven shards, whose positions MindFormers does not record", file=self.path, tensor=name
+            )
         self.tensors[name] = TensorInfo(dtype, tensor.global_shape, _role(files[0]))
         self._pieces[name] = grid if len(files) > 1 else None, files
 

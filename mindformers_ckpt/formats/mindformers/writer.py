@@ -56,7 +56,7 @@ def render_refusal(reason: str) -> bytes:
     return json.dumps({"state_dict_metadata": None, "storage_data": {"all": [{"file_name": message}]}}).encode()
 
 
-def render_metadata(assignment: Assignment, prefix: str | None) -> Iterator[bytes]:
+def render_metadata(assignment: Assignment, prefix: str | None, tag: str | None) -> Iterator[bytes]:
     """One tensor at a time, since the whole grows with tensors x ranks.
 
     MindFormers' ranks are only labels, so each piece is labelled with its own number.
@@ -67,7 +67,7 @@ def render_metadata(assignment: Assignment, prefix: str | None) -> Iterator[byte
     def locations(kind: paths.FileKind, writers: Shape) -> bytes:
         entries = []
         for piece, rank in enumerate(writers):
-            file = paths.rank_file(kind, prefix, rank, job.world_size)
+            file = paths.rank_file(kind, prefix, rank, job.world_size, tag)
             location = _compact([{"file_name": file, "storage_rank": piece, "rank_group": [piece]}])
             entries.append(b'"(%b, (%d,))":%b' % (_NAME, piece, location))
         return b",".join(entries)

@@ -1,9 +1,8 @@
 """Completing a folder of tensor files with the manifest and MindFormers' two files."""
 
 import time
-from collections.abc import Iterable, Mapping
-from contextlib import closing, suppress
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct
@@ -21,7 +20,8 @@ from mindformers_ckpt.formats.native.manifest import (
 )
 from mindformers_ckpt.formats.tensor_file import checksums
 from mindformers_ckpt.layout.ownership import Assignment
-from mindformers_ckpt.store.filesystem import FileSystem
+from mindformers_ckpt.store.interface import NotFoundError
+from mindformers_ckpt.store.location import Location
 
 _WRITE_BYTES = 1 << 20
 
@@ -39,8 +39,7 @@ class RankFile(Struct, frozen=True, array_like=True):
 class IndexWriter:
     """Holds what only depends on the plan, so that it is rendered once."""
 
-    def __init__(self, fs: FileSystem, assignment: Assignment, prefix: str | None, *, metadata: bool = True) -> None:
-        self._fs = fs
+    def __init__(self, assignment: Assignment, prefix: str | None, *, metadata: bool = True) -> None:
         self._assignment = assignment
         self._prefix = prefix
         self._encoded = encode_assignment(assignment)
@@ -49,12 +48,12 @@ class IndexWriter:
         self._needs_metadata = assignment.job.world_size > 1
         if self._needs_metadata and not metadata:
             self._refusal = "it was saved with mindformers_metadata=False"
-        self._rendered: tuple[Path, FileRecord] | None = None
+        self._rendered: tuple[Location, FileRecord] | None = None
 
     def write(
         self,
-        folder: Path,
-        final_folder: Path,
+        folder: Location,
+        final_folder: Location,
         progress: Progress,
         lineage: Lineage,
         attempt: str,
@@ -64,14 +63,15 @@ class IndexWriter:
         extra: dict[str, tuple[int, ...]] | None = None,
         common: Mapping[str, Any] | None = None,
         non_finite_weight: str | None = None,
+        tag: str | None = None,
     ) -> Summary:
-        """On return `folder` is a whole, durable checkpoint, ready to be renamed to `final_folder`."""
+        """On return `folder` is durable, and ready to be published as `final_folder`."""
         files = sorted(files, key=lambda file: (file.kind, file.rank))
         by_rank: dict[paths.FileKind, dict[int, FileRecord]] = {}
         for file in files:
             by_rank.setdefault(file.kind, {})[file.rank] = FileRecord(file.digest, file.nbytes)
         sidecars: dict[Any, FileRecord] = {
-            paths.COMMON: self._write(folder / paths.COMMON, [mindformers_writer.render_common(progress, common or {})])
+            paths.COMMON: _write(folder / paths.COMMON, [mindformers_writer.render_common(progress, common or {})])
         }
         refusal = (
             self._refusal
@@ -79,11 +79,9 @@ class IndexWriter:
             or (progress.base and "it holds only the trainable weights")
         )
         if refusal:
-            sidecars[paths.METADATA] = self._write(
-                folder / paths.METADATA, [mindformers_writer.render_refusal(refusal)]
-            )
-        elif self._needs_metadata:
-            sidecars[paths.METADATA] = self._write_metadata(folder / paths.METADATA)
+            sidecars[paths.METADATA] = _write(folder / paths.METADATA, [mindformers_writer.render_refusal(refusal)])
+        elif self._needs_metadata or tag:  # without it, MindFormers would read the files of other attempts too
+            sidecars[paths.METADATA] = self._write_metadata(folder / paths.METADATA, tag)
             self._rendered = final_folder / paths.METADATA, sidecars[paths.METADATA]
         weights = [file.content for file in files if file.kind == "model" or (differing and file.kind == "copies")]
         summary = Summary(
@@ -97,30 +95,36 @@ class IndexWriter:
             weights_digest=checksums.digest(" ".join(weights).encode()),
             non_finite_weight=non_finite_weight,
         )
-        text = encode_manifest(summary, Files(self._prefix, by_rank, sidecars, differing, extra or {}), self._encoded)
-        self._fs.write_bytes(folder / paths.MANIFEST, text, durable=True)
-        self._fs.sync_folder(folder)
+        text = encode_manifest(
+            summary, Files(self._prefix, by_rank, sidecars, differing, extra or {}, tag), self._encoded
+        )
+        (folder / paths.MANIFEST).write([text])
+        folder.sync()
         return summary
 
-    def _write_metadata(self, path: Path) -> FileRecord:
+    def _write_metadata(self, path: Location, tag: str | None) -> FileRecord:
         """Copy the last step's if it is still there and intact."""
-        if self._rendered:
+        if self._rendered and not tag:
             earlier, record = self._rendered
-            with suppress(FileNotFoundError):
-                if self._write(path, self._fs.read_chunks(earlier)) == record:
+            with suppress(NotFoundError):
+                if _write(path, earlier.chunks()) == record:
                     return record
-            self._fs.remove(path)
-        return self._write(path, mindformers_writer.render_metadata(self._assignment, self._prefix))
+            path.delete()
+        return _write(path, mindformers_writer.render_metadata(self._assignment, self._prefix, tag))
 
-    def _write(self, path: Path, chunks: Iterable[bytes | bytearray]) -> FileRecord:
-        running, pending, written = checksums.running_sum(), bytearray(), 0
-        with closing(self._fs.create(path)) as file:
-            for chunk in chunks:
-                running.update(chunk)
-                pending += chunk
-                if len(pending) >= _WRITE_BYTES:
-                    file.write(pending, written)
-                    written, pending = written + len(pending), bytearray()
-            file.write(pending, written)
-            file.sync()
-        return FileRecord(running.hexdigest(), written + len(pending))
+
+def _write(path: Location, chunks: Iterable[bytes | bytearray]) -> FileRecord:
+    running = checksums.running_sum()
+
+    def batches() -> Iterator[bytearray]:
+        pending = bytearray()
+        for chunk in chunks:
+            running.update(chunk)
+            pending += chunk
+            if len(pending) >= _WRITE_BYTES:
+                yield pending
+                pending = bytearray()
+        yield pending
+
+    nbytes = path.write(batches())
+    return FileRecord(running.hexdigest(), nbytes)

@@ -1,7 +1,6 @@
 """The manifest: what a step holds, who wrote each piece, and the digest of every file. See docs/format.md."""
 
 from math import prod
-from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -14,7 +13,8 @@ from mindformers_ckpt.formats.tensor_file.header import JSON_ERRORS
 from mindformers_ckpt.layout.dtypes import DTYPES
 from mindformers_ckpt.layout.ownership import Assignment
 from mindformers_ckpt.layout.sharding import MAX_DIMS, MAX_RANKS
-from mindformers_ckpt.store.filesystem import FileSystem, reading
+from mindformers_ckpt.store.interface import reading
+from mindformers_ckpt.store.location import Location
 
 FORMAT_VERSION = 2
 MAX_MANIFEST_BYTES = 256 << 20
@@ -99,6 +99,7 @@ class Files(Struct, frozen=True):
     sidecars: dict[Literal["common.json", "metadata.json"], FileRecord]  # for MindFormers; we never read them
     differing: tuple[str, ...] = ()
     extra: dict[str, Annotated[tuple[int, ...], Meta(min_length=1)]] = {}  # the ranks that store each key
+    tag: Annotated[str, Meta(pattern=r"^[0-9a-f]{1,32}\Z")] | None = None  # in the files' names
 
 
 class Manifest(Struct, frozen=True):
@@ -106,10 +107,13 @@ class Manifest(Struct, frozen=True):
     files: Files
     assignment: Assignment
 
+    def file_name(self, kind: paths.FileKind, rank: int) -> str:
+        return paths.rank_file(kind, self.files.prefix, rank, self.summary.world_size, self.files.tag)
+
     def records(self) -> dict[str, FileRecord]:
         """The tensor files, by name."""
         return {
-            paths.rank_file(kind, self.files.prefix, rank, self.summary.world_size): record
+            self.file_name(kind, rank): record
             for kind, records in self.files.by_rank.items()
             for rank, record in records.items()
         }
@@ -145,36 +149,37 @@ def _within_limit(text: bytes) -> bytes:
     return text
 
 
-def read_summary(fs: FileSystem, folder: Path) -> Summary:
-    return _read(fs, folder / paths.MANIFEST, _SummaryOnly).summary
+def read_summary(folder: Location) -> Summary:
+    return _read(folder / paths.MANIFEST, _SummaryOnly).summary
 
 
-def read_manifest(fs: FileSystem, folder: Path) -> Manifest:
+def read_manifest(folder: Location) -> Manifest:
     path = folder / paths.MANIFEST
-    manifest = _read(fs, path, Manifest)
+    manifest = _read(path, Manifest)
     try:
         paths.check_prefix(manifest.files.prefix)
         _check_assignment(manifest.assignment, manifest.summary.world_size)
     except ValueError as error:
-        raise DamagedCheckpointError(f"{path} is not valid: {error}") from None
+        raise DamagedCheckpointError(f"{path} is not valid: {error}", file=path) from None
     return manifest
 
 
-def _read(fs: FileSystem, path: Path, kind: type[_T]) -> _T:
-    with reading(path):
-        text = fs.read_bytes(path, MAX_MANIFEST_BYTES)
+def _read(path: Location, kind: type[_T]) -> _T:
+    with reading():
+        text = path.get(MAX_MANIFEST_BYTES)
     try:
         envelope = msgspec.json.decode(text, type=_Envelope)
         if envelope.version > FORMAT_VERSION:
             raise UnsupportedFormatError(
                 f"{path} has format version {envelope.version}, and this release reads up to version "
-                f"{FORMAT_VERSION}; upgrade mindformers_ckpt"
+                f"{FORMAT_VERSION}; upgrade mindformers_ckpt",
+                file=path,
             )
         if checksums.digest(memoryview(envelope.body)) != envelope.digest:
-            raise DamagedCheckpointError(f"{path} is damaged: its checksum does not match")
+            raise DamagedCheckpointError(f"{path} is damaged: its checksum does not match", file=path)
         return msgspec.json.decode(envelope.body, type=kind)
     except JSON_ERRORS as error:
-        raise DamagedCheckpointError(f"{path} is damaged: {error}") from None
+        raise DamagedCheckpointError(f"{path} is damaged: {error}", file=path) from None
 
 
 def is_sane_shape(shape: tuple[int, ...]) -> bool:

@@ -1,7 +1,6 @@
 """Reading our own checkpoints."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from mindformers_ckpt.layout.box import Box, Grid, Shape
 from mindformers_ckpt.layout.merge import GlobalTensor
 from mindformers_ckpt.layout.ownership import Holders, WriterRule
 from mindformers_ckpt.layout.reads import ReadItem
-from mindformers_ckpt.store.filesystem import FileSystem
+from mindformers_ckpt.store.location import Location
 
 # Entries of the state and copies files. No tensor's name may start like these.
 RESERVED = "__mindformers_ckpt__."
@@ -25,10 +24,10 @@ EXTRA = RESERVED + "extra."
 class NativeCheckpoint(FileSource):
     format = "mindformers_ckpt"
 
-    def __init__(self, fs: FileSystem, folder: Path) -> None:
-        self.path = folder
-        self.files = TensorFiles(fs, folder, self._digest_of)  # first, as it notes which step is there
-        self.manifest = read_manifest(fs, folder)
+    def __init__(self, folder: Location) -> None:
+        self.location = folder
+        self.files = TensorFiles(folder, self._digest_of)  # first, as it notes which step is there
+        self.manifest = read_manifest(folder)
         assignment, progress = self.manifest.assignment, self.manifest.summary.progress
         self.step, self.runtime = progress.step, progress.runtime
         self.divergence = self.manifest.summary.divergence
@@ -85,7 +84,11 @@ class NativeCheckpoint(FileSource):
         if rank is None:
             if tensor.scratch:
                 return None
-            raise MismatchError(f"the copies of {tensor.name!r} in {self.path} differ between ranks; name the rank")
+            raise MismatchError(
+                f"the copies of {tensor.name!r} in {self.path} differ between ranks; name the rank",
+                file=self.path,
+                tensor=tensor.name,
+            )
         if (seat := self._holders.seat(tensor, rank)) is None:
             raise InvalidArgumentError(f"rank {rank} held no copy of {tensor.name!r} in {self.path}")
         keepers = self._holders.keepers(tensor, rule, seat.layout)[seat.copy].tolist()
@@ -99,15 +102,19 @@ class NativeCheckpoint(FileSource):
 
     def _read_blob(self, file: str, entry: str) -> bytes:
         if (found := self.files.header(file).entries.get(entry)) is None:
-            raise DamagedCheckpointError(f"{self.path / file} should hold {entry!r}, but does not")
+            raise DamagedCheckpointError(
+                f"{self.path / file} should hold {entry!r}, but does not", file=self.path / file
+            )
         out = np.empty(found.data_offsets[1] - found.data_offsets[0], np.uint8)
         self.files.read({file: [ReadItem(entry, "uint8", out.shape, Box.whole(out.shape), out)]}, shared=True)
         return out.tobytes()
 
     def _file(self, kind: paths.FileKind, rank: int) -> str:
-        return paths.rank_file(kind, self.manifest.files.prefix, rank, self._job.world_size)
+        return self.manifest.file_name(kind, rank)
 
     def _digest_of(self, file: str) -> str:
         if file not in self._records:
-            raise DamagedCheckpointError(f"the manifest of {self.path} needs {file}, but does not list it")
+            raise DamagedCheckpointError(
+                f"the manifest of {self.path} needs {file}, but does not list it", file=self.path
+            )
         return self._records[file].digest

@@ -1,11 +1,11 @@
 """Block checksums: each tensor is cut into equal blocks, so a ranged read can verify what it reads."""
 
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterable
 
 from xxhash import xxh3_64, xxh3_64_digest, xxh3_64_hexdigest
 
-from mindformers_ckpt.store.filesystem import Buffer, FileSystem, reading
+from mindformers_ckpt.store.interface import Buffer, reading
+from mindformers_ckpt.store.location import Location
 
 SUM_BYTES = 8
 MAX_BLOCK_BYTES = 16 << 20
@@ -58,12 +58,7 @@ def digest_parts(parts: Iterable[bytes | bytearray]) -> str:
     return running.hexdigest()
 
 
-def digest_files(fs: FileSystem, paths: Iterable[Path]) -> str:
+def digest_files(paths: Iterable[Location]) -> str:
     """Of their bytes, one file after the other."""
-
-    def chunks() -> Iterator[bytearray]:
-        for path in paths:
-            with reading(path):
-                yield from fs.read_chunks(path)
-
-    return digest_parts(chunks())
+    with reading():
+        return digest_parts(chunk for path in paths for chunk in path.chunks())

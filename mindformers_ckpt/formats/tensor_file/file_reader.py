@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from operator import mul
-from pathlib import Path
 
 import numpy as np
 from msgspec import Struct
@@ -18,12 +17,11 @@ from mindformers_ckpt.layout.box import span, strides
 from mindformers_ckpt.layout.copying import copy_values
 from mindformers_ckpt.layout.dtypes import DTYPES, Array, as_bytes
 from mindformers_ckpt.layout.reads import ReadItem
-from mindformers_ckpt.store.buffers import ALIGNMENT, align_up
-from mindformers_ckpt.store.filesystem import MAX_BUFFERS_PER_READ, Buffer, File, FileSystem, read_failure, reading
-from mindformers_ckpt.store.retrying import retried
+from mindformers_ckpt.store.interface import Buffer, RangeReader, reading
+from mindformers_ckpt.store.location import Location
 
-_TASK_BYTES = 3 << 20  # with the blocks at its edges, it fits a buffer of the usual size
-_SMALLEST_DIRECT = 512 << 10  # smaller reads need the kernel's read-ahead
+_MOST_IN_A_BATCH = 1024
+_SCRATCH_ALIGNMENT = 64  # so that NumPy finds the values aligned
 _HEX_PER_SUM = 2 * checksums.SUM_BYTES
 _NOWHERE = np.empty(0, np.uint8)
 
@@ -46,54 +44,49 @@ class _Extent(Struct, gc=False):
 
 
 class FileReader:
-    """Bytes that are not in the page cache bypass it, which is twice as fast, unless others want them too."""
-
-    def __init__(self, fs: FileSystem, path: Path, header: Header, job: ReadJob) -> None:
-        self._fs, self._path, self._header, self._job = fs, path, header, job
-        self._direct: File | None = None
-        with reading(path):
-            self._cached = retried(fs.open, path)
+    def __init__(self, path: Location, header: Header, job: ReadJob) -> None:
+        self._path, self._header, self._job = path, header, job
+        self._task_bytes = path.store.limits.read_bytes
+        with reading():
+            self._file = path.open()
 
     def close(self) -> None:
-        self._cached.close()
-        if self._direct:
-            self._direct.close()
+        self._file.close()
 
     def tasks(self, items: Sequence[ReadItem]) -> Iterator[Task]:
-        """Independent reads of a few megabytes each. Small neighbours share one system call."""
+        """Independent reads of a few megabytes each. Small neighbours share one request."""
         entries = self._header.entries
         if missing := [item.name for item in items if item.name not in entries]:
-            raise DamagedCheckpointError(f"{self._path} should hold {missing[0]!r}, but does not")
+            raise DamagedCheckpointError(
+                f"{self._path} should hold {missing[0]!r}, but does not", file=self._path, tensor=missing[0]
+            )
         in_order = sorted(items, key=lambda item: entries[item.name].data_offsets[0])
-        for part in _batched(chain.from_iterable(map(self._parts, in_order))):
+        for part in _batched(chain.from_iterable(map(self._parts, in_order)), self._task_bytes):
             yield partial(self._fill, self._file_for(part), part) if isinstance(part, list) else part
 
     def check(self, names: Iterable[str]) -> None:
         tensors = map(self._stored, names)
-        for batch in _batched(extent for tensor in tensors for extent in _extents(tensor, 0, tensor.nbytes)):
+        for batch in _batched(
+            (e for t in tensors for e in _extents(t, 0, t.nbytes, self._task_bytes)), self._task_bytes
+        ):
             assert isinstance(batch, list)
             with self._fetched(self._file_for(batch), batch):
                 pass
 
-    def _file_for(self, extents: list[_Extent], *, shared: bool = False) -> File:
-        start, end = extents[0].start, extents[-1].end
-        # Ask about the end, since the start may be there only by a neighbour's read-ahead.
-        is_cached = self._cached.is_cached(end - 1)
-        self._job.needs_disk |= not is_cached
-        if is_cached is not False or self._job.shared or shared or end - start < _SMALLEST_DIRECT:
-            return self._cached
-        if self._direct is None:
-            with reading(self._path):
-                self._direct = retried(self._fs.open, self._path)
-            self._direct.bypass_cache()
-        return self._direct
+    def _file_for(self, extents: list[_Extent], *, shared: bool = False) -> RangeReader:
+        with reading():
+            file, waits = self._file.for_range(extents[0].start, extents[-1].end, shared=shared or self._job.shared)
+        self._job.needs_disk |= waits
+        return file
 
     def _locate(self, item: ReadItem) -> _Stored:
         entry = self._header.entries[item.name]
         if entry.shape != item.piece_shape or entry.dtype != DTYPES[item.dtype].safetensors:
             raise DamagedCheckpointError(
                 f"{item.name!r} in {self._path} is {self._header.dtype(item.name)} {entry.shape}, "
-                f"but the checkpoint's index expects {item.dtype} {item.piece_shape}"
+                f"but the checkpoint's index expects {item.dtype} {item.piece_shape}",
+                file=self._path,
+                tensor=item.name,
             )
         return self._stored(item.name)
 
@@ -102,13 +95,15 @@ class FileReader:
         sums = self._header.sums.get(name)
         block = 1 if sums is None else checksums.block_bytes(end - start, len(sums) // _HEX_PER_SUM)
         if block > checksums.MAX_BLOCK_BYTES:
-            raise DamagedCheckpointError(f"{name!r} in {self._path} has too few checksums")
+            raise DamagedCheckpointError(
+                f"{name!r} in {self._path} has too few checksums", file=self._path, tensor=name
+            )
         return _Stored(name, self._header.data_start + start, end - start, block, sums)
 
     def _parts(self, item: ReadItem) -> Iterable[_Extent | Task]:
         tensor, dtype, out = self._locate(item), DTYPES[item.dtype].numpy, item.out
         is_plain = out.dtype == dtype and out.flags.c_contiguous
-        if is_plain and out.nbytes == tensor.nbytes <= _TASK_BYTES:
+        if is_plain and out.nbytes == tensor.nbytes <= self._task_bytes:
             return (_Extent(tensor.start, tensor.start + tensor.nbytes, tensor, as_bytes(out)),)
         steps = strides(item.piece_shape)
         is_one_run = span(item.region.shape, steps) == out.size
@@ -116,7 +111,7 @@ class FileReader:
             return self._contiguous_parts(tensor, sum(map(mul, item.region.offset, steps)) * dtype.itemsize, out)
         byte_steps = tuple(step * dtype.itemsize for step in steps)
         # Slabs share their edge blocks, so make them much larger than a block.
-        slabs = item.region.slabs(max(_TASK_BYTES, 8 * tensor.block) // dtype.itemsize, item.piece_shape)
+        slabs = item.region.slabs(max(self._task_bytes, 8 * tensor.block) // dtype.itemsize, item.piece_shape)
         return (
             self._copying_task(
                 tensor,
@@ -138,7 +133,7 @@ class FileReader:
             if low < high:
                 yield self._copying_task(tensor, low, out.dtype, (1,), out[low - start : high - start], shared=True)
         origin = tensor.start + start
-        for extent in _extents(tensor, first, last):
+        for extent in _extents(tensor, first, last, self._task_bytes):
             extent.out = out[extent.start - origin : extent.end - origin]
             yield extent
 
@@ -165,53 +160,40 @@ class FileReader:
 
         return read_and_copy
 
-    def _fill(self, file: File, extents: list[_Extent]) -> int:
+    def _fill(self, file: RangeReader, extents: list[_Extent]) -> int:
         start, outs = extents[0].start, [extent.out for extent in extents]
-        if not file.is_direct:
-            self._read(file, outs, start, extents)
-            self._verify(extents, outs)
-        elif len(extents) == 1 and self._job.is_only_destination(outs[0]):
-            self._read_shifted(file, extents[0])
-            self._verify(extents, outs)
-        else:
-            with self._fetched(file, extents) as data:
-                for extent in extents:
-                    extent.out.data[:] = data[extent.start - start : extent.end - start]
+        is_private = file.alignment > 1 and len(outs) == 1 and self._job.is_only_destination(outs[0])
+        self._read(file, outs, start, extents, is_private=is_private)
+        self._verify(extents, outs)
         return extents[-1].end - start
 
-    def _read_shifted(self, file: File, extent: _Extent) -> None:
-        """A direct read needs aligned memory, so read into the aligned middle of `out` and move the bytes down.
-
-        A disk fills a reused buffer up to twice as slowly, because the processor still has it in its cache.
-        """
-        out, skipped = extent.out, extent.start % ALIGNMENT
-        middle = out[-out.ctypes.data % ALIGNMENT :]
-        middle = middle[: len(middle) - len(middle) % ALIGNMENT]
-        in_middle = len(middle) - skipped
-        with self._job.scratch.borrowed(align_up(len(out) - in_middle)) as rest:
-            self._read(file, [middle, rest], extent.start - skipped, [extent])
-            out[:in_middle] = middle[skipped:]
-            out[in_middle:] = rest[: len(out) - in_middle]
-
     @contextmanager
-    def _fetched(self, file: File, extents: list[_Extent]) -> Iterator[memoryview]:
+    def _fetched(self, file: RangeReader, extents: list[_Extent]) -> Iterator[memoryview]:
         """Their verified bytes, in scratch memory."""
         start, end = extents[0].start, extents[-1].end
-        origin = start - start % ALIGNMENT
-        with self._job.scratch.borrowed(align_up(end) - origin) as scratch:
+        origin = start - start % max(file.alignment, _SCRATCH_ALIGNMENT)
+        with self._job.scratch.borrowed(end + -end % file.alignment - origin) as scratch:
             view = scratch.data
             self._read(file, [view], origin, extents)
             self._verify(extents, [view[extent.start - origin : extent.end - origin] for extent in extents])
             yield view[start - origin : end - origin]
 
-    def _read(self, file: File, buffers: Sequence[Buffer], offset: int, extents: list[_Extent]) -> None:
-        try:
-            reached = offset + retried(file.read_into, buffers, offset)
-        except OSError as error:
-            raise read_failure(self._path, error, extents[0].tensor.name) from error
+    def _read(
+        self,
+        file: RangeReader,
+        buffers: Sequence[Buffer],
+        offset: int,
+        extents: list[_Extent],
+        *,
+        is_private: bool = False,
+    ) -> None:
+        with reading(extents[0].tensor.name):
+            reached = offset + file.read_into(buffers, offset, is_private=is_private)
         if reached < extents[-1].end:
             name = next(extent.tensor.name for extent in extents if reached < extent.end)
-            raise DamagedCheckpointError(f"{self._path} is truncated: it ends within {name!r}")
+            raise DamagedCheckpointError(
+                f"{self._path} is truncated: it ends within {name!r}", file=self._path, tensor=name
+            )
 
     def _verify(self, extents: list[_Extent], contents: Sequence[Buffer]) -> None:
         for extent, data in zip(extents, contents, strict=True):
@@ -220,27 +202,31 @@ class FileReader:
                 checksums.block_sums(data, tensor.block).hex(),
                 (extent.start - tensor.start) // tensor.block * _HEX_PER_SUM,
             ):
-                raise DamagedCheckpointError(f"{tensor.name!r} in {self._path} is damaged: its checksum does not match")
+                raise DamagedCheckpointError(
+                    f"{tensor.name!r} in {self._path} is damaged: its checksum does not match",
+                    file=self._path,
+                    tensor=tensor.name,
+                )
 
 
-def _extents(tensor: _Stored, first: int, last: int) -> Iterator[_Extent]:
-    step = max(1, _TASK_BYTES // tensor.block) * tensor.block
+def _extents(tensor: _Stored, first: int, last: int, task_bytes: int) -> Iterator[_Extent]:
+    step = max(1, task_bytes // tensor.block) * tensor.block
     for low in range(first, last, step):
         yield _Extent(tensor.start + low, tensor.start + min(low + step, last), tensor)
 
 
-def _batched(parts: Iterable[_Extent | Task]) -> Iterator[list[_Extent] | Task]:
+def _batched(parts: Iterable[_Extent | Task], task_bytes: int) -> Iterator[list[_Extent] | Task]:
     """Gather small extents that follow each other in the file. Tasks pass through."""
     batch: list[_Extent] = []
     for part in parts:
         if not isinstance(part, _Extent):
             yield part
             continue
-        if part.end - part.start >= _SMALLEST_DIRECT:
+        if part.end - part.start >= task_bytes // 6:
             yield [part]
             continue
         if batch and (
-            part.start != batch[-1].end or part.end - batch[0].start > _TASK_BYTES or len(batch) == MAX_BUFFERS_PER_READ
+            part.start != batch[-1].end or part.end - batch[0].start > task_bytes or len(batch) == _MOST_IN_A_BATCH
         ):
             yield batch
             batch = []

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from math import prod
-from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -16,8 +15,9 @@ from mindformers_ckpt.formats.tensor_file.finite_check import FiniteCheck
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.layout.dtypes import DTYPES, FROM_SAFETENSORS, ITEMSIZE, Array, count_bytes
 from mindformers_ckpt.layout.sharding import MAX_DIMS
-from mindformers_ckpt.store.buffers import align_up, aligned_buffer
-from mindformers_ckpt.store.filesystem import File
+from mindformers_ckpt.store.buffers import ALIGNMENT, align_up, aligned_buffer
+from mindformers_ckpt.store.interface import RangeReader
+from mindformers_ckpt.store.location import Location
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 METADATA = "__metadata__"
@@ -98,46 +98,56 @@ _decode_entry = msgspec.json.Decoder(Entry).decode
 JSON_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
-def read_header(file: File, path: Path, digest: str | None) -> Header:
+def read_header(file: RangeReader, path: Location, digest: str | None) -> Header:
     """Parse and check. `digest` is the manifest's record of it, or None for a foreign file."""
-    size, opening = file.size(), file.read(0, 8)
-    length = int.from_bytes(opening, "little")
-    if opening == b"version ":
-        raise DamagedCheckpointError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
+    raw, size = file.read(0, ALIGNMENT), file.size()  # a small header then takes one request
+    length = int.from_bytes(raw[:8], "little")
+    if raw.startswith(b"version "):
+        raise DamagedCheckpointError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`", file=path)
     if size < 8 + length or length > MAX_HEADER_BYTES:
-        raise DamagedCheckpointError(f"{path} is truncated, or is not a safetensors file")
-    raw = file.read(0, 8 + length)
+        raise DamagedCheckpointError(f"{path} is truncated, or is not a safetensors file", file=path)
+    raw = raw[: 8 + length] + file.read(len(raw), max(0, 8 + length - len(raw)))
     if digest is not None and checksums.digest(raw) != digest:
-        raise DamagedCheckpointError(f"the header of {path} is damaged, or the file is from another step or rank")
+        raise DamagedCheckpointError(
+            f"the header of {path} is damaged, or the file is from another step or rank", file=path
+        )
     try:
         table = _decode_table(memoryview(raw)[8:])
         metadata = msgspec.json.decode(table.pop(METADATA, b"null"), type=dict[str, str] | None) or {}
         entries = dict(zip(table, map(_decode_entry, table.values()), strict=True))
     except JSON_ERRORS as error:
-        raise DamagedCheckpointError(f"the header of {path} is damaged: {error}") from None
+        raise DamagedCheckpointError(f"the header of {path} is damaged: {error}", file=path) from None
     _check_extents(entries, size - len(raw), path)
     if digest is None:
         if ATTEMPT in metadata or CHECKSUMS in metadata:
-            raise DamagedCheckpointError(f"{path} was written by mindformers_ckpt, but its manifest is missing")
+            raise DamagedCheckpointError(
+                f"{path} was written by mindformers_ckpt, but its manifest is missing", file=path
+            )
         return Header(entries, metadata, {}, len(raw))
     sums = metadata.pop(CHECKSUMS, "").split(",")
     if len(sums) != max(len(entries), 1):
-        raise DamagedCheckpointError(f"{path} does not have checksums for each of its tensors")
+        raise DamagedCheckpointError(f"{path} does not have checksums for each of its tensors", file=path)
     return Header(entries, metadata, dict(zip(entries, sums, strict=False)), len(raw))
 
 
 _CODE_BYTES = {code: ITEMSIZE[name] for code, name in FROM_SAFETENSORS.items()}
 
 
-def _check_extents(entries: dict[str, Entry], data_bytes: int, path: Path) -> None:
+def _check_extents(entries: dict[str, Entry], data_bytes: int, path: Location) -> None:
     end = 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
         if entry.dtype not in _CODE_BYTES:
-            raise UnsupportedFormatError(f"{name!r} in {path} has the unsupported dtype {entry.dtype!r}")
+            raise UnsupportedFormatError(
+                f"{name!r} in {path} has the unsupported dtype {entry.dtype!r}", file=path, tensor=name
+            )
         start, end = end, end + _CODE_BYTES[entry.dtype] * prod(entry.shape)
         if entry.data_offsets != (start, end):
-            raise DamagedCheckpointError(f"the header of {path} gives {name!r} bytes that do not fit its shape")
+            raise DamagedCheckpointError(
+                f"the header of {path} gives {name!r} bytes that do not fit its shape", file=path, tensor=name
+            )
         if end > data_bytes:
-            raise DamagedCheckpointError(f"{path} is truncated: it ends within or before {name!r}")
+            raise DamagedCheckpointError(
+                f"{path} is truncated: it ends within or before {name!r}", file=path, tensor=name
+            )
     if end != data_bytes:
-        raise DamagedCheckpointError(f"{path} has {data_bytes - end} bytes that belong to no tensor")
+        raise DamagedCheckpointError(f"{path} has {data_bytes - end} bytes that belong to no tensor", file=path)

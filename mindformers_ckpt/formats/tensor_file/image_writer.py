@@ -10,20 +10,18 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 from mindformers_ckpt.formats.tensor_file import checksums
 from mindformers_ckpt.formats.tensor_file.header import FileLayout
-from mindformers_ckpt.formats.tensor_file.tensor_writer import WrittenFile, create_file, finish_file
+from mindformers_ckpt.formats.tensor_file.tensor_writer import WrittenFile, finish_file
 from mindformers_ckpt.layout.dtypes import Array
-from mindformers_ckpt.store.buffers import align_up
-from mindformers_ckpt.store.filesystem import File, FileSystem
+from mindformers_ckpt.store.interface import Upload
+from mindformers_ckpt.store.location import Location
 
 THREADS = 4
 # Without direct I/O a write is a copy, under a lock on the file. Training keeps at least half of the cores.
 _COPYING_THREADS = max(1, len(os.sched_getaffinity(0)) // 2)
-_CHUNK_BYTES = 64 << 20  # beside a busy trainer, each system call is followed by a wait of 5 ms for the GIL
 
 
 class Image(NamedTuple):
@@ -32,8 +30,7 @@ class Image(NamedTuple):
 
 
 def write_images(
-    fs: FileSystem,
-    images: dict[Path, Image],
+    images: dict[Location, Image],
     metadata: dict[str, str],
     submit: Callable[[Callable[[], None]], Future[None]],
 ) -> list[WrittenFile]:
@@ -41,11 +38,10 @@ def write_images(
     with ExitStack() as stack:
         files = []
         for path, image in images.items():
-            start = image.layout.data_start(metadata)
-            file = stack.enter_context(closing(create_file(fs, path, start + len(image.data))))
-            files.append(_ChunkedFile(file, start, image))
-        is_direct = all(chunked.file.is_direct for chunked in files)
-        threads = THREADS if is_direct else min(len(files), _COPYING_THREADS)
+            upload = path.create(image.layout.data_bytes, image.layout.data_start(metadata))
+            files.append(_ChunkedFile(stack.enter_context(closing(upload)), path.store.limits.part_bytes, image))
+        is_parallel = all(chunked.file.threads > 1 for chunked in files)
+        threads = THREADS if is_parallel else min(len(files), _COPYING_THREADS)
         writing = [submit(partial(_work, files[first:] + files[:first])) for first in range(threads)]
         wait(writing)
         for future in writing:
@@ -59,18 +55,18 @@ def _work(files: list["_ChunkedFile"]) -> None:
 
 
 class _ChunkedFile:
-    def __init__(self, file: File, start: int, image: Image) -> None:
-        self.file, self._start = file, start
+    def __init__(self, file: Upload, chunk_bytes: int, image: Image) -> None:
+        self.file, self._chunk_bytes = file, chunk_bytes
         self._layout, self._data = image
-        self._todo = deque(range(0, self._layout.data_bytes, _CHUNK_BYTES))
+        self._todo = deque(range(0, self._layout.data_bytes, self._chunk_bytes))
         self._sums: dict[int, tuple[int, list[bytes]]] = {}  # by chunk: its first tensor, and each one's sums
         self._non_finite: str | None = None
 
     def work(self) -> None:
         try:
             while (low := self._next_chunk()) is not None:
-                high = min(low + _CHUNK_BYTES, self._layout.data_bytes)
-                self.file.write(self._data[low : align_up(high)], self._start + low)
+                high = min(low + self._chunk_bytes, self._layout.data_bytes)
+                self.file.write(self._data[low:high], low)
                 self._sums[low] = self._hash(low, high)
                 if name := self._layout.finite_check.first_non_finite(self._data[low:high], low):
                     self._non_finite = name

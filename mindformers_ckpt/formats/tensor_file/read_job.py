@@ -13,14 +13,14 @@ from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.layout.reads import ReadItem
 from mindformers_ckpt.store.buffers import Scratch
 
-_DISK_THREADS = 8  # a disk needs many reads in flight
-_CACHE_THREADS = min(_DISK_THREADS, len(os.sched_getaffinity(0)))  # more would stall each other on the GIL
+_CACHE_THREADS = len(os.sched_getaffinity(0))  # more would stall each other on the GIL
 
 Task = Callable[[], int]  # returns the bytes that it has read
 
 
 class ReadJob:
-    def __init__(self, items: Iterable[Sequence[ReadItem]] = (), *, shared: bool = False) -> None:
+    def __init__(self, threads: int, items: Iterable[Sequence[ReadItem]] = (), *, shared: bool = False) -> None:
+        self.threads = threads  # for when reads have to wait
         self.shared = shared  # other processes read the same bytes, so they are worth a place in the page cache
         self.scratch = Scratch()
         self.needs_disk = False  # for some task so far
@@ -33,7 +33,7 @@ class ReadJob:
         return bool(starts.searchsorted(end) - ends.searchsorted(start, "right") == 1)
 
     def run(self, tasks: Iterator[Task]) -> int:
-        threads = ThreadPoolExecutor(_DISK_THREADS, "mfckpt-read")
+        threads = ThreadPoolExecutor(self.threads, "mfckpt-read")
         crew = _Crew(self, tasks, threads)
         try:
             with threads:
@@ -70,7 +70,7 @@ class _Crew:
     def _next_task(self) -> Task | None:
         with self._turn:
             task = None if self._has_ended else next(self._tasks, None)
-            wanted = _DISK_THREADS if self._job.needs_disk else _CACHE_THREADS
+            wanted = self._job.threads if self._job.needs_disk else min(self._job.threads, _CACHE_THREADS)
             while task and 1 + len(self.others) < wanted and (following := next(self._tasks, None)):
                 self.others.append(self._threads.submit(self.work, task))
                 task = following

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from pathlib import Path
 
 from mindformers_ckpt.errors import DamagedCheckpointError
 from mindformers_ckpt.formats.identity import StepIdentity
@@ -11,8 +10,8 @@ from mindformers_ckpt.formats.tensor_file.file_reader import FileReader
 from mindformers_ckpt.formats.tensor_file.header import Header, read_header
 from mindformers_ckpt.formats.tensor_file.read_job import ReadJob
 from mindformers_ckpt.layout.reads import ReadItem
-from mindformers_ckpt.store.filesystem import FileSystem, reading
-from mindformers_ckpt.store.retrying import retried
+from mindformers_ckpt.store.interface import reading
+from mindformers_ckpt.store.location import Location
 
 _OPEN_FILES = 32
 
@@ -20,27 +19,29 @@ _OPEN_FILES = 32
 class TensorFiles:
     """The tensor files of one folder. Headers are read once; no file stays open between calls."""
 
-    def __init__(self, fs: FileSystem, folder: Path, digest_of: Callable[[str], str | None] = lambda _: None) -> None:
-        self._fs = fs
-        self._folder = folder
+    def __init__(self, folder: Location, digest_of: Callable[[str], str | None] = lambda _: None) -> None:
+        self._folder, self._threads = folder, folder.store.limits.requests
         self._digest_of = digest_of
         self._headers: dict[str, Header] = {}
-        self.identity = StepIdentity(fs, folder)
+        self.identity = StepIdentity(folder)
         self.bytes_read = 0
 
     def header(self, name: str) -> Header:
         if name not in self._headers:
-            path = self._folder / name
-            if "/" in name or "\0" in name or name in ("", ".", ".."):
-                raise DamagedCheckpointError(f"{self._folder} names the file {name!r}, which is not within it")
-            with self.identity.unless_pruned(), reading(path):
-                self._headers[name] = retried(self._read_header, path)
-            self.bytes_read += self._headers[name].data_start
+            self.read_headers([name])
         return self._headers[name]
+
+    def read_headers(self, names: Iterable[str]) -> None:
+        unread = [name for name in names if name not in self._headers]
+        with self.identity.unless_pruned(), reading():
+            headers = self._folder.store.each(self._read_header, unread)
+        self._headers.update(zip(unread, headers, strict=True))
+        self.bytes_read += sum(header.data_start for header in headers)
 
     def read(self, items_by_file: Mapping[str, Sequence[ReadItem]], *, shared: bool = False) -> None:
         """`shared` says that other processes read the same bytes."""
-        names, job = list(items_by_file), ReadJob(items_by_file.values(), shared=shared)
+        names, job = list(items_by_file), ReadJob(self._threads, items_by_file.values(), shared=shared)
+        self.read_headers(names)
         for first in range(0, len(names), _OPEN_FILES):
             with self.identity.unless_pruned(), ExitStack() as stack:
                 readers = {
@@ -52,19 +53,22 @@ class TensorFiles:
 
     def check(self, name: str, tensors: Iterable[str]) -> None:
         """Read and verify whole tensors on this thread, through a buffer that stays in the processor's cache."""
-        with self.identity.unless_pruned(), self._open(name, ReadJob()) as reader:
+        with self.identity.unless_pruned(), self._open(name, ReadJob(self._threads)) as reader:
             reader.check(tensors)
 
     def digest_contents(self, names: Sequence[str]) -> str:
         """Hash whole files. For foreign ones, whose headers say nothing about their data."""
-        for name in names:
-            self.header(name)
+        self.read_headers(names)
         with self.identity.unless_pruned():
-            return checksums.digest_files(self._fs, (self._folder / name for name in names))
+            return checksums.digest_files(self._folder / name for name in names)
 
-    def _read_header(self, path: Path) -> Header:
-        with closing(self._fs.open(path)) as file:
-            return read_header(file, path, self._digest_of(path.name))
+    def _read_header(self, name: str) -> Header:
+        if "/" in name or "\0" in name or name in ("", ".", ".."):
+            raise DamagedCheckpointError(
+                f"{self._folder} names the file {name!r}, which is not within it", file=self._folder
+            )
+        with closing((path := self._folder / name).open()) as file:
+            return read_header(file, path, self._digest_of(name))
 
     def _open(self, name: str, job: ReadJob) -> "closing[FileReader]":
-        return closing(FileReader(self._fs, self._folder / name, self.header(name), job))
+        return closing(FileReader(self._folder / name, self.header(name), job))

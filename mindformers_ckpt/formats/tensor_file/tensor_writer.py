@@ -2,7 +2,6 @@
 
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from types import TracebackType
 from typing import NamedTuple
 
@@ -11,7 +10,8 @@ from mindformers_ckpt.formats.tensor_file import checksums
 from mindformers_ckpt.formats.tensor_file.header import ATTEMPT, FileLayout
 from mindformers_ckpt.layout.dtypes import Array, as_bytes
 from mindformers_ckpt.store.buffers import BUFFER_BYTES, align_up, aligned_buffer, spare_buffers, take_buffer
-from mindformers_ckpt.store.filesystem import File, FileSystem
+from mindformers_ckpt.store.interface import Upload
+from mindformers_ckpt.store.location import Location
 
 _BUFFERS = 3
 
@@ -32,14 +32,12 @@ def stamp(attempt: str, rank: int) -> dict[str, str]:
 class StreamWriter:
     """Writes a file of any size through a few small buffers. Call `append` in file order, then `finish`."""
 
-    def __init__(
-        self, fs: FileSystem, path: Path, layout: FileLayout, metadata: dict[str, str], *, threaded: bool = True
-    ) -> None:
+    def __init__(self, path: Location, layout: FileLayout, metadata: dict[str, str], *, threaded: bool = True) -> None:
         """Without `threaded` it also works while the interpreter exits, when no thread can start."""
         self._threaded = threaded
         self._layout = layout
         self._metadata = metadata
-        self._offset = self._data_start = layout.data_start(metadata)
+        self._offset = 0
         self._non_finite: str | None = None
         self._is_small = layout.data_bytes < BUFFER_BYTES
         self._buffer = aligned_buffer(align_up(layout.data_bytes + 1)) if self._is_small else take_buffer()
@@ -48,9 +46,8 @@ class StreamWriter:
         self._sums: list[list[bytes]] = [[] for _ in layout.sizes]
         self._tensor, self._remaining = -1, 0
         self._in_block, self._partial_sum = 0, checksums.running_sum()  # of a block that is not complete yet
-        self._file = create_file(fs, path, self._offset + align_up(layout.data_bytes))
-        # Writes through the page cache take a lock on the file, so a second thread would only spin.
-        self._threads = ThreadPoolExecutor(_BUFFERS - 1 if self._file.is_direct else 1, "mfckpt-write")
+        self._file = path.create(layout.data_bytes, layout.data_start(metadata))
+        self._threads = ThreadPoolExecutor(min(_BUFFERS - 1, self._file.threads), "mfckpt-write")
 
     def __enter__(self) -> "StreamWriter":
         return self
@@ -108,7 +105,7 @@ class StreamWriter:
 
     def _flush(self) -> None:
         interrupts.allow()
-        data = self._buffer[: align_up(self._filled)]
+        data = self._buffer[: self._filled]
         offset, self._offset, self._filled = self._offset, self._offset + self._filled, 0
         if self._is_small or not self._threaded:
             self._write(data, offset)
@@ -121,28 +118,15 @@ class StreamWriter:
             writing.result()
 
     def _write(self, data: Array, offset: int) -> None:
-        if name := self._layout.finite_check.first_non_finite(data, offset - self._data_start):
+        if name := self._layout.finite_check.first_non_finite(data, offset):
             self._non_finite = name
         self._file.write(data, offset)
 
 
-def create_file(fs: FileSystem, path: Path, padded_size: int) -> File:
-    file = fs.create(path)
-    try:
-        file.bypass_cache()
-        file.resize(padded_size)  # direct writes that extend a file cannot run side by side
-    except BaseException:
-        file.close()
-        raise
-    return file
-
-
 def finish_file(
-    file: File, layout: FileLayout, metadata: dict[str, str], sums: list[bytes], non_finite: str | None
+    file: Upload, layout: FileLayout, metadata: dict[str, str], sums: list[bytes], non_finite: str | None
 ) -> WrittenFile:
     header, content = layout.header(metadata, sums)
-    file.write(header, 0)
+    file.finish(header)
     size = len(header) + layout.data_bytes
-    file.resize(size)
-    file.sync()
     return WrittenFile(checksums.digest(header), content, size, sums, non_finite)

@@ -13,12 +13,12 @@ from mindspore.communication import GlobalComm, create_group, destroy_group, get
 from mindspore.communication._comm_helper import _remove_group_info
 from mindspore.mint import distributed
 
-from mindformers_ckpt.engine.attempt import polls
 from mindformers_ckpt.engine.group import Group, SingleProcess
 from mindformers_ckpt.errors import CommunicationError, InvalidArgumentError, some_of
 from mindformers_ckpt.layout.dtypes import Array, as_bytes
 from mindformers_ckpt.runtimes.mindspore import device_copies
 from mindformers_ckpt.runtimes.mindspore.pinned_memory import has_accelerator
+from mindformers_ckpt.store.waiting import polls
 
 _LONGEST_SLEEP = 2.0  # a failed collective raises only in MindSpore's own wait
 

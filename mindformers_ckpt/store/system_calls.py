@@ -1,35 +1,28 @@
-"""The one small interface that all file access passes through. Methods raise OSError."""
+"""The system calls behind `PosixStore`. They raise OSError, and tests fail each of them in turn."""
 
 import ctypes
 import errno
 import fcntl
 import mmap
 import os
-import secrets
 import stat
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mindformers_ckpt.errors import CheckpointError, DamagedCheckpointError, StorageError
 from mindformers_ckpt.layout.dtypes import Array
-from mindformers_ckpt.store.retrying import retried
+from mindformers_ckpt.store.interface import Buffer
 
-MAX_BUFFERS_PER_READ = 1024
-
-Buffer = Array | memoryview | bytes | bytearray
+_MOST_BUFFERS = 1024  # in one call
 
 # No access for others, as in MindFormers. The umask may narrow these.
 _FILE_MODE = 0o660
 _FOLDER_MODE = 0o770
-
-_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
-_SIGNS_OF_DAMAGE = (*_ABSENT, errno.EISDIR)
 
 _mincore = ctypes.PyDLL(None).mincore
 
@@ -73,7 +66,7 @@ class File:
     def read_into(self, buffers: Sequence[Buffer], offset: int) -> int:
         """Fill flat byte buffers in turn. The count is short only at the end of the file."""
         pending, total = list(buffers), 0
-        while pending and (count := self._transfer(os.preadv, pending, offset + total)):
+        while pending and (count := self._transfer(os.preadv, pending[:_MOST_BUFFERS], offset + total)):
             total += count
             filled = 0
             while filled < len(pending) and count >= len(pending[filled]):
@@ -83,11 +76,6 @@ class File:
             if count:
                 pending[0] = memoryview(pending[0])[count:]  # type: ignore[arg-type]
         return total
-
-    def read(self, offset: int, nbytes: int) -> bytearray:
-        data = bytearray(nbytes)
-        del data[self.read_into([data], offset) :]
-        return data
 
     def write(self, data: Buffer, offset: int) -> None:
         view = memoryview(data)  # type: ignore[arg-type]
@@ -123,9 +111,12 @@ class File:
     def sync(self) -> None:
         os.fsync(self._descriptor)
 
-    def lock(self) -> None:
-        """Raises BlockingIOError if another holder has the lock."""
-        fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    def lock(self) -> bool:
+        """Returns False if another holder has the lock."""
+        with suppress(BlockingIOError):
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        return False
 
     def is_at(self, path: Path) -> bool:
         return path.exists() and os.path.samestat(os.fstat(self._descriptor), path.stat())
@@ -158,9 +149,7 @@ class File:
         self.is_direct = direct
 
 
-class FileSystem:
-    """POSIX, local or shared. Tests subclass it to inject faults."""
-
+class SystemCalls:
     def open(self, path: Path) -> File:
         # Non-blocking, so that a named pipe in a checkpoint cannot hang the reader.
         file = File(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -175,23 +164,6 @@ class FileSystem:
 
     def list_folder(self, path: Path) -> list[str]:
         return os.listdir(path)
-
-    def is_folder(self, path: Path) -> bool:
-        return (status := _status(os.stat, path)) is not None and stat.S_ISDIR(status.st_mode)
-
-    def exists(self, path: Path) -> bool:
-        return _status(os.lstat, path) is not None
-
-    def free_bytes(self, path: Path) -> int | None:
-        """How much this user may still write there, or None if the file system does not say."""
-        with suppress(OSError):
-            space = os.statvfs(path)
-            if space.f_blocks:
-                return space.f_frsize * (space.f_bavail if os.geteuid() else space.f_bfree)
-        return None
-
-    def stat(self, path: Path) -> os.stat_result:
-        return os.stat(path)
 
     def make_folder(self, path: Path) -> None:
         os.mkdir(path, _FOLDER_MODE)
@@ -210,79 +182,3 @@ class FileSystem:
     def remove(self, path: Path) -> None:
         """A file, a link or an empty folder."""
         (os.rmdir if stat.S_ISDIR(os.lstat(path).st_mode) else os.unlink)(path)
-
-    # The rest is built on the calls above.
-
-    def remove_tree(self, path: Path) -> None:
-        """Never follows a link. A missing path is fine."""
-        with suppress(FileNotFoundError):
-            if self.is_folder(path) and not path.is_symlink():
-                for name in self.list_folder(path):
-                    self.remove_tree(path / name)
-            self.remove(path)
-
-    def make_durable_folder(self, path: Path) -> None:
-        if not self.is_folder(path):
-            self.make_durable_folder(path.parent)
-            with suppress(FileExistsError):
-                self.make_folder(path)
-            self.sync_folder(path.parent)
-
-    def read_bytes(self, path: Path, limit: int) -> bytearray:
-        def read() -> bytearray:
-            with closing(self.open(path)) as file:
-                if (size := file.size()) > limit:
-                    raise DamagedCheckpointError(f"{path} has {size} bytes, more than the limit of {limit}")
-                return file.read(0, size)
-
-        return retried(read)
-
-    def read_chunks(self, path: Path, chunk_bytes: int = 4 << 20) -> Iterator[bytearray]:
-        with closing(retried(self.open, path)) as file:
-            for offset in range(0, retried(file.size), chunk_bytes):
-                yield retried(file.read, offset, chunk_bytes)
-
-    def write_bytes(self, path: Path, data: bytes, *, durable: bool) -> None:
-        with closing(self.create(path)) as file:
-            file.write(data, 0)
-            if durable:
-                file.sync()
-
-    def replace_file(self, path: Path, data: bytes) -> None:
-        """Atomically and durably."""
-        draft = path.with_name(f".{path.name}.{secrets.token_hex(8)}")
-        self.write_bytes(draft, data, durable=True)
-        self.rename(draft, path)
-        self.sync_folder(path.parent)
-
-
-LOCAL = FileSystem()
-
-
-def _status(look: Callable[[Path], os.stat_result], path: Path) -> os.stat_result | None:
-    """None only if the path is absent. An I/O error that passed for absence would start a job from scratch."""
-    try:
-        return retried(look, path)
-    except OSError as error:
-        if error.errno not in _ABSENT:
-            raise
-        return None
-
-
-def is_full(error: BaseException | None) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-
-
-def read_failure(path: Path, error: OSError, tensor: str | None = None) -> CheckpointError:
-    """A lost file is damage. An I/O error, a permission or a limit of the process says nothing about the checkpoint."""
-    kind = DamagedCheckpointError if error.errno in _SIGNS_OF_DAMAGE else StorageError
-    what = path if tensor is None else f"{tensor!r} in {path}"
-    return kind(f"cannot read {what}: {error.strerror or error}")
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise read_failure(path, error) from error

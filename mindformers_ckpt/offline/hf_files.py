@@ -1,0 +1,112 @@
+"""The files of an export: shards of weights and their index, the config, the tokenizer, the code and the licence."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from mindformers_ckpt.errors import DamagedCheckpointError
+from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.huggingface import (
+    CONFIG,
+    DTYPE_KEYS,
+    INDEX,
+    LFS_POINTER,
+    MODEL_DTYPES,
+    QUANTIZATION,
+    WEIGHTS,
+    WEIGHTS_FILE,
+)
+from mindformers_ckpt.formats.source import Source, TensorInfo
+from mindformers_ckpt.formats.tensor_file.header import FileLayout
+from mindformers_ckpt.formats.tensor_file.tensor_writer import StreamWriter
+from mindformers_ckpt.layout.box import Box
+from mindformers_ckpt.layout.dtypes import ITEMSIZE
+from mindformers_ckpt.offline.streaming import Meter, OnProgress, Origin, stream
+from mindformers_ckpt.store.interface import (
+    reading,
+)
+from mindformers_ckpt.store.location import Location
+
+_METADATA = {"format": "pt"}  # older releases of transformers refuse a file without it
+_COPIED = (".json", ".txt", ".model", ".tiktoken", ".jinja", ".py", ".vocab", "license", "notice")
+# These describe the old weights, or would make the export pass for something else.
+_NOT_COPIED = (".index.json", "adapter_config.json", paths.MANIFEST, paths.METADATA, paths.COMMON, paths.TRACKER)
+_TEMPLATES = "additional_chat_templates"
+
+
+def write_weights(
+    folder: Location,
+    source: Source,
+    tensors: Mapping[str, TensorInfo],
+    max_shard_bytes: int,
+    progress: OnProgress | None,
+) -> None:
+    """`tensors` are the source's, with the dtypes to write."""
+    shards = _split(tensors, max_shard_bytes)
+    files = [f"model-{n:05d}-of-{len(shards):05d}.safetensors" for n in range(1, len(shards) + 1)]
+    total = sum(info.nbytes for info in tensors.values())
+    meter = Meter(progress, total)
+    for file, shard in zip(files if len(shards) > 1 else [WEIGHTS], shards, strict=True):
+        layout = FileLayout((name, info.dtype, info.shape) for name, info in shard.items())
+        wanted = ((n, Box.whole(info.shape), [Origin(source, n, cast_to=info.dtype)]) for n, info in shard.items())
+        with StreamWriter(folder / file, layout, _METADATA) as writer:
+            for _, (array,) in stream(wanted):
+                writer.append(array)
+                meter.add(array.nbytes)
+            writer.finish()
+    if len(shards) > 1:
+        weight_map = {name: file for file, shard in zip(files, shards, strict=True) for name in shard}
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        (folder / INDEX).write([json.dumps(index, indent=2, sort_keys=True).encode() + b"\n"])
+
+
+def _split(tensors: Mapping[str, TensorInfo], limit: int) -> list[dict[str, TensorInfo]]:
+    """A tensor above the limit gets a file to itself. In a file, the widest dtypes come first."""
+    shards: list[list[str]] = [[]]
+    size = 0
+    for name, info in tensors.items():
+        if shards[-1] and size + info.nbytes > limit:
+            shards.append([])
+            size = 0
+        shards[-1].append(name)
+        size += info.nbytes
+    return [{n: tensors[n] for n in sorted(names, key=lambda n: -ITEMSIZE[tensors[n].dtype])} for names in shards]
+
+
+def updated_config(config: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> dict[str, Any]:
+    """transformers casts to the dtype that the config states, and would look for the old files and their scales."""
+    sizes: Counter[str] = Counter()
+    for info in tensors.values():
+        if info.dtype in MODEL_DTYPES:
+            sizes[info.dtype] += info.nbytes
+    stated = {key: dtype for key in DTYPE_KEYS if key in config for dtype, _ in sizes.most_common(1)}
+    return {key: value for key, value in {**config, **stated}.items() if key not in (QUANTIZATION, WEIGHTS_FILE)}
+
+
+def copy_assets(origin: Location, folder: Location, new_config: Mapping[str, Any] | None = None) -> None:
+    with reading():
+        listing = sorted(origin.list())
+    for name in listing:
+        if name == CONFIG and new_config is not None:
+            (folder / name).write([json.dumps(new_config, indent=2).encode() + b"\n"])
+        elif name == _TEMPLATES and (origin / name).is_folder():
+            (folder / name).make_folder()
+            copy_assets(origin / name, folder / name)
+            (folder / name).sync()
+        elif _is_asset(name.lower()) and not (origin / name).is_folder():
+            (folder / name).write(_asset_chunks(origin / name))
+
+
+def _is_asset(name: str) -> bool:
+    return name.endswith(_COPIED) and not name.endswith(_NOT_COPIED) and not name.startswith(".")
+
+
+def _asset_chunks(origin: Location) -> Iterator[bytearray]:
+    with reading():
+        for number, chunk in enumerate(origin.chunks()):
+            if not number and chunk.startswith(LFS_POINTER):
+                raise DamagedCheckpointError(
+                    f"{origin} is a Git LFS pointer, not the file; run `git lfs pull`", file=origin
+                )
+            yield chunk

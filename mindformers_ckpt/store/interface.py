@@ -1,0 +1,190 @@
+"""What the library asks of a place that holds bytes. Every kind of store passes the tests in `tests/store/`.
+
+A key is a relative name with "/" between its parts, and a folder is whatever has keys under it. Every method raises
+`StorageError` or one of its subclasses here. A store outlasts errors that pass by itself, so callers never retry.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import NamedTuple, TypeVar
+
+from mindformers_ckpt.errors import DamagedCheckpointError, StorageError
+from mindformers_ckpt.layout.dtypes import Array
+
+Buffer = Array | memoryview | bytes | bytearray
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+
+
+class NotFoundError(StorageError):
+    """There is no such file or folder. Only the caller knows whether that is damage."""
+
+
+class ConflictError(StorageError):
+    """The key is taken."""
+
+
+class FullError(StorageError):
+    """The disk or the quota has no room."""
+
+
+class DeniedError(StorageError):
+    """The user is not allowed to do this."""
+
+
+class IOLimits(NamedTuple):
+    """The sizes and the number of transfers that make a store fast."""
+
+    part_bytes: int  # of one write to an `Upload`
+    read_bytes: int  # of one ranged read
+    requests: int  # in flight from one process
+
+
+class Info(NamedTuple):
+    """What is known of a file or a folder without reading it."""
+
+    is_folder: bool
+    nbytes: int = 0
+    modified_ns: int | None = None
+    is_link: bool = False
+
+
+class RangeReader(ABC):
+    """An open file, which several threads may read at once."""
+
+    alignment = 1  # a read is spared a copy if its offset, its length and its memory are multiples of this
+
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @abstractmethod
+    def read_into(self, buffers: Sequence[Buffer], offset: int, *, is_private: bool = False) -> int:
+        """Fill flat byte buffers in turn, and return a count that is short only at the end of the file.
+
+        `is_private` says that no other read fills this memory, so that it may hold other bytes meanwhile.
+        """
+
+    def for_range(self, start: int, end: int, *, shared: bool) -> tuple["RangeReader", bool]:
+        """The best reader of these bytes, and whether it will have to wait. `shared` bytes are read by others too."""
+        return self, True
+
+    def read(self, offset: int, nbytes: int) -> bytearray:
+        data = bytearray(nbytes)
+        del data[self.read_into([data], offset) :]
+        return data
+
+    def close(self) -> None:
+        return None
+
+
+class Upload(ABC):
+    """A file on its way: `write` its body in any order and from any threads, `finish` it, and always `close` it.
+
+    Offsets count from the end of the header. Writes that start at multiples of the store's `part_bytes`, from memory
+    that `aligned_buffer` gave, are not copied. What a key holds after an upload that was not finished is undefined.
+    """
+
+    threads = 1  # how many writes are worth having in flight
+
+    @abstractmethod
+    def write(self, data: Buffer, offset: int) -> None:
+        """Write each byte once. The memory may be reused on return."""
+
+    @abstractmethod
+    def finish(self, header: Buffer = b"") -> None:
+        """Put the header in front, once all writes have returned. The file's bytes are then durable."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Store(ABC):
+    """A place that holds checkpoints. A kind with no real folders needs only the abstract methods."""
+
+    limits: IOLimits
+    renames = False  # whether `rename` moves a whole folder at once, which decides how a step is published
+
+    @abstractmethod
+    def url(self, key: str) -> str:
+        """The path or the URL that a user would give for the key. It holds no secret."""
+
+    @abstractmethod
+    def open(self, key: str) -> RangeReader:
+        """A missing file raises `NotFoundError`, here or at the first read."""
+
+    @abstractmethod
+    def create(self, key: str, body_bytes: int | None = None, header_bytes: int = 0) -> Upload:
+        """Start a new file. One whose size is not given has to be written in order."""
+
+    @abstractmethod
+    def put(self, key: str, data: bytes, *, only_if_absent: bool = False, durable: bool = True) -> None:
+        """Replace a small file atomically. With `only_if_absent`, raise `ConflictError` if it is there instead.
+
+        Such a file is not durable, may be seen half written, and in a bucket two callers at once may both succeed.
+        """
+
+    @abstractmethod
+    def list(self, key: str) -> Sequence[str]:
+        """The names directly in a folder."""
+
+    @abstractmethod
+    def stat(self, key: str) -> Info | None:
+        """None only if nothing is there. An error that passed for absence would start a job from scratch."""
+
+    @abstractmethod
+    def delete(self, key: str) -> None:
+        """Delete a file, or a folder with all that it holds. It never follows a link, and a missing key is fine."""
+
+    def get(self, key: str, limit: int) -> bytes | bytearray:
+        """A whole file. One above the limit is damage."""
+        with closing(self.open(key)) as file:
+            return file.read(0, self.within_limit(key, file.size(), limit))
+
+    def each(self, request: Callable[[_T], _R], items: Iterable[_T]) -> Sequence[_R]:
+        """Make independent requests, side by side where each one takes a round trip."""
+        return [request(item) for item in items]
+
+    def make_folder(self, key: str, *, durable: bool = False) -> None:
+        """Make a folder unless it is there. Only a durable one gets its parents made too."""
+        return
+
+    def remove_if_empty(self, key: str) -> None:
+        return None
+
+    def sync(self, key: str) -> None:
+        """Make the names in a folder durable."""
+        return
+
+    def rename(self, key: str, target: str) -> None:
+        raise StorageError(f"{self.url(key)} cannot be renamed", file=self.url(key))
+
+    def resolve(self, key: str) -> str:
+        """The key with its links followed."""
+        return key
+
+    def free_bytes(self, key: str) -> int | None:
+        """How much may still be written there, or None if the store does not say."""
+        return None
+
+    def check_root(self, key: str) -> None:
+        """Raise if steps could not be committed safely there, although every call would succeed."""
+        return
+
+    def within_limit(self, key: str, size: int, limit: int) -> int:
+        if size > limit:
+            raise DamagedCheckpointError(
+                f"{self.url(key)} has {size} bytes, more than the limit of {limit}", file=self.url(key)
+            )
+        return size
+
+
+@contextmanager
+def reading(tensor: str | None = None) -> Iterator[None]:
+    """Read files that a checkpoint must have. A lost one is damage, while other errors say nothing about it."""
+    try:
+        yield
+    except StorageError as error:
+        kind = DamagedCheckpointError if isinstance(error, NotFoundError) else StorageError
+        message = str(error) if tensor is None else f"{error}, while reading {tensor!r}"
+        raise kind(message, file=error.file, tensor=tensor) from error
