@@ -10,7 +10,7 @@ from mindformers_ckpt.callbacks.base import TrainerCallback
 from mindformers_ckpt.callbacks.outputs import Outputs
 from mindformers_ckpt.callbacks.stages import hooks, numbers, stages_of
 from mindformers_ckpt.config.callback_options import MaxLogitsOptions, read_arguments
-from mindformers_ckpt.formats.paths import PathLike
+from mindformers_ckpt.store.location import PathLike
 
 logger = logging.getLogger("mindformers_ckpt")
 
