@@ -23,6 +23,7 @@ from mindformers_ckpt.model_types import Optimizers, Stages
 from mindformers_ckpt.root.retention import KeepLast, KeepPolicy
 from mindformers_ckpt.runtimes.fence import OptimizerFence
 from mindformers_ckpt.runtimes.runtime import world
+from mindformers_ckpt.runtimes.state_builder import StateBuilder
 from mindformers_ckpt.store.interface import Store
 from mindformers_ckpt.store.location import Location, PathLike, locate
 
