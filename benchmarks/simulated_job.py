@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from mindformers_ckpt.formats import paths
-from mindformers_ckpt.formats.native.index_writer import IndexWriter, RankFile
+from mindformers_ckpt.formats.native.index_writer import IndexWriter
 from mindformers_ckpt.formats.native.manifest import Lineage, Progress
+from mindformers_ckpt.formats.native.rank_writer import RankFile
 from mindformers_ckpt.layout.balancing import assign_writers
 from mindformers_ckpt.layout.merge import describe, merge
 from mindformers_ckpt.layout.shard import Shard
@@ -60,10 +61,13 @@ def simulated_assignment(ranks):
     return assign_writers(merge(blobs, [(2 * stage, 2 * stage + 1) for stage in stages]))
 
 
-def simulated_files(rank):
+def simulated_files(rank, ranks):
     """What a rank would report, for files that are left empty."""
     kinds = ("model", "optimizer", "state")
-    return [RankFile(kind, rank, f"{rank:016x}", f"{rank:016x}", 0) for kind in kinds]
+    return [
+        RankFile(paths.rank_file(kind, "checkpoint", rank, ranks), kind, rank, 0, f"{rank:016x}", 0, rank)
+        for kind in kinds
+    ]
 
 
 def write_simulated_checkpoint(root, ranks, step=100):
@@ -71,9 +75,9 @@ def write_simulated_checkpoint(root, ranks, step=100):
     root = Path(root)
     folder = root / paths.step_folder(step)
     folder.mkdir(parents=True)
-    files = [file for rank in range(ranks) for file in simulated_files(rank)]
+    files = [file for rank in range(ranks) for file in simulated_files(rank, ranks)]
     for file in files:
-        (folder / paths.rank_file(file.kind, "checkpoint", file.rank, ranks)).touch()
+        (folder / file.name).touch()
     writer = IndexWriter(simulated_assignment(ranks), "checkpoint", metadata=False)
     writer.write(locate(folder), locate(folder), Progress(step), Lineage("simulated", 1), "simulated", files)
     (root / paths.TRACKER).write_text(str(step))

@@ -96,6 +96,7 @@ class CheckpointCallback(TrainerCallback):
         scratch: Sequence[str] = (),
         allow_non_finite: Sequence[str] = (),
         timeout: float = DEFAULT_TIMEOUT,
+        threads: int | None = None,
         load_worker_number: int = 1,
         reshard_worker_num: int = 1,
     ) -> None:
@@ -251,6 +252,7 @@ class CheckpointCallback(TrainerCallback):
             scratch=options.scratch,
             allow_non_finite=options.allow_non_finite,
             timeout=options.timeout,
+            threads=options.threads,
             group=group,
             store=self._store,
         )

@@ -48,6 +48,7 @@ class Checkpointer:
         allow_non_finite: Shell patterns for trainable weights that may hold NaN or infinity in a healthy step.
         mindformers_metadata: Write the `metadata.json` that stock MindFormers needs. It grows with tensors x ranks.
         timeout: The seconds that a rank waits for the others' files.
+        threads: How many threads a rank writes and reads with. By default that follows from its share of the cores.
         group: The ranks that save together. By default that is all of the job's.
         store: A `Store` of your own, which takes the place of the file system for every path that is not a URL.
 
@@ -81,6 +82,7 @@ class Checkpointer:
         allow_non_finite: str | Sequence[str] = (),
         mindformers_metadata: bool = True,
         timeout: float = DEFAULT_TIMEOUT,
+        threads: int | None = None,
         group: Group | None = None,
         store: Store | None = None,
     ) -> None:
@@ -91,6 +93,7 @@ class Checkpointer:
             settings = SaveSettings(
                 *(policies, prefix, remove_redundancy, overlap, overwrite, mindformers_metadata, timeout),
                 as_list("allow_non_finite", allow_non_finite, str),
+                threads,
             )
             builder = StateBuilder(self.group.rank, as_list("scratch", scratch, str))
             builder.notes = rules_note(checked_conversion(rules))
@@ -167,7 +170,7 @@ class Checkpointer:
         Example:
             >>> report = Checkpointer("fresh").resume(stages, path="saved", weights_only=True)
         """
-        options = load_options_among(locals()) | {"rules": rules or self._rules}
+        options = load_options_among(locals()) | {"rules": rules or self._rules, "threads": self.saver.settings.threads}
         self.saver.check_open()
         self.wait()
         loaded = load_into(

@@ -1,34 +1,81 @@
-"""Threads that still take work while the interpreter exits, which the standard executors do not."""
+"""The library's one way to use threads, and its one rule for how many.
+
+`run_all` shares tasks between the caller and helpers, and `run_ahead` runs tasks that only the caller can make. Both
+rest on `Pool`, whose threads still take work while the interpreter exits, which the standard executors' do not.
+"""
 
 import logging
+import os
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
 from concurrent import futures
 from concurrent.futures import Future
+from contextlib import suppress
+from contextvars import ContextVar, copy_context
+from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
+
+from mindformers_ckpt import interrupts
 
 _T = TypeVar("_T")
 
+_MOST_CORES = 16  # beyond this, threads mostly wait for each other's turn at the GIL
+_RANKS_ON_HOST = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
+_USUAL_RANKS_ON_HOST = 8  # msrun does not say how many it has started, and this is its default
 
-class Worker:
-    def __init__(self, name: str, threads: int = 1) -> None:
+
+def cores_per_rank(world_size: int = 1) -> int:
+    """This process's share of the host. Ranks that are bound to cores of their own keep all of those."""
+    stated = (int(value) for name in _RANKS_ON_HOST if (value := os.environ.get(name, "")).isdecimal())
+    ranks = next(stated, 0) or min(world_size, _USUAL_RANKS_ON_HOST)
+    return max(1, min(_MOST_CORES, len(os.sched_getaffinity(0)), -(-(os.cpu_count() or 1) // ranks)))
+
+
+class Pool:
+    """Threads that take jobs in order. Close it when it is no longer needed."""
+
+    def __init__(self, name: str, threads: int | None = None, world_size: int = 1) -> None:
+        """`threads` is the user's setting, which takes the place of every count that `thread_count` would choose."""
+        self.setting, self.cores = threads, cores_per_rank(world_size)
+        self._name = f"mfckpt-{name}"
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
-        self._threads = [threading.Thread(target=self._serve, name=name, daemon=True) for _ in range(threads)]
-        for thread in self._threads:
-            thread.start()
+        self._threads: list[threading.Thread] = []
+
+    def grow(self, threads: int) -> bool:
+        """Have this many threads, and return whether there is any. None can start while Python 3.12 exits."""
+        while len(self._threads) < threads:
+            self._threads.append(thread := threading.Thread(target=self._serve, name=self._name, daemon=True))
+            try:
+                thread.start()
+            except RuntimeError:
+                self._threads.remove(thread)
+                break
+        return bool(self._threads)
 
     def submit(self, job: Callable[[], _T]) -> Future[_T]:
+        """Queue the job, or run it at once if no thread can start."""
         future: Future[_T] = Future()
-        self._jobs.put((job, future))
+        if self.grow(1):
+            self._jobs.put((partial(copy_context().run, job), future))
+        else:
+            future.set_result(job())
         return future
 
+    def lend(self, call: Callable[[], _T]) -> _T:
+        """Make a call, within which `run_all` and `thread_count` use this pool, on whichever thread they run."""
+        context = copy_context()
+        context.run(_lent.set, self)
+        return context.run(call)
+
     def close(self, patience: float | None = None) -> None:
-        """Returns once the jobs that were submitted have ended. It may be called again."""
+        """Return once the jobs that were submitted have ended. It may be called again."""
         for _ in self._threads:
             self._jobs.put(None)
         for thread in self._threads:
-            thread.join(patience)
+            if thread.is_alive():
+                thread.join(patience)
 
     def _serve(self) -> None:
         while self._run_next():
@@ -40,13 +87,116 @@ class Worker:
             return False
         job, future = item
         try:
-            future.set_result(job())
+            if future.set_running_or_notify_cancel():
+                future.set_result(job())
         except BaseException as error:
             future.set_exception(error)
+            del item, future  # the error's traceback holds this frame, and a cycle would keep the job's buffers
         return True
 
 
-class Announcer(Worker):
+_lent: ContextVar[Pool | None] = ContextVar("pool", default=None)
+
+
+def thread_count(requests: int = 1, *, spare_cores: int = 0) -> int:
+    """One thread for each core, or for each of the `requests` that a store wants in flight if those are more."""
+    pool = _lent.get()
+    return (pool and pool.setting) or max(requests, (pool.cores if pool else cores_per_rank()) - spare_cores)
+
+
+def run_all(tasks: Iterable[Callable[[], _T]], threads: Callable[[], int] = thread_count) -> list[_T]:
+    """Run the tasks on this thread and on helpers, and return their results in order. The first error ends the run.
+
+    `threads` is asked again after each task. However the call ends, even by an interrupt, no task runs afterwards.
+    """
+    team = _Team(tasks, threads)
+    try:
+        team.work()
+        team.end()
+    except BaseException:
+        team.end()
+        team.errors.clear()
+        raise
+    del team.errors[1:]
+    if team.errors:
+        raise team.errors.pop()
+    return [result for _, result in sorted(team.results.items())]
+
+
+def run_ahead(tasks: Iterable[Callable[[], _T]], *, threads: int, ahead: int) -> Generator[_T, None, None]:
+    """Yield results in order, with at most `ahead` tasks begun beyond the one whose result is in use.
+
+    Only the calling thread takes tasks from `tasks`. Closing the generator waits for those that have begun.
+    """
+    running: deque[Future[_T]] = deque()
+    pool = Pool("ahead")
+    try:
+        for task in tasks:
+            pool.grow(min(threads, len(running) + 1))
+            running.append(pool.submit(task))
+            if len(running) > ahead:
+                yield running.popleft().result()
+            interrupts.allow()
+        while running:
+            yield running.popleft().result()
+    finally:
+        while running:
+            running.pop().cancel()
+        pool.close()
+
+
+class _Team(Generic[_T]):
+    """The threads of one `run_all`. Each takes its own next task, and calls in helpers while there are more."""
+
+    def __init__(self, tasks: Iterable[Callable[[], _T]], threads: Callable[[], int]) -> None:
+        self.results: dict[int, _T] = {}
+        self.errors: list[BaseException] = []
+        self._tasks, self._threads = enumerate(tasks), threads
+        self._pool = _lent.get() or Pool("work")
+        self._taken: deque[tuple[int, Callable[[], _T]]] = deque()
+        self._turn = threading.RLock()
+        self._called = 0
+        self._departures: list[threading.Event] = []  # of the helpers that have come
+        self._has_ended = False
+
+    def work(self) -> None:
+        while item := self._next_task():
+            self.results[item[0]] = item[1]()
+
+    def end(self) -> None:
+        """A helper that has not come yet is not awaited, so a pool that is busy elsewhere holds nobody up."""
+        self._has_ended = True
+        with suppress(RuntimeError):
+            self._turn.release()  # in case an interrupt has skipped that
+        for departure in self._departures:
+            departure.wait()
+        if self._pool is not _lent.get():
+            self._pool.close()
+
+    def _help(self) -> None:
+        self._departures.append(departure := threading.Event())
+        try:
+            self.work()
+        except BaseException as error:
+            self._has_ended = True
+            self.errors.append(error)
+        finally:
+            departure.set()
+
+    def _next_task(self) -> tuple[int, Callable[[], _T]] | None:
+        with self._turn:
+            if self._has_ended:
+                return None
+            item = self._taken.popleft() if self._taken else next(self._tasks, None)
+            while item and self._called + 1 < self._threads() and (following := next(self._tasks, None)):
+                self._taken.append(following)
+                self._called += 1
+                if self._pool.grow(self._called):
+                    self._pool.submit(self._help)
+            return item
+
+
+class Announcer(Pool):
     """Logs for the thread that saves, which must never wait long for a log handler.
 
     A signal handler that waits for a save may have interrupted the main thread while that holds the log's lock.
@@ -55,7 +205,8 @@ class Announcer(Worker):
     PATIENCE = 1.0
 
     def __init__(self) -> None:
-        super().__init__("mfckpt-log")
+        super().__init__("log")
+        self.grow(1)
 
     def say(self, level: int, message: str) -> None:
         logger = logging.getLogger("mindformers_ckpt")

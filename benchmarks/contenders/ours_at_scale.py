@@ -69,12 +69,12 @@ def commit_once(root, plan, step):
     for folder in (attempt.data, attempt.receipts):
         folder.make_folder(durable=True)
     for rank in range(ranks):
-        files = simulated_job.simulated_files(rank)
+        files = simulated_job.simulated_files(rank, ranks)
         for file in files:
-            (attempt.data / paths.rank_file(file.kind, None, rank, ranks)).put(b"", durable=False)
+            (attempt.data / file.name).put(b"", durable=False)
         (attempt.receipts / f"main-{rank}").put(msgspec.msgpack.encode(Receipt(files)), durable=False)
     own = SimpleNamespace(
-        attempt=attempt, plan=plan, prefix=None, write=lambda: Receipt(simulated_job.simulated_files(0))
+        attempt=attempt, plan=plan, prefix=None, write=lambda: Receipt(simulated_job.simulated_files(0, ranks))
     )
     index, leader = IndexWriter(plan.assignment, None, metadata=False), Leader(own, 60)
 
@@ -92,7 +92,7 @@ def commit_once(root, plan, step):
 def main():
     ranks, root, results = int(sys.argv[1]), locate(sys.argv[2]), {}
     group = ReplayedGroup(ranks)
-    files = [file for rank in range(ranks) for file in simulated_job.simulated_files(rank)]
+    files = [file for rank in range(ranks) for file in simulated_job.simulated_files(rank, ranks)]
     (step := root / "planned").make_folder(durable=True)
 
     start = time.perf_counter()

@@ -128,6 +128,7 @@ def load_checkpoint(
     balanced: bool = False,
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
     rules: Conversion | None = None,
+    threads: int | None = None,
 ) -> LoadReport:
     """Load a step, or a root's latest healthy one, on any layout. The keywords from `strict` on are those of `resume`.
 
@@ -181,6 +182,7 @@ def load_hf_checkpoint(
     balanced: bool = False,
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
     rules: Conversion | None = None,
+    threads: int | None = None,
 ) -> LoadReport:
     """Fill the stages' shards from a Hugging Face folder, reading only the slices that they need.
 

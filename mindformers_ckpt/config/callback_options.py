@@ -57,6 +57,7 @@ class CheckpointOptions(Struct, frozen=True):
     scratch: list[str] = []
     allow_non_finite: list[str] = []
     timeout: Amount = DEFAULT_TIMEOUT
+    threads: Count | None = None
 
     def __post_init__(self) -> None:
         check_prefix(self.prefix)

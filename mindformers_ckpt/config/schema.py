@@ -22,7 +22,7 @@ OPTIONS_BY_TYPE: dict[str, type[Struct]] = {"LossCallback": LossOptions, "MaxLog
 _LIKE_A_TYPO = 0.8
 _GRAPH_MODE_KEYS = ("load_checkpoint", "remove_redundancy", "runner_config")
 # One of these that has lost its indent would otherwise pass for a section of the trainer's.
-_SECTION_KEYS = frozenset(CheckpointOptions.__struct_fields__) - {"timeout", "scratch", "prefix"}
+_SECTION_KEYS = frozenset(CheckpointOptions.__struct_fields__) - {"timeout", "scratch", "prefix", "threads"}
 
 
 class CallbackEntry(Struct, frozen=True):

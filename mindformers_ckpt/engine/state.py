@@ -55,7 +55,7 @@ class Transfer(Protocol):
     def copy_ranges_out(self, tensors: Sequence[Any], starts: Sequence[int], buffers: Iterable[Array]) -> None:
         """Fill each flat byte buffer with its tensor's row-major bytes from the byte offset `start` on.
 
-        A start is a multiple of `RANGE_ALIGNMENT`, and a range lies within its tensor. A tensor may be listed more
+        A start is a multiple of the element's size, and a range lies within its tensor. A tensor may be listed more
         than once. The buffers may be any memory, though those from `allocate` spare a device's bytes a second copy.
         """
 

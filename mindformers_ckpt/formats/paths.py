@@ -68,11 +68,13 @@ def check_prefix(prefix: str | None) -> None:
         )
 
 
-def rank_file(kind: FileKind, prefix: str | None, rank: int, world_size: int, tag: str | None = None) -> str:
+def rank_file(
+    kind: FileKind, prefix: str | None, rank: int, world_size: int, tag: str | None = None, part: int = 0
+) -> str:
     """Where files are written in place, the `tag` keeps those of two attempts at one step apart."""
     if kind in ("state", "copies"):
         return ".".join(filter(None, (f"rank-{rank:07d}", tag, kind)))
-    prefix = ".".join(filter(None, (prefix, tag)))
+    prefix = ".".join(filter(None, (prefix, tag, f"part{part:02d}" if part else None)))
     stem = f"{'model' if kind == 'model' else 'opt'}-{rank:07d}-{world_size:07d}.safetensors"
     return f"{prefix}-{stem}" if prefix else stem
 

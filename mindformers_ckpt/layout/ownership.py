@@ -20,6 +20,10 @@ class Assignment(Struct, frozen=True):
     job: JobLayout
     writers: tuple[WriterRule, ...]  # one per tensor
     write_all: bool = False
+    parts: tuple[int, ...] = ()  # for each tensor, which of its writers' files holds it; empty if always the first
+
+    def part(self, number: int) -> int:
+        return self.parts[number] if self.parts else 0
 
 
 class Seat(NamedTuple):

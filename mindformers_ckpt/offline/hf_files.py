@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from mindformers_ckpt.errors import DamagedCheckpointError
@@ -19,7 +20,7 @@ from mindformers_ckpt.formats.huggingface import (
 )
 from mindformers_ckpt.formats.source import Source, TensorInfo
 from mindformers_ckpt.formats.tensor_file.header import FileLayout
-from mindformers_ckpt.formats.tensor_file.tensor_writer import StreamWriter
+from mindformers_ckpt.formats.tensor_file.writer import feed_arrays, write_files
 from mindformers_ckpt.layout.box import Box
 from mindformers_ckpt.layout.dtypes import ITEMSIZE
 from mindformers_ckpt.offline.streaming import Meter, OnProgress, Origin, stream
@@ -50,11 +51,7 @@ def write_weights(
     for file, shard in zip(files if len(shards) > 1 else [WEIGHTS], shards, strict=True):
         layout = FileLayout((name, info.dtype, info.shape) for name, info in shard.items())
         wanted = ((n, Box.whole(info.shape), [Origin(source, n, cast_to=info.dtype)]) for n, info in shard.items())
-        with StreamWriter(folder / file, layout, _METADATA) as writer:
-            for _, (array,) in stream(wanted):
-                writer.append(array)
-                meter.add(array.nbytes)
-            writer.finish()
+        write_files({folder / file: layout}, _METADATA, partial(feed_arrays, meter.values(stream(wanted))))
     if len(shards) > 1:
         weight_map = {name: file for file, shard in zip(files, shards, strict=True) for name in shard}
         index = {"metadata": {"total_size": total}, "weight_map": weight_map}

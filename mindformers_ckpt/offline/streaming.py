@@ -1,8 +1,7 @@
 """Passing over a checkpoint of any size through a few reused buffers, reading ahead of the consumer."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from itertools import cycle
 from typing import NamedTuple, TypeVar
@@ -15,6 +14,7 @@ from mindformers_ckpt.layout.dtypes import DTYPES, ITEMSIZE, Array, count_bytes
 from mindformers_ckpt.layout.packing import Packing
 from mindformers_ckpt.layout.reads import Request, to_plain
 from mindformers_ckpt.store.buffers import aligned_buffer
+from mindformers_ckpt.threads import run_ahead
 
 BATCH_BYTES = 16 << 20
 _MAX_BATCH_ITEMS = 4096
@@ -31,6 +31,12 @@ class Meter:
 
     def add(self, nbytes: int) -> None:
         self.reach(self._done + nbytes)
+
+    def values(self, slabs: Iterable[tuple[object, list[Array]]]) -> Iterator[Array]:
+        """The arrays of a `stream` from one origin, each of which counts once it has been used."""
+        for _, (array,) in slabs:
+            yield array
+            self.add(array.nbytes)
 
     def reach(self, done: int) -> None:
         self._done = done
@@ -88,21 +94,6 @@ def in_batches(sized: Iterable[tuple[_T, int]], limit: int) -> Iterator[list[_T]
         used += nbytes
     if batch:
         yield batch
-
-
-def run_ahead(tasks: Iterable[Callable[[], _T]], *, threads: int, ahead: int) -> Iterator[_T]:
-    """Results in order, with at most `ahead` tasks begun beyond the one whose result is in use."""
-    running: deque[Future[_T]] = deque()
-    pool = ThreadPoolExecutor(threads, "mfckpt-ahead")
-    try:
-        for task in tasks:
-            running.append(pool.submit(task))
-            if len(running) > ahead:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def _read(batch: list[_Wanted[_T]], buffer: Array) -> list[tuple[_T, list[Array]]]:

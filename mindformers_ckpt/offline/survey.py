@@ -91,9 +91,7 @@ def tree_bytes(path: Location) -> int:
 def _survey_native(manifest: Manifest, listing: list[str]) -> Survey:
     job = manifest.assignment.job
     files = {str(name): StoredFile(None, record.nbytes) for name, record in manifest.files.sidecars.items()}
-    for kind, records in manifest.files.by_rank.items():
-        for rank, record in records.items():
-            files[manifest.file_name(kind, rank)] = StoredFile(rank, record.nbytes)
+    files |= {name: StoredFile(file.rank, file.nbytes) for name, file in manifest.records().items()}
     return Survey(NativeCheckpoint.format, describe_job(job), files, listing)
 
 

@@ -1,6 +1,5 @@
 """Reading every byte of a step, to say exactly what is damaged and what could not be checked."""
 
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -27,14 +26,14 @@ from mindformers_ckpt.formats.tensor_file import checksums
 from mindformers_ckpt.formats.tensor_file.tensor_reader import TensorFiles
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.offline.selection import differing_copies
-from mindformers_ckpt.offline.streaming import Meter, OnProgress, in_batches, run_ahead
+from mindformers_ckpt.offline.streaming import Meter, OnProgress, in_batches
 from mindformers_ckpt.offline.survey import bytes_by_rank, survey
 from mindformers_ckpt.root.bases import check_copy, copy_name
 from mindformers_ckpt.root.catalog import Entry, is_root, read_catalog
 from mindformers_ckpt.root.opening import list_existing, open_folder
 from mindformers_ckpt.store.location import Location, PathLike, PublicPath, locate
+from mindformers_ckpt.threads import run_ahead, thread_count
 
-_THREADS = min(16, max(4, len(os.sched_getaffinity(0))))
 _TASK_BYTES = 128 << 20
 _LOST = DamagedCheckpointError, CheckpointNotFoundError
 
@@ -150,7 +149,8 @@ class _Check:
         names = [name for name in sorted(present) if found.files[name].rank is not None]
         reads = (read for name in names for read in self._reads(name, digests.get(name), expected[name]))
         meter, indexed = Meter(self._progress, sum(bytes_by_rank(self._folder, found))), verdict.bytes_read
-        for nbytes, damage in run_ahead(reads, threads=_THREADS, ahead=2 * _THREADS):
+        threads = thread_count(self._folder.store.limits.requests // 2)
+        for nbytes, damage in run_ahead(reads, threads=threads, ahead=2 * threads):
             verdict.bytes_read += nbytes
             verdict.damage += damage
             meter.reach(verdict.bytes_read - indexed)

@@ -2,17 +2,14 @@
 
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from mindformers_ckpt.engine.save.plan import file_layout
 from mindformers_ckpt.formats import paths
-from mindformers_ckpt.formats.native.index_writer import IndexWriter, RankFile
+from mindformers_ckpt.formats.native.index_writer import IndexWriter
 from mindformers_ckpt.formats.native.manifest import Lineage, Progress
-from mindformers_ckpt.formats.native.reader import EXTRA, RANDOM_STATE
-from mindformers_ckpt.formats.tensor_file.header import FileLayout
-from mindformers_ckpt.formats.tensor_file.tensor_writer import StreamWriter, stamp
+from mindformers_ckpt.formats.native.rank_writer import RankFile, RankWriter, file_layout
+from mindformers_ckpt.formats.tensor_file.writer import feed_arrays
 from mindformers_ckpt.layout.dtypes import Array, count_bytes
 from mindformers_ckpt.layout.ownership import Assignment, Holders
 from mindformers_ckpt.layout.writes import WriteItem, plan_writes
@@ -36,32 +33,19 @@ def write_root(root: Location, contents: Contents, progress: OnProgress | None) 
     assignment, step = contents.assignment, contents.progress.step
     job, folder, attempt = assignment.job, root / paths.step_folder(step), secrets.token_hex(8)
     meter = Meter(progress, sum(count_bytes(tensor.dtype, tensor.shape) for tensor in job.tensors))
-    tag, files = None if root.store.renames else attempt, []
-
-    def write(kind: paths.FileKind, rank: int, layout: FileLayout, arrays: Iterable[Array]) -> None:
-        path = folder / paths.rank_file(kind, contents.prefix, rank, job.world_size, tag)
-        with StreamWriter(path, layout, stamp(attempt, rank)) as writer:
-            for array in arrays:
-                writer.append(array)
-            written = writer.finish()
-        files.append(RankFile(kind, rank, written.digest, written.content, written.nbytes))
+    tag, holders = None if root.store.renames else attempt, Holders(job)
+    files: list[RankFile] = []
 
     def values(items: Iterable[WriteItem]) -> Iterator[Array]:
-        for _, (array,) in stream((item, item.box, [contents.origins[item.tensor.name]]) for item in items):
-            yield array
-            meter.add(array.nbytes)
+        return meter.values(stream((item, item.box, [contents.origins[item.tensor.name]]) for item in items))
 
     folder.make_folder()
-    holders = Holders(job)
     for rank in range(job.world_size):
-        for role, items in plan_writes(assignment, rank, holders).files.items():
-            write(role, rank, file_layout(items), values(items))
-        blobs = {EXTRA + key: blob for key, blob in contents.extra.items()} if rank == 0 else {}
-        if random_state := contents.random_state(rank):
-            blobs[RANDOM_STATE] = random_state
-        if blobs or rank == 0:
-            layout = FileLayout((name, "uint8", (len(blob),)) for name, blob in blobs.items())
-            write("state", rank, layout, (np.frombuffer(blob, np.uint8) for blob in blobs.values()))
+        writer = RankWriter(folder, attempt, tag, contents.prefix, rank, job.world_size)
+        for key, items in plan_writes(assignment, rank, holders).files.items():
+            files += writer.write({key: file_layout(items)}, partial(feed_arrays, values(items)))
+        if (random_state := contents.random_state(rank)) or rank == 0:
+            files += writer.write_state(random_state, contents.extra)
     lineage = Lineage(secrets.token_hex(8), 1)
     extra: dict[str, tuple[int, ...]] = dict.fromkeys(contents.extra, (0,))
     IndexWriter(assignment, contents.prefix).write(

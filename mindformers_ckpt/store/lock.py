@@ -16,6 +16,7 @@ from mindformers_ckpt.store.interface import ConflictError, NotFoundError
 from mindformers_ckpt.store.location import Location
 from mindformers_ckpt.store.posix import PosixStore, typed_errors
 from mindformers_ckpt.store.system_calls import File
+from mindformers_ckpt.threads import Pool
 
 logger = logging.getLogger("mindformers_ckpt")
 
@@ -49,7 +50,7 @@ class RootLock:
         self._holder = name.encode() + self._kernel
         self._file: File | None = None
         self._has_lease = False
-        self._renewing: tuple[threading.Thread, threading.Event] | None = None
+        self._renewing: tuple[Pool, threading.Event] | None = None
 
     def acquire(self) -> None:
         """Creates the root. Does nothing if the claim still stands."""
@@ -60,10 +61,9 @@ class RootLock:
             if not self._take_lock():
                 self._take_lease()
         if self._renewing is None:
-            stop = threading.Event()
-            thread = threading.Thread(target=self._renew, args=(stop,), name="mfckpt-lease", daemon=True)
-            self._renewing = thread, stop
-            thread.start()
+            self._renewing = pool, stop = Pool("lease"), threading.Event()
+            if pool.grow(1):
+                pool.submit(lambda: self._renew(stop))
 
     def is_held(self) -> bool:
         if self._has_lease:
@@ -151,10 +151,9 @@ class RootLock:
 
     def _stop_renewing(self) -> None:
         if self._renewing:
-            thread, stop = self._renewing
+            pool, stop = self._renewing
             stop.set()
-            if thread.is_alive():
-                thread.join()
+            pool.close()
             self._renewing = None
 
     def _let_go(self) -> None:

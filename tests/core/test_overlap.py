@@ -256,7 +256,7 @@ def test_no_thread_goes_on_copying_after_an_interrupt(monkeypatch):
         copying.pop()
 
     monkeypatch.setattr(np, "copyto", slowly)
-    monkeypatch.setattr(host_memory, "_COPY_THREADS", 3)
+    monkeypatch.setattr("mindformers_ckpt.threads.cores_per_rank", lambda _=1: 3)
     source, buffer = np.ones(64, np.uint8), np.zeros(64, np.uint8)
     for _ in interrupted_at_each_line(lambda: host_memory.copy_large([(source.ctypes.data, buffer)] * 4)):
         assert not copying

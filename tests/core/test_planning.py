@@ -33,7 +33,7 @@ def test_replicas_are_written_once_and_evenly(dp, tp, seed):
     placements = [place((dp, tp), tensor_map, ranks) for tensor_map in [(0, -1), (-1, 0), (1, 0)]]
     tensors = [(f"t{n}", (rng.randint(64, 999), rng.randint(64, 999)), rng.choice(placements)) for n in range(80)]
     assignment = assign_writers(merge_shards([shard(*tensor, rank) for tensor in tensors] for rank in range(world)))
-    plans = [plan_writes(assignment, rank).files["model"] for rank in range(world)]
+    plans = [plan_writes(assignment, rank).files["model", 0] for rank in range(world)]
     written = Counter((item.tensor.name, item.box) for plan in plans for item in plan)
     assert set(written.values()) == {1}
     loads = [sum(item.nbytes for item in plan) for plan in plans]
@@ -45,7 +45,7 @@ def test_bytes_that_have_no_choice_count_first():
     both, first = place((2,), (-1,)), place((1,), (-1,))
     shared = [[shard(f"s{n}", (10,), both, rank) for n in range(4)] for rank in range(2)]
     assignment = assign_writers(merge_shards([[*shared[0], shard("own", (40,), first, 0)], shared[1]]))
-    assert [item.tensor.name for item in plan_writes(assignment, 0).files["model"]] == ["own"]
+    assert [item.tensor.name for item in plan_writes(assignment, 0).files["model", 0]] == ["own"]
 
 
 def test_the_manifest_grows_with_tensors_plus_ranks():

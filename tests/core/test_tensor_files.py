@@ -1,4 +1,4 @@
-"""The two writers and every way of reading, on files large enough to be cut into chunks."""
+"""The writer and every way of reading, on files large enough to be cut into chunks."""
 
 import errno
 import fcntl
@@ -8,6 +8,7 @@ import threading
 import time
 import weakref
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -27,12 +28,13 @@ from mindformers_ckpt import (
     load_checkpoint,
     mark_sharded,
     open_checkpoint,
+    threads,
 )
-from mindformers_ckpt.formats.tensor_file import checksums, image_writer, read_job, tensor_writer
+from mindformers_ckpt.formats.native.rank_writer import stamp
+from mindformers_ckpt.formats.tensor_file import checksums, writer
 from mindformers_ckpt.formats.tensor_file.header import FileLayout
-from mindformers_ckpt.formats.tensor_file.image_writer import Image, write_images
 from mindformers_ckpt.formats.tensor_file.tensor_reader import TensorFiles
-from mindformers_ckpt.formats.tensor_file.tensor_writer import StreamWriter, stamp
+from mindformers_ckpt.formats.tensor_file.writer import chunks_of, feed_arrays, write_files
 from mindformers_ckpt.layout.box import Box
 from mindformers_ckpt.layout.reads import ReadItem
 from mindformers_ckpt.runtimes.mindspore import transfer
@@ -41,7 +43,6 @@ from mindformers_ckpt.store import buffers, posix
 from mindformers_ckpt.store.buffers import ALIGNMENT, align_up, aligned_buffer
 from mindformers_ckpt.store.location import locate
 from mindformers_ckpt.store.system_calls import File
-from mindformers_ckpt.threads import Worker
 from tests.support.disks import FailingDisk, WatchedDisk
 from tests.support.ranks import run_ranks
 from tests.support.tensors import parameter
@@ -58,11 +59,8 @@ def noise(count, seed=0, dtype=np.uint8):
 
 def stream(path, tensors, step=10**6):
     layout = FileLayout((name, "uint8", data.shape) for name, data in tensors.items())
-    with StreamWriter(locate(path), layout, METADATA) as writer:
-        for data in tensors.values():
-            for start in range(0, len(data), step):
-                writer.append(data[start : start + step])
-        return layout, writer.finish()
+    parts = (data[start : start + step] for data in tensors.values() for start in range(0, len(data), step))
+    return layout, *write_files({locate(path): layout}, METADATA, partial(feed_arrays, parts))
 
 
 def foreign_step(root, tensors):
@@ -96,23 +94,28 @@ def direct_root(root, tmp_path):
     return root
 
 
-@given(sizes, st.sampled_from([1, 3, 16]), st.sampled_from([None, "/dev/shm"]), st.sampled_from([3001, 20_000, 10**6]))
-def test_both_writers_give_the_same_file(sizes, pages_per_chunk, parent, appended_at_once):
+@given(
+    sizes,
+    st.sampled_from([1, 3, 16]),
+    st.sampled_from([None, "/dev/shm"]),
+    st.sampled_from([3001, 20_000, 10**6]),
+    st.randoms(use_true_random=False),
+)
+def test_chunks_of_any_size_and_in_any_order_give_the_same_file(sizes, pages_per_chunk, parent, given_at_once, random):
     tensors = {f"t{number}": noise(size, number) for number, size in enumerate(sizes)}
     image = aligned_buffer(align_up(sum(sizes)))
     image[: sum(sizes)] = np.concatenate(list(tensors.values()))
-    with (
-        tempfile.TemporaryDirectory(dir=parent) as name,
-        closing(Worker("test", image_writer.THREADS)) as threads,
-        patch.object(PosixStore, "limits", PosixStore.limits._replace(part_bytes=pages_per_chunk * ALIGNMENT)),
-    ):
+    chunks = chunks_of([sum(sizes)] * 2, pages_per_chunk * ALIGNMENT)
+    random.shuffle(chunks)
+
+    def feed(writers):
+        threads.run_all(partial(writers[file].write, start, image[start:end]) for file, start, end in chunks)
+
+    with tempfile.TemporaryDirectory(dir=parent) as name, patch.object(writer, "BUFFER_BYTES", 5 * ALIGNMENT):
         streamed, *whole = (Path(name) / file for file in "abc")
-        layout, expected = stream(streamed, tensors, appended_at_once)
+        layout, expected = stream(streamed, tensors, given_at_once)
         assert expected.sums == [checksums.tensor_sums(data) for data in tensors.values()]
-        assert (
-            write_images(dict.fromkeys(map(locate, whole), Image(layout, image)), METADATA, threads.submit)
-            == [expected] * 2
-        )
+        assert write_files(dict.fromkeys(map(locate, whole), layout), METADATA, feed) == [expected] * 2
         assert {path.read_bytes() for path in whole} == {streamed.read_bytes()}
         judged = load_file(streamed)
         assert all(np.array_equal(judged[name], data) for name, data in tensors.items())
@@ -233,7 +236,7 @@ def test_an_interrupted_save_leaves_no_buffer_to_be_lent_twice(root):
     saved = noise(3 * LARGE, dtype=np.float32)
     with Checkpointer(root) as ckpt:
         with (
-            patch.object(tensor_writer, "take_buffer", side_effect=[buffers.take_buffer(), MemoryError()]),
+            patch.object(writer, "take_buffer", side_effect=[buffers.take_buffer(), MemoryError()]),
             pytest.raises(SaveFailedError, match="MemoryError"),
         ):
             ckpt.save(1, {"w": saved}, blocking=True)
@@ -242,7 +245,7 @@ def test_an_interrupted_save_leaves_no_buffer_to_be_lent_twice(root):
     assert np.array_equal(open_checkpoint(root).read("w"), saved)
 
 
-def test_a_failed_image_is_reported_only_once_no_thread_writes(tmp_path):
+def test_a_failed_file_is_reported_only_once_no_thread_writes(tmp_path, monkeypatch):
     class Disk(WatchedDisk):
         def around(self, call, path, carry_out, *arguments):
             if call == "write" and path.name == "failing":
@@ -254,14 +257,14 @@ def test_a_failed_image_is_reported_only_once_no_thread_writes(tmp_path):
                 finished.set()
             return carry_out()
 
+    monkeypatch.setattr(threads, "cores_per_rank", lambda _=1: 2)
     started, finished = threading.Event(), threading.Event()
-    image = Image(FileLayout([("w", "uint8", (ALIGNMENT,))]), aligned_buffer(ALIGNMENT))
-    with closing(Worker("test", 2)) as threads:
-        with pytest.raises(StorageError, match="full"):
-            write_images(
-                {locate(tmp_path / name, store=Disk()): image for name in ("failing", "slow")}, METADATA, threads.submit
-            )
-        assert finished.is_set()
+    layouts = {
+        locate(tmp_path / name, store=Disk()): FileLayout([("w", "uint8", (9,))]) for name in ("failing", "slow")
+    }
+    with pytest.raises(StorageError, match="full"):
+        write_files(layouts, METADATA, partial(writer.feed_through_buffers, fill=lambda _, buffer: buffer.fill(1)))
+    assert finished.is_set()
 
 
 @pytest.mark.usefixtures("transfer_path")
@@ -331,7 +334,7 @@ def test_more_reads_get_under_way_once_one_needs_the_disk(root, monkeypatch, ans
     saved, asked, waiting, all_in = noise(6 * LARGE, dtype=np.float32), [], [], threading.Event()
     with Checkpointer(root, store=Slow()) as ckpt:
         ckpt.save(1, {"w": saved}).wait()
-        monkeypatch.setattr(read_job, "_CACHE_THREADS", 1)
+        monkeypatch.setattr(threads, "cores_per_rank", lambda _=1: 1)
         monkeypatch.setattr(File, "is_cached", lambda *_: asked.append(1) or len(asked) <= 4 or answer)
         ckpt.resume({"w": (loaded := np.zeros_like(saved))})
     assert all_in.is_set()

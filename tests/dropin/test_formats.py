@@ -13,7 +13,17 @@ def inside(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "case", ["single_rank", "pp_tp", "deduplicated", "all_replicas", "fsdp_tp_on_one_dim", "weights_only"]
+    "case",
+    [
+        "single_rank",
+        "pp_tp",
+        "deduplicated",
+        "all_replicas",
+        "fsdp_tp_on_one_dim",
+        "weights_only",
+        "single_rank_in_parts",
+        "deduplicated_in_parts",
+    ],
 )
 def test_stock_loads_our_checkpoints_on_three_layouts(inside, case):
     assert inside("stock_reads")[case] == {"checked": 112 if case == "weights_only" else 224, "wrong": []}

@@ -92,7 +92,10 @@ def test_a_piece_that_no_file_holds_is_found(saved):
 
 
 def test_a_file_that_the_manifest_forgot_is_found(saved):
-    edit_manifest(folder(saved, 7), lambda body: body["files"]["by_rank"]["model"].pop("1"))
+    edit_manifest(
+        folder(saved, 7),
+        lambda body: body["files"].update(table=[row for row in body["files"]["table"] if row[1:3] != ["model", 1]]),
+    )
     assert [one.file for one in damage(saved)] == ["checkpoint-model-0000001-0000004.safetensors"]
 
 

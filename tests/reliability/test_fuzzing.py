@@ -138,8 +138,11 @@ def test_our_header_contents_under_a_matching_checksum(ours):
     def rewrite(original, rng):
         header, data = rewritten_header(original, rng)
         file.write_bytes(header + data)
-        record = [checksums.digest(header), len(header + data)]
-        edit_manifest(ours, lambda body: body["files"]["by_rank"]["model"].update({"0": record}))
+
+        def update(row):
+            row[-2:] = checksums.digest(header), len(header + data)
+
+        edit_manifest(ours, lambda body: update(next(row for row in body["files"]["table"] if row[0] == file.name)))
 
     fuzz(ours, file, rewrite)
 

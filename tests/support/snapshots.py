@@ -9,13 +9,13 @@ from mindformers_ckpt.engine.save.plan import Description, RankPlan, merge_ranks
 from mindformers_ckpt.engine.save.snapshot import Snapshot
 from mindformers_ckpt.layout.balancing import assign_writers
 from mindformers_ckpt.runtimes.state_builder import StateBuilder
-from mindformers_ckpt.threads import Worker
+from mindformers_ckpt.threads import Pool
 
 _COPYING_FILES = tuple(
     f"/{name}.py"
     for name in (
         *("save/snapshot", "mindspore/transfer", "mindspore/device_copies", "mindspore/device_overlap"),
-        *("host/memory", "host/transfer", "host/overlap", "host/write_watch"),
+        *("host/memory", "host/transfer", "host/overlap", "host/write_watch", "mindformers_ckpt/threads"),
     )
 )
 
@@ -24,8 +24,8 @@ _COPYING_FILES = tuple(
 def snapshot_of(weights):
     state = StateBuilder(0).state(weights)
     job = merge_ranks(SingleProcess(), Description(state.shards).blobs)
-    with closing(Worker("mfckpt-write", 2)) as helper:
-        yield Snapshot(RankPlan(assign_writers(job), 0, state.shards), state.transfer, helper), state
+    with closing(Pool("write")) as helper:
+        yield Snapshot(RankPlan(assign_writers(job), 0, state.shards), state.transfer, helper, 64 << 10), state
 
 
 def interrupted_at_each_line(call):

@@ -30,10 +30,13 @@ class LoadOptions:
     balanced: bool = False  # one replica reads, and the others receive
     memory_budget: int = DEFAULT_MEMORY_BUDGET
     rules: Conversion | None = None  # for a Hugging Face folder
+    threads: int | None = None  # by default, they follow from the cores and the store
 
     def __post_init__(self) -> None:
         check_flags(strict=self.strict, cast=self.cast, weights_only=self.weights_only, balanced=self.balanced)
         whole_number("memory_budget", self.memory_budget, least=1)
+        if self.threads is not None:
+            whole_number("threads", self.threads, least=1)
         checked_conversion(self.rules)
         _ = self._included, self._excluded, self.renamed
 

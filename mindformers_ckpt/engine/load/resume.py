@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable
+from contextlib import closing
 
 import msgspec
 
@@ -15,6 +16,7 @@ from mindformers_ckpt.errors import CheckpointError, DamagedCheckpointError, som
 from mindformers_ckpt.formats.identity import moving_on
 from mindformers_ckpt.formats.paths import step_of
 from mindformers_ckpt.layout.merge import describe, merge
+from mindformers_ckpt.threads import Pool
 
 logger = logging.getLogger("mindformers_ckpt")
 
@@ -40,7 +42,8 @@ def load(group: Group, make_request: Callable[[], LoadRequest]) -> Loaded | None
         return _load_first_intact(loader, candidates, overwritten)
 
     try:
-        return moving_on(attempt)
+        with closing(Pool("read", request.options.threads, group.size)) as helpers:
+            return helpers.lend(lambda: moving_on(attempt))
     except CheckpointError as error:
         if overwritten:
             error.args = (f"{str(error).rstrip('.')}. The parameters are now undefined.",)

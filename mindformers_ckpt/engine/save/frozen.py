@@ -1,8 +1,7 @@
 """Finding the frozen weights that differ from a base, by a digest of every byte of them."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import xxhash
 
@@ -14,8 +13,8 @@ from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.layout.dtypes import DTYPES, Array, as_bytes
 from mindformers_ckpt.layout.shard import MODEL, Shard
+from mindformers_ckpt.threads import run_all
 
-_THREADS = min(16, len(os.sched_getaffinity(0)))
 _PART_BYTES = 8 << 20  # so that one large weight is hashed on several threads
 
 
@@ -75,12 +74,9 @@ def _digests(shards: Sequence[Shard], arrays: dict[int, Array]) -> list[tuple[Sh
         for start in range(0, len(data), _PART_BYTES)
     ]
 
-    def hash_share(first: int) -> list[bytes]:
-        return [xxhash.xxh3_128_digest(part.data) for _, part in parts[first::_THREADS]]
-
-    with ThreadPoolExecutor(_THREADS, "mfckpt-frozen") as threads:
-        shares = list(threads.map(hash_share, range(min(_THREADS, len(parts)))))
     digests = dict.fromkeys(arrays, b"")
-    for number, (index, _) in enumerate(parts):
-        digests[index] += shares[number % _THREADS][number // _THREADS]
+    for (index, _), digest in zip(
+        parts, run_all(partial(xxhash.xxh3_128_digest, part.data) for _, part in parts), strict=True
+    ):
+        digests[index] += digest
     return [(shards[index], digest) for index, digest in digests.items()]

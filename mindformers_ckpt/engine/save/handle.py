@@ -12,16 +12,32 @@ from mindformers_ckpt.store.location import Location, PublicPath
 
 
 class SaveHandle:
-    """What `save` returns. Its path, size, time and divergence are final once the save has ended."""
+    """A save that is under way or has ended, as `save` returns it. The attributes are final once it has ended.
+
+    Attributes:
+        step: The step that is being saved.
+        path: The step's folder.
+        stall_seconds: How long training has waited for this save, in `save` and at the fence.
+        commit_seconds: The time from the call of `save` to the commit, or None if there has been none.
+        nbytes: The size of all ranks' tensor files, or None if there has been no commit.
+        divergence: What is not finite in the step, or None if it is healthy.
+
+    Example:
+        >>> with Checkpointer("ckpt") as ckpt:
+        ...     handle = ckpt.save(200, stages, optimizer)
+        ...     folder = handle.wait()
+        >>> handle.done(), handle.failed()
+        (True, False)
+    """
 
     def __init__(self, step: int, path: Location, group: Group, attempt_id: str) -> None:
         self.step = step
         self.path = path.public
         self.attempt_id = attempt_id
-        self.stall_seconds = 0.0  # how long training has waited for this save
-        self.commit_seconds: float | None = None  # from the call of `save`
-        self.nbytes: int | None = None  # of all ranks
-        self.divergence: str | None = None  # what is not finite in the step, if anything
+        self.stall_seconds = 0.0
+        self.commit_seconds: float | None = None
+        self.nbytes: int | None = None
+        self.divergence: str | None = None
         self.outcome: futures.Future[Outcome] = futures.Future()
         self.cause: BaseException | None = None
         self.was_interrupted = False  # `save` raised in place of returning this, so its failure is no news
@@ -39,7 +55,11 @@ class SaveHandle:
 
     @interrupts.holding_signals
     def wait(self) -> PublicPath:
-        """Return the step's folder once it is committed, or raise. Every rank must call this."""
+        """Return the step's folder once it is committed. Every rank must call this.
+
+        Raises:
+            SaveFailedError: The step was not committed. Its `rank` is the lowest one that is known to be at fault.
+        """
         if not self.is_settled:
             is_safe_to_meet = self.is_safe_to_meet()
             try:
@@ -63,10 +83,9 @@ class SaveHandle:
         return not self.outcome.result().silence
 
     def raise_if_failed(self) -> None:
-        if (failure := self.outcome.result().failure) and not self.was_interrupted:
-            raise SaveFailedError(
-                f"saving step {self.step} to {self.path.parent} failed: {failure}", step=self.step
-            ) from self.cause
+        if (outcome := self.outcome.result()).failure and not self.was_interrupted:
+            message = f"saving step {self.step} to {self.path.parent} failed: {outcome.failure}"
+            raise SaveFailedError(message, step=self.step, rank=outcome.rank) from self.cause
 
     def settle(self, error: CheckpointError | None) -> None:
         self._error, self.is_settled = error, True

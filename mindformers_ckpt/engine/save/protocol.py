@@ -17,9 +17,8 @@ from msgspec import Struct
 
 from mindformers_ckpt.engine.save.rank_files import CopiesWanted, RankFiles, Receipt
 from mindformers_ckpt.errors import SaveFailedError, StorageError, some_of
-from mindformers_ckpt.formats import paths
-from mindformers_ckpt.formats.native.index_writer import RankFile
 from mindformers_ckpt.formats.native.manifest import LOSS
+from mindformers_ckpt.formats.native.rank_writer import RankFile
 from mindformers_ckpt.layout.copies import differing_copies
 from mindformers_ckpt.store.waiting import polls
 
@@ -34,6 +33,7 @@ class Outcome(Struct, frozen=True):
     nbytes: int = 0
     folder: str = ""  # the name under which the step was committed
     divergence: str | None = None
+    rank: int | None = None  # the lowest one that is known to be at fault
 
 
 class Gathered(NamedTuple):
@@ -90,7 +90,11 @@ class Follower(_Party):
         try:
             self._attempt.post(self._attempt.receipts / f"{phase}-{self._own.rank}", receipt)
         except StorageError as error:
-            return Outcome(f"rank {self._own.rank} could not write: {receipt.failure or error}", phase == _MAIN)
+            return Outcome(
+                f"rank {self._own.rank} could not write: {receipt.failure or error}",
+                phase == _MAIN,
+                rank=self._own.rank,
+            )
         return None
 
     def _await(self, timeout: float, *, may_be_asked: bool = False) -> Outcome | CopiesWanted | None:
@@ -109,19 +113,21 @@ class Follower(_Party):
             except StorageError as error:
                 unreadable = error
         if unreadable:
-            return Outcome(f"rank {self._own.rank} could not learn whether it committed: {unreadable}")
+            return Outcome(
+                f"rank {self._own.rank} could not learn whether it committed: {unreadable}", rank=self._own.rank
+            )
         return None
 
     def _give_up(self) -> Outcome:
         with suppress(StorageError):
             posted = set(self._attempt.names(self._attempt.receipts))
             silent = [rank for rank in range(1, self._size) if f"{_MAIN}-{rank}" not in posted]
-            verdict = Outcome(self._no_word_from(silent or [0]), silence=True)
+            verdict = Outcome(self._no_word_from(silent or [0]), silence=True, rank=min(silent, default=0))
             if self._attempt.claim(self._attempt.folder / _VERDICT, verdict):
                 return verdict
         if isinstance(outcome := self._await(self._timeout), Outcome):
             return outcome
-        return Outcome(self._no_word_from([0]) + " It may have committed the step first.", silence=True)
+        return Outcome(self._no_word_from([0]) + " It may have committed the step first.", silence=True, rank=0)
 
 
 class Leader(_Party):
@@ -133,9 +139,9 @@ class Leader(_Party):
 
     def failure(self, error: Exception) -> Outcome:
         if isinstance(error, SaveFailedError):
-            return Outcome(str(error), silence=isinstance(error, _SilenceError))
+            return Outcome(str(error), silence=isinstance(error, _SilenceError), rank=error.rank)
         self._own.cause = error
-        return Outcome(f"rank 0 could not commit: {error}")
+        return Outcome(f"rank 0 could not commit: {error}", rank=0)
 
     def announce(self, outcome: Outcome) -> Outcome:
         if self._size == 1:
@@ -194,15 +200,16 @@ class Leader(_Party):
         if awaited:
             # A rank that cannot read the request does not know that it is awaited, and will come to meet.
             kind = _SilenceError if phase == _MAIN else SaveFailedError
-            raise kind("; ".join([*reasons, self._no_word_from(sorted(awaited.values()))]))
+            raise kind(
+                "; ".join([*reasons, self._no_word_from(sorted(awaited.values()))]),
+                rank=min(failed or awaited.values()),
+            )
         if reasons:
-            raise SaveFailedError(reasons[0])
+            raise SaveFailedError(reasons[0], rank=failed[0])
         return receipts
 
     def _await_visible(self, files: list[RankFile]) -> None:
-        missing = {
-            paths.rank_file(file.kind, self._own.prefix, file.rank, self._size, self._attempt.tag) for file in files
-        }
+        missing = {file.name for file in files}
         for _ in polls(self._timeout if self._size > 1 else 0, self._longest_pause):
             missing.difference_update(self._attempt.names(self._attempt.data))
             if not missing:

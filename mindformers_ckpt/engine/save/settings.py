@@ -24,11 +24,14 @@ class SaveSettings:
     mindformers_metadata: bool = True
     timeout: float = DEFAULT_TIMEOUT
     allow_non_finite: Sequence[str] = ()
+    threads: int | None = None
 
     def __post_init__(self) -> None:
         paths.check_prefix(self.prefix)
         flags = ("remove_redundancy", "overlap", "overwrite", "mindformers_metadata")
         check_flags(**{name: getattr(self, name) for name in flags})
+        if self.threads is not None:
+            whole_number("threads", self.threads, least=1)
         if type(self.timeout) not in (int, float) or not self.timeout > 0:
             raise InvalidArgumentError(f"timeout must be a positive number of seconds, not {self.timeout!r}")
 

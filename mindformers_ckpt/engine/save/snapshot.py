@@ -2,23 +2,24 @@
 
 import mmap
 import threading
-from collections.abc import Iterator
-from concurrent.futures import wait
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate, chain
+from itertools import accumulate
 
 from mindformers_ckpt.engine.save.plan import RankPlan
 from mindformers_ckpt.engine.state import LocalState, OverlappedCopy, Transfer
 from mindformers_ckpt.errors import SaveFailedError, some_of
-from mindformers_ckpt.formats.tensor_file.image_writer import THREADS, Image, write_images
-from mindformers_ckpt.formats.tensor_file.tensor_writer import WrittenFile
+from mindformers_ckpt.formats.native.rank_writer import file_layout
+from mindformers_ckpt.formats.tensor_file.writer import Chunk, FileWriter, chunks_of, threads_for
 from mindformers_ckpt.layout.dtypes import Array
-from mindformers_ckpt.layout.shard import OPTIMIZER, Role
+from mindformers_ckpt.layout.shard import OPTIMIZER
+from mindformers_ckpt.layout.writes import in_file_order
 from mindformers_ckpt.store.buffers import align_up
-from mindformers_ckpt.store.location import Location
-from mindformers_ckpt.threads import Worker
+from mindformers_ckpt.threads import Pool, run_all
 
 _SMALLEST_OVERLAPPED = 64 << 10  # below this, a copy is quicker than arranging for one
+_CHUNKS_PER_COPY = 8  # from a device, which is left idle for a moment between two copies
 
 
 class _Unfinished:
@@ -46,39 +47,49 @@ class _Unfinished:
             self.copy.cancel()
             self.has_ended.set()
 
-    def changed(self, share: int) -> list[str]:
-        """Check one of `THREADS` shares of the tensors."""
-        return [self.names[n] for n in range(share, len(self.names), THREADS) if not self.copy.is_intact(n)]
-
 
 class Snapshot:
-    """One host buffer that holds the data of this rank's files exactly as it goes to disk."""
+    """One host buffer that holds the data of this rank's files exactly as it goes to the store."""
 
-    def __init__(self, plan: RankPlan, transfer: Transfer, helper: Worker) -> None:
-        self._plan = plan
-        self._helper = helper
-        sizes = [layout.data_bytes for layout in plan.layouts.values()]
+    def __init__(self, plan: RankPlan, transfer: Transfer, helpers: Pool, chunk_bytes: int) -> None:
+        self.plan, self._helpers = plan, helpers
+        written = plan.layouts.values()
+        only_compared = (i for i in plan.writes.compared if not any(i.tensor.name in w.entries for w in written))
+        self._layouts = [*written, file_layout(in_file_order(only_compared))]  # the last goes to no file
+        self._indexes = [[plan.indexes[name] for name in layout.entries] for layout in self._layouts]
+        sizes = [layout.data_bytes for layout in self._layouts]
         starts = list(accumulate(map(align_up, sizes), initial=0))
-        end, compared = starts[-1], {}
-        for item in plan.only_compared:
-            compared[item.tensor.name] = slice(end, end + item.nbytes)
-            end += -(-item.nbytes // 8) * 8
-        self._memory = transfer.allocate(end)
-        self._images = {role: self._memory[starts[n] : starts[n + 1]] for n, role in enumerate(plan.layouts)}
-        self._compared = {name: self._memory[extent] for name, extent in compared.items()}
-        names = chain(*(layout.entries for layout in plan.layouts.values()), compared)
-        self._indexes = [plan.indexes[name] for name in names]
+        self._memory = transfer.allocate(starts[-1])
+        self._images = [self._memory[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+        self._chunks = chunks_of(sizes, chunk_bytes)
+        self._arrivals: list[threading.Event] = []  # of each batch of chunks, while they are written as they come
+        self._error: Exception | None = None  # why the rest will not come
         self._unfinished: _Unfinished | None = None
         self._may_overlap = True
 
     def warm(self) -> None:
         """Fault the pages in now, so that the first save does not have to."""
-        self._memory[:: mmap.PAGESIZE] = 0
+        run_all(partial(self._images[file][start : end : mmap.PAGESIZE].fill, 0) for file, start, end in self._chunks)
 
-    def take(self, state: LocalState) -> None:
+    def take(self, state: LocalState, start_writing: Callable[[], object] = lambda: None) -> None:
+        """Copy everything. A device's copy needs no core, so the files are written while it goes on."""
         self._forget_last_copy()
-        tensors = state.tensors
-        state.transfer.copy_out([tensors[index] for index in self._indexes], self._buffers())
+        firsts = range(0, len(self._chunks), _CHUNKS_PER_COPY)
+        if len(firsts) <= 1 or not self.plan.is_on_device(state):
+            self._copy(state, self._chunks)
+            return
+        self._arrivals = [threading.Event() for _ in firsts]
+        try:
+            for first, arrival in zip(firsts, self._arrivals, strict=True):
+                self._copy(state, self._chunks[first : first + _CHUNKS_PER_COPY])
+                arrival.set()
+                if not first:
+                    start_writing()
+        except BaseException as error:
+            self._error = error if isinstance(error, Exception) else InterruptedError("the save was interrupted")
+            for arrival in self._arrivals:
+                arrival.set()
+            raise
 
     def start(self, state: LocalState) -> None:
         """Copy what a forward pass may change now, and leave the rest to `complete`."""
@@ -86,7 +97,7 @@ class Snapshot:
         now: tuple[list[object], list[Array]] = [], []
         later: tuple[list[object], list[Array]] = [], []
         names = []
-        for index, buffer in zip(self._indexes, self._buffers(), strict=True):
+        for index, buffer in zip(self._indexes_in(self._chunks), self._buffers_in(self._chunks), strict=True):
             shard = state.shards[index]
             may_wait = len(buffer) >= _SMALLEST_OVERLAPPED and (shard.trainable or shard.role == OPTIMIZER)
             tensors, buffers = later if may_wait and self._may_overlap else now
@@ -117,16 +128,15 @@ class Snapshot:
         self._unfinished = None
         if unfinished.error:
             raise unfinished.error
-        checks = [self._helper.submit(partial(unfinished.changed, share)) for share in range(THREADS)]
-        wait(checks)
-        if changed := sorted(name for check in checks for name in check.result()):
+        intact = run_all(partial(unfinished.copy.is_intact, number) for number in range(len(unfinished.names)))
+        if changed := sorted(name for name, is_intact in zip(unfinished.names, intact, strict=True) if not is_intact):
             self._may_overlap = False  # a job that does this once may do it at every save, and would keep none
             raise SaveFailedError(
                 f"{some_of(changed)} changed while the state was still being copied. With overlap=True, call fence() "
                 "before a compiled step, and before anything else that writes to weights or optimizer state. "
                 "Later saves will copy everything before they return."
             )
-        self._helper.submit(unfinished.copy.prepare_for_next)
+        self._helpers.submit(unfinished.copy.prepare_for_next)
 
     def wait_until_copied(self) -> bool:
         """Return whether there was anything to wait for."""
@@ -134,27 +144,43 @@ class Snapshot:
         if unfinished is None or unfinished.has_ended.is_set():
             return False
         # After an interrupt between `start` and the hand-over to the writer, nobody else would finish it.
-        self._helper.submit(unfinished.finish)
+        self._helpers.submit(unfinished.finish)
         return unfinished.has_ended.wait()
 
-    def write(self, paths: dict[Role, Location], metadata: dict[str, str]) -> list[WrittenFile]:
-        images = {paths[role]: Image(layout, self._images[role]) for role, layout in self._plan.layouts.items()}
-        return write_images(images, metadata, self._helper.submit)
+    def feed(self, writers: Sequence[FileWriter]) -> None:
+        def write(number: int, chunk: Chunk) -> None:
+            if self._arrivals:
+                self._arrivals[number // _CHUNKS_PER_COPY].wait()
+            if self._error:
+                raise self._error
+            if chunk.file < len(writers):
+                writers[chunk.file].write(chunk.start, self._images[chunk.file][chunk.start : chunk.end])
+
+        threads = threads_for(writers, spare_cores=1)  # for training
+        run_all((partial(write, *numbered) for numbered in enumerate(self._chunks)), lambda: threads)
 
     def bytes_of(self, name: str) -> Array:
-        for role, layout in self._plan.layouts.items():
-            if entry := layout.entries.get(name):
-                return self._images[role][slice(*entry.data_offsets)]
-        return self._compared[name]
+        file = next(file for file, layout in enumerate(self._layouts) if name in layout.entries)
+        return self._images[file][slice(*self._layouts[file].entries[name].data_offsets)]
 
     def _forget_last_copy(self) -> None:
         self.abandon()
-        self._unfinished = None
+        self._unfinished, self._arrivals, self._error = None, [], None
 
-    def _buffers(self) -> Iterator[Array]:
-        """In the order of `_indexes`. Views that were kept would add much to the memory of small tensors."""
-        for role, layout in self._plan.layouts.items():
-            image = self._images[role]
-            for start, size in zip(layout.starts, layout.sizes, strict=True):
+    def _copy(self, state: LocalState, chunks: Sequence[Chunk]) -> None:
+        state.transfer.copy_out([state.tensors[index] for index in self._indexes_in(chunks)], self._buffers_in(chunks))
+
+    def _starting_in(self, chunk: Chunk) -> slice:
+        """A tensor is copied whole, with the chunk in which it starts."""
+        starts = self._layouts[chunk.file].starts
+        return slice(bisect_left(starts, chunk.start), bisect_left(starts, chunk.end))
+
+    def _indexes_in(self, chunks: Sequence[Chunk]) -> list[int]:
+        return [index for chunk in chunks for index in self._indexes[chunk.file][self._starting_in(chunk)]]
+
+    def _buffers_in(self, chunks: Sequence[Chunk]) -> Iterator[Array]:
+        """Views that were kept would add much to the memory of small tensors."""
+        for chunk in chunks:
+            layout, image, own = self._layouts[chunk.file], self._images[chunk.file], self._starting_in(chunk)
+            for start, size in zip(layout.starts[own], layout.sizes[own], strict=True):
                 yield image[start : start + size]
-        yield from self._compared.values()

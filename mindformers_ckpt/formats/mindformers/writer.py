@@ -64,10 +64,10 @@ def render_metadata(assignment: Assignment, prefix: str | None, tag: str | None)
     job, holders = assignment.job, Holders(assignment.job, assignment.write_all)
 
     @lru_cache(maxsize=64)
-    def locations(kind: paths.FileKind, writers: Shape) -> bytes:
+    def locations(kind: paths.FileKind, writers: Shape, part: int) -> bytes:
         entries = []
         for piece, rank in enumerate(writers):
-            file = paths.rank_file(kind, prefix, rank, job.world_size, tag)
+            file = paths.rank_file(kind, prefix, rank, job.world_size, tag, part)
             location = _compact([{"file_name": file, "storage_rank": piece, "rank_group": [piece]}])
             entries.append(b'"(%b, (%d,))":%b' % (_NAME, piece, location))
         return b",".join(entries)
@@ -78,7 +78,7 @@ def render_metadata(assignment: Assignment, prefix: str | None, tag: str | None)
         yield b"," * bool(number) + _compact(tensor.name) + b":" + _description(tensor.dtype, tensor.shape, fragments)
     yield b'},"storage_data":{'
     for number, (tensor, rule) in enumerate(zip(job.tensors, assignment.writers, strict=True)):
-        template = locations(tensor.role, tuple(holders.writers(tensor, rule).tolist()))
+        template = locations(tensor.role, tuple(holders.writers(tensor, rule).tolist()), assignment.part(number))
         yield b"," * bool(number) + template.replace(_NAME, _compact(repr(tensor.name))[1:-1])
     yield b"}}"
 

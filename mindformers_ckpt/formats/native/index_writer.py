@@ -1,11 +1,12 @@
 """Completing a folder of tensor files with the manifest and MindFormers' two files."""
 
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from msgspec import Struct
+from msgspec.structs import astuple
 
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.mindformers import writer as mindformers_writer
@@ -15,25 +16,17 @@ from mindformers_ckpt.formats.native.manifest import (
     Lineage,
     Progress,
     Summary,
+    TensorFile,
     encode_assignment,
     encode_manifest,
 )
+from mindformers_ckpt.formats.native.rank_writer import RankFile
 from mindformers_ckpt.formats.tensor_file import checksums
 from mindformers_ckpt.layout.ownership import Assignment
 from mindformers_ckpt.store.interface import NotFoundError
 from mindformers_ckpt.store.location import Location
 
 _WRITE_BYTES = 1 << 20
-
-
-class RankFile(Struct, frozen=True, array_like=True):
-    """A durable tensor file."""
-
-    kind: paths.FileKind
-    rank: int
-    digest: str
-    content: str
-    nbytes: int
 
 
 class IndexWriter:
@@ -66,10 +59,8 @@ class IndexWriter:
         tag: str | None = None,
     ) -> Summary:
         """On return `folder` is durable, and ready to be published as `final_folder`."""
-        files = sorted(files, key=lambda file: (file.kind, file.rank))
-        by_rank: dict[paths.FileKind, dict[int, FileRecord]] = {}
-        for file in files:
-            by_rank.setdefault(file.kind, {})[file.rank] = FileRecord(file.digest, file.nbytes)
+        files = sorted(files, key=lambda file: (file.kind, file.rank, file.part))
+        table = tuple(TensorFile(*astuple(file)[:-1]) for file in files)
         sidecars: dict[Any, FileRecord] = {
             paths.COMMON: _write(folder / paths.COMMON, [mindformers_writer.render_common(progress, common or {})])
         }
@@ -83,21 +74,22 @@ class IndexWriter:
         elif self._needs_metadata or tag:  # without it, MindFormers would read the files of other attempts too
             sidecars[paths.METADATA] = self._write_metadata(folder / paths.METADATA, tag)
             self._rendered = final_folder / paths.METADATA, sidecars[paths.METADATA]
-        weights = [file.content for file in files if file.kind == "model" or (differing and file.kind == "copies")]
+        weights: Counter[tuple[str, int]] = Counter()
+        for file in files:
+            if file.kind == "model" or (differing and file.kind == "copies"):
+                weights[file.kind, file.rank] += file.content
         summary = Summary(
             progress,
             lineage,
             attempt,
             created=time.time(),
             world_size=self._assignment.job.world_size,
-            has_optimizer="optimizer" in by_rank,
+            has_optimizer=any(file.kind == "optimizer" for file in files),
             nbytes=sum(file.nbytes for file in files),
-            weights_digest=checksums.digest(" ".join(weights).encode()),
+            weights_digest=checksums.digest(repr([total % (1 << 64) for total in weights.values()]).encode()),
             non_finite_weight=non_finite_weight,
         )
-        text = encode_manifest(
-            summary, Files(self._prefix, by_rank, sidecars, differing, extra or {}, tag), self._encoded
-        )
+        text = encode_manifest(summary, Files(self._prefix, sidecars, table, differing, extra or {}), self._encoded)
         (folder / paths.MANIFEST).write([text])
         folder.sync()
         return summary

@@ -4,7 +4,7 @@ from math import prod
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
-from msgspec import Meta, Raw, Struct
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
 from mindformers_ckpt.errors import DamagedCheckpointError, InvalidArgumentError, UnsupportedFormatError
 from mindformers_ckpt.formats import paths
@@ -93,13 +93,26 @@ class FileRecord(Struct, frozen=True, array_like=True, gc=False):
     nbytes: Count
 
 
+class TensorFile(Struct, frozen=True, array_like=True, gc=False):
+    """A row in the table of a step's files."""
+
+    name: Annotated[str, Meta(pattern=r"^[^./\0][^/\0]*\Z")]
+    kind: paths.FileKind
+    rank: Count
+    part: Count
+    digest: str  # of the header, which holds the checksums of the data
+    nbytes: Count
+
+
 class Files(Struct, frozen=True):
+    """The files of a step besides its manifest."""
+
     prefix: str | None
-    by_rank: dict[paths.FileKind, dict[int, FileRecord]]
     sidecars: dict[Literal["common.json", "metadata.json"], FileRecord]  # for MindFormers; we never read them
+    table: tuple[TensorFile, ...] = ()
     differing: tuple[str, ...] = ()
     extra: dict[str, Annotated[tuple[int, ...], Meta(min_length=1)]] = {}  # the ranks that store each key
-    tag: Annotated[str, Meta(pattern=r"^[0-9a-f]{1,32}\Z")] | None = None  # in the files' names
+    by_rank: dict[paths.FileKind, dict[int, FileRecord]] | UnsetType = UNSET  # format 1 has this for a table
 
 
 class Manifest(Struct, frozen=True):
@@ -107,16 +120,17 @@ class Manifest(Struct, frozen=True):
     files: Files
     assignment: Assignment
 
-    def file_name(self, kind: paths.FileKind, rank: int) -> str:
-        return paths.rank_file(kind, self.files.prefix, rank, self.summary.world_size, self.files.tag)
-
-    def records(self) -> dict[str, FileRecord]:
+    def records(self) -> dict[str, TensorFile]:
         """The tensor files, by name."""
-        return {
-            self.file_name(kind, rank): record
-            for kind, records in self.files.by_rank.items()
+        unnamed = (
+            TensorFile(self.usual_name(kind, rank), kind, rank, 0, record.digest, record.nbytes)
+            for kind, records in (self.files.by_rank or {}).items()
             for rank, record in records.items()
-        }
+        )
+        return {file.name: file for file in (*self.files.table, *unnamed)}
+
+    def usual_name(self, kind: paths.FileKind, rank: int, part: int = 0) -> str:
+        return paths.rank_file(kind, self.files.prefix, rank, self.summary.world_size, part=part)
 
 
 class _Envelope(Struct):
@@ -159,6 +173,8 @@ def read_manifest(folder: Location) -> Manifest:
     try:
         paths.check_prefix(manifest.files.prefix)
         _check_assignment(manifest.assignment, manifest.summary.world_size)
+        if not all(0 <= file.rank < manifest.summary.world_size for file in manifest.records().values()):
+            raise ValueError("it lists a file of a rank that the job did not have")
     except ValueError as error:
         raise DamagedCheckpointError(f"{path} is not valid: {error}", file=path) from None
     return manifest
@@ -196,6 +212,8 @@ def _check_assignment(assignment: Assignment, world_size: int) -> None:
             raise ValueError("a rank list does not fit its mesh")
     if len({tensor.name for tensor in job.tensors}) != len(job.tensors):
         raise ValueError("a name appears twice")
+    if len(assignment.parts) not in (0, len(job.tensors)):
+        raise ValueError("it does not give each tensor a part")
     checked: set[Any] = set()
     for tensor, rule in zip(job.tensors, assignment.writers, strict=True):
         if (kind := (tensor.dtype, tensor.shape, tensor.layouts, tensor.packing, rule)) in checked:

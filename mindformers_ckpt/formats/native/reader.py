@@ -41,12 +41,13 @@ class NativeCheckpoint(FileSource):
         self.differing = frozenset(self.manifest.files.differing)
         self.differing_extra = frozenset(key for key, ranks in self.manifest.files.extra.items() if len(ranks) > 1)
         self._records = self.manifest.records()
+        self._names = {(file.kind, file.rank, file.part): name for name, file in self._records.items()}
         self._numbers = {name: number for number, name in enumerate(self.tensors)}
         self._holders = Holders(self._job, assignment.write_all)
-        self._piece_files: dict[tuple[int, bool, str, WriterRule], list[str]] = {}
+        self._piece_files: dict[tuple[int, bool, str, WriterRule, int], list[str]] = {}
 
     def file_names(self, *, optimizer: bool = True) -> list[str]:
-        return [name for name in self._records if optimizer or not paths.is_optimizer_file(name)]
+        return [name for name, file in self._records.items() if optimizer or file.kind != "optimizer"]
 
     def weights_digest(self) -> str:
         return self.manifest.summary.weights_digest
@@ -60,10 +61,10 @@ class NativeCheckpoint(FileSource):
         tensor, rule = self._job.tensors[number], self.manifest.assignment.writers[number]
         if name in self.differing and (own := self._own_copy(tensor, rule, rank)):
             return own
-        key = tensor.layouts[0], tensor.replicas_may_differ, tensor.role, rule
+        key = tensor.layouts[0], tensor.replicas_may_differ, tensor.role, rule, self.manifest.assignment.part(number)
         if (files := self._piece_files.get(key)) is None:
             writers = self._holders.writers(tensor, rule).tolist()
-            files = self._piece_files[key] = [self._file(tensor.role, writer) for writer in writers]
+            files = self._piece_files[key] = [self._file(tensor.role, writer, key[-1]) for writer in writers]
         return self._job.layouts[key[0]].sharding.grid(tensor.shape) if len(files) > 1 else None, files
 
     def extra_blobs(self, rank: int | None = None, wanted: Callable[[str], bool] = lambda _: True) -> dict[str, bytes]:
@@ -74,7 +75,7 @@ class NativeCheckpoint(FileSource):
         }
 
     def random_state_blob(self, rank: int) -> bytes | None:
-        if rank not in self.manifest.files.by_rank.get("state", {}):
+        if ("state", rank, 0) not in self._names:
             return None
         file = self._file("state", rank)
         return self._read_blob(file, RANDOM_STATE) if RANDOM_STATE in self.files.header(file).entries else None
@@ -109,8 +110,9 @@ class NativeCheckpoint(FileSource):
         self.files.read({file: [ReadItem(entry, "uint8", out.shape, Box.whole(out.shape), out)]}, shared=True)
         return out.tobytes()
 
-    def _file(self, kind: paths.FileKind, rank: int) -> str:
-        return self.manifest.file_name(kind, rank)
+    def _file(self, kind: paths.FileKind, rank: int, part: int = 0) -> str:
+        """A file that the table lacks gets its usual name, for the error that reading it raises."""
+        return self._names.get((kind, rank, part)) or self.manifest.usual_name(kind, rank, part)
 
     def _digest_of(self, file: str) -> str:
         if file not in self._records:

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
+from itertools import pairwise
 from math import prod
 from typing import Annotated
 
 import msgspec
+import numpy as np
 from msgspec import Meta, Struct
+from xxhash import xxh3_64_intdigest
 
 from mindformers_ckpt.errors import DamagedCheckpointError, InvalidArgumentError, UnsupportedFormatError
 from mindformers_ckpt.formats.tensor_file import checksums
@@ -48,10 +51,13 @@ class FileLayout:
             start, self.data_bytes = self.data_bytes, self.data_bytes + size
             self.entries[name] = Entry(DTYPES[dtype].safetensors, shape, (start, self.data_bytes))
         self.starts = [entry.data_offsets[0] for entry in self.entries.values()]
-        counts = {size: checksums.block_count(size) for size in set(self.sizes)}
-        blocks = {size: checksums.block_bytes(size, count) for size, count in counts.items()}
-        self.blocks = [blocks[size] for size in self.sizes]
-        self._sums_length = max(0, sum(2 * checksums.SUM_BYTES * counts[size] + 1 for size in self.sizes) - 1)
+        counts = np.array([*map(cache(checksums.block_count), self.sizes)], np.int64)
+        self._first_blocks = np.concatenate(([0], counts.cumsum()))
+        owners = np.repeat(np.arange(len(counts)), counts)
+        blocks = -(-np.array(self.sizes, np.int64)[owners] // counts[owners])
+        edges = np.array(self.starts, np.int64)[owners] + (np.arange(len(owners)) - self._first_blocks[owners]) * blocks
+        self.block_edges = np.append(edges, self.data_bytes)  # where each checksum's block starts, and the last ends
+        self._sums_length = max(0, 2 * checksums.SUM_BYTES * len(owners) + len(counts) - 1)
         self._table = msgspec.json.encode(self.entries)
         self.finite_check = FiniteCheck({}, {})
 
@@ -67,15 +73,28 @@ class FileLayout:
             raise InvalidArgumentError(f"{len(self.entries)} tensors need a header above safetensors' 100 MB limit")
         return start
 
-    def header(self, metadata: dict[str, str], sums: Sequence[bytes]) -> tuple[Array, str]:
-        """The bytes before the data, in aligned memory, and a digest of the tensors that no attempt id affects."""
+    def by_tensor(self, sums: bytes) -> list[bytes]:
+        """Divide the checksums of all blocks among the tensors."""
+        return [sums[start:end] for start, end in pairwise((checksums.SUM_BYTES * self._first_blocks).tolist())]
+
+    def content(self, sums: Sequence[bytes]) -> int:
+        """The sum of one number for each tensor, which stands for its name, dtype, shape and values."""
+        return sum(map(xxh3_64_intdigest, sums, self._seeds.tolist())) % (1 << 64)
+
+    def header(self, metadata: dict[str, str], sums: Sequence[bytes]) -> Array:
+        """The bytes before the data, in aligned memory."""
         header = aligned_buffer(self.data_start(metadata))
         sums_text, end = ",".join(map(bytes.hex, sums)), 0
         for part in (len(header) - 8).to_bytes(8, "little"), *self._text(metadata, sums_text):
             start, end = end, end + len(part)
             header.data[start:end] = part
         header[end:] = ord(" ")
-        return header, checksums.digest_parts([self._table, sums_text.encode()])
+        return header
+
+    @cached_property
+    def _seeds(self) -> Array:
+        described = (msgspec.json.encode((name, entry.dtype, entry.shape)) for name, entry in self.entries.items())
+        return np.fromiter(map(xxh3_64_intdigest, described), np.uint64)
 
     def _text(self, metadata: dict[str, str], sums: str) -> list[bytes | memoryview]:
         opening = msgspec.json.encode({METADATA: {**metadata, CHECKSUMS: sums} if ATTEMPT in metadata else metadata})

@@ -20,7 +20,7 @@ class TensorFiles:
     """The tensor files of one folder. Headers are read once; no file stays open between calls."""
 
     def __init__(self, folder: Location, digest_of: Callable[[str], str | None] = lambda _: None) -> None:
-        self._folder, self._threads = folder, folder.store.limits.requests
+        self._folder, self._requests = folder, folder.store.limits.requests
         self._digest_of = digest_of
         self._headers: dict[str, Header] = {}
         self.identity = StepIdentity(folder)
@@ -40,7 +40,7 @@ class TensorFiles:
 
     def read(self, items_by_file: Mapping[str, Sequence[ReadItem]], *, shared: bool = False) -> None:
         """`shared` says that other processes read the same bytes."""
-        names, job = list(items_by_file), ReadJob(self._threads, items_by_file.values(), shared=shared)
+        names, job = list(items_by_file), ReadJob(self._requests, items_by_file.values(), shared=shared)
         self.read_headers(names)
         for first in range(0, len(names), _OPEN_FILES):
             with self.identity.unless_pruned(), ExitStack() as stack:
@@ -53,7 +53,7 @@ class TensorFiles:
 
     def check(self, name: str, tensors: Iterable[str]) -> None:
         """Read and verify whole tensors on this thread, through a buffer that stays in the processor's cache."""
-        with self.identity.unless_pruned(), self._open(name, ReadJob(self._threads)) as reader:
+        with self.identity.unless_pruned(), self._open(name, ReadJob(self._requests)) as reader:
             reader.check(tensors)
 
     def digest_contents(self, names: Sequence[str]) -> str:

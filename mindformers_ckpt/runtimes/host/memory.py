@@ -1,16 +1,14 @@
 """Direct access to host memory by its address, whichever framework owns it."""
 
 import ctypes
-import os
-import threading
-import time
 from collections.abc import Sequence
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from mindformers_ckpt.layout.dtypes import Array
+from mindformers_ckpt.threads import run_all
 
 # The whole address space as one buffer, since making a buffer for each tensor costs more than copying a small one.
 _LOWEST_ADDRESS = 64  # ctypes takes no buffer at address 0
@@ -18,7 +16,6 @@ _MEMORY = memoryview((ctypes.c_ubyte * (1 << 62)).from_address(_LOWEST_ADDRESS))
 
 LARGE_BYTES = 1 << 20
 _PART_BYTES = 16 << 20
-_COPY_THREADS = min(4, len(os.sched_getaffinity(0)))
 
 
 def array_at(address: int, shape: Sequence[int], dtype: np.dtype[Any], steps: Sequence[int] | None = None) -> Array:
@@ -37,42 +34,10 @@ def copy_large(copies: Sequence[tuple[int, Array]]) -> None:
 
     However the call ends, even by an interrupt, none of the threads reads a tensor afterwards.
     """
-    parts = [
-        (buffer[start : start + _PART_BYTES], address + start - _LOWEST_ADDRESS)
+    parts = (
+        (buffer[start : start + _PART_BYTES], address + start)
         for address, buffer in copies
         for start in range(0, len(buffer), _PART_BYTES)
-    ]
-    at_work: set[int] = set()
-    errors: list[Exception] = []
-
-    def copy_parts() -> None:
-        with suppress(IndexError):
-            while True:
-                part, offset = parts.pop()
-                np.copyto(part, np.ndarray(part.shape, np.uint8, _MEMORY, offset))
-
-    def help_out() -> None:
-        at_work.add(threading.get_ident())
-        try:
-            copy_parts()
-        except Exception as error:
-            errors.append(error)
-        finally:
-            at_work.remove(threading.get_ident())
-
-    helpers = [threading.Thread(target=help_out, name="mfckpt-copy") for _ in parts[1:_COPY_THREADS]]
-    try:
-        for helper in helpers:
-            helper.start()
-        copy_parts()
-        for helper in helpers:
-            helper.join()
-    except BaseException:
-        # An interrupted `start` or `join` leaves it unclear which threads can be joined.
-        parts.clear()
-        while at_work:
-            with suppress(KeyboardInterrupt):
-                time.sleep(0.001)
-        raise
-    if errors:
-        raise errors[0]
+    )
+    if copies:
+        run_all(partial(np.copyto, part, array_at(address, part.shape, part.dtype)) for part, address in parts)

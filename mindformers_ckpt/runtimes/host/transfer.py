@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from mindformers_ckpt.engine.state import RANGE_ALIGNMENT
 from mindformers_ckpt.layout.dtypes import DTYPES, Array, as_bytes
 from mindformers_ckpt.runtimes.host import memory as host_memory
 from mindformers_ckpt.runtimes.host.overlap import HostOverlap
@@ -45,7 +44,7 @@ class HostTransfer:
     def copy_ranges_out(self, tensors: Sequence[Any], starts: Sequence[int], buffers: Iterable[Array]) -> None:
         ranges = list(zip(tensors, starts, buffers, strict=True))
         for tensor, start, buffer in ranges:
-            if start % RANGE_ALIGNMENT or not 0 <= start <= tensor.nbytes - len(buffer):
+            if start % tensor.itemsize or not 0 <= start <= tensor.nbytes - len(buffer):
                 raise ValueError(f"cannot copy {len(buffer)} bytes from offset {start} of {tensor.nbytes}")
         self._copy_out(ranges)
 

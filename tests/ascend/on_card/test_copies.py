@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from mindformers_ckpt import Checkpointer, load_checkpoint, open_checkpoint, save_checkpoint
-from mindformers_ckpt.engine.save import streaming as live
 from mindformers_ckpt.layout.dtypes import DTYPES
 from mindformers_ckpt.runtimes.mindspore import device_copies, group
 from mindformers_ckpt.runtimes.mindspore.transfer import MindSporeTransfer
@@ -18,7 +17,7 @@ SLACK = 64 << 10
 
 
 def save(root, weights, manner):
-    with Checkpointer(root, overlap=manner == "overlap") as ckpt:
+    with Checkpointer(root, overlap=manner == "overlap", threads=2) as ckpt:
         ckpt.save(1, weights, {"global_step": np.ones(1, np.int32)}, blocking=manner == "blocking")
 
 
@@ -39,7 +38,7 @@ def test_every_dtype_and_shape_goes_out_and_in_without_a_blocking_copy(root, car
     card.reset()
     save(root, saved, manner)
     assert nbytes <= card.queued_to_host < 1.01 * nbytes
-    assert card.peak_pinned_bytes <= (live.STAGING_BYTES + SLACK if manner == "blocking" else 1.1 * nbytes)
+    assert card.peak_pinned_bytes <= ((16 << 20) + SLACK if manner == "blocking" else 1.1 * nbytes)
     ms.runtime.reset_max_memory_allocated()
     before = ms.runtime.memory_allocated()
     load_checkpoint(root, fresh)

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 from math import prod
+from unittest.mock import patch
 
 import mindformers.checkpoint.checkpoint as stock
 import ml_dtypes
@@ -10,6 +11,7 @@ import numpy as np
 from mindformers.checkpoint import fully_parallel, layout_adapter, sharded_tensor
 
 import mindformers_ckpt as ours
+from mindformers_ckpt.layout import writes
 from tests.dropin.inside.jobs import error_of
 from tests.dropin.inside.pipelines import Pipeline
 from tests.support.ranks import run_ranks
@@ -22,6 +24,8 @@ SOURCES = {
     "all_replicas": (Pipeline(1, (2, 1, 2)), {"remove_redundancy": False, "prefix": None}),
     "fsdp_tp_on_one_dim": (Pipeline(1, (1, 2, 2)), {}),
     "weights_only": (Pipeline(2, (1, 1, 2)), {}),
+    "single_rank_in_parts": (Pipeline(), {"threads": 4}),
+    "deduplicated_in_parts": (Pipeline(2, (2, 1, 2)), {"threads": 4}),
 }
 TARGETS = [Pipeline(), Pipeline(2, (1, 1, 2), virtual=2), Pipeline(1, (1, 4, 1))]
 
@@ -43,7 +47,9 @@ def stock_reads(folder):
         def state_of(rank, layout=source, make=source.marked, has_optimizer=has_optimizer):
             return layout.stages(rank, make), layout.optimizer(rank, make) if has_optimizer else None
 
-        save(folder / case, source.size, state_of, **options)
+        with patch.object(writes, "SMALLEST_PART_BYTES", 1 if "threads" in options else writes.SMALLEST_PART_BYTES):
+            save(folder / case, source.size, state_of, **options)
+        assert any((folder / case).glob("*/*part01*")) == ("threads" in options)
         for target in TARGETS:
             for rank in range(target.size):
                 stages, optimizer = state_of(rank, target, target.blank)
