@@ -176,7 +176,7 @@ class Start:
 
     def _resume(self, path: Location, is_optional: bool, choices: dict[str, Any]) -> LoadReport | None:
         options = self.options
-        chosen = {"balanced": options.load_balanced, "rules": self.rules, "threads": options.threads, **choices}
+        chosen = {"balanced": options.load_balanced, "rules": self.rules, **choices}
         shared: dict[str, Any] = {
             "extra": {} if choices.get("weights_only") else self.extra,
             "global_batch_size": self.global_batch_size,
@@ -186,6 +186,7 @@ class Start:
             report = self.checkpointer.resume(self.stages, self.optimizer, path=where, **shared, **chosen)
         else:
             shared |= {"base": options.base_load_path or None, "resuming": True}
+            chosen["threads"] = options.threads
             job = self.group, self._builder(), path, self.stages, self.optimizer
             report = loaded.report if (loaded := load_into(*job, chosen, **shared)) else None
         return report
