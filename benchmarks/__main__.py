@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import tables
+from benchmarks.card import case as card
 from benchmarks.launching import run, run_under_msrun
 from tests.support.environments import PEERS_PYTHON
 
@@ -59,13 +60,21 @@ def at_scale(ranks, parent):
     return results
 
 
-def run_case(case, parent, rounds):
+def on_card(workload, parent, names, repeats):
+    return {name: in_scratch(parent, lambda folder: card.measure(name, workload, folder, repeats)) for name in names}
+
+
+def run_case(case, arguments):
     kind, rest = case.split(":", 1)
+    parent, rounds = arguments.folder, arguments.rounds
     if kind in ("huggingface", "cli"):
         command = [sys.executable, "-m", f"benchmarks.{kind}", "--gigabytes", rest, "--folder"]
         in_scratch(parent, lambda folder: subprocess.run([*command, folder.parent], check=True))
         return None
-    if kind == "ranks":
+    if kind == "card":
+        results = on_card(rest, parent, arguments.contenders, arguments.repeats)
+        tables.show(card.table(rest, results))
+    elif kind == "ranks":
         results = four_ranks(rest, parent)
         tables.show(tables.four_ranks(results))
     elif kind == "scale":
@@ -84,6 +93,7 @@ def main():
         "cases",
         nargs="*",
         help="large:GB[:LAYERS], mixed:GB[:LAYERS] (bfloat16 with masters), small:COUNT, tmpfs:<one of those>, "
+        "card:GB[:WIDTH] and card:small:COUNT (PyTorch on a CUDA card), "
         f"ranks:large:GB, scale:RANKS, huggingface:GB, cli:GB. Default: {' '.join(USUAL)}",
     )
     parser.add_argument("--all", action="store_true", help=f"also {' '.join(HEAVY)}; needs 20 GB of memory")
@@ -91,13 +101,17 @@ def main():
     parser.add_argument(
         "--rounds", type=int, default=2, help="turns that each contender gets at a large case up to 2 GB"
     )
+    parser.add_argument("--repeats", type=int, default=3, help="samples of each measure on a card")
+    parser.add_argument(
+        "--contenders", nargs="+", choices=card.CONTENDERS, default=list(card.CONTENDERS), help="on a card"
+    )
     parser.add_argument("--json", type=Path, help="write all samples here")
     parser.add_argument("--chart", type=Path, help="draw large:1 and small:10000 to this image")
     arguments = parser.parse_args()
     results = {}
     for case in arguments.cases or USUAL + HEAVY * arguments.all:
         print(f"\n### {case}\n", flush=True)
-        results[case] = run_case(case, arguments.folder, arguments.rounds)
+        results[case] = run_case(case, arguments)
         if arguments.json:
             arguments.json.write_text(json.dumps(results))
     if arguments.chart:

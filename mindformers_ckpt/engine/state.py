@@ -17,8 +17,8 @@ RANGE_ALIGNMENT = 16  # a multiple of every element's size
 class OverlappedCopy(Protocol):
     """A copy out of tensors that goes on beside training, and finds out whether they changed under it.
 
-    The training thread calls `begin`. Then either any one thread calls `finish`, after which `is_intact` may be
-    asked, or the training thread calls `cancel`.
+    The training thread calls `begin`. Then either any one thread calls `finish`, after which any may call `wait_for`
+    and `is_intact`, or the training thread calls `cancel`.
     """
 
     def begin(self, tensors: Sequence[Any], buffers: Sequence[Array]) -> None:
@@ -28,7 +28,10 @@ class OverlappedCopy(Protocol):
         """How much `begin` has left for later."""
 
     def finish(self) -> None:
-        """Return once the buffers are full and the tensors are free to change."""
+        """Return once the tensors are free to change."""
+
+    def wait_for(self, count: int) -> None:
+        """Return once the first `count` buffers are full. Bytes set aside on a card may come after `finish`."""
 
     def cancel(self) -> None:
         """Return once nothing touches the tensors or the buffers, however far `begin` or `finish` came."""
@@ -64,6 +67,12 @@ class Transfer(Protocol):
 
     def copy_in(self, tensors: Sequence[Any], arrays: Sequence[Array]) -> None:
         """Overwrite each tensor with an array of its shape and dtype. The arrays are free on return."""
+
+    def takes_ranges(self, tensor: Any) -> bool:
+        """Whether a tensor that has no `alias` can be overwritten a part at a time."""
+
+    def copy_ranges_in(self, tensors: Sequence[Any], starts: Sequence[int], buffers: Sequence[Array]) -> None:
+        """The reverse of `copy_ranges_out`, for whole elements of tensors that `takes_ranges`."""
 
     def to_array(self, value: Any) -> Array | None:
         """A tensor's values, which may be its own memory; None if `value` is not a tensor."""

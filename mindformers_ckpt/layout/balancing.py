@@ -1,6 +1,7 @@
 """Giving each distinct shard to one writer, so that all ranks write about as many bytes."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from functools import lru_cache, reduce
 
 import numpy as np
@@ -10,9 +11,11 @@ from mindformers_ckpt.layout.dtypes import ITEMSIZE, Array
 from mindformers_ckpt.layout.merge import JobLayout
 from mindformers_ckpt.layout.ownership import Assignment, Holders, WriterRule
 from mindformers_ckpt.layout.sharding import Sharding
+from mindformers_ckpt.layout.writes import SMALL_PIECE_BYTES
 
 # Above this, all pieces of a tensor share one rule, which keeps the manifest at tensors + ranks.
 MAX_PIECES_WITH_OWN_RULE = 16
+_BUNDLES_PER_SHARE = 50  # so a bundle of small tensors puts a rank at most 2% above an even share
 
 
 def assign_writers(job: JobLayout, *, write_all: bool = False) -> Assignment:
@@ -37,13 +40,38 @@ def assign_writers(job: JobLayout, *, write_all: bool = False) -> Assignment:
             for index in indexes:
                 rules[index] = column
         else:
-            open_choices += [(index, candidates, sizes[kind]) for index, kind in zip(indexes, kinds, strict=True)]
+            open_choices.append(({index: sizes[kind] for index, kind in zip(indexes, kinds, strict=True)}, candidates))
 
-    open_choices.sort(key=lambda choice: (choice[1].shape[1], -int(choice[2][0]), choice[0]))
-    for index, candidates, piece_bytes in open_choices:
-        rules[index] = _least_loaded(load[candidates], piece_bytes)
-        load[candidates[np.arange(len(candidates)), rules[index]]] += piece_bytes
+    total = int(load.sum()) + sum(int(size.sum()) for own, _ in open_choices for size in own.values())
+    bundles = [
+        (*bundle, candidates)
+        for own, candidates in open_choices
+        for bundle in _bundles(own, total // job.world_size // _BUNDLES_PER_SHARE)
+    ]
+    bundles.sort(key=lambda bundle: (bundle[2].shape[1], -int(bundle[1][0]), bundle[0][0]))
+    for indexes, piece_bytes, candidates in bundles:
+        rule = _least_loaded(load[candidates], piece_bytes)
+        load[candidates[np.arange(len(candidates)), rule]] += piece_bytes
+        for index in indexes:
+            rules[index] = rule
     return Assignment(job, tuple(rules), write_all)
+
+
+def _bundles(sizes: dict[int, Array], most_bytes: int) -> Iterator[tuple[list[int], Array]]:
+    """Tensors that go to one writer, with their pieces' bytes. Small ones go together, so a resume opens few files."""
+    small: list[int] = []
+    used = 0
+    for index, piece_bytes in sizes.items():
+        if (nbytes := int(piece_bytes[0])) > SMALL_PIECE_BYTES:
+            yield [index], piece_bytes
+            continue
+        if small and used + nbytes > most_bytes:
+            yield small, np.sum([sizes[member] for member in small], axis=0)
+            small, used = [], 0
+        small.append(index)
+        used += nbytes
+    if small:
+        yield small, np.sum([sizes[member] for member in small], axis=0)
 
 
 def _least_loaded(loads: Array, piece_bytes: Array) -> WriterRule:

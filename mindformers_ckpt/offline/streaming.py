@@ -6,19 +6,15 @@ from functools import partial
 from itertools import cycle
 from typing import NamedTuple, TypeVar
 
-import numpy as np
-
 from mindformers_ckpt.formats.source import Source
-from mindformers_ckpt.layout.box import Box, Shape
-from mindformers_ckpt.layout.dtypes import DTYPES, ITEMSIZE, Array, count_bytes
+from mindformers_ckpt.layout.box import Box
+from mindformers_ckpt.layout.dtypes import ITEMSIZE, Array
 from mindformers_ckpt.layout.packing import Packing
 from mindformers_ckpt.layout.reads import Request, to_plain
-from mindformers_ckpt.store.buffers import aligned_buffer
+from mindformers_ckpt.store.buffers import aligned_buffer, arrays_in, in_batches, room_for
 from mindformers_ckpt.threads import run_ahead
 
 BATCH_BYTES = 16 << 20
-_MAX_BATCH_ITEMS = 4096
-_ALIGNMENT = 64
 
 OnProgress = Callable[[int, int], None]  # bytes done, and bytes in all
 _T = TypeVar("_T")
@@ -71,7 +67,7 @@ _Wanted = tuple[_T, Box, Sequence[Origin]]
 def stream(wanted: Iterable[_Wanted[_T]]) -> Iterator[tuple[_T, list[Array]]]:
     """Each box, slab by slab in row-major order, from each of its origins. Arrays last until the next are asked for."""
     slabs = (
-        ((key, slab, origins), sum(_room_for(origin.dtype, slab.shape) for origin in origins))
+        ((key, slab, origins), sum(room_for(origin.dtype, slab.shape) for origin in origins))
         for key, box, origins in wanted
         if box.size
         for slab in box.slabs(BATCH_BYTES // len(origins) // max(ITEMSIZE[origin.dtype] for origin in origins))
@@ -82,35 +78,13 @@ def stream(wanted: Iterable[_Wanted[_T]]) -> Iterator[tuple[_T, list[Array]]]:
         yield from filled
 
 
-def in_batches(sized: Iterable[tuple[_T, int]], limit: int) -> Iterator[list[_T]]:
-    """An item above the limit is a batch of its own."""
-    batch: list[_T] = []
-    used = 0
-    for item, nbytes in sized:
-        if batch and (used + nbytes > limit or len(batch) == _MAX_BATCH_ITEMS):
-            yield batch
-            batch, used = [], 0
-        batch.append(item)
-        used += nbytes
-    if batch:
-        yield batch
-
-
 def _read(batch: list[_Wanted[_T]], buffer: Array) -> list[tuple[_T, list[Array]]]:
-    filled: list[tuple[_T, list[Array]]] = []
+    arrays = iter(arrays_in(buffer, ((origin.dtype, box.shape) for _, box, origins in batch for origin in origins)))
+    filled = [(key, [next(arrays) for _ in origins]) for key, _, origins in batch]
     requests: dict[Source, list[Request]] = defaultdict(list)
-    used = 0
-    for key, box, origins in batch:
-        outs: list[Array] = []
-        filled.append((key, outs))
-        for origin in origins:
-            outs.append(np.ndarray(box.shape, DTYPES[origin.dtype].numpy, buffer, used))
-            requests[origin.source] += origin.requests(box, outs[-1])
-            used += _room_for(origin.dtype, box.shape)
+    for (_, box, origins), (_, outs) in zip(batch, filled, strict=True):
+        for origin, out in zip(origins, outs, strict=True):
+            requests[origin.source] += origin.requests(box, out)
     for source, own in requests.items():
         source.fill(own)
     return filled
-
-
-def _room_for(dtype: str, shape: Shape) -> int:
-    return -(-count_bytes(dtype, shape) // _ALIGNMENT) * _ALIGNMENT

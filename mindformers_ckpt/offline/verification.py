@@ -26,11 +26,12 @@ from mindformers_ckpt.formats.tensor_file import checksums
 from mindformers_ckpt.formats.tensor_file.tensor_reader import TensorFiles
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.offline.selection import differing_copies
-from mindformers_ckpt.offline.streaming import Meter, OnProgress, in_batches
+from mindformers_ckpt.offline.streaming import Meter, OnProgress
 from mindformers_ckpt.offline.survey import bytes_by_rank, survey
 from mindformers_ckpt.root.bases import check_copy, copy_name
 from mindformers_ckpt.root.catalog import Entry, is_root, read_catalog
 from mindformers_ckpt.root.opening import list_existing, open_folder
+from mindformers_ckpt.store.buffers import in_batches
 from mindformers_ckpt.store.location import Location, PathLike, PublicPath, locate
 from mindformers_ckpt.threads import run_ahead, thread_count
 

@@ -1,24 +1,31 @@
-"""Memory that direct I/O can use."""
+"""Memory that direct I/O can use, and batches of arrays that share it."""
 
 import mmap
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from queue import LifoQueue
+from typing import TypeVar
 
 import numpy as np
 
-from mindformers_ckpt.layout.dtypes import Array
+from mindformers_ckpt.layout.box import Shape
+from mindformers_ckpt.layout.dtypes import DTYPES, Array, count_bytes
+from mindformers_ckpt.threads import cores_per_rank
 
 # Of memory, offsets and lengths in direct I/O, and of a file's data. It is the disk's block, not the page size.
 ALIGNMENT = 4096
 BUFFER_BYTES = 4 << 20  # a few stay in the processor's cache between a copy, its hash and its transfer
 _HUGE_PAGES_FROM = 4 << 20
 _MOST_LARGE_BUFFERS = 4  # each is up to 20 MB for the files that we write
+_ARRAY_ALIGNMENT = 64
+_MOST_IN_A_BATCH = 4096
+
+_T = TypeVar("_T")
 
 # Faulting fresh buffers in can take longer than passing a gigabyte through them.
-spare_buffers: deque[Array] = deque(maxlen=8)
+spare_buffers: deque[Array] = deque(maxlen=max(8, cores_per_rank()))
 os.register_at_fork(after_in_child=spare_buffers.clear)  # a child does not inherit their memory
 
 
@@ -41,6 +48,35 @@ def take_buffer() -> Array:
         return spare_buffers.pop()
     except IndexError:
         return aligned_buffer(BUFFER_BYTES)
+
+
+def room_for(dtype: str, shape: Shape) -> int:
+    """The bytes that an array takes among those of `arrays_in`."""
+    return -(-count_bytes(dtype, shape) // _ARRAY_ALIGNMENT) * _ARRAY_ALIGNMENT
+
+
+def arrays_in(buffer: Array, kinds: Iterable[tuple[str, Shape]]) -> list[Array]:
+    """Lay arrays of these dtypes and shapes one after the other."""
+    arrays: list[Array] = []
+    used = 0
+    for dtype, shape in kinds:
+        arrays.append(np.ndarray(shape, DTYPES[dtype].numpy, buffer, used))
+        used += (nbytes := arrays[-1].nbytes) + -nbytes % _ARRAY_ALIGNMENT
+    return arrays
+
+
+def in_batches(sized: Iterable[tuple[_T, int]], limit: int) -> Iterator[list[_T]]:
+    """An item above the limit is a batch of its own."""
+    batch: list[_T] = []
+    used = 0
+    for item, nbytes in sized:
+        if batch and (used + nbytes > limit or len(batch) == _MOST_IN_A_BATCH):
+            yield batch
+            batch, used = [], 0
+        batch.append(item)
+        used += nbytes
+    if batch:
+        yield batch
 
 
 class Scratch:

@@ -7,8 +7,8 @@ import numpy as np
 
 from mindformers_ckpt.engine.collectives import together
 from mindformers_ckpt.engine.group import Group, Subgroups
-from mindformers_ckpt.engine.load.filling import staging_batches
 from mindformers_ckpt.engine.load.matching import Match
+from mindformers_ckpt.engine.load.staging import staging_batches
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.layout.dtypes import as_bytes, count_bytes

@@ -1,25 +1,25 @@
 """Getting stored bytes into a rank's tensors, within a fixed amount of extra memory."""
 
-from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping
+from functools import partial
 
 import numpy as np
 
 from mindformers_ckpt.engine.load.matching import Match
+from mindformers_ckpt.engine.load.staging import Wanted, staging_batches, upload
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.errors import MismatchError
 from mindformers_ckpt.formats.source import Source
-from mindformers_ckpt.layout.dtypes import DTYPES, Array, as_bytes, count_bytes
+from mindformers_ckpt.layout.box import Box
+from mindformers_ckpt.layout.dtypes import Array, as_bytes
 from mindformers_ckpt.layout.reads import Request, to_plain
 from mindformers_ckpt.layout.shard import Shard
-from mindformers_ckpt.store.buffers import aligned_buffer
-
-_STAGING_ALIGNMENT = 64
 
 
 def fill(
     state: LocalState, source: Source, matches: Mapping[str, Match], rank: int, budget: int, shared: Container[str] = ()
 ) -> None:
-    """Tensors in host memory are read into directly; the others pass through a reused buffer.
+    """Tensors in host memory are read into directly; the others pass through reused buffers.
 
     `shared` names those of which another rank reads the same part.
     """
@@ -39,9 +39,7 @@ def fill(
             in_place[index] = memory
     read_shards(state, source, matches, rank, in_place, shared)
 
-    for batch, _ in staging_batches(state, staged, budget):
-        read_shards(state, source, matches, rank, batch, shared)
-        transfer.copy_in([state.tensors[index] for index in batch], list(batch.values()))
+    upload(state, staged, budget, partial(_read_boxes, source, matches, rank, shared))
     for batch, _ in staging_batches(state, list(tied), budget):
         read_shards(state, source, matches, rank, batch, shared)
         for index, values in batch.items():
@@ -61,10 +59,15 @@ def read_shards(
     outs: Mapping[int, Array],
     shared: Container[str],
 ) -> None:
+    _read_boxes(source, matches, rank, shared, [(state.shards[i], state.shards[i].box, out) for i, out in outs.items()])
+
+
+def _read_boxes(
+    source: Source, matches: Mapping[str, Match], rank: int, shared: Container[str], wanted: Wanted
+) -> None:
     requests: dict[bool, list[Request]] = {False: [], True: []}
-    for index, out in outs.items():
-        shard = state.shards[index]
-        requests[shard.name in shared] += _requests(shard, matches[shard.name], out, source, rank)
+    for shard, box, out in wanted:
+        requests[shard.name in shared] += _requests(shard, box, matches[shard.name], out, source, rank)
     for is_shared, own in requests.items():
         if own:
             source.fill(own, shared=is_shared)
@@ -78,35 +81,12 @@ def fill_duplicates(state: LocalState, matches: Mapping[str, Match]) -> None:
             state.transfer.copy_in([duplicate.tensor], [state.values_of(first)])
 
 
-def staging_batches(state: LocalState, indexes: Sequence[int], budget: int) -> Iterator[tuple[dict[int, Array], Array]]:
-    """Host arrays for the given shards, a batch at a time, with the bytes that each batch spans.
-
-    Half the budget is used here; the rest is left to the readers' own buffers.
-    """
-    if not indexes:
-        return
-    shards = [state.shards[index] for index in indexes]
-    sizes = [-(-count_bytes(s.dtype, s.box.shape) // _STAGING_ALIGNMENT) * _STAGING_ALIGNMENT for s in shards]
-    nbytes = min(sum(sizes), max(budget // 2, *sizes))
-    # Pinned memory is scarce, so a shard above the budget waits in plain memory and is uploaded in parts.
-    memory = state.transfer.allocate(nbytes) if nbytes <= budget else aligned_buffer(nbytes)
-    batch: dict[int, Array] = {}
-    used = 0
-    for index, shard, size in zip(indexes, shards, sizes, strict=True):
-        if used + size > len(memory):
-            yield batch, memory[:used]
-            batch, used = {}, 0
-        batch[index] = np.ndarray(shard.box.shape, DTYPES[shard.dtype].numpy, memory[used : used + size])
-        used += size
-    yield batch, memory[:used]
-
-
-def _requests(shard: Shard, match: Match, out: Array, source: Source, rank: int) -> list[Request]:
-    request = Request(match.stored, shard.box, out, rank if match.own_copy else None)
+def _requests(shard: Shard, box: Box, match: Match, out: Array, source: Source, rank: int) -> list[Request]:
+    request = Request(match.stored, box, out, rank if match.own_copy else None)
     if not match.repack:
         return [request]
     if (packing := shard.packing) is None:
         return list(source.as_stored(request))
-    padding = packing.packed_length - shard.box.offset[packing.dim]
+    padding = packing.packed_length - box.offset[packing.dim]
     np.moveaxis(out, packing.dim, 0)[max(0, padding) :] = 0
     return [part for plain in to_plain(request, packing) for part in source.as_stored(plain)]

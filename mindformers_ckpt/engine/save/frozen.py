@@ -6,9 +6,10 @@ from functools import partial
 import xxhash
 
 from mindformers_ckpt.convert.links import fused_parts
-from mindformers_ckpt.engine.load.filling import read_shards, staging_batches
+from mindformers_ckpt.engine.load.filling import read_shards
 from mindformers_ckpt.engine.load.matching import Match
 from mindformers_ckpt.engine.load.options import DEFAULT_MEMORY_BUDGET
+from mindformers_ckpt.engine.load.staging import staging_batches
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.layout.dtypes import DTYPES, Array, as_bytes

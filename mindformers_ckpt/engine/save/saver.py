@@ -80,7 +80,9 @@ class Saver:
                 self.committer.index_writer(plan.assignment, self.settings)
                 self.committer.check_room(sum(count_bytes(t.dtype, t.shape) for t in plan.assignment.job.tensors))
             if not save.request.blocking:
-                self._helpers.lend(self._snapshot_for(plan, state).warm)
+                self._helpers.lend(
+                    partial(self._snapshot_for(plan, state).rehearse, state, overlap=self.settings.overlap)
+                )
             return largest
 
         preflight(self._root, self._group, self.settings.timeout, together(self._group, check))
@@ -121,7 +123,7 @@ class Saver:
         self._background.close()
         self._helpers.close()
         self._announcer.close(Announcer.PATIENCE)
-        self._snapshot = None
+        self._drop_snapshot()
         if self.committer:
             # Unless all ranks have met since, some may not have read the last outcome yet.
             last = self.latest
@@ -133,7 +135,7 @@ class Saver:
         self.check_open()
         save, state = self._planner.agree(collect, self.settings, self.pending, compare_replicas=compare_replicas)
         if self._snapshot and self._snapshot.plan is not save.plan:
-            self._snapshot = None  # so that two never exist together
+            self._drop_snapshot()  # so that two never exist together
         return save, state
 
     def _save(self, collect: Collect) -> SaveHandle:
@@ -166,6 +168,11 @@ class Saver:
         chunk_bytes = self._root.store.limits.part_bytes
         self._snapshot = self._snapshot or Snapshot(plan, state.transfer, self._helpers, chunk_bytes)
         return self._snapshot
+
+    def _drop_snapshot(self) -> None:
+        if self._snapshot:
+            self._snapshot.forget_last_copy()
+        self._snapshot = None
 
     def _take_snapshot(
         self, plan: RankPlan, state: LocalState, hand_over: Callable[[Payload], None]

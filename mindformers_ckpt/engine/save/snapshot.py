@@ -25,8 +25,9 @@ _CHUNKS_PER_COPY = 8  # from a device, which is left idle for a moment between t
 class _Unfinished:
     """What `Snapshot.start` leaves to the background. Whichever thread asks first finishes it."""
 
-    def __init__(self, copy: OverlappedCopy, names: list[str]) -> None:
+    def __init__(self, copy: OverlappedCopy, names: list[str], counts: list[int]) -> None:
         self.copy, self.names = copy, names
+        self.counts = counts  # how many of those tensors each chunk needs
         self.has_ended = threading.Event()
         self.error: Exception | None = None
         self._lock = threading.RLock()
@@ -67,13 +68,18 @@ class Snapshot:
         self._unfinished: _Unfinished | None = None
         self._may_overlap = True
 
-    def warm(self) -> None:
-        """Fault the pages in now, so that the first save does not have to."""
+    def rehearse(self, state: LocalState, *, overlap: bool) -> None:
+        """Copy once for nothing, so that the first save finds its pages, streams and kernels ready."""
         run_all(partial(self._images[file][start : end : mmap.PAGESIZE].fill, 0) for file, start, end in self._chunks)
+        (self.start if overlap else self.take)(state)
+        if unfinished := self._unfinished:
+            unfinished.finish()
+            unfinished.copy.prepare_for_next()
+        self.forget_last_copy()
 
     def take(self, state: LocalState, start_writing: Callable[[], object] = lambda: None) -> None:
         """Copy everything. A device's copy needs no core, so the files are written while it goes on."""
-        self._forget_last_copy()
+        self.forget_last_copy()
         firsts = range(0, len(self._chunks), _CHUNKS_PER_COPY)
         if len(firsts) <= 1 or not self.plan.is_on_device(state):
             self._copy(state, self._chunks)
@@ -93,23 +99,25 @@ class Snapshot:
 
     def start(self, state: LocalState) -> None:
         """Copy what a forward pass may change now, and leave the rest to `complete`."""
-        self._forget_last_copy()
+        self.forget_last_copy()
         now: tuple[list[object], list[Array]] = [], []
         later: tuple[list[object], list[Array]] = [], []
-        names = []
-        for index, buffer in zip(self._indexes_in(self._chunks), self._buffers_in(self._chunks), strict=True):
-            shard = state.shards[index]
-            may_wait = len(buffer) >= _SMALLEST_OVERLAPPED and (shard.trainable or shard.role == OPTIMIZER)
-            tensors, buffers = later if may_wait and self._may_overlap else now
-            tensors.append(state.tensors[index])
-            buffers.append(buffer)
-            if tensors is later[0]:
-                names.append(shard.name)
+        names, counts = [], []
+        for chunk in self._chunks:
+            for index, buffer in zip(self._indexes_in([chunk]), self._buffers_in([chunk]), strict=True):
+                shard = state.shards[index]
+                may_wait = len(buffer) >= _SMALLEST_OVERLAPPED and (shard.trainable or shard.role == OPTIMIZER)
+                tensors, buffers = later if may_wait and self._may_overlap else now
+                tensors.append(state.tensors[index])
+                buffers.append(buffer)
+                if tensors is later[0]:
+                    names.append(shard.name)
+            counts.append(len(names))
         state.transfer.copy_out(*now)
         if not names:
             return
         try:
-            self._unfinished = _Unfinished(state.transfer.overlapped_copy(), names)
+            self._unfinished = _Unfinished(state.transfer.overlapped_copy(), names, counts)
             self._unfinished.copy.begin(*later)
         except BaseException:
             self.abandon()
@@ -121,11 +129,10 @@ class Snapshot:
             unfinished.cancel()
 
     def complete(self) -> None:
-        """Finish what `start` left, and raise unless the buffer holds the state as it was then."""
+        """Free the tensors of what `start` left, and raise unless they stayed as they were until then."""
         if (unfinished := self._unfinished) is None:
             return
         unfinished.finish()
-        self._unfinished = None
         if unfinished.error:
             raise unfinished.error
         intact = run_all(partial(unfinished.copy.is_intact, number) for number in range(len(unfinished.names)))
@@ -151,19 +158,23 @@ class Snapshot:
         def write(number: int, chunk: Chunk) -> None:
             if self._arrivals:
                 self._arrivals[number // _CHUNKS_PER_COPY].wait()
+            if unfinished:
+                unfinished.copy.wait_for(unfinished.counts[number])
             if self._error:
                 raise self._error
             if chunk.file < len(writers):
                 writers[chunk.file].write(chunk.start, self._images[chunk.file][chunk.start : chunk.end])
 
-        threads = threads_for(writers, spare_cores=1)  # for training
+        unfinished, threads = self._unfinished, threads_for(writers, spare_cores=1)  # one is left to training
         run_all((partial(write, *numbered) for numbered in enumerate(self._chunks)), lambda: threads)
+        self._unfinished = None
 
     def bytes_of(self, name: str) -> Array:
         file = next(file for file, layout in enumerate(self._layouts) if name in layout.entries)
         return self._images[file][slice(*self._layouts[file].entries[name].data_offsets)]
 
-    def _forget_last_copy(self) -> None:
+    def forget_last_copy(self) -> None:
+        """A save that failed early may have left a copy on its way into the buffer."""
         self.abandon()
         self._unfinished, self._arrivals, self._error = None, [], None
 

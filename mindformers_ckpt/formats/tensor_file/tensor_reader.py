@@ -1,5 +1,6 @@
 """The tensor files of one folder."""
 
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 
@@ -17,7 +18,10 @@ _OPEN_FILES = 32
 
 
 class TensorFiles:
-    """The tensor files of one folder. Headers are read once; no file stays open between calls."""
+    """The tensor files of one folder. Headers are read once; no file stays open between calls.
+
+    Several threads may read at once.
+    """
 
     def __init__(self, folder: Location, digest_of: Callable[[str], str | None] = lambda _: None) -> None:
         self._folder, self._requests = folder, folder.store.limits.requests
@@ -25,6 +29,7 @@ class TensorFiles:
         self._headers: dict[str, Header] = {}
         self.identity = StepIdentity(folder)
         self.bytes_read = 0
+        self._lock = threading.RLock()
 
     def header(self, name: str) -> Header:
         if name not in self._headers:
@@ -32,11 +37,11 @@ class TensorFiles:
         return self._headers[name]
 
     def read_headers(self, names: Iterable[str]) -> None:
-        unread = [name for name in names if name not in self._headers]
-        with self.identity.unless_pruned(), reading():
+        with self._lock, self.identity.unless_pruned(), reading():
+            unread = [name for name in names if name not in self._headers]
             headers = self._folder.store.each(self._read_header, unread)
-        self._headers.update(zip(unread, headers, strict=True))
-        self.bytes_read += sum(header.data_start for header in headers)
+            self._headers.update(zip(unread, headers, strict=True))
+            self.bytes_read += sum(header.data_start for header in headers)
 
     def read(self, items_by_file: Mapping[str, Sequence[ReadItem]], *, shared: bool = False) -> None:
         """`shared` says that other processes read the same bytes."""
@@ -47,9 +52,9 @@ class TensorFiles:
                 readers = {
                     name: stack.enter_context(self._open(name, job)) for name in names[first : first + _OPEN_FILES]
                 }
-                self.bytes_read += job.run(
-                    task for name, reader in readers.items() for task in reader.tasks(items_by_file[name])
-                )
+                nbytes = job.run(task for name, reader in readers.items() for task in reader.tasks(items_by_file[name]))
+            with self._lock:
+                self.bytes_read += nbytes
 
     def check(self, name: str, tensors: Iterable[str]) -> None:
         """Read and verify whole tensors on this thread, through a buffer that stays in the processor's cache."""

@@ -28,6 +28,7 @@ class DeviceOverlap(Protocol):
     def begin(self, copies: Mapping[int, tuple[Any, Array]]) -> None: ...
     def bytes_left(self) -> int: ...
     def finish(self) -> None: ...
+    def wait_for(self, count: int) -> None: ...
     def cancel(self) -> None: ...
     def is_intact(self, number: int) -> bool: ...
 
@@ -52,15 +53,20 @@ class HostTransfer:
         return WatchedCopy(self, None)
 
     def copy_in(self, tensors: Sequence[Any], arrays: Sequence[Array]) -> None:
-        remote_tensors, remote_arrays = [], []
+        remote = []
         for tensor, array in zip(tensors, arrays, strict=True):
             if array.size and (memory := self.alias(tensor)) is not None:
                 np.copyto(memory, array)
             elif array.size:
-                remote_tensors.append(tensor)
-                remote_arrays.append(array)
-        if remote_tensors:
-            self.copy_to_device(remote_tensors, remote_arrays)
+                remote.append(Range(tensor, 0, as_bytes(array)))
+        if remote:
+            self.copy_to_device(remote)
+
+    def takes_ranges(self, tensor: Any) -> bool:
+        return bool(tensor.is_contiguous())
+
+    def copy_ranges_in(self, tensors: Sequence[Any], starts: Sequence[int], buffers: Sequence[Array]) -> None:
+        self.copy_to_device(list(map(Range, tensors, starts, buffers)))
 
     def to_array(self, value: Any) -> Array | None:
         return self.alias(value) if isinstance(value, np.ndarray) else None
@@ -97,8 +103,8 @@ class HostTransfer:
         """Copy from tensors that have no `alias`."""
         raise NotImplementedError
 
-    def copy_to_device(self, tensors: Sequence[Any], arrays: Sequence[Array]) -> None:
-        """Overwrite tensors that have no `alias`, and are not empty."""
+    def copy_to_device(self, ranges: Sequence[Range]) -> None:
+        """Copy to tensors that have no `alias`. No range is empty, and a strided tensor's is all of it."""
         raise NotImplementedError
 
     def _copy_out(self, ranges: Iterable[tuple[Any, int, Array]]) -> None:
@@ -155,6 +161,10 @@ class WatchedCopy:
             if self._on_device:
                 self._on_device.finish()
         self._storages.clear()
+
+    def wait_for(self, count: int) -> None:
+        if self._on_device:
+            self._on_device.wait_for(count)
 
     def cancel(self) -> None:
         self._on_host.cancel()

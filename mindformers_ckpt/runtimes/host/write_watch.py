@@ -23,6 +23,7 @@ _API, _REGISTER, _UNREGISTER, _WRITEPROTECT, _PAGEMAP_SCAN = 0xC018AA3F, 0xC020A
 _SCAN_ARGUMENT_BYTES, _FAIL_UNLESS_WATCHED, _PAGE_IS_WRITTEN = 96, 2, 2
 _MADV_COLLAPSE = 25
 _HUGE_PAGE_BYTES = mmap.PAGESIZE**2 // 8  # what one page of eight-byte entries maps
+_COLLAPSE_BYTES = 16 * _HUGE_PAGE_BYTES  # the kernel ends a call at some of the pages that it cannot move
 
 Span = tuple[int, int]  # a first address, and the one after the last
 
@@ -71,8 +72,9 @@ def make_cheap_to_watch(spans: Iterable[Span]) -> None:
     """Ask for huge pages, since a watch takes time for each page. No byte changes, and a refusal does no harm."""
     for start, end in _joined_pages(spans):
         first, last = start + -start % _HUGE_PAGE_BYTES, end - end % _HUGE_PAGE_BYTES
-        if first < last:
-            _LIBC_WITHOUT_GIL.madvise(ctypes.c_void_p(first), ctypes.c_size_t(last - first), _MADV_COLLAPSE)
+        for low in range(first, last, _COLLAPSE_BYTES):
+            nbytes = min(_COLLAPSE_BYTES, last - low)
+            _LIBC_WITHOUT_GIL.madvise(ctypes.c_void_p(low), ctypes.c_size_t(nbytes), _MADV_COLLAPSE)
 
 
 def _joined_pages(spans: Iterable[Span]) -> list[Span]:

@@ -11,7 +11,7 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 
-from mindformers_ckpt.layout.dtypes import Array, as_bytes
+from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.runtimes.host.transfer import Range
 from mindformers_ckpt.runtimes.mindspore import pinned_memory
 from mindformers_ckpt.runtimes.mindspore.pinned_memory import has_accelerator
@@ -30,9 +30,8 @@ def copy_to_host(ranges: Iterable[Range]) -> None:
             buffer[:] = slot.buffer[: len(buffer)]
 
 
-def copy_to_device(tensors: Sequence[Any], arrays: Sequence[Array]) -> None:
+def copy_to_device(ranges: Sequence[Range]) -> None:
     """Overwrite the tensors in place, so that every alias of a parameter sees the new values."""
-    ranges = [Range(tensor, 0, as_bytes(array)) for tensor, array in zip(tensors, arrays, strict=True)]
     direct, staged = _by_route(one for one in ranges if one.tensor.is_contiguous())
     # A strided tensor has no flat view through which to write a part of it.
     _run(_queue_to_device, direct + [one for one in ranges if not one.tensor.is_contiguous()])

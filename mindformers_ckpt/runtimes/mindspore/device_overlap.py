@@ -61,6 +61,9 @@ class SideStreamCopy:
         while self._copied is not None and not self._copied.query():
             time.sleep(_POLL_SECONDS)
 
+    def wait_for(self, count: int) -> None:
+        """All buffers are full once `finish` has returned."""
+
     def cancel(self) -> None:
         if self._expected:
             _side_stream().synchronize()

@@ -85,8 +85,12 @@ class MindSporeTransfer(HostTransfer):
                 others.append((_initialised(tensor), array))
         super().copy_in([tensor for tensor, _ in others], [array for _, array in others])
 
-    def copy_to_device(self, tensors: Sequence[Any], arrays: Sequence[Array]) -> None:
-        device_copies.copy_to_device(tensors, arrays)
+    def takes_ranges(self, tensor: Any) -> bool:
+        # On the CPU, `copy_` silently does nothing to a part. `copy_in` gives a tensor its storage if it has none.
+        return getattr(tensor, "init", None) is None and tensor.device != "CPU" and super().takes_ranges(tensor)
+
+    def copy_to_device(self, ranges: Sequence[Range]) -> None:
+        device_copies.copy_to_device(ranges)
 
 
 @cache
