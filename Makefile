@@ -5,13 +5,16 @@ BIN := $(abspath $(VENV))/bin
 MINDFORMERS := 1.9.0 2.0.0 2.1.0
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint kill-test drop-waits bench clean
+.PHONY: demo test test-pytorch lint kill-test drop-waits bench clean
 
 demo: $(VENV)/.project
 	@$(BIN)/python examples/demo.py
 
-test: $(VENV)/.judges
+test: $(VENV)/.judges $(if $(ARGS),,test-pytorch)
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+
+test-pytorch: $(VENV)/.judges
+	$(VENV)/peers/bin/python -m pytest -q $(or $(ARGS),tests/pytorch)
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -46,5 +49,5 @@ $(VENV)/.judges: $(VENV)/.tools requirements/mindformers.txt requirements/peers.
 		$(BIN)/pip install -q --no-deps --target $(VENV)/mindformers/$$version mindformers==$$version mindpet==1.0.4 || exit; \
 	done
 	$(PYTHON) -m venv $(VENV)/peers
-	$(VENV)/peers/bin/pip install -q -r requirements/peers.txt
+	$(VENV)/peers/bin/pip install -q -e ".[torch,test]" -r requirements/peers.txt
 	@touch $@

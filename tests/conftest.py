@@ -1,8 +1,12 @@
 import logging
 import sys
+from importlib.util import find_spec
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+# `make test` runs these in an environment of their own, which has PyTorch and NumPy 2 but no MindSpore.
+collect_ignore = [] if find_spec("torch") else ["pytorch"]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -17,6 +17,7 @@ class Conventions:
     rates: tuple[str, ...] = ()
     masters: tuple[str, ...] = ()  # wider copies of the weights
     moments: tuple[tuple[str, ...], ...] = ()  # for each moment, all that the frameworks call it
+    spare_moments: tuple[str, ...] = ()  # some optimizers hold these even when they do not use them
     settings: tuple[str, ...] = ()  # the start of the prefix of a record that only one framework can read
     placeholders: tuple[str, ...] = ()  # found anywhere in the name of a tensor that stands for no state
 
@@ -26,6 +27,9 @@ class Conventions:
 
     def is_counter(self, name: str) -> bool:
         return name.partition(".")[0] in self.update_counters
+
+    def is_spare(self, name: str) -> bool:
+        return name.partition(".")[0] in self.spare_moments
 
     def is_learning_rate(self, name: str) -> bool:
         return name.partition(".")[0].partition("_group_")[0] in self.rates

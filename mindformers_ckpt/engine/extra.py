@@ -40,6 +40,4 @@ def restore_random_state(blob: bytes, state: LocalState, saved_by: str) -> bool:
     (version, words, gaussian), numpy_state, framework_state = decode_value(blob, "the random state")
     random.setstate((version, tuple(words.tolist()), gaussian))
     np.random.set_state(numpy_state)
-    if saved_by == state.runtime:
-        state.transfer.set_random_state(framework_state)
-    return saved_by == state.runtime
+    return saved_by == state.runtime and state.transfer.set_random_state(framework_state)

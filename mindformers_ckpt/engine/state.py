@@ -81,7 +81,8 @@ class Transfer(Protocol):
 
     def random_state(self) -> Any: ...
 
-    def set_random_state(self, state: Any) -> None: ...
+    def set_random_state(self, state: Any) -> bool:
+        """Return whether `state` covered all of the framework's generators."""
 
 
 @dataclass(frozen=True)
@@ -103,10 +104,10 @@ class RateOrigin:
 
 
 class StoredState(NamedTuple):
-    """The optimizer state that a step holds, under the names that the job would give it."""
+    """The tensors that a step holds, under the names that the job would give them."""
 
     tensors: Mapping[str, TensorInfo]
-    runtime: str
+    is_from_other_runtime: bool
 
 
 @dataclass

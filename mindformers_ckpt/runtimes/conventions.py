@@ -11,6 +11,7 @@ CONVENTIONS = Conventions(
     rates=(LEARNING_RATE,),
     masters=("main_param", "fp32_params", "fp32_param", "master_weight", "master"),
     moments=(("exp_avg", "adam_m", "moment1"), ("exp_avg_sq", "adam_v", "moment2"), ("max_exp_avg_sq", "vhat")),
+    spare_moments=("max_exp_avg_sq",),
     settings=(SETTINGS,),
     placeholders=(".placeholder.",),  # MindFormers' Muon stores these in graph mode
 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 import msgspec
@@ -9,7 +10,7 @@ import xxhash
 
 from mindformers_ckpt.arguments import whole_number
 from mindformers_ckpt.convert.recorded import import_notes
-from mindformers_ckpt.engine.collectives import agree, from_first_rank, together
+from mindformers_ckpt.engine.collectives import agree, from_first_rank, share_with, together
 from mindformers_ckpt.engine.extra import restore_random_state
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.half_loaded import note_half_loaded, note_loaded
@@ -21,13 +22,13 @@ from mindformers_ckpt.engine.load.rates import Rates, align_counters
 from mindformers_ckpt.engine.load.report import LoadReport, log_surprises
 from mindformers_ckpt.engine.load.restoring import plan_extra
 from mindformers_ckpt.engine.load.sources import native_part, open_source
-from mindformers_ckpt.engine.state import LocalState
+from mindformers_ckpt.engine.state import LocalState, StoredState
 from mindformers_ckpt.engine.visibility import Sighting, await_files, sight
 from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, some_of
 from mindformers_ckpt.formats.identity import StepIdentity
 from mindformers_ckpt.formats.native.manifest import Summary
 from mindformers_ckpt.formats.source import Source
-from mindformers_ckpt.layout.merge import JobLayout
+from mindformers_ckpt.layout.merge import JobLayout, describe, merge
 from mindformers_ckpt.layout.shard import OPTIMIZER
 from mindformers_ckpt.store.location import Location
 
@@ -89,9 +90,18 @@ class Loader:
         """`seen` is what rank 0 saw of the step, if that is known. The step has to cover the `overwritten` tensors."""
         sighting = seen or from_first_rank(self.group, lambda: sight(folder), Sighting)
 
-        def check_here() -> tuple[Checked, list[int]]:
+        @cache
+        def opened() -> Source:
             await_files(folder, sighting)
-            checked = self._check(self._open(folder))
+            return self._open(folder)
+
+        if self.request.state.fitted_to:
+            self._state = self.request.state  # frees the room that was made for a step that then failed
+            self._state, described = share_with(self.group, lambda: self._fitted_to(opened()))
+            self._job = merge(*described)
+
+        def check_here() -> tuple[Checked, list[int]]:
+            checked = self._check(opened())
             native = native_part(checked.source)
             identity = native.manifest.summary.attempt if native else checked.source.step
             choices = identity, checked.report.step, self._options.balanced, list(checked.matches)
@@ -99,7 +109,7 @@ class Loader:
 
         complaint = "sees another checkpoint than rank 0, or has other options or another batch size"
         checked = agree(self.group, check_here, 1, complaint)[0]
-        if stale := sorted(overwritten.difference(checked.matches)):
+        if stale := sorted(overwritten.difference(checked.matches).intersection(t.name for t in self._job.tensors)):
             message = f"{folder} lacks {some_of(stale)}, which a damaged newer step has overwritten."
             raise MismatchError(message, file=folder, tensor=stale[0])
         return checked
@@ -121,6 +131,14 @@ class Loader:
         native = native_part(checked.source)
         continues_run = not options.weights_only and (request.resuming or state.has_optimizer)
         return Loaded(checked.report, checked.notes, continues_run, native.manifest.summary if native else None)
+
+    def _fitted_to(self, source: Source) -> tuple[LocalState, list[bytes]]:
+        """The state with room for all that the step holds, which an optimizer lacks until it has stepped."""
+        state, options = self.request.state, self._options
+        if state.fitted_to and not options.weights_only:
+            tensors = {options.renamed(name): info for name, info in source.tensors.items()}
+            state = state.fitted_to(StoredState(tensors, source.runtime != state.runtime))
+        return state, describe(state.shards)
 
     def _open(self, folder: Location) -> Source:
         packings = {tensor.name: tensor.packing for tensor in self._job.tensors if tensor.packing}

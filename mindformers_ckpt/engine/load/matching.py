@@ -254,11 +254,12 @@ class _Matcher:
             )
 
     def _is_optional(self, name: str) -> bool:
-        return self._conventions.is_optional(name) or is_derived(name, self._state, self._report)
+        is_spare = bool(self._report.other_runtime) and self._conventions.is_spare(name)
+        return is_spare or self._conventions.is_optional(name) or is_derived(name, self._state, self._report)
 
     def _may_be_unused(self, name: str) -> bool:
         gained, left_off = self._add_ons
-        if self._conventions.is_optional(name) or names.add_on_of(name) in left_off:
+        if self._is_optional(name) or names.add_on_of(name) in left_off:
             return True
         # Training a new add-on freezes the other weights, which then have no optimizer state.
         is_state = self._source.tensors[self._stored_names[name]].role == OPTIMIZER

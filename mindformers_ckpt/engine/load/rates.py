@@ -94,7 +94,9 @@ def align_counters(state: LocalState, source: Source, matches: Container[str], r
         if shard.role == OPTIMIZER and shift and shard.name in matches:
             counts[index] = state.read(index) + shift
         elif shard.role == OPTIMIZER and shard.name in missing and is_derived(shard.name, state, report):
-            counts[index] = np.full(shard.box.shape, updates + shift)
+            # Some optimizers start to count at -1, which a fresh one still shows.
+            first = min(0, int(state.read(index).min())) if report.other_runtime else 0
+            counts[index] = np.full(shard.box.shape, first + updates + shift)
     targets = [(index, state.tensors[index]) for index in counts]
     targets += [(one.index, one.tensor) for one in state.duplicates if one.index in counts]
     values = [np.array(counts[index], DTYPES[state.shards[index].dtype].numpy) for index, _ in targets]
@@ -103,7 +105,7 @@ def align_counters(state: LocalState, source: Source, matches: Container[str], r
         report.missing = [name for name in report.missing if not is_derived(name, state, report)]
 
 
-def _stored_updates(state: LocalState, source: Source, default: int) -> int:
+def _stored_updates(state: LocalState, source: Source, saved_step: int) -> int:
     """How many updates another framework's optimizer had made. Where it counts for each weight, the most."""
     for prefix in state.conventions.update_counters:
         names = [n for n, info in source.tensors.items() if info.role == OPTIMIZER and n.partition(".")[0] == prefix]
@@ -111,5 +113,6 @@ def _stored_updates(state: LocalState, source: Source, default: int) -> int:
         counts = {name: np.empty(info.shape, DTYPES[info.dtype].numpy) for name, info in infos.items()}
         source.fill(Request(name, Box.whole(count.shape), count, None) for name, count in counts.items())
         if counts:
-            return max(int(count.max()) for count in counts.values())
-    return default
+            most = max(int(count.max()) for count in counts.values())
+            return saved_step if most == saved_step - 1 and len(counts) == 1 else most  # it may have started at -1
+    return saved_step

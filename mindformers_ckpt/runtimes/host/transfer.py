@@ -85,8 +85,8 @@ class HostTransfer:
     def random_state(self) -> Any:
         return None
 
-    def set_random_state(self, state: Any) -> None:
-        """The engine restores NumPy's generator, whatever the runtime."""
+    def set_random_state(self, state: Any) -> bool:
+        return True  # the engine restores NumPy's generator, whatever the runtime
 
     # A framework's transfer overrides the rest. None of these is called with an array.
 

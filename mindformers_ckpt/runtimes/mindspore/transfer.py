@@ -52,8 +52,9 @@ class MindSporeTransfer(HostTransfer):
     def random_state(self) -> Any:
         return ms.get_rng_state().asnumpy()
 
-    def set_random_state(self, state: Any) -> None:
+    def set_random_state(self, state: Any) -> bool:
         ms.set_rng_state(ms.Tensor(state))
+        return True
 
     def alias(self, tensor: Any) -> Array | None:
         if isinstance(tensor, np.ndarray):

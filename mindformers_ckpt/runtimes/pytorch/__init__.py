@@ -1,0 +1,1 @@
+"""PyTorch's modules, tensors, optimizers and collectives."""

@@ -1,0 +1,222 @@
+"""How bytes leave and reach PyTorch tensors, on the CPU and on a card."""
+
+import gc
+import threading
+from copy import deepcopy
+
+import numpy as np
+import pytest
+import torch
+from torch import distributed, nn
+
+from mindformers_ckpt import Checkpointer, SaveFailedError, open_checkpoint
+from mindformers_ckpt.engine.save.snapshot import Snapshot
+from mindformers_ckpt.layout.dtypes import DTYPES
+from mindformers_ckpt.runtimes.host.write_watch import WriteWatch
+from mindformers_ckpt.runtimes.pytorch import pinned_memory, transfer
+from mindformers_ckpt.runtimes.pytorch.group import PyTorchGroup
+from tests.pytorch.models import assert_same, needs_cuda, network, raw_bytes, resume, save, train
+
+WIDTH = 768  # a weight of this width is large enough to overlap
+
+
+def every_kind_of_tensor(device):
+    """Random bits, so that NaN and negative zero are among them."""
+    tensors = {}
+    for name, dtype in DTYPES.items():
+        for shape in [(), (0,), (3, 5), (0, 4), (300, 250)]:
+            size = int(np.prod(shape)) * dtype.numpy.itemsize
+            bits = torch.randint(2 if name == "bool" else 256, (size + 8,), dtype=torch.uint8).to(device)
+            tensors[f"{name}{shape}"] = bits.view(getattr(torch, name))[: int(np.prod(shape))].view(shape)
+    for rows in (3, 300):
+        tensors[f"transposed{rows}"] = torch.randn(rows, 250, device=device).T
+        tensors[f"column{rows}"] = torch.randn(rows, 250, device=device)[:, 7]
+    tensors["one strided element"] = torch.randn(1, 5, device=device)[:, 2]
+    tensors["at an odd offset"] = torch.randn(600_001, device=device).bfloat16()[1:]
+    return tensors
+
+
+@pytest.mark.parametrize("blocking", [False, True])
+def test_every_dtype_shape_and_stride_comes_back_bit_for_bit(root, device, blocking):
+    saved, fresh = every_kind_of_tensor(device), every_kind_of_tensor(device)
+    addresses = [tensor.data_ptr() for tensor in fresh.values()]
+    save(root, 1, saved, extra={"all": saved}, blocking=blocking)
+    report, reader = resume(root, fresh, memory_budget=200_000), open_checkpoint(root)
+    for name, tensor in saved.items():
+        assert reader.read(name).tobytes() == raw_bytes(tensor) == raw_bytes(fresh[name]), name
+        returned = report.extra["all"][name]
+        assert (raw_bytes(returned), returned.dtype, returned.shape) == (raw_bytes(tensor), tensor.dtype, tensor.shape)
+    assert addresses == [tensor.data_ptr() for tensor in fresh.values()]
+
+
+def test_a_model_built_on_the_meta_device_loads_after_to_empty(root, device):
+    save(root, 1, model := network(device))
+    with torch.device("meta"):
+        fresh = network("meta")
+    resume(root, fresh.to_empty(device=device))
+    assert_same(fresh.state_dict(), model.state_dict())
+
+
+@pytest.fixture
+def held_copy(monkeypatch, device):
+    """Overlapped copies do not happen until this event is set, or on a card until a long kernel has ended."""
+    event, complete, copy, held = threading.Event(), Snapshot.complete, torch._foreach_copy_, []
+
+    def held_back(*arguments, non_blocking=False):
+        if not non_blocking:
+            return copy(*arguments)
+        if device == "cuda":
+            torch.cuda._sleep(2_000_000_000)
+            return copy(*arguments, non_blocking=True)
+        return held.append(arguments)
+
+    def complete_late(snapshot):
+        event.wait(60)
+        while held:
+            copy(*held.pop())
+        complete(snapshot)
+
+    monkeypatch.setattr(torch, "_foreach_copy_", held_back)
+    monkeypatch.setattr(Snapshot, "complete", complete_late)
+    return event
+
+
+def skip_unless_changes_show(device):
+    if transfer.is_on_host(torch.empty(1, device=device)):
+        try:
+            WriteWatch().close()
+        except OSError:
+            pytest.skip("this kernel makes overlap=True copy at once")
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
+def test_any_optimizer_waits_for_an_overlapped_copy(root, device, kind):
+    model = network(device, WIDTH)
+    train(model, optimizer := kind(model.parameters(), lr=0.1))
+    with Checkpointer(root, overlap=True) as ckpt:
+        for step in (1, 2):
+            expected = deepcopy((model.state_dict(), optimizer.state_dict()["state"]))
+            ckpt.save(step, model, optimizer)
+            train(model, optimizer)
+    assert not optimizer._optimizer_step_pre_hooks
+    resume(root, model, optimizer)
+    assert_same((model.state_dict(), optimizer.state_dict()["state"]), expected)
+
+
+def swap_neighbours(weight):
+    weight[100, 100:104] = weight[100, 100:104].flip(0)
+
+
+CHANGES = {
+    "one element": lambda weight: weight[100, 100].add_(1),
+    "every sign": lambda weight: weight.neg_(),
+    "a swap": swap_neighbours,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_under_an_overlapped_copy_fails_that_save_and_no_later_one(root, device, held_copy, change):
+    skip_unless_changes_show(device)
+    model = nn.Linear(WIDTH, WIDTH, device=device)
+    optimizer = torch.optim.SGD(model.parameters())
+    CHANGES[change](model.weight.data)  # a card stops everything while it loads a kernel for the first time
+    with Checkpointer(root, overlap=True) as ckpt:
+        ckpt.save(0, model, optimizer, blocking=True)
+        handle = ckpt.save(1, model, optimizer)
+        CHANGES[change](model.weight.data)  # which no version counter notices
+        held_copy.set()
+        with pytest.raises(SaveFailedError, match="'weight' changed while"):
+            handle.wait()
+        assert open_checkpoint(root).step == 0
+        ckpt.save(2, model, optimizer)
+    assert open_checkpoint(root).read("weight").tobytes() == raw_bytes(model.weight)
+
+
+def test_the_last_elements_and_swapped_storage_are_saved_as_they_were(root, device, held_copy):
+    model = nn.Linear(WIDTH, WIDTH, device=device)
+    expected = raw_bytes(model.weight)
+    with Checkpointer(root, overlap=True) as ckpt:
+        handle = ckpt.save(1, model, torch.optim.SGD(model.parameters()))
+        if not transfer.is_on_host(model.weight):
+            model.weight.data[-1, -1] = 5  # beyond the rows that are summed
+        model.weight.data = torch.zeros_like(model.weight)
+        _ = [torch.ones_like(model.weight) for _ in range(4)]  # would reuse freed memory
+        held_copy.set()
+        handle.wait()
+    assert open_checkpoint(root).read("weight").tobytes() == expected
+
+
+@needs_cuda
+def test_a_save_sees_the_kernels_that_are_still_queued(root):
+    model = nn.Linear(WIDTH, WIDTH, bias=False, device="cuda")
+    optimizer = torch.optim.SGD(model.parameters())
+    with Checkpointer(root, overlap=True) as ckpt:
+        for step in (1, 2, 3):
+            torch.cuda._sleep(200_000_000)
+            model.weight.data.fill_(step)
+            ckpt.save(step, model, optimizer, blocking=step == 3).wait()
+            assert (open_checkpoint(root).read("weight") == step).all()
+
+
+@needs_cuda
+def test_exactly_the_bytes_asked_for_are_pinned_until_the_last_view_goes(monkeypatch):
+    torch.cuda.init()
+    buffer = pinned_memory.allocate(nbytes := (5 << 20) + 1)
+    assert len(buffer.base) - nbytes < 4096 and torch.from_numpy(buffer[-1:]).is_pinned()
+    released, unregister = [], torch.cuda.cudart().cudaHostUnregister
+    gc.collect()
+    monkeypatch.setattr(torch.cuda.cudart(), "cudaHostUnregister", lambda at: released.append(int(unregister(at))))
+    view, buffer = buffer[8:], None
+    assert pinned_memory.is_pinned(view) and not released
+    del view
+    assert released == [0]
+
+
+@needs_cuda
+def test_memory_from_pytorchs_pool_serves_a_device_that_cannot_pin_ours(root, monkeypatch):
+    monkeypatch.setattr(pinned_memory, "_registered", pinned_memory._from_pool)
+    model = network("cuda", WIDTH)
+    with Checkpointer(root, overlap=True) as ckpt:
+        ckpt.save(1, model, torch.optim.SGD(model.parameters()))
+    buffer = pinned_memory.allocate(100)
+    assert pinned_memory.is_pinned(buffer) and torch.from_numpy(buffer).is_pinned()
+    resume(root, fresh := network("cuda", WIDTH))
+    assert_same(fresh.state_dict(), model.state_dict())
+
+
+@needs_cuda
+def test_a_refusal_to_pin_costs_one_warning_and_no_later_kernel(root, monkeypatch, caplog):
+    model, register = network("cuda", WIDTH), torch.cuda.cudart().cudaHostRegister
+    pinned_memory._warn_once.cache_clear()
+    monkeypatch.setattr(torch.cuda.cudart(), "cudaHostRegister", lambda _, size, flags: register(0, size, flags))
+    with Checkpointer(root, overlap=True) as ckpt:
+        ckpt.save(1, model, optimizer := torch.optim.SGD(model.parameters()))
+    resume(root, fresh := network("cuda", WIDTH))
+    assert_same(fresh.state_dict(), model.state_dict())
+    train(model, optimizer)
+    assert caplog.text.count("could not be pinned") == 1
+
+
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=needs_cuda)])
+def test_fsdp_and_the_collectives_on_a_process_group_of_one(root, backend, monkeypatch):
+    from torch.distributed.fsdp import fully_shard
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    device = "cuda" if backend == "nccl" else "cpu"
+    distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        mesh, group = distributed.init_device_mesh(device, (1,)), PyTorchGroup()
+        models = [fully_shard(network(device, WIDTH), mesh=mesh) for _ in range(2)]
+        first, second = ((model, torch.optim.AdamW(model.parameters(), fused=True)) for model in models)
+        train(*first, steps=2)
+        with Checkpointer(root, group=group, overlap=True) as ckpt:
+            ckpt.save(2, *first)
+            losses = train(*first, steps=2)
+            assert ckpt.resume(*second, balanced=True).rng_restored
+        assert train(*second, steps=2) == losses
+        group.broadcast(values := np.arange(4, dtype=np.int32), 0, [0])
+        assert group.all_reduce(values).tolist() == [0, 1, 2, 3]
+    finally:
+        distributed.destroy_process_group()
+    assert not group.is_connected
