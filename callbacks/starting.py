@@ -186,6 +186,7 @@ class Start:
             report = self.checkpointer.resume(self.stages, self.optimizer, path=where, **shared, **chosen)
         else:
             shared |= {"base": options.base_load_path or None, "resuming": True}
+            chosen["threads"] = options.threads
             job = self.group, self._builder(), path, self.stages, self.optimizer
             report = loaded.report if (loaded := load_into(*job, chosen, **shared)) else None
         return report
