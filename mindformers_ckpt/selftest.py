@@ -1,6 +1,6 @@
 """`python -m mindformers_ckpt.selftest FOLDER`: does checkpointing work on this device and this storage?
 
-It runs alone or under `msrun`, works in a new folder inside FOLDER, and removes that folder afterwards.
+It runs alone or under `msrun` or `torchrun`, works in a new folder inside FOLDER, and removes that afterwards.
 """
 
 import argparse
@@ -12,13 +12,12 @@ import time
 import zlib
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-import mindspore as ms
 import numpy as np
-from mindspore import communication
-from mindspore.common import np_dtype
 
 from mindformers_ckpt.checkpointer import Checkpointer
 from mindformers_ckpt.engine.collectives import from_first_rank, gather, together
@@ -28,9 +27,7 @@ from mindformers_ckpt.layout.dtypes import DTYPES, Array, as_bytes
 from mindformers_ckpt.offline.resharding import reshard
 from mindformers_ckpt.offline.target import LayoutRule, TargetLayout
 from mindformers_ckpt.runtimes.marks import mark_sharded
-from mindformers_ckpt.runtimes.mindspore import pinned_memory
-from mindformers_ckpt.runtimes.mindspore.transfer import MindSporeTransfer
-from mindformers_ckpt.runtimes.runtime import world
+from mindformers_ckpt.runtimes.runtime import FRAMEWORKS, runtime_of, world
 
 _LARGE = {
     "layers.0.weight": "bfloat16",
@@ -41,25 +38,38 @@ _LARGE = {
 _SMALL = {"scale": ("bfloat16", ()), "positions": ("int64", (3, 5)), "global_step": ("int32", (1,))}
 
 
+class Device(Protocol):
+    """What the checks do with the framework's own calls, so that a fault in our copies cannot cancel out.
+
+    Each runtime has one in its `selftest.py`. Construction connects the ranks that a launcher has started.
+    """
+
+    title: str
+    is_card: bool
+
+    def upload(self, name: str, values: Array) -> Any: ...
+    def download(self, tensor: Any) -> Array: ...
+    def is_pinned(self, buffer: Array) -> bool: ...
+
+
 class _State:
     """A rank's part of a model whose every byte follows from its name, its place in the whole tensor and a seed."""
 
-    def __init__(self, group: Group, megabytes: int, cut_dim: int, seed: int) -> None:
-        self._group, self._cut_dim = group, cut_dim
+    def __init__(self, device: Device, group: Group, megabytes: int, cut_dim: int, seed: int) -> None:
+        self._device, self._group, self._cut_dim = device, group, cut_dim
         width = 64 * group.size
         element_bytes = sum(DTYPES[dtype].numpy.itemsize for dtype in _LARGE.values())
         self._shape = max(1, (megabytes << 20) // (width * element_bytes)) * group.size, width
-        self.tensors = {name: _on_device(name, self._values(name, seed)) for name in _LARGE | _SMALL}
+        self.tensors = {name: device.upload(name, self._values(name, seed)) for name in _LARGE | _SMALL}
         for name in _LARGE:
             mark_sharded(self.tensors[name], self._shape, (group.size,), (-1, 0) if cut_dim else (0, -1))
         optimizer = {name: tensor for name, tensor in self.tensors.items() if name.startswith(("adam", "global"))}
         self.arguments = {name: tensor for name, tensor in self.tensors.items() if name not in optimizer}, optimizer
 
     def check(self, seed: int) -> None:
-        """MindSpore itself fetches the values, so that a fault in our copies cannot cancel out."""
         for name, tensor in self.tensors.items():
-            if not np.array_equal(as_bytes(tensor.asnumpy()), as_bytes(self._values(name, seed))):
-                raise CheckpointError(f"{name} came back with other values than were saved")
+            if not np.array_equal(self._device.download(tensor), as_bytes(self._values(name, seed))):
+                raise CheckpointError(f"{name} came back with other values than were saved", tensor=name)
 
     def _values(self, name: str, seed: int) -> Array:
         """Bit patterns that are finite numbers in every floating-point type."""
@@ -75,17 +85,12 @@ class _State:
         return bits.view(kind)
 
 
-def _on_device(name: str, values: Array) -> Any:
-    parameter = ms.Parameter(ms.Tensor(values.view(np_dtype.bfloat16) if values.dtype == "bfloat16" else values), name)
-    parameter.reshape(-1).data_ptr()  # the first operator moves a parameter to the device
-    return parameter
-
-
 class _Checks:
     """Each check is collective, returns what it found, and raises on all ranks if it failed on any."""
 
-    def __init__(self, group: Group, folder: Path, megabytes: int) -> None:
+    def __init__(self, device: Device, group: Group, folder: Path, megabytes: int) -> None:
         self._group, self._folder, self._megabytes = group, folder, megabytes
+        self._device, self._transfer = device, runtime_of(device.upload("any", np.zeros(1, np.float32))).transfer
         self._root = folder / "root"
         self._step = 0  # also the seed of the state that was saved last
 
@@ -102,16 +107,16 @@ class _Checks:
         }
 
     def pinning(self) -> str:
-        if not pinned_memory.has_accelerator():
+        if not self._device.is_card:
             return "not needed on the CPU"
-        return self._on_how_many(lambda: pinned_memory.is_pinned(pinned_memory.allocate(self._megabytes << 20)))
+        return self._on_how_many(lambda: self._device.is_pinned(self._transfer.allocate(self._megabytes << 20)))
 
     def overlap(self) -> str:
         """Overwrite a tensor under its copy, which must then be either right or known to be wrong."""
 
         def is_overlapped() -> bool:
-            transfer, values = MindSporeTransfer(), np.arange(1 << 20, dtype=np.float32)
-            tensor, buffer = _on_device("changing", values.copy()), transfer.allocate(values.nbytes)
+            transfer, values = self._transfer, np.arange(1 << 20, dtype=np.float32)
+            tensor, buffer = self._device.upload("changing", values.copy()), transfer.allocate(values.nbytes)
             copy = transfer.overlapped_copy()
             try:
                 copy.begin([tensor], [buffer])
@@ -159,7 +164,7 @@ class _Checks:
         return float(sum(tensor.nbytes for tensor in state.tensors.values())) * self._group.size / 1e6 / seconds
 
     def _state(self, cut_dim: int, seed: int) -> _State:
-        return together(self._group, lambda: _State(self._group, self._megabytes, cut_dim, seed))
+        return together(self._group, lambda: _State(self._device, self._group, self._megabytes, cut_dim, seed))
 
     def _on_how_many(self, holds: Callable[[], bool]) -> str:
         count = int(gather(self._group, lambda: [holds()], 1).sum())
@@ -170,6 +175,13 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m mindformers_ckpt.selftest", description=__doc__)
     parser.add_argument("folder", type=Path, help="on the storage that the checkpoints will go to")
     parser.add_argument("--megabytes", type=int, default=256, help="of state on each rank (default: %(default)s)")
+    installed = [kind for package, kind in FRAMEWORKS.items() if find_spec(package)]
+    if not installed:
+        parser.error('it needs a framework; install the extra "[mindspore]" or "[torch]"')
+    default = next((kind for kind in installed if kind.launcher_sign in os.environ), installed[0]).name
+    parser.add_argument(
+        "--runtime", choices=[kind.name for kind in installed], default=default, help="(default: %(default)s)"
+    )
     arguments = parser.parse_args()
     if arguments.megabytes < 1:
         parser.error("--megabytes must be at least 1")
@@ -183,16 +195,14 @@ def _new_folder(parent: Path) -> str:
 
 def main() -> int:
     arguments = _arguments()
-    if os.environ.get("MS_WORKER_NUM", "1") != "1":
-        communication.init(None if pinned_memory.has_accelerator() else "mccl")
+    device: Device = import_module(f"mindformers_ckpt.runtimes.{arguments.runtime}.selftest").Device()
     group = world()
 
     def say(line: str) -> None:
         if group.rank == 0:
             print(line, flush=True)
 
-    device = ms.get_current_device().device_target
-    say(f"MindSpore {ms.__version__} on {device}, {group.size} rank(s) with {arguments.megabytes} MB each")
+    say(f"{device.title}, {group.size} rank(s) with {arguments.megabytes} MB each")
     try:
         folder = Path(from_first_rank(group, lambda: _new_folder(arguments.folder), str))
     except CheckpointError as error:
@@ -200,7 +210,7 @@ def main() -> int:
         return 1
     failures = 0
     try:
-        for title, check in _Checks(group, folder, arguments.megabytes).by_title().items():
+        for title, check in _Checks(device, group, folder, arguments.megabytes).by_title().items():
             try:
                 say(f"ok      {title}: {check()}")
             except CheckpointError as error:

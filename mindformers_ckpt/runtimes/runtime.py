@@ -23,12 +23,25 @@ from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Role
 from mindformers_ckpt.runtimes.host.transfer import HostTransfer
 from mindformers_ckpt.runtimes.marks import NO_MARKS, Marks
 
-# By a framework's package: the folder and the class of its runtime.
-_KINDS = {"mindspore": ("mindspore", "MindSporeRuntime"), "torch": ("pytorch", "PyTorchRuntime")}
-# By the variable in which a launcher gives the number of workers: a variable that only it sets, and what a script owes.
-_LAUNCHERS = {
-    "MS_WORKER_NUM": ("MS_WORKER_NUM", "msrun", "mindspore.communication.init()"),
-    "WORLD_SIZE": ("TORCHELASTIC_RUN_ID", "torchrun", "torch.distributed.init_process_group()"),
+
+class Framework(NamedTuple):
+    """What is known of a framework before it is imported."""
+
+    name: str  # of its runtime, and of that one's folder
+    runtime_class: str
+    launcher: str
+    launcher_sign: str  # an environment variable that only the launcher sets
+    workers: str  # the variable that gives the number of workers
+    set_up: str  # the call that connects them
+
+
+FRAMEWORKS = {  # by package
+    "mindspore": Framework(
+        "mindspore", "MindSporeRuntime", "msrun", "MS_WORKER_NUM", "MS_WORKER_NUM", "mindspore.communication.init()"
+    ),
+    "torch": Framework(
+        "pytorch", "PyTorchRuntime", "torchrun", "TORCHELASTIC_RUN_ID", "WORLD_SIZE", "init_process_group()"
+    ),
 }
 
 # All that decides a tensor's shard record: its name, local shape, dtype and marks, and whether it is trained.
@@ -131,18 +144,19 @@ def runtime_of(*given: Any) -> Runtime:
 @lru_cache(maxsize=256)
 def framework_of(kind: type) -> str | None:
     """The package of the framework that a class comes or derives from."""
-    return next((root for base in kind.__mro__ if (root := str(base.__module__).partition(".")[0]) in _KINDS), None)
+    packages = (str(base.__module__).partition(".")[0] for base in kind.__mro__)
+    return next((package for package in packages if package in FRAMEWORKS), None)
 
 
 def world() -> Group:
     """All the ranks of the job, by whichever framework has connected them."""
     if group := next(filter(None, (runtime.world() for runtime in _imported_runtimes())), None):
         return group if group.size > 1 else SingleProcess()
-    for workers, (sign, launcher, set_up) in _LAUNCHERS.items():
-        if sign in os.environ and os.environ.get(workers, "1") != "1":
+    for kind in FRAMEWORKS.values():
+        if kind.launcher_sign in os.environ and os.environ.get(kind.workers, "1") != "1":
             raise InvalidArgumentError(
-                f"this process is one of several that {launcher} started, but communication is not set up; call "
-                f"{set_up} first"
+                f"this process is one of several that {kind.launcher} started, but communication is not set up; call "
+                f"{kind.set_up} first"
             )
     return SingleProcess()
 
@@ -157,10 +171,10 @@ def _members(given: Sequence[Any]) -> Iterator[Any]:
 
 
 def _imported_runtimes() -> list[Runtime]:
-    return [_runtime(package) for package in _KINDS if sys.modules.get(package)]
+    return [_runtime(package) for package in FRAMEWORKS if sys.modules.get(package)]
 
 
 def _runtime(package: str) -> Runtime:
-    folder, kind = _KINDS[package]
-    runtime: Runtime = getattr(import_module(f"{__package__}.{folder}.runtime"), kind)()
+    kind = FRAMEWORKS[package]
+    runtime: Runtime = getattr(import_module(f"{__package__}.{kind.name}.runtime"), kind.runtime_class)()
     return runtime
