@@ -14,7 +14,7 @@ from mindformers_ckpt.layout.balancing import assign_writers
 from mindformers_ckpt.layout.merge import merge_shards
 from mindformers_ckpt.layout.shard import Shard
 from mindformers_ckpt.layout.sharding import place
-from mindformers_ckpt.layout.writes import plan_writes
+from mindformers_ckpt.layout.writes import divide_into_parts, plan_writes
 from tests.support.ranks import run_ranks
 from tests.support.tensors import sharded, unique
 
@@ -46,6 +46,16 @@ def test_bytes_that_have_no_choice_count_first():
     shared = [[shard(f"s{n}", (10,), both, rank) for n in range(4)] for rank in range(2)]
     assignment = assign_writers(merge_shards([[*shared[0], shard("own", (40,), first, 0)], shared[1]]))
     assert [item.tensor.name for item in plan_writes(assignment, 0).files["model", 0]] == ["own"]
+
+
+def test_a_resume_on_the_same_layout_reads_small_replicas_from_few_ranks():
+    world = 16
+    split, replicated = place((world,), (0, -1)), place((world,), (-1,))
+    tensors = [(f"w{n}", (4096, 4096), split) for n in range(64)] + [(f"n{n}", (4096,), replicated) for n in range(128)]
+    assignment = assign_writers(merge_shards([shard(*tensor, rank) for tensor in tensors] for rank in range(world)))
+    assignment = divide_into_parts(assignment, 8)
+    files = [items for rank in range(world) for items in plan_writes(assignment, rank).files.values()]
+    assert sum(any(item.tensor.name.startswith("n") for item in items) for items in files) == 1
 
 
 def test_the_manifest_grows_with_tensors_plus_ranks():

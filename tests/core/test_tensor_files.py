@@ -9,6 +9,7 @@ import time
 import weakref
 from contextlib import closing, suppress
 from functools import partial
+from itertools import count
 from pathlib import Path
 from unittest.mock import patch
 
@@ -17,6 +18,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
+from xxhash import xxh3_64_digest
 
 from benchmarks.contenders.measuring import evict
 from mindformers_ckpt import (
@@ -53,8 +55,8 @@ LARGE = 3_000_001  # elements: several chunks, and no multiple of a page
 sizes = st.lists(st.sampled_from([0, 1, 100, 4096, 8192, 12288]) | st.integers(0, 200_000), min_size=1, max_size=24)
 
 
-def noise(count, seed=0, dtype=np.uint8):
-    return np.random.default_rng(seed).integers(0, 250, count).astype(dtype)
+def noise(shape, seed=0, dtype=np.uint8):
+    return np.random.default_rng(seed).integers(0, 250, shape).astype(dtype)
 
 
 def stream(path, tensors, step=10**6):
@@ -119,6 +121,31 @@ def test_chunks_of_any_size_and_in_any_order_give_the_same_file(sizes, pages_per
         assert {path.read_bytes() for path in whole} == {streamed.read_bytes()}
         judged = load_file(streamed)
         assert all(np.array_equal(judged[name], data) for name, data in tensors.items())
+
+
+def test_a_file_that_lacks_a_chunk_is_not_finished(tmp_path):
+    layouts = {locate(tmp_path / "file"): FileLayout([("w", "uint8", (2 * ALIGNMENT,))])}
+    with pytest.raises(ValueError, match="was given 4096"):
+        write_files(layouts, METADATA, lambda writers: writers[0].write(0, aligned_buffer(ALIGNMENT)))
+
+
+def test_checksums_are_the_same_beside_a_trainer_that_keeps_the_gil(monkeypatch):
+    data, block = noise(1_000_003), 200_001
+    expected = b"".join(xxh3_64_digest(data[start : start + block].data) for start in range(0, len(data), block))
+    assert checksums.block_sums(data, block) == expected
+    monkeypatch.setattr(checksums.time, "perf_counter", count().__next__)  # each block seems to take a second
+    assert checksums.block_sums(data, block) == expected
+
+
+@pytest.mark.parametrize(("shape", "ways"), [((2048, 2048), 8), ((3072, 1024), 12), ((1024, 8192), 32)])
+def test_the_usual_cuts_by_rows_read_no_byte_twice(root, shape, ways):
+    with Checkpointer(root) as ckpt:
+        ckpt.save(1, {"w": (saved := noise(shape, dtype=np.float32))})
+    reader, rows = open_checkpoint(root), shape[0] // ways
+    reader.check_files()
+    before = reader.bytes_read
+    parts = [reader.read("w", Box((first, 0), (rows, shape[1]))) for first in range(0, shape[0], rows)]
+    assert np.array_equal(np.concatenate(parts), saved) and reader.bytes_read - before == saved.nbytes
 
 
 @pytest.mark.usefixtures("direct_root")

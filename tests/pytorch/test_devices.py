@@ -13,7 +13,7 @@ from mindformers_ckpt import Checkpointer, SaveFailedError, open_checkpoint
 from mindformers_ckpt.engine.save.snapshot import Snapshot
 from mindformers_ckpt.layout.dtypes import DTYPES
 from mindformers_ckpt.runtimes.host.write_watch import WriteWatch
-from mindformers_ckpt.runtimes.pytorch import pinned_memory, transfer
+from mindformers_ckpt.runtimes.pytorch import pinned_memory, spare_memory, transfer
 from mindformers_ckpt.runtimes.pytorch.group import PyTorchGroup
 from tests.pytorch.models import assert_same, needs_cuda, network, raw_bytes, resume, save, train
 
@@ -81,6 +81,11 @@ def held_copy(monkeypatch, device):
     return event
 
 
+@pytest.fixture
+def full_card(monkeypatch):
+    monkeypatch.setattr(spare_memory, "spare_bytes", lambda _: 0)
+
+
 def skip_unless_changes_show(device):
     if transfer.is_on_host(torch.empty(1, device=device)):
         try:
@@ -114,6 +119,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.usefixtures("full_card")
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_under_an_overlapped_copy_fails_that_save_and_no_later_one(root, device, held_copy, change):
     skip_unless_changes_show(device)
@@ -132,6 +138,7 @@ def test_a_change_under_an_overlapped_copy_fails_that_save_and_no_later_one(root
     assert open_checkpoint(root).read("weight").tobytes() == raw_bytes(model.weight)
 
 
+@pytest.mark.usefixtures("full_card")
 def test_the_last_elements_and_swapped_storage_are_saved_as_they_were(root, device, held_copy):
     model = nn.Linear(WIDTH, WIDTH, device=device)
     expected = raw_bytes(model.weight)
@@ -144,6 +151,48 @@ def test_the_last_elements_and_swapped_storage_are_saved_as_they_were(root, devi
         held_copy.set()
         handle.wait()
     assert open_checkpoint(root).read("weight").tobytes() == expected
+
+
+@pytest.mark.parametrize("fitting", [2, 4])
+def test_weights_that_were_set_aside_on_the_card_may_change_at_once(root, device, held_copy, monkeypatch, fitting):
+    if device == "cpu" and transfer.is_on_host(torch.empty(1)):
+        pytest.skip("only a card has spare memory")
+    model = nn.ParameterList(torch.randn(WIDTH, WIDTH, device=device) for _ in range(4))
+    monkeypatch.setattr(spare_memory, "spare_bytes", lambda _: fitting * model[0].nbytes)
+    expected = list(map(raw_bytes, model))
+    with Checkpointer(root, overlap=True) as ckpt:
+        ckpt.save(1, model, torch.optim.SGD(model.parameters()))
+        for weight in list(model)[-fitting:]:
+            weight.data.zero_()
+        held_copy.set()
+    assert [open_checkpoint(root).read(str(number)).tobytes() for number in range(4)] == expected
+
+
+def test_training_that_runs_short_gets_the_spare_memory_back_and_keeps_it(root, device, held_copy):
+    if device != "cuda":
+        pytest.skip("only a card can run short")
+    held_copy.set()
+    model = nn.ParameterList([torch.randn(1 << 28, device="cuda")])
+    expected, card = raw_bytes(model[0]), model[0].device
+    with Checkpointer(root, overlap=True) as ckpt:
+        torch.cuda.empty_cache()
+        free = torch.cuda.mem_get_info()[0]
+        ckpt.save(1, model, torch.optim.SGD(model.parameters()))
+        assert torch.cuda.mem_get_info()[0] <= free - model[0].nbytes
+        torch.zeros(free - model[0].nbytes // 2, dtype=torch.uint8, device="cuda")
+    assert open_checkpoint(root).read("0").tobytes() == expected
+    assert spare_memory.spare_bytes(card) == 0
+    torch.cuda.empty_cache()
+    torch.cuda.reset_accumulated_memory_stats()
+
+
+@pytest.mark.parametrize("budget", [1, 300_000, 64 << 20])
+def test_a_load_passes_large_tensors_up_in_slabs(root, device, budget):
+    shapes = [(700, 301), (2, 3, 40_000), (500_001,), (5,)]
+    saved, fresh = ({str(shape): torch.randn(shape, device=device) for shape in shapes} for _ in range(2))
+    save(root, 1, saved)
+    resume(root, fresh, memory_budget=budget)
+    assert_same(fresh, saved)
 
 
 @needs_cuda

@@ -49,6 +49,7 @@ class FileWriter:
         self._turns = threading.Semaphore(upload.threads)
         self._sums = checksums.BlockSums(layout.block_edges)
         self._non_finite: str | None = None
+        self._lengths: list[int] = []
 
     def write(self, start: int, data: Array) -> None:
         """Nothing may change `data` during the call, or its checksums would not be those of the bytes written."""
@@ -58,8 +59,11 @@ class FileWriter:
             self._sums.add(start, data)
         if name := self.layout.finite_check.first_non_finite(data, start):
             self._non_finite = name
+        self._lengths.append(len(data))
 
     def finish(self) -> WrittenFile:
+        if sum(self._lengths) != self.layout.data_bytes:
+            raise ValueError(f"a file of {self.layout.data_bytes} bytes was given {sum(self._lengths)}")
         sums = self.layout.by_tensor(self._sums.all())
         header = self.layout.header(self._metadata, sums)
         self._upload.finish(header)

@@ -49,7 +49,7 @@ class MindSporeGroup:
         name = GlobalComm.WORLD_COMM_GROUP if len(ranks) == self.size else self._subgroups[tuple(ranks)]
         tensor = ms.mint.empty(values.shape, dtype=ms.int32) if has_accelerator() else Tensor(values)
         if has_accelerator() and self.rank == source:
-            device_copies.copy_to_device([tensor], [values])
+            device_copies.copy_to_device([Range(tensor, 0, as_bytes(values))])
         distributed.broadcast(tensor, source, group=name)
         if has_accelerator():
             device_copies.copy_to_host([Range(tensor, 0, as_bytes(values))])

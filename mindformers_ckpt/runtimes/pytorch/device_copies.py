@@ -3,6 +3,7 @@
 Each copy costs about as much as moving 100 KB. So small tensors are joined on the card, and cross together.
 """
 
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,11 +13,12 @@ import numpy as np
 import torch
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
-from mindformers_ckpt.layout.dtypes import Array, as_bytes
+from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.runtimes.host.transfer import Range
 
 SMALL_BYTES = 64 << 10
 JOINED_BYTES = 8 << 20  # the most card memory that joining takes
+_POLL_SECONDS = 0.001
 
 _Pair = tuple[Any, Array]  # a tensor, and as many flat bytes in host memory
 
@@ -38,15 +40,15 @@ def copy_to_host(ranges: Sequence[Range]) -> None:
                 buffer.data[:] = data[end : (end := end + len(buffer))]
 
 
-def copy_to_device(tensors: Sequence[Any], arrays: Sequence[Array]) -> None:
+def copy_to_device(ranges: Sequence[Range]) -> None:
     """Overwrite the tensors in place, so that every alias of a parameter sees the new values."""
     small: list[_Pair] = []
-    with _waiting_for(tensors):
-        for tensor, data in zip(tensors, map(as_bytes, arrays), strict=True):
-            if len(data) < SMALL_BYTES:
+    with _waiting_for(one.tensor for one in ranges):
+        for tensor, start, data in ranges:
+            if tensor.nbytes == len(data) < SMALL_BYTES:
                 small.append((tensor, data))
             elif tensor.is_contiguous():
-                _bytes_of(tensor, 0, len(data)).copy_(torch.from_numpy(data), non_blocking=True)
+                _bytes_of(tensor, start, len(data)).copy_(torch.from_numpy(data), non_blocking=True)
             else:
                 tensor.copy_(torch.from_numpy(data).to(tensor.device).view(tensor.dtype).view(tensor.shape))
         for batch in _batches(small):
@@ -60,6 +62,17 @@ def wait_for(device: Any, stream: Any = None) -> None:
     module = torch.get_device_module(device)
     (event := module.Event()).record(stream or module.current_stream(device))
     event.synchronize()
+
+
+def sleep_until(event: Any) -> None:
+    """For a thread beside training. The event's own wait would spin on a core."""
+    while not event.query():
+        time.sleep(_POLL_SECONDS)
+
+
+def words_of(tensor: Any) -> Any:
+    """A flat view of a contiguous tensor as 32-bit words."""
+    return tensor.view(-1).view(torch.int32)
 
 
 @contextmanager

@@ -1,10 +1,12 @@
-"""Copying tensors off a card on a side stream, beside the next step. `host/word_sums.py` explains the check.
+"""Copying tensors off a card on a side stream, beside the next step.
+
+Those that fit are set aside in the card's spare memory. The others are copied from where they are, so the optimizer
+waits for them, and `host/word_sums.py` explains how a change to one shows.
 
 `begin` only queues work, and waits for none of it. A tensor's version counter would be cheaper than the sums, but it
 misses writes through `.data`, by a replayed graph, and by any kernel that is given a bare pointer.
 """
 
-import time
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
@@ -16,8 +18,7 @@ from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.runtimes.host import word_sums
 from mindformers_ckpt.runtimes.host.word_sums import ROW_WORDS, SMALLEST_BYTES, WORD_BYTES
 from mindformers_ckpt.runtimes.pytorch import device_copies, pinned_memory
-
-_POLL_SECONDS = 0.001
+from mindformers_ckpt.runtimes.pytorch.spare_memory import SetAside
 
 
 class SideStreamCopy:
@@ -28,6 +29,8 @@ class SideStreamCopy:
         self._buffers: dict[int, Array] = {}  # as words
         self._checks: Any = None  # on the card: each tensor's column sums, row sums, and words after the last row
         self._copied: Any = None
+        self._set_aside: SetAside | None = None
+        self._nbytes = 0
         self._expected: dict[int, tuple[Array, list[Array]]] = {}
 
     def takes(self, tensor: Any, buffer: Array) -> bool:
@@ -38,31 +41,22 @@ class SideStreamCopy:
         return is_reachable and _sums_agree_with_the_host(self._device)
 
     def begin(self, copies: Mapping[int, tuple[Any, Array]]) -> None:
-        module, side = torch.get_device_module(self._device), _side_stream(self._device)
-        training = module.current_stream(self._device)
-        self._buffers = {number: buffer.view(np.int32) for number, (_, buffer) in copies.items()}
+        self._set_aside, self._nbytes = SetAside(self._device), sum(len(buffer) for _, buffer in copies.values())
         with torch.no_grad():
-            sources = [tensor.view(-1).view(torch.int32) for tensor, _ in copies.values()]
-            side.wait_stream(training)
-            with module.stream(side):
-                torch._foreach_copy_(list(map(torch.from_numpy, self._buffers.values())), sources, non_blocking=True)
-            checks = []
-            for words, (_, buffer) in zip(sources, copies.values(), strict=True):
-                rows = word_sums.whole_rows(len(buffer))
-                checks += [*_sums(words.as_strided((rows, ROW_WORDS), (ROW_WORDS, 1))), words[rows * ROW_WORDS :]]
-            self._checks = torch.cat(checks)
-        side.wait_stream(training)
-        self._copied = module.Event()
-        self._copied.record(side)
+            taken = self._set_aside.take(copies)
+            if others := {number: copy for number, copy in copies.items() if number not in taken}:
+                self._begin_in_place(others)
+            self._set_aside.send(copies, _side_stream(self._device))
 
     def bytes_left(self) -> int:
-        return sum(buffer.nbytes for buffer in self._buffers.values())
+        return self._nbytes
 
     def finish(self) -> None:
+        if self._set_aside:
+            self._set_aside.wait_until_taken()
         if self._checks is None:
             return
-        while not self._copied.query():  # the event's own wait would spin on a core
-            time.sleep(_POLL_SECONDS)
+        device_copies.sleep_until(self._copied)
         with torch.get_device_module(self._device).stream(_side_stream(self._device)):
             rest = self._checks.cpu().numpy()
         for number, words in self._buffers.items():
@@ -73,12 +67,33 @@ class SideStreamCopy:
             rest = rest[last + len(words) - edge :]
         self._checks = None
 
+    def wait_for(self, count: int) -> None:
+        if self._set_aside:
+            self._set_aside.wait_for(count)
+
     def cancel(self) -> None:
-        if self._buffers:
-            device_copies.wait_for(self._device, _side_stream(self._device))
+        for stream in (_side_stream(self._device), self._set_aside.stream) if self._set_aside else ():
+            device_copies.wait_for(self._device, stream)
 
     def is_intact(self, number: int) -> bool:
         return number not in self._buffers or word_sums.has_sums(*self._expected[number])
+
+    def _begin_in_place(self, copies: Mapping[int, tuple[Any, Array]]) -> None:
+        module, side = torch.get_device_module(self._device), _side_stream(self._device)
+        training = module.current_stream(self._device)
+        self._buffers = {number: buffer.view(np.int32) for number, (_, buffer) in copies.items()}
+        sources = [device_copies.words_of(tensor) for tensor, _ in copies.values()]
+        side.wait_stream(training)
+        with module.stream(side):
+            torch._foreach_copy_(list(map(torch.from_numpy, self._buffers.values())), sources, non_blocking=True)
+        checks = []
+        for words, (_, buffer) in zip(sources, copies.values(), strict=True):
+            rows = word_sums.whole_rows(len(buffer))
+            checks += [*_sums(words.as_strided((rows, ROW_WORDS), (ROW_WORDS, 1))), words[rows * ROW_WORDS :]]
+        self._checks = torch.cat(checks)
+        side.wait_stream(training)
+        self._copied = module.Event()
+        self._copied.record(side)
 
 
 def _sums(matrix: Any) -> list[Any]:

@@ -64,8 +64,8 @@ class PyTorchTransfer(HostTransfer):
     def copy_to_host(self, ranges: Sequence[Range]) -> None:
         device_copies.copy_to_host(ranges)
 
-    def copy_to_device(self, tensors: Sequence[Any], arrays: Sequence[Array]) -> None:
-        device_copies.copy_to_device(tensors, arrays)
+    def copy_to_device(self, ranges: Sequence[Range]) -> None:
+        device_copies.copy_to_device(ranges)
 
 
 def _memory_of(tensor: Any) -> Array:
