@@ -71,11 +71,13 @@ class Snapshot:
     def rehearse(self, state: LocalState, *, overlap: bool) -> None:
         """Copy once for nothing, so that the first save finds its pages, streams and kernels ready."""
         run_all(partial(self._images[file][start : end : mmap.PAGESIZE].fill, 0) for file, start, end in self._chunks)
-        (self.start if overlap else self.take)(state)
-        if unfinished := self._unfinished:
-            unfinished.finish()
-            unfinished.copy.prepare_for_next()
-        self.forget_last_copy()
+        try:
+            (self.start if overlap else self.take)(state)
+            if unfinished := self._unfinished:
+                unfinished.finish()
+                unfinished.copy.prepare_for_next()
+        finally:
+            self.forget_last_copy()
 
     def take(self, state: LocalState, start_writing: Callable[[], object] = lambda: None) -> None:
         """Copy everything. A device's copy needs no core, so the files are written while it goes on."""
