@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from mindformers_ckpt.convert.fp8 import dequantised
 from mindformers_ckpt.convert.links import Link, fused_parts
+from mindformers_ckpt.convert.own_names import fitted_rules
 from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.convert.table import Table, respellings
 from mindformers_ckpt.convert.view import View, are_equal
@@ -25,11 +26,18 @@ _PEFT_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_mode
 
 
 class FromHuggingFace(View):
-    """`packing_of` says how the model has marked a tensor."""
+    """`packing_of` says how the model has marked a tensor, and `model_has` whether it has one of some name."""
 
-    def __init__(self, folder: HuggingFaceFolder, conversion: Conversion, packing_of: PackingOf | None = None) -> None:
+    def __init__(
+        self,
+        folder: HuggingFaceFolder,
+        conversion: Conversion,
+        packing_of: PackingOf | None = None,
+        model_has: Callable[[str], bool] = lambda _: False,
+    ) -> None:
         config = read_config(folder.location)
         _refuse_other_weights(folder, config)
+        conversion = fitted_rules(conversion, folder.location / CONFIG, config, folder.tensors, model_has)
         table = Table(conversion, folder.location / CONFIG, config)
         super().__init__(dequantised(folder, config))
         self.conversion = conversion

@@ -35,6 +35,10 @@ class TargetModel:
         self._ruled = {link.name for link in self.table.links}
         self._shapes = self._stored_shapes()
 
+    @property
+    def stored_names(self) -> list[str]:
+        return list(self._shapes)
+
     def knows(self, name: str) -> bool:
         """Whether a weight of the checkpoint has a place in the model under this name."""
         return name in self._ruled or (name in self._shapes and name not in self._links)

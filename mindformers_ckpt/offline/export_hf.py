@@ -4,6 +4,7 @@ from mindformers_ckpt.arguments import check_flags, whole_number
 from mindformers_ckpt.convert.casting import cast_dtype, float_dtype
 from mindformers_ckpt.convert.exporting import ToHuggingFace
 from mindformers_ckpt.convert.lora import MergedLora, adapters
+from mindformers_ckpt.convert.own_names import UNCHANGED, fitted_rules
 from mindformers_ckpt.convert.recorded import laid_over, recorded_names, recorded_rules
 from mindformers_ckpt.convert.renaming import Renamed
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
@@ -64,6 +65,8 @@ def export_hf(
     if base is not None:
         check_base_is_used(stored)
     given, conversion = conversion, laid_over(recorded_rules(stored), conversion)
+    folder_names = TargetModel(config_from, config, UNCHANGED).stored_names
+    conversion = fitted_rules(conversion, config_from / CONFIG, config, folder_names, stored.tensors.__contains__)
     target = TargetModel(config_from, config, conversion)
     table = target.table if given.skip else target.table_that_skips_only_surplus(stored.tensors)
     stored.check_files(optimizer=False)

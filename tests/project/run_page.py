@@ -5,12 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.support.training import build, train_step
-
 BLOCK = re.compile(r"^(<!-- not run: [^\n]+ -->\n)?```(python|sh)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
 def run(page):
+    from tests.support.training import build, train_step  # MindSpore, which not every reader of BLOCK has
+
     stages, optimizer = build([1, 1])
     namespace = {"stages": stages, "optimizer": optimizer, "train_step": lambda: train_step(stages, optimizer)}
     text = page.read_text()

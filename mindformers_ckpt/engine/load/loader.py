@@ -141,7 +141,7 @@ class Loader:
         return state, describe(state.shards)
 
     def _open(self, folder: Location) -> Source:
-        packings = {tensor.name: tensor.packing for tensor in self._job.tensors if tensor.packing}
+        packings = {tensor.name: tensor.packing for tensor in self._job.tensors}
         with StepIdentity(folder).unless_pruned():
             return open_source(
                 folder,
@@ -149,6 +149,7 @@ class Loader:
                 check_base=self.group.rank == 0,
                 rules=self._options.rules,
                 packing_of=lambda stored: packings.get(self._options.renamed(stored)),
+                model_has=lambda stored: self._options.renamed(stored) in packings,
             )
 
     def _check(self, source: Source) -> Checked:

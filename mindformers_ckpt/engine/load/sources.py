@@ -1,5 +1,7 @@
 """Opening a path as the tensors that a model should get from it."""
 
+from collections.abc import Callable
+
 from mindformers_ckpt.convert.importing import FromHuggingFace, PackingOf
 from mindformers_ckpt.convert.recorded import ROTARY_KEY, laid_over, recorded_rules
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
@@ -20,6 +22,7 @@ def open_source(
     check_base: bool = True,
     rules: Conversion | None = None,
     packing_of: PackingOf | None = None,
+    model_has: Callable[[str], bool] = lambda _: False,
 ) -> Source:
     """A root or a step. A trainable-only step comes on top of its base, found at `base` if it has moved.
 
@@ -31,7 +34,7 @@ def open_source(
     def open_step(folder: Location, rules: Conversion | None) -> Source:
         step = opening.open_step(folder)
         if isinstance(step, HuggingFaceFolder):
-            converted = FromHuggingFace(step, checked_conversion(rules), packing_of)
+            converted = FromHuggingFace(step, checked_conversion(rules), packing_of, model_has)
             if check_base:
                 converted.check_duplicates()
             return converted

@@ -1,0 +1,34 @@
+"""Tiny `transformers` models with seeded weights."""
+
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from tests.pytorch.models import assert_same
+
+_SIZES = {
+    "vocab_size": 61,
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 4,
+}
+_EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "mlp_only_layers": [0]}
+CONFIGS = {
+    "tied llama": ("llama", {**_SIZES, "tie_word_embeddings": True}),
+    "qwen2": ("qwen2", _SIZES),
+    "stacked experts": ("qwen3_moe", _SIZES | _EXPERTS),
+    "a family with no table": ("gpt2", {"vocab_size": 61, "n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 8}),
+}
+
+
+def build(kind, seed=0):
+    torch.manual_seed(seed)
+    model_type, sizes = CONFIGS[kind]
+    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **sizes))
+
+
+def assert_same_folder(actual, expected):
+    assert_same(*(load_file(folder / "model.safetensors") for folder in (actual, expected)))
