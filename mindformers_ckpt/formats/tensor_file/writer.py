@@ -53,13 +53,21 @@ class FileWriter:
 
     def write(self, start: int, data: Array) -> None:
         """Nothing may change `data` during the call, or its checksums would not be those of the bytes written."""
+        self.send(start, data)
+        self.check(start, data)
+
+    def send(self, start: int, data: Array) -> None:
+        """One half of `write`."""
         with self._turns:
             self._upload.write(data, start)
+        self._lengths.append(len(data))
+
+    def check(self, start: int, data: Array) -> None:
+        """The other half, which takes the checksums and looks for values that are not finite."""
         if ATTEMPT in self._metadata:
             self._sums.add(start, data)
         if name := self.layout.finite_check.first_non_finite(data, start):
             self._non_finite = name
-        self._lengths.append(len(data))
 
     def finish(self) -> WrittenFile:
         if sum(self._lengths) != self.layout.data_bytes:
@@ -113,14 +121,19 @@ def feed_through_buffers(
             writers[chunk.file].write(0, data)
         return
     threads = threads_for(writers)
-    count = min(len(chunks), max(threads, 2 * thread_count()))
+    count = min(len(chunks), max(threads + 2, 2 * thread_count()))
     size = align_up(max(chunk.end - chunk.start for chunk in chunks))
     buffers = np.split(allocate(count * size), count) if allocate else [take_buffer() for _ in range(count)]
+    # With few cores, bytes are best hashed by the one that has just copied them and has them in its cache.
+    checks_here = not allocate and thread_count() <= 2
 
     def filled() -> Iterator[Callable[[], None]]:
         for chunk, buffer in zip(chunks, cycle(buffers)):
             fill(chunk, data := buffer[: chunk.end - chunk.start])
-            yield partial(writers[chunk.file].write, chunk.start, data)
+            writer = writers[chunk.file]
+            if checks_here:
+                writer.check(chunk.start, data)
+            yield partial(writer.send if checks_here else writer.write, chunk.start, data)
 
     try:
         with closing(run_ahead(filled(), threads=threads, ahead=count - 1)) as writes:
