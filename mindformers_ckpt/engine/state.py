@@ -52,6 +52,9 @@ class Transfer(Protocol):
     def allocate(self, nbytes: int) -> Array:
         """Bytes, aligned for direct I/O, that tensors can be copied to and from at full speed."""
 
+    def pin(self, memory: Array) -> None:
+        """Make a view of the caller's own mapping as fast as what `allocate` gives, where the device can do that."""
+
     def copy_out(self, tensors: Sequence[Any], buffers: Iterable[Array]) -> None:
         """Copy each tensor into its flat byte buffer."""
 

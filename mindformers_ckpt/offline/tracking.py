@@ -47,6 +47,9 @@ def rollback(
             if verdict.fatal:
                 skipped[entry.step] = verdict.fatal[0].message
                 continue
+            if step is not None and (path / paths.LOCAL_LINE).exists():  # or a newer local step would be resumed
+                (path / paths.LOCAL_LINE).delete()
+                path.sync()
             if entry.step != catalog.tracked_step:
                 commit.point_tracker(path, entry.step)
             later = [other for other in catalog.entries if other > entry.step]

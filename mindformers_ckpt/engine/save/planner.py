@@ -118,7 +118,8 @@ class Planner:
         check_savable(state, overlap=settings.overlap and not request.blocking)
         if self._committer:
             self._committer.check_ownership(overwrite=settings.overwrite)
-            self._committer.make_room(settings.keep)
+            if not request.local_only:
+                self._committer.make_room(settings.keep)
         return request, state
 
     def _know(self, state: LocalState, settings: SaveSettings) -> _Known:

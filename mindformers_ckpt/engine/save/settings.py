@@ -48,6 +48,7 @@ class SaveRequest:
     trainable_only: bool = False
     blocking: bool = False
     skipped_samples: int = 0
+    local_only: bool = False
 
     def __post_init__(self) -> None:
         self.step = whole_number("step", self.step)
@@ -56,7 +57,9 @@ class SaveRequest:
         if self.global_batch_size is not None:
             self.global_batch_size = whole_number("global_batch_size", self.global_batch_size, least=1)
         self.skipped_samples = whole_number("skipped_samples", self.skipped_samples)
-        check_flags(pin=self.pin, trainable_only=self.trainable_only, blocking=self.blocking)
+        check_flags(
+            pin=self.pin, trainable_only=self.trainable_only, blocking=self.blocking, local_only=self.local_only
+        )
         for name, mapping in (("extra", self.extra), ("metrics", self.metrics), ("common", self.common)):
             if not isinstance(mapping, Mapping) or not all(isinstance(key, str) for key in mapping):
                 raise InvalidArgumentError(f"{name} must be a mapping whose keys are text")
@@ -70,7 +73,7 @@ class SaveRequest:
     def agreed(self) -> tuple[object, ...]:
         """What all ranks have to pass alike."""
         position = self.step, self.consumed_samples, self.skipped_samples, self.global_batch_size
-        return *position, self.pin, self.trainable_only, self.blocking
+        return *position, self.pin, self.trainable_only, self.blocking, self.local_only
 
 
 def _metric(name: str, value: Any) -> float | None:

@@ -52,16 +52,23 @@ class _Unfinished:
 class Snapshot:
     """One host buffer that holds the data of this rank's files exactly as it goes to the store."""
 
-    def __init__(self, plan: RankPlan, transfer: Transfer, helpers: Pool, chunk_bytes: int) -> None:
+    def __init__(
+        self, plan: RankPlan, transfer: Transfer, helpers: Pool, chunk_bytes: int, images: Sequence[Array] = ()
+    ) -> None:
+        """`images` are the memory for the data of the plan's files, if the caller has its own."""
         self.plan, self._helpers = plan, helpers
         written = plan.layouts.values()
         only_compared = (i for i in plan.writes.compared if not any(i.tensor.name in w.entries for w in written))
         self._layouts = [*written, file_layout(in_file_order(only_compared))]  # the last goes to no file
         self._indexes = [[plan.indexes[name] for name in layout.entries] for layout in self._layouts]
         sizes = [layout.data_bytes for layout in self._layouts]
-        starts = list(accumulate(map(align_up, sizes), initial=0))
+        own = sizes[len(images) :]
+        starts = list(accumulate(map(align_up, own), initial=0))
         self._memory = transfer.allocate(starts[-1])
-        self._images = [self._memory[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+        self._images = [
+            *images,
+            *(self._memory[start : start + size] for start, size in zip(starts, own, strict=False)),
+        ]
         self._chunks = chunks_of(sizes, chunk_bytes)
         self._arrivals: list[threading.Event] = []  # of each batch of chunks, while they are written as they come
         self._error: Exception | None = None  # why the rest will not come

@@ -37,7 +37,7 @@ class StepWriter(NamedTuple):
         own.complete_payload()
         try:
             if self.committer:
-                outcome = self.committer.lead(own, self._progress(save), request.common, settings)
+                outcome = self.committer.lead(own, self.progress(save), request.common, settings)
             else:
                 outcome = Follower(own, settings.timeout).run()
         except Exception as error:
@@ -54,7 +54,7 @@ class StepWriter(NamedTuple):
         finally:
             handle.outcome.set_result(outcome)
 
-    def _progress(self, save: AgreedSave) -> Progress:
+    def progress(self, save: AgreedSave) -> Progress:
         request = save.request
         base = self.base.record if self.base and request.trainable_only else None
         position = request.step, request.consumed_samples, request.global_batch_size

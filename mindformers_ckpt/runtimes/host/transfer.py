@@ -39,6 +39,9 @@ class HostTransfer:
     def allocate(self, nbytes: int) -> Array:
         return aligned_buffer(nbytes)
 
+    def pin(self, memory: Array) -> None:
+        return None
+
     def copy_out(self, tensors: Sequence[Any], buffers: Iterable[Array]) -> None:
         self._copy_out(zip(tensors, [0] * len(tensors), buffers, strict=True))
 

@@ -45,15 +45,27 @@ def allocate(nbytes: int) -> Array:
     return buffer
 
 
+def pin(buffer: Array) -> None:
+    """Pin the caller's own memory until its last view goes, if the device's runtime can."""
+    if len(buffer) and (card := card_in_use()) is not None and hasattr(torch.get_device_module(card), "cudart"):
+        try:
+            _pinned[id(buffer.base)] = _register(buffer, card).base
+        except RuntimeError as error:
+            _warn_once(str(error))
+
+
 def is_pinned(buffer: Array) -> bool:
     """Whether this is a view of something that `allocate` has pinned."""
     return id(buffer.base) in _pinned
 
 
 def _registered(nbytes: int, card: Any) -> Array:
-    buffer = aligned_buffer(nbytes)
+    return _register(aligned_buffer(nbytes), card)
+
+
+def _register(buffer: Array, card: Any) -> Array:
     if error := int(
-        torch.get_device_module(card).cudart().cudaHostRegister(buffer.ctypes.data, nbytes, _FOR_ALL_CARDS)
+        torch.get_device_module(card).cudart().cudaHostRegister(buffer.ctypes.data, len(buffer), _FOR_ALL_CARDS)
     ):
         with suppress(RuntimeError):
             torch.ones(1, device=card)  # the next kernel would report the error again, so let that be this one

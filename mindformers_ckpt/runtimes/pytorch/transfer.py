@@ -24,6 +24,9 @@ class PyTorchTransfer(HostTransfer):
     def allocate(self, nbytes: int) -> Array:
         return pinned_memory.allocate(nbytes)
 
+    def pin(self, memory: Array) -> None:
+        pinned_memory.pin(memory)
+
     def overlapped_copy(self) -> WatchedCopy:
         return WatchedCopy(self, SideStreamCopy())
 
