@@ -1,6 +1,6 @@
 """What the engine knows of a rank's tensors, and how it moves their bytes."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -131,6 +131,7 @@ class LocalState:
     notes: dict[str, Any] = field(default_factory=dict)  # saved along with `extra`
     runtime: str = "numpy"  # the name that a save records
     conventions: Conventions = field(default_factory=Conventions)
+    detached: Container[str] = ()  # tensors such as those of a `state_dict`, which may be trained without saying so
     rate_origins: dict[str, RateOrigin] = field(default_factory=dict)  # for a load: the rates that a job configures
     after_load: Callable[[LoadReport], None] = lambda _: None  # called once the tensors are filled
     # Where optimizers create their state at their first step: the same state, with room for what a step holds.

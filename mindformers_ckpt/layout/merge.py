@@ -95,13 +95,6 @@ def merge(blobs: Sequence[bytes], blobs_by_rank: Sequence[Sequence[int]]) -> Job
     return _Merger(blobs, blobs_by_rank).merge()
 
 
-def merge_shards(shards_by_rank: Iterable[Iterable[Shard]]) -> JobLayout:
-    """The same for ranks that one process knows all of."""
-    blobs: dict[bytes, int] = {}
-    by_rank = [[blobs.setdefault(blob, len(blobs)) for blob in describe(shards)] for shards in shards_by_rank]
-    return merge(list(blobs), by_rank)
-
-
 class _Merger:
     def __init__(self, blobs: Sequence[bytes], blobs_by_rank: Sequence[Sequence[int]]) -> None:
         self._blobs = blobs

@@ -48,7 +48,9 @@ def mark_sharded(
         LayoutError: The mesh, the map and the ranks do not go together.
 
     Example:
-        >>> weight = mark_sharded(weight, weight.shape, mesh_shape=(1,), tensor_map=(0, -1))
+        >>> import mindspore as ms
+        >>> half = ms.Parameter(ms.ops.zeros((4, 6)), name="head.weight")
+        >>> half = mark_sharded(half, global_shape=(8, 6), mesh_shape=(2,), tensor_map=(0, -1))
     """
     if uneven not in ("balanced", "chunk"):
         raise InvalidArgumentError(f"uneven must be 'balanced' or 'chunk', not {uneven!r}")
@@ -72,7 +74,8 @@ def mark_fused(
         InvalidArgumentError: The parts cannot be shared among that many ranks.
 
     Example:
-        >>> gate_and_up = mark_fused(weight, parts=(weight.shape[0] // 2,) * 2, tp_size=1)
+        >>> import mindspore as ms
+        >>> qkv = mark_fused(ms.Parameter(ms.ops.zeros((16, 8))), parts=(8, 4, 4), tp_size=1)
     """
     groups, lengths = whole_number("tp_size", tp_size, least=1), _lengths("parts", parts)
     counts = (groups,) * len(lengths) if heads is None else _lengths("heads", heads)
@@ -91,7 +94,8 @@ def mark_padded(param: _Tensor, size: int, *, dim: int = 0) -> _Tensor:
         InvalidArgumentError: `size` is not a positive whole number.
 
     Example:
-        >>> embedding = mark_padded(weight, size=weight.shape[0] - 1)
+        >>> import mindspore as ms
+        >>> embedding = mark_padded(ms.Parameter(ms.ops.zeros((104, 8))), size=101)
     """
     return _update(param, packing=_packing(dim, (whole_number("size", size, least=1),), (1,), 1), is_padded=True)
 

@@ -29,7 +29,11 @@ def renumber_layers(stage: _Stage, first_layer: int, *, container: str = "layers
         InvalidArgumentError: These layers are renumbered already, or are in a container of another name.
 
     Example:
-        >>> second_stage = renumber_layers(stages[-1], first_layer=4)
+        >>> from mindspore import nn
+        >>> stage = nn.Cell()
+        >>> stage.layers = nn.CellList([nn.Dense(8, 8, has_bias=False)])
+        >>> [weight.name for weight in renumber_layers(stage, first_layer=4).get_parameters()]
+        ['layers.4.weight']
     """
     pattern = re.compile(rf"(?<![^.])({re.escape(container)}\.)(\d+)(?=\.)")
     first_layer, done = whole_number("first_layer", first_layer), getattr(stage, _RENUMBERED, ())

@@ -60,9 +60,10 @@ class NamedTensors(NamedTuple):
 
 @dataclass
 class Collected:
-    """A rank's tensors, and what a load has to know besides. `LocalState` explains the last two fields."""
+    """A rank's tensors, and what a load has to know besides. `LocalState` explains the other fields."""
 
     parts: list[NamedTensors]
+    detached: set[str] = field(default_factory=set)
     rate_origins: dict[str, RateOrigin] = field(default_factory=dict)
     after_load: Callable[[LoadReport], None] = lambda _: None
 

@@ -70,6 +70,7 @@ class StateBuilder:
             notes=self.notes | notes,
             runtime=runtime.name,
             conventions=CONVENTIONS,
+            detached=collected.detached,
             rate_origins=collected.rate_origins,
             after_load=collected.after_load,
             belongs_to_framework=lambda value: framework_of(value.__class__) is not None,

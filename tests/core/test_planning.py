@@ -11,12 +11,18 @@ from benchmarks.simulated_job import simulated_assignment
 from mindformers_ckpt import Checkpointer, open_checkpoint
 from mindformers_ckpt.formats.native.manifest import encode_assignment
 from mindformers_ckpt.layout.balancing import assign_writers
-from mindformers_ckpt.layout.merge import merge_shards
+from mindformers_ckpt.layout.merge import describe, merge
 from mindformers_ckpt.layout.shard import Shard
 from mindformers_ckpt.layout.sharding import place
 from mindformers_ckpt.layout.writes import divide_into_parts, plan_writes
 from tests.support.ranks import run_ranks
 from tests.support.tensors import sharded, unique
+
+
+def merge_shards(shards_by_rank):
+    blobs = {}
+    by_rank = [[blobs.setdefault(blob, len(blobs)) for blob in describe(shards)] for shards in shards_by_rank]
+    return merge(list(blobs), by_rank)
 
 
 def shard(name, shape, placement, rank):

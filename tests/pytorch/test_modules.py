@@ -26,6 +26,7 @@ from mindformers_ckpt import (
     save_checkpoint,
 )
 from mindformers_ckpt.callbacks import CallbackHandler, CheckpointCallback, LossCallback, TrainerState
+from mindformers_ckpt.engine.save.saver import Saver
 from tests.project.run_page import BLOCK
 from tests.pytorch.models import assert_same, network, resume, save, train
 from tests.support.processes import REPO, environment
@@ -91,9 +92,10 @@ def test_such_tensors_are_refused_in_extra_too(root, reason):
         save(root, 1, network(), extra=REFUSED[reason]())
 
 
-def test_a_weight_that_is_not_finite_marks_the_step(root):
+@pytest.mark.parametrize("as_stage", [lambda model: model, nn.Module.state_dict], ids=["module", "state_dict"])
+def test_a_weight_that_is_not_finite_marks_the_step(root, as_stage):
     (model := network())[0].weight.data[0, 0] = torch.nan
-    save(root, 1, model)
+    save(root, 1, as_stage(model))
     with pytest.raises(DivergedError, match=r"0\.weight"):
         resume(root, network())
 
@@ -166,6 +168,20 @@ def test_the_callbacks_resume_to_equal_losses_and_log_the_rate_that_was_used(tmp
     run("stopped", 2)
     assert run("stopped", 4) == expected
     assert [rate for _, rate in expected] == [0.5, 0.25, 0.125, 0.0625]
+
+
+def test_a_compiled_optimizer_step_runs_the_fence(root, monkeypatch):
+    model, waits = network(), []
+    optimizer = torch.optim.SGD(model.parameters())
+    monkeypatch.setattr(Saver, "fence", lambda _: waits.append(torch.compiler.is_compiling()))
+    step = torch.compile(optimizer.step, backend="eager")
+    with Checkpointer(root, overlap=True) as ckpt:
+        for number in range(3):
+            ckpt.save(number, model, optimizer).wait()
+            model(torch.randn(4, 8)).mean().backward()
+            waits.clear()
+            step()
+            assert waits == [False]
 
 
 def python(program, folder):

@@ -41,9 +41,12 @@ class PyTorchRuntime(Runtime):
 
     def collect(self, stages: Any, optimizer: Any, *, for_load: bool, stored: StoredState | None = None) -> Collected:
         parts: list[NamedTensors] = []
+        detached: set[str] = set()
         given = [modules.module_of(one) for one in (stages if isinstance(stages, list | tuple) else [stages])]
         for number, stage in enumerate(listed(given, "stages", (torch.nn.Module,))):
             weights, buffers = (stage, {}) if isinstance(stage, Mapping) else modules.named_tensors(stage)
+            if weights is stage:
+                detached.update(name for name, one in stage.items() if not isinstance(one, torch.nn.Parameter))
             parts.append(NamedTensors(f"stage {number}", MODEL, list(weights), list(weights.values())))
             parts.append(NamedTensors(f"stage {number}", MODEL, list(buffers), list(buffers.values()), True))
         weight_names: dict[int, dict[str, None]] = defaultdict(dict)  # a tied weight has several
@@ -62,7 +65,7 @@ class PyTorchRuntime(Runtime):
             for state in states:
                 state.hand_over(report)
 
-        return Collected(parts, after_load=after_load)
+        return Collected(parts, detached, after_load=after_load)
 
     def inspect(self, name: str, tensor: Any, for_load: bool) -> tuple[Traits, Any]:
         if not isinstance(tensor, torch.Tensor):
