@@ -57,6 +57,9 @@ class File:
     def is_open(self) -> bool:
         return self._descriptor >= 0
 
+    def fileno(self) -> int:
+        return self._descriptor
+
     def is_regular(self) -> bool:
         return stat.S_ISREG(os.fstat(self._descriptor).st_mode)
 
