@@ -9,6 +9,7 @@ import mindspore as ms
 import numpy as np
 import pytest
 from mindspore import nn
+from mindspore.experimental import optim
 
 from mindformers_ckpt import Checkpointer, InvalidArgumentError, SaveFailedError, open_checkpoint
 from mindformers_ckpt.engine.save.snapshot import Snapshot
@@ -118,6 +119,18 @@ def test_overlap_needs_an_optimizer_but_no_counter(root, job):
             ckpt.save(1, job[0])
         ckpt.save(1, job[0], {"adam_m.w": unique("m", SHAPE)})
     np.testing.assert_array_equal(open_checkpoint(root).read("adam_m.w"), unique("m", SHAPE))
+
+
+def test_an_optimizer_with_no_global_step_waits_for_the_copy_too(root, job, gate):
+    stage, _, grads = job
+    optimizer = optim.AdamW([stage.p0], lr=1.0)
+    with Checkpointer(root, overlap=True) as ckpt:
+        ckpt.save(1, stage, optimizer)
+        threading.Timer(0.3, gate.set).start()
+        optimizer(grads)
+    reader = open_checkpoint(root)
+    assert "global_step" not in reader.tensors and optimizer.exp_avg[0].asnumpy().all()
+    assert np.array_equal(reader.read("w"), unique("w", SHAPE)) and not reader.read("exp_avg.w").any()
 
 
 def read_into(weight):

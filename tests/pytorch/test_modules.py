@@ -203,6 +203,33 @@ def test_pytorch_is_not_imported_for_arrays(tmp_path):
     python(program, tmp_path)
 
 
+@pytest.mark.parametrize("saved_by", ["pytorch", "numpy"])
+def test_the_callback_steps_a_scheduler_whose_state_it_cannot_load(tmp_path, saved_by):
+    def job():
+        model = nn.Linear(8, 8, bias=False)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.5)
+        return model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    model, optimizer, scheduler = job()
+    if saved_by == "pytorch":
+        train(model, optimizer, 3, [scheduler])
+        save(tmp_path / "ckpt", 3, model, optimizer)
+    else:
+        program = """if True:
+            import numpy, mindformers_ckpt
+            ones = numpy.ones((8, 8), "float32")
+            moments = {"adam_m.weight": ones + 1, "adam_v.weight": ones + 2}
+            mindformers_ckpt.save_checkpoint(3, {"weight": ones}, moments, save_checkpoint_path="ckpt")
+        """
+        python(program, tmp_path)
+    model, optimizer, scheduler = job()
+    callback = CheckpointCallback(tmp_path / "ckpt", auto_resume=True)
+    CallbackHandler([callback], model, optimizer=optimizer, lr_scheduler=scheduler).on_train_begin(None, TrainerState())
+    callback.close()
+    assert (scheduler.last_epoch, optimizer.param_groups[0]["lr"]) == (3, 0.0625)
+    assert optimizer.state[model.weight]["step"] == 3
+
+
 def test_the_snippets_of_the_guide_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = BLOCK.findall((REPO / "docs" / "pytorch.md").read_text())

@@ -97,24 +97,26 @@ class Restorer:
     def _fitted(self, own: Array, stored: Any, where: str) -> Array:
         """The stored values, in the dtype of the tensor that is to take them."""
         if (values := self._array(stored)) is None:
-            raise MismatchError(f"{where} is a tensor here, but a {type(stored).__name__} is stored")
+            raise MismatchError(f"{where} is a tensor here, but a {type(stored).__name__} is stored", tensor=where)
         if values.shape != own.shape:
             raise MismatchError(
                 f"{where} has shape {own.shape} here but {values.shape} there; give None in its place to get the "
-                "stored one back"
+                "stored one back",
+                tensor=where,
             )
         if not own.flags.writeable:
-            raise InvalidArgumentError(f"{where} is a read-only array")
+            raise InvalidArgumentError(f"{where} is a read-only array", tensor=where)
         has_mask = isinstance(values, np.ma.MaskedArray)
         if has_mask and not isinstance(own, np.ma.MaskedArray):
-            raise MismatchError(f"{where} has no mask here, but one is stored")
+            raise MismatchError(f"{where} has no mask here, but one is stored", tensor=where)
         if values.dtype == own.dtype:
             return values
         old, new = values.dtype.name, own.dtype.name
         is_known = old in DTYPES and new in DTYPES and not has_mask
         are_floats = is_known and DTYPES[old].is_float and DTYPES[new].is_float
         if not (is_known and is_lossless(old, new)) and not (are_floats and self._cast):
-            raise MismatchError(f"{where} is {new} here but {old} there" + " (pass cast=True to convert)" * are_floats)
+            advice = " (pass cast=True to convert)" * are_floats
+            raise MismatchError(f"{where} is {new} here but {old} there{advice}", tensor=where)
         copy_values(where, converted := np.empty(own.shape, own.dtype), values)
         return converted
 
