@@ -26,6 +26,7 @@ from mindformers_ckpt import (
     save_checkpoint,
 )
 from mindformers_ckpt.callbacks import CallbackHandler, CheckpointCallback, LossCallback, TrainerState
+from mindformers_ckpt.engine.save.saver import Saver
 from tests.project.run_page import BLOCK
 from tests.pytorch.models import assert_same, network, resume, save, train
 from tests.support.processes import REPO, environment
@@ -91,9 +92,10 @@ def test_such_tensors_are_refused_in_extra_too(root, reason):
         save(root, 1, network(), extra=REFUSED[reason]())
 
 
-def test_a_weight_that_is_not_finite_marks_the_step(root):
+@pytest.mark.parametrize("as_stage", [lambda model: model, nn.Module.state_dict], ids=["module", "state_dict"])
+def test_a_weight_that_is_not_finite_marks_the_step(root, as_stage):
     (model := network())[0].weight.data[0, 0] = torch.nan
-    save(root, 1, model)
+    save(root, 1, as_stage(model))
     with pytest.raises(DivergedError, match=r"0\.weight"):
         resume(root, network())
 
@@ -168,6 +170,20 @@ def test_the_callbacks_resume_to_equal_losses_and_log_the_rate_that_was_used(tmp
     assert [rate for _, rate in expected] == [0.5, 0.25, 0.125, 0.0625]
 
 
+def test_a_compiled_optimizer_step_runs_the_fence(root, monkeypatch):
+    model, waits = network(), []
+    optimizer = torch.optim.SGD(model.parameters())
+    monkeypatch.setattr(Saver, "fence", lambda _: waits.append(torch.compiler.is_compiling()))
+    step = torch.compile(optimizer.step, backend="eager")
+    with Checkpointer(root, overlap=True) as ckpt:
+        for number in range(3):
+            ckpt.save(number, model, optimizer).wait()
+            model(torch.randn(4, 8)).mean().backward()
+            waits.clear()
+            step()
+            assert waits == [False]
+
+
 def python(program, folder):
     done = subprocess.run(
         [sys.executable, "-c", program], cwd=folder, env=environment(), capture_output=True, text=True
@@ -185,6 +201,33 @@ def test_pytorch_is_not_imported_for_arrays(tmp_path):
         assert "torch" not in sys.modules
     """
     python(program, tmp_path)
+
+
+@pytest.mark.parametrize("saved_by", ["pytorch", "numpy"])
+def test_the_callback_steps_a_scheduler_whose_state_it_cannot_load(tmp_path, saved_by):
+    def job():
+        model = nn.Linear(8, 8, bias=False)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.5)
+        return model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    model, optimizer, scheduler = job()
+    if saved_by == "pytorch":
+        train(model, optimizer, 3, [scheduler])
+        save(tmp_path / "ckpt", 3, model, optimizer)
+    else:
+        program = """if True:
+            import numpy, mindformers_ckpt
+            ones = numpy.ones((8, 8), "float32")
+            moments = {"adam_m.weight": ones + 1, "adam_v.weight": ones + 2}
+            mindformers_ckpt.save_checkpoint(3, {"weight": ones}, moments, save_checkpoint_path="ckpt")
+        """
+        python(program, tmp_path)
+    model, optimizer, scheduler = job()
+    callback = CheckpointCallback(tmp_path / "ckpt", auto_resume=True)
+    CallbackHandler([callback], model, optimizer=optimizer, lr_scheduler=scheduler).on_train_begin(None, TrainerState())
+    callback.close()
+    assert (scheduler.last_epoch, optimizer.param_groups[0]["lr"]) == (3, 0.0625)
+    assert optimizer.state[model.weight]["step"] == 3
 
 
 def test_the_snippets_of_the_guide_run(tmp_path, monkeypatch):
