@@ -71,6 +71,7 @@ def one_process(workload, results):
     add("Stall, steady, in the callback", "callback_stall", rivals=())
     add("Callback step that does not save", "callback_idle", rivals=())
     add("Training time lost", "lost")
+    add("Of that, waiting for the GIL", "gil")
     if not is_small:
         add("Training time lost, overlap=True", "overlap_lost", theirs="lost")
     if is_small:

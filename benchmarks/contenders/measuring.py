@@ -82,6 +82,16 @@ def train(steps, matrix=np.ones((96, 96), np.float32)):  # noqa: B008
         matrix @ matrix
 
 
+def time_blocked(action):
+    """How long this thread was neither running nor waiting for a core. For `train`, that is waiting for the GIL."""
+
+    def busy():
+        return time.thread_time() + int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+
+    before = busy()
+    return timed(action) - (busy() - before)
+
+
 def steps_lasting(seconds):
     return round(seconds / (timed(lambda: train(2000)) / 2000))
 
@@ -145,7 +155,7 @@ def measure(build):
             alone = timed(lambda: train(steps))
             start = time.perf_counter()
             wait = contender.start_save()
-            train(steps)
+            results["gil"].append(time_blocked(lambda: train(steps)))
             results["lost"].append(time.perf_counter() - start - alone)
             wait()
     for _ in repeats():
