@@ -1,6 +1,6 @@
 """Setting tensors aside in a card's spare memory, from which they go to the host while training changes them.
 
-That copy takes about a thirtieth of the time of one to the host, and the optimizer has to wait for nothing else.
+A copy within the card is far quicker than one to the host, and the optimizer has to wait for nothing else.
 
 The memory goes back to PyTorch's allocator as soon as the copies are queued. The allocator lends it to no other
 stream, but if training runs short, it waits for the copies and takes the memory back. So no step fails for want of it.
@@ -8,13 +8,13 @@ stream, but if training runs short, it waits for the copies and takes the memory
 
 from bisect import bisect_left
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import torch
 
 from mindformers_ckpt.layout.dtypes import Array
+from mindformers_ckpt.runtimes.host.word_sums import WORD_BYTES
 from mindformers_ckpt.runtimes.pytorch.device_copies import sleep_until, words_of
 from mindformers_ckpt.store.buffers import in_batches
 
@@ -48,17 +48,21 @@ class SetAside:
         for number, (_, buffer) in reversed(list(copies.items())):
             if len(buffer) <= room:
                 sizes[number], room = len(buffer), room - len(buffer)
+        if not (numbers := sorted(sizes)):
+            return set()
         training = self._module.current_stream(self._device)
-        with self._module.stream(self.stream), suppress(torch.OutOfMemoryError):
-            if numbers := sorted(sizes):
-                words = torch.empty(sum(sizes.values()) // 4, dtype=torch.int32, device=self._device)
-                _taken[self._device] = max(words.nbytes, _taken.get(self._device, 0))
-                self._slots = dict(zip(numbers, words.split([sizes[n] // 4 for n in numbers]), strict=True))
-                self.stream.wait_stream(training)
-                torch._foreach_copy_(list(self._slots.values()), [words_of(copies[n][0]) for n in numbers])
-                self._copied = self._recorded()
-                training.wait_stream(self.stream)
-        return set(self._slots)
+        with self._module.stream(self.stream):
+            try:
+                words = torch.empty(sum(sizes.values()) // WORD_BYTES, dtype=torch.int32, device=self._device)
+            except torch.OutOfMemoryError:
+                return set()
+            _taken[self._device] = max(words.nbytes, _taken.get(self._device, 0))
+            self._slots = dict(zip(numbers, words.split([sizes[n] // WORD_BYTES for n in numbers]), strict=True))
+            self.stream.wait_stream(training)
+            torch._foreach_copy_(list(self._slots.values()), [words_of(copies[n][0]) for n in numbers])
+        self._copied = self._recorded()
+        training.wait_stream(self.stream)
+        return set(numbers)
 
     def send(self, copies: Mapping[int, tuple[Any, Array]], after: Any) -> None:
         """Queue the copies to the host, behind those of the stream `after`, for which training has to wait."""
