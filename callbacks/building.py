@@ -16,9 +16,19 @@ from mindformers_ckpt.store.location import PathLike
 
 
 def build_callbacks(config: PathLike | Mapping[str, Any], *, custom: Iterable[type] = (), **objects: Any) -> list[Any]:
-    """As in MindFormers: a LossCallback, a CheckpointCallback if there is a section for it, then the list.
+    """Build a LossCallback, a CheckpointCallback if the config has a section for it, and then the listed callbacks.
 
-    `custom` are further classes that entries may name. `objects`, such as `extra`, go to the CheckpointCallback.
+    Args:
+        config: A YAML file, or a mapping with its contents.
+        custom: Further classes that entries of `callbacks:` may name.
+        objects: Arguments of the CheckpointCallback that YAML cannot hold, such as `extra`.
+
+    Raises:
+        InvalidArgumentError: A key, a value or a callback's type is not valid.
+
+    Example:
+        >>> len(build_callbacks({"checkpoint": {"save_path": "ckpt"}}))
+        2
     """
     checked = load_config(config)
     classes = {kind.__name__: kind for kind in (LossCallback, MaxLogitsMonitor, *custom)}

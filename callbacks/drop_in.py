@@ -54,7 +54,11 @@ def install(**options: Any) -> None:
 
 
 class DropIn(TrainerCallback):
-    """`install` as an entry of `callbacks:`. It only carries its options to `train`."""
+    """`install` as an entry of MindFormers' `callbacks:`, with the same options and errors.
+
+    Example:
+        >>> trainer = Trainer(config, callbacks=[DropIn(overlap=True)])  # doctest: +SKIP
+    """
 
     def __init__(self, **options: Any) -> None:
         _check_options(options)

@@ -5,6 +5,7 @@ from itertools import count, islice
 from typing import TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mindformers_ckpt.arguments import whole_number
 from mindformers_ckpt.errors import InvalidArgumentError
@@ -22,11 +23,22 @@ def batch_indices(
     dp_rank: int = 0,
     dp_size: int = 1,
     seed: int | None = None,
-) -> Iterator[Array]:
-    """This data-parallel rank's sample indices for each step, without end.
+) -> Iterator[NDArray[np.int64]]:
+    """Yield this data-parallel rank's sample indices for each step, without end. No sample is dropped between epochs.
 
-    They start after the samples that were consumed and those that were skipped. Epochs follow each other with no
-    sample dropped. With a `seed`, each has its own shuffle.
+    Args:
+        dataset_size: The samples in one epoch.
+        global_batch_size: The samples in one step, over all ranks.
+        consumed_samples, skipped_samples: The indices start after both.
+        dp_rank, dp_size: This rank's place among the data-parallel ranks, and their number.
+        seed: Gives each epoch a shuffle of its own.
+
+    Raises:
+        InvalidArgumentError: The batch does not divide among the ranks.
+
+    Example:
+        >>> next(batch_indices(100, 4, consumed_samples=8, dp_rank=1, dp_size=2)).tolist()
+        [9, 11]
     """
     whole_number("dataset_size", dataset_size, least=1)
     position = _position(consumed_samples, skipped_samples, dp_rank, dp_size)
@@ -54,7 +66,12 @@ def batch_indices(
 def skip_samples(
     samples: Iterable[_T], consumed_samples: int, *, skipped_samples: int = 0, dp_rank: int = 0, dp_size: int = 1
 ) -> Iterator[_T]:
-    """This data-parallel rank's share of a stream of all ranks' samples, after those consumed or skipped."""
+    """Yield this data-parallel rank's share of a stream of all ranks' `samples`. The rest is as for `batch_indices`.
+
+    Example:
+        >>> list(skip_samples("abcdef", 2, dp_rank=1, dp_size=2))
+        ['d', 'f']
+    """
     return islice(samples, _position(consumed_samples, skipped_samples, dp_rank, dp_size) + dp_rank, None, dp_size)
 
 

@@ -9,10 +9,20 @@ from mindformers_ckpt.store.location import PathLike, locate
 
 
 def open_checkpoint(path: PathLike, *, with_base: bool | PathLike = False) -> Source:
-    """Open a step, or a root's latest. Only the index is read until a tensor is asked for.
+    """Open a checkpoint with no model. Only its index is read until a tensor is asked for.
 
-    A trainable-only step shows its own tensors. `with_base` adds its base's: True finds the base
-    where it was recorded, and a path says where it is now.
+    Args:
+        path: A step, a root for its latest healthy step, or a Hugging Face folder.
+        with_base: Add a trainable-only step's frozen weights. A path says where its base is now.
+
+    Raises:
+        CheckpointNotFoundError: The path holds no checkpoint.
+        DamagedCheckpointError: The index is damaged.
+
+    Example:
+        >>> reader = open_checkpoint("saved")
+        >>> reader.step, reader.read("layers.0.bias").shape
+        (2, (4,))
     """
     if with_base is False:
         return open_step(locate(path))
@@ -20,9 +30,19 @@ def open_checkpoint(path: PathLike, *, with_base: bool | PathLike = False) -> So
 
 
 def get_checkpoint_path(checkpoint: PathLike | None, require_optimizer: bool = True) -> str:
-    """The folder of a root's latest healthy step, once its files are known to be there. "" for no path.
+    """Return the folder of a root's latest healthy step, once its files are known to be there, or "" for no path.
 
-    As in MindFormers, `require_optimizer=False` excuses optimizer files that are missing.
+    Args:
+        checkpoint: A root or a step.
+        require_optimizer: With False, optimizer files that are missing are excused.
+
+    Raises:
+        DamagedCheckpointError: A file is missing or damaged.
+        DivergedError: The root has no healthy step.
+
+    Example:
+        >>> get_checkpoint_path("saved")[-18:]
+        'iteration_00000002'
     """
     if not checkpoint:
         return ""

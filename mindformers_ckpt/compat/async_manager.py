@@ -10,6 +10,17 @@ from mindformers_ckpt.interrupts import holding_signals
 
 
 class AsyncSaveManager:
+    """Makes `save_checkpoint` run in the background. Its saves commit by themselves, so this only waits for them.
+
+    Args:
+        async_save: False makes them block. MindFormers' "thread" and "process" both mean a thread.
+
+    Example:
+        >>> manager = AsyncSaveManager()
+        >>> handle = save_checkpoint(1, stages, optimizer, manager, save_checkpoint_path="ckpt")
+        >>> manager.maybe_finalize(wait_finish=True)  # raises SaveFailedError if the save failed
+    """
+
     def __init__(self, async_save: bool | str = True) -> None:
         # "process" also means a thread: forking would double the memory, and is unsafe on a device.
         if not isinstance(async_save, bool) and async_save not in ("thread", "process"):

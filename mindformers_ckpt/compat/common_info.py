@@ -11,6 +11,13 @@ from mindformers_ckpt.store.location import PathLike, locate
 
 @dataclass
 class CommonInfo:
+    """A run's progress, with the fields of MindFormers' `common.json`.
+
+    Example:
+        >>> CommonInfo.load_common("saved/iteration_00000002/common.json").global_step
+        2
+    """
+
     epoch_num: int | None = None
     step_num: int | None = None
     global_step: int | None = None

@@ -8,4 +8,13 @@ __all__ = ["Conversion", "load_rules"]
 
 
 def load_rules(path: PathLike) -> Conversion:
+    """Read a `Conversion` from the YAML file at `path`: the whole file, or its `conversion:` section.
+
+    Raises:
+        InvalidArgumentError: The file cannot be read, or has a key or a value that is not valid.
+
+    Example:
+        >>> load_rules("rules.yaml").family
+        'none'
+    """
     return load_section(path, "conversion", Conversion)

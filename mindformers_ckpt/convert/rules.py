@@ -14,7 +14,14 @@ Size = int | Text  # a number, or a sum of products of numbers and keys of confi
 
 
 class Rule(Struct, frozen=True, forbid_unknown_fields=True):
-    """One of the model's tensors, and the Hugging Face tensors that it is made of: fused, transposed, then stacked."""
+    """One of the model's tensors, and the Hugging Face tensors that it is made of: fused, transposed, then stacked.
+
+    Raises:
+        InvalidArgumentError: The fields contradict each other.
+
+    Example:
+        >>> rule = Rule("blocks.{layer}.proj", hf="model.layers.{layer}.mlp.down_proj.weight", transpose=True)
+    """
 
     name: Text
     hf: Text | tuple[Text, ...]
@@ -64,7 +71,11 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Conversion(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """What to change in a family's table, or a table of one's own."""
+    """What to change in a family's table of Hugging Face names, or a table of one's own.
+
+    Example:
+        >>> as_they_are = Conversion(family="none", keep="*")
+    """
 
     family: Text | None = None  # by default config.json's model_type; "none" for no table
     rules: tuple[Rule, ...] = ()  # replace the family's rules for the same tensors

@@ -21,6 +21,8 @@ from mindformers_ckpt.store.location import Location, PublicPath
 
 
 class TensorInfo(Struct, frozen=True, gc=False):
+    """What a checkpoint's index says of one global tensor. `Source.tensors` has one for each name."""
+
     dtype: str
     shape: Shape  # as stored, so packed if there is a packing
     role: Role = MODEL
@@ -36,7 +38,12 @@ class TensorInfo(Struct, frozen=True, gc=False):
 
 
 class Source(ABC):
-    """A checkpoint, or a renamed, converted or layered view of one. It holds no file open."""
+    """A checkpoint that can be read by name and box, as `open_checkpoint` returns it. It holds no file open.
+
+    Example:
+        >>> open_checkpoint("saved").read("layers.0.weight", Box(offset=(1, 0), shape=(2, 4))).shape
+        (2, 4)
+    """
 
     format: str  # "mindformers_ckpt", "mindformers" or "huggingface"
     location: Location

@@ -13,6 +13,14 @@ from mindformers_ckpt.root.catalog import Catalog, Entry
 
 
 class KeepPolicy(ABC):
+    """Chooses steps to keep. Pass instances as `keep`; a step stays if any of them wants it.
+
+    Example:
+        >>> class KeepFirst(KeepPolicy):
+        ...     def select(self, history):
+        ...         return history[-1:]
+    """
+
     @abstractmethod
     def select(self, history: Sequence[Summary]) -> Iterable[Summary]:
         """The checkpoints to keep, out of a history that runs from the newest to the oldest."""
@@ -20,6 +28,12 @@ class KeepPolicy(ABC):
 
 @dataclass(frozen=True)
 class KeepLast(KeepPolicy):
+    """Keeps the last `count` healthy commits. It is what `keep_last` stands for.
+
+    Example:
+        >>> Checkpointer("ckpt", keep=KeepLast(3)).close()
+    """
+
     count: int
 
     def __post_init__(self) -> None:
@@ -31,6 +45,12 @@ class KeepLast(KeepPolicy):
 
 @dataclass(frozen=True)
 class KeepEvery(KeepPolicy):
+    """Keeps the steps whose number is a multiple of `steps`.
+
+    Example:
+        >>> Checkpointer("ckpt", keep_last=2, keep=KeepEvery(1000)).close()
+    """
+
     steps: int
 
     def __post_init__(self) -> None:
@@ -42,9 +62,13 @@ class KeepEvery(KeepPolicy):
 
 @dataclass(frozen=True)
 class KeepBest(KeepPolicy):
-    """By a metric given to `save`. Steps without it, or where it is not finite, are never the best.
+    """Keeps the `count` steps with the lowest or highest value of a metric that was given to `save`.
 
-    While no step has the metric at all, its name may be mistyped, so everything is kept.
+    A step without a finite value is never the best. While no step has the metric at all, its name may be mistyped, so
+    everything is kept.
+
+    Example:
+        >>> Checkpointer("ckpt", keep=KeepBest("accuracy", count=2, mode="max")).close()
     """
 
     metric: str
@@ -73,6 +97,12 @@ class KeepBest(KeepPolicy):
 
 @dataclass(frozen=True)
 class KeepSteps(KeepPolicy):
+    """Keeps the steps with these numbers.
+
+    Example:
+        >>> Checkpointer("ckpt", keep_last=2, keep=KeepSteps([0, 5000])).close()
+    """
+
     steps: Sequence[int]
 
     def __post_init__(self) -> None:

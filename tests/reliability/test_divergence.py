@@ -22,7 +22,7 @@ from mindformers_ckpt.cli.main import run
 from mindformers_ckpt.layout.finiteness import is_finite
 from tests.support.ranks import run_ranks
 from tests.support.steps import folder, resume, resumed, save, state, steps_in, write_steps
-from tests.support.tensors import parameter, sharded
+from tests.support.tensors import parameter, sharded, tensor
 
 NAN, INF = float("nan"), float("inf")
 FLOATS = [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.bfloat16, np.float16, np.float32, np.float64]
@@ -157,3 +157,9 @@ def test_a_run_that_recovers_carries_on(root):
             save(ckpt, step, metrics={"loss": loss}).wait()
             assert open_checkpoint(root).step == (0 if step == 1 else step)
     assert steps_in(root) == [3, 4]
+
+
+def test_a_plain_tensor_is_checked_as_an_array_is(root):
+    with Checkpointer(root) as ckpt:
+        handles = [ckpt.save(1, {"w": tensor(np.array([0, value], "f4"))}, blocking=True) for value in (-INF, NAN)]
+    assert [bool(handle.divergence) for handle in handles] == [False, True]

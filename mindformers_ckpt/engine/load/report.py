@@ -13,7 +13,13 @@ logger = logging.getLogger("mindformers_ckpt")
 
 @dataclass
 class LoadReport:
-    """Names cover the whole job; `bytes_read`, `extra` and the learning rates are this rank's."""
+    """What a load did. Names cover the whole job, while `bytes_read`, `extra` and the learning rates are this rank's.
+
+    Example:
+        >>> report = load_checkpoint("saved", stages, optimizer)
+        >>> report.step, report.missing
+        (2, [])
+    """
 
     path: PublicPath
     step: int | None = None  # rescaled from the samples if the batch size changed

@@ -68,7 +68,7 @@ class Progress(Struct, frozen=True):
 
 
 class Summary(Struct, frozen=True):
-    """All that listing, fallback and retention need."""
+    """What retention knows of a step. Its `progress` has the step's number, samples and metrics."""
 
     progress: Progress
     lineage: Lineage
