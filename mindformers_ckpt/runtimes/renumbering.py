@@ -29,7 +29,7 @@ def renumber_layers(stage: _Stage, first_layer: int, *, container: str = "layers
         InvalidArgumentError: These layers are renumbered already, or are in a container of another name.
 
     Example:
-        >>> second_stage = renumber_layers(stages[-1], first_layer=4)
+        >>> second_stage = renumber_layers(Stage(4), first_layer=4)  # a stage of four layers
     """
     pattern = re.compile(rf"(?<![^.])({re.escape(container)}\.)(\d+)(?=\.)")
     first_layer, done = whole_number("first_layer", first_layer), getattr(stage, _RENUMBERED, ())
