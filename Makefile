@@ -10,7 +10,11 @@ export PATH := $(BIN):$(PATH)
 demo: $(VENV)/.project
 	@$(BIN)/python examples/demo.py
 
+<<<<<<< HEAD
+test: $(VENV)/.judges $(VENV)/.servers
+=======
 test: $(VENV)/.judges $(if $(ARGS),,test-pytorch)
+>>>>>>> main
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
 test-pytorch: $(VENV)/.judges
@@ -21,13 +25,13 @@ lint: $(VENV)/.tools
 	$(BIN)/ruff format --check .
 	$(BIN)/python tools/check_source.py
 
-kill-test: $(VENV)/.tools
-	KILLS=200 $(BIN)/python -m pytest -q -s tests/reliability/test_kills.py
+kill-test: $(VENV)/.servers
+	KILLS=200 $(BIN)/python -m pytest -q -s tests/reliability/test_kills.py tests/buckets/test_kills.py
 
 drop-waits: $(VENV)/.tools
 	$(BIN)/python -m tests.ascend.drop_each_wait
 
-bench: $(VENV)/.judges
+bench: $(VENV)/.judges $(VENV)/.servers
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
@@ -39,7 +43,11 @@ $(VENV)/.project: pyproject.toml setup.py
 	@touch $@
 
 $(VENV)/.tools: $(VENV)/.project
-	$(BIN)/pip install -q -e ".[mindspore,test,lint]"
+	$(BIN)/pip install -q -e ".[mindspore,s3,gcs,test,lint]"
+	@touch $@
+
+$(VENV)/.servers: $(VENV)/.tools tools/install_servers.py
+	$(BIN)/python tools/install_servers.py $(abspath $(VENV))/servers
 	@touch $@
 
 $(VENV)/.judges: $(VENV)/.tools requirements/mindformers.txt requirements/peers.txt
