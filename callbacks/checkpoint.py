@@ -31,6 +31,7 @@ from mindformers_ckpt.root.retention import KeepPolicy
 from mindformers_ckpt.runtimes.runtime import runtime_of, world
 from mindformers_ckpt.store.interface import Store
 from mindformers_ckpt.store.location import PathLike
+from mindformers_ckpt.store.urls import StorageOptions
 
 logger = logging.getLogger("mindformers_ckpt")
 
@@ -96,6 +97,7 @@ class CheckpointCallback(TrainerCallback):
         scratch: Sequence[str] = (),
         allow_non_finite: Sequence[str] = (),
         timeout: float = DEFAULT_TIMEOUT,
+        storage_options: StorageOptions | None = None,
         threads: int | None = None,
         load_worker_number: int = 1,
         reshard_worker_num: int = 1,
@@ -254,6 +256,7 @@ class CheckpointCallback(TrainerCallback):
             timeout=options.timeout,
             threads=options.threads,
             group=group,
+            storage_options=options.storage_options,
             store=self._store,
         )
 

@@ -22,6 +22,7 @@ from mindformers_ckpt.config.loading import convert
 from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError
 from mindformers_ckpt.store.location import locate
+from mindformers_ckpt.store.urls import scheme_of
 
 RELEASES = ("1.9", "2.0", "2.1")
 
@@ -180,6 +181,8 @@ def _complete(
     for name in sorted(installed.keys() & given.keys()):
         ours, theirs = (os.fspath(v) if isinstance(v, os.PathLike) else v for v in (given[name], installed[name]))
         if ours is not theirs and (name == "extra" or ours != theirs):
+            if name == "storage_options":  # they may hold keys
+                ours, theirs = "one thing", "another"
             raise InvalidArgumentError(
                 f"{name} is {ours!r:.80} in your CheckpointCallback, but {theirs!r:.80} in install() or the DropIn "
                 "entry; give it in one place"
@@ -220,4 +223,6 @@ def _logs(monitor: Any) -> bool:
 
 
 def _root(save_path: str | None) -> Any:
+    if save_path and scheme_of(str(save_path)):
+        return str(save_path).rstrip("/")
     return locate(save_path).resolve() if save_path else None

@@ -57,7 +57,10 @@ def _below_own_root(options: CheckpointOptions) -> tuple[str, ...] | None:
     """The way from `save_path` down to `load_path`, if there is one."""
     if not options.load_path or not options.save_path:
         return None
-    path, root = locate(options.load_path).resolve(), locate(options.save_path).resolve()
+    path, root = (
+        locate(given, storage_options=options.storage_options).resolve()
+        for given in (options.load_path, options.save_path)
+    )
     return tuple(filter(None, path.key.removeprefix(root.key).split("/"))) if path.is_within(root) else None
 
 
@@ -105,7 +108,7 @@ class Start:
         return self._load_base() if options.base_load_path else None, False
 
     def _locate(self, path: str | None) -> Location:
-        return locate(path or "", store=self.store)
+        return locate(path or "", storage_options=self.options.storage_options, store=self.store)
 
     def _say(self, message: str) -> None:
         if self.group.rank == 0:

@@ -57,4 +57,6 @@ from .store.interface import Store as Store
 from .store.location import Location as Location
 from .store.location import PathLike as PathLike
 from .store.location import PublicPath as PublicPath
+from .store.location import locate as locate
 from .store.posix import PosixStore as PosixStore
+from .store.urls import StorageOptions as StorageOptions

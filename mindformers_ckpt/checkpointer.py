@@ -26,6 +26,7 @@ from mindformers_ckpt.runtimes.runtime import world
 from mindformers_ckpt.runtimes.state_builder import StateBuilder
 from mindformers_ckpt.store.interface import Store
 from mindformers_ckpt.store.location import Location, PathLike, locate
+from mindformers_ckpt.store.urls import StorageOptions
 
 
 class Checkpointer:
@@ -35,7 +36,7 @@ class Checkpointer:
     same calls in the same order, and an error on one rank is raised on all.
 
     Args:
-        root: The folder that holds the run's steps. It is created if need be.
+        root: The folder or the URL that holds the run's steps. It is created if need be.
         keep_last: Keep this many of the latest healthy steps. With neither this nor `keep`, all steps are kept.
         keep: Further policies, such as `KeepEvery`. A step stays if any policy wants it.
         prefix: The start of the tensor files' names, or None for none.
@@ -49,6 +50,7 @@ class Checkpointer:
         mindformers_metadata: Write the `metadata.json` that stock MindFormers needs. It grows with tensors x ranks.
         timeout: The seconds that a rank waits for the others' files.
         threads: How many threads a rank writes and reads with. By default that follows from its share of the cores.
+        storage_options: For URLs: the endpoint, the keys and so on, in place of the environment's.
         group: The ranks that save together. By default that is all of the job's.
         store: A `Store` of your own, which takes the place of the file system for every path that is not a URL.
 
@@ -83,6 +85,7 @@ class Checkpointer:
         mindformers_metadata: bool = True,
         timeout: float = DEFAULT_TIMEOUT,
         threads: int | None = None,
+        storage_options: StorageOptions | None = None,
         group: Group | None = None,
         store: Store | None = None,
     ) -> None:
@@ -97,7 +100,7 @@ class Checkpointer:
             )
             builder = StateBuilder(self.group.rank, as_list("scratch", scratch, str))
             builder.notes = rules_note(checked_conversion(rules))
-            where = locate(root, store=store)
+            where = locate(root, storage_options=storage_options, store=store)
             return where, None if base is None else where.locate(base), settings, builder
 
         self._root, self._base, settings, self.builder = together(self.group, check)
@@ -176,7 +179,8 @@ class Checkpointer:
         loaded = load_into(
             *(self.group, self.builder, self._root if path is None else path, stages, optimizer, options),
             base=self._base,
-            beside=self._root,
+            storage_options=self._root.storage_options,
+            store=self._root.plain_store,
             extra=extra,
             resuming=True,
             may_be_empty=path is None,

@@ -10,7 +10,9 @@ from mindformers_ckpt.engine.load.options import LoadOptions
 from mindformers_ckpt.engine.load.resume import load
 from mindformers_ckpt.model_types import Optimizers, Stages
 from mindformers_ckpt.runtimes.state_builder import StateBuilder, attach_notes
-from mindformers_ckpt.store.location import Location, PathLike, locate
+from mindformers_ckpt.store.interface import Store
+from mindformers_ckpt.store.location import PathLike, locate
+from mindformers_ckpt.store.urls import StorageOptions
 
 
 @collector_paused()
@@ -23,19 +25,17 @@ def load_into(
     options: Mapping[str, Any],
     *,
     base: PathLike | None = None,
-    beside: Location | None = None,
+    storage_options: StorageOptions | None = None,
+    store: Store | None = None,
     extra: Mapping[str, object] | None = None,
     **request_fields: Any,
 ) -> Loaded | None:
-    """Collective. The arguments are checked within the first collective, so one rank's error is raised on all.
-
-    `path` is reached with the settings of `beside`.
-    """
+    """Collective. The arguments are checked within the first collective, so one rank's error is raised on all."""
 
     def request() -> LoadRequest:
         given = {} if extra is None else extra
         state = builder.state(stages, optimizer, for_load=True, extra=given)
-        where = beside.locate(path) if beside else locate(path)
+        where = locate(path, storage_options=storage_options, store=store)
         base_path = None if base is None else where.locate(base)
         return LoadRequest(where, state, LoadOptions(**options), base_path, extra=given, **request_fields)
 

@@ -6,17 +6,21 @@ from mindformers_ckpt.formats.identity import moving_on
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.root.opening import open_step
 from mindformers_ckpt.store.location import PathLike, locate
+from mindformers_ckpt.store.urls import StorageOptions
 
 
-def open_checkpoint(path: PathLike, *, with_base: bool | PathLike = False) -> Source:
+def open_checkpoint(
+    path: PathLike, *, with_base: bool | PathLike = False, storage_options: StorageOptions | None = None
+) -> Source:
     """Open a step, or a root's latest. Only the index is read until a tensor is asked for.
 
     A trainable-only step shows its own tensors. `with_base` adds its base's: True finds the base
     where it was recorded, and a path says where it is now.
     """
+    where = locate(path, storage_options=storage_options)
     if with_base is False:
-        return open_step(locate(path))
-    return open_source(locate(path), None if with_base is True else locate(with_base))
+        return open_step(where)
+    return open_source(where, None if with_base is True else where.locate(with_base))
 
 
 def get_checkpoint_path(checkpoint: PathLike | None, require_optimizer: bool = True) -> str:

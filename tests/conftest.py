@@ -1,9 +1,13 @@
 import logging
 import sys
+from contextlib import ExitStack
+from functools import cache
 from importlib.util import find_spec
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.support.servers import Server, keep_clients_on_loopback
 
 # `make test` runs these in an environment of their own, which has PyTorch and NumPy 2 but no MindSpore.
 collect_ignore = [] if find_spec("torch") else ["pytorch"]
@@ -12,6 +16,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+keep_clients_on_loopback()
 
 
 @pytest.fixture(params=["zero-copy", "device"])
@@ -57,3 +62,10 @@ def _restore_the_logger():
     yield
     logger.setLevel(level)
     logger.handlers[:] = handlers
+
+
+@pytest.fixture(scope="session")
+def servers():
+    """Gives the S3 server of a name, which starts when it is first asked for."""
+    with ExitStack() as stack:
+        yield cache(lambda name: stack.enter_context(Server(name)))

@@ -81,7 +81,7 @@ def commit_once(root, plan, step):
     start = time.perf_counter()
     index.write(attempt.data, root, Progress(step), Lineage("run", step), attempt.id, leader.gather().files)
     leader.decide_to_commit()
-    commit.publish(attempt.data, commit.Placing(root / paths.step_folder(step), step, None))
+    commit.publish(attempt.staged, attempt.data, commit.Placing(root / paths.step_folder(step), step, None))
     outcome = leader.announce(Outcome())
     assert not outcome.failure, outcome
     seconds = time.perf_counter() - start

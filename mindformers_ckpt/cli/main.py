@@ -3,6 +3,7 @@
 import gc
 import io
 import os
+import select
 import signal
 import sys
 from typing import Annotated, NoReturn
@@ -73,8 +74,20 @@ def main() -> NoReturn:
     gc.set_threshold(100_000)  # a large index is millions of small objects, and no garbage
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # under `| head`, end quietly, and with no exit code of ours
-    sys.exit(run(sys.argv[1:]))
+    signal.signal(signal.SIGPIPE, _end_if_unread)
+    code = run(sys.argv[1:])
+    sys.stdout.flush()
+    sys.exit(code)
+
+
+def _end_if_unread(number: int, frame: object) -> None:
+    """Under `| head`, end quietly, and with no exit code of ours. A connection that drops sends this signal too."""
+    outputs = select.poll()
+    for stream in (sys.stdout, sys.stderr):
+        outputs.register(stream, select.POLLERR)
+    if outputs.poll(0):
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
 
 
 def _report(error: Exception, as_json: bool) -> ExitCode:

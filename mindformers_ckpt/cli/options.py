@@ -26,7 +26,9 @@ def _count(flag: str, meaning: str) -> object:
 
 
 # Paths stay text, as pathlib would turn an unset shell variable into the current folder.
-Checkpoint = Annotated[str, Argument(metavar="CKPT", help="A root, one step, or a Hugging Face folder.")]
+Checkpoint = Annotated[
+    str, Argument(metavar="CKPT", help="A root, one step, or a Hugging Face folder, by path or URL.")
+]
 Root = Annotated[str, Argument(metavar="ROOT", help="The folder that holds the steps.")]
 Out = Annotated[str, Argument(metavar="OUT", help="A folder that is new or empty.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]

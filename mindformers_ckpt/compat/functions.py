@@ -24,6 +24,7 @@ from mindformers_ckpt.root.retention import KeepLast
 from mindformers_ckpt.runtimes.runtime import world
 from mindformers_ckpt.runtimes.state_builder import StateBuilder
 from mindformers_ckpt.store.location import Location, PathLike, locate
+from mindformers_ckpt.store.urls import StorageOptions
 
 
 @holding_signals
@@ -43,6 +44,7 @@ def save_checkpoint(
     global_model_keys: object = None,
     model_choice_func: Callable[[str], bool] | None = None,
     *,
+    storage_options: StorageOptions | None = None,
     group: Group | None = None,
 ) -> SaveHandle:
     """Save a step. This blocks, unless it is given an `AsyncSaveManager`.
@@ -60,6 +62,7 @@ def save_checkpoint(
         current_ckpt_step_list: A list that is updated with the folders of the latest steps.
         model_choice_func: Chooses, by name, the weights to save.
         sharded_tensor_metas, balanced_plan_cache, global_model_keys: Accepted and not needed.
+        storage_options: For URLs: the endpoint, the keys and so on, in place of the environment's.
         group: The ranks that save together. By default that is all of the job's.
 
     Raises:
@@ -87,7 +90,7 @@ def save_checkpoint(
             blocking=not (async_save_manager and async_save_manager.async_save),
         )
         settings = SaveSettings(keep, user_prefix, remove_redundancy, overwrite=True)
-        return locate(save_checkpoint_path or default_root), settings, request
+        return locate(save_checkpoint_path or default_root, storage_options=storage_options), settings, request
 
     root, settings, request = together(group, check)
     checkpointer = open_roots.checkpointer_for(root, group, settings)
@@ -118,6 +121,7 @@ def load_checkpoint(
     reshard_worker_num: int = 1,
     *,
     base: PathLike | None = None,
+    storage_options: StorageOptions | None = None,
     group: Group | None = None,
     strict: bool = True,
     include: Patterns | None = None,
@@ -142,6 +146,7 @@ def load_checkpoint(
         balanced_load: MindFormers' name for `balanced`.
         reshard_worker_num: Has no effect, since reads are always parallel.
         base: Where the base of a trainable-only step is now.
+        storage_options: For URLs: the endpoint, the keys and so on, in place of the environment's.
         group: The ranks that load together. By default that is all of the job's.
 
     Raises:
@@ -155,7 +160,15 @@ def load_checkpoint(
     group = group or world()
     open_roots.wait_for_saves(group)
     loaded = load_into(
-        group, StateBuilder(group.rank), checkpoint, network, optimizer, options, base=base, step=global_step
+        group,
+        StateBuilder(group.rank),
+        checkpoint,
+        network,
+        optimizer,
+        options,
+        base=base,
+        storage_options=storage_options,
+        step=global_step,
     )
     assert loaded is not None
     if loaded.continues_run:
@@ -172,6 +185,7 @@ def load_hf_checkpoint(
     *,
     optimizer: Optimizers | None = None,
     base: PathLike | None = None,
+    storage_options: StorageOptions | None = None,
     group: Group | None = None,
     strict: bool = True,
     include: Patterns | None = None,
@@ -194,5 +208,13 @@ def load_hf_checkpoint(
     """
     options = load_options_among(locals())
     return load_checkpoint(
-        pretrained_model_dir, network, optimizer, None, balanced_load, base=base, group=group, **options
+        pretrained_model_dir,
+        network,
+        optimizer,
+        None,
+        balanced_load,
+        base=base,
+        storage_options=storage_options,
+        group=group,
+        **options,
     )

@@ -11,6 +11,7 @@ from mindformers_ckpt.config.loading import convert
 from mindformers_ckpt.engine.save.settings import DEFAULT_TIMEOUT
 from mindformers_ckpt.formats.paths import check_prefix
 from mindformers_ckpt.root.retention import KeepBest, KeepEvery, KeepPolicy, KeepSteps
+from mindformers_ckpt.store.location import Location
 
 _T = TypeVar("_T")
 Count = Annotated[int, Meta(ge=1)]
@@ -57,6 +58,7 @@ class CheckpointOptions(Struct, frozen=True):
     scratch: list[str] = []
     allow_non_finite: list[str] = []
     timeout: Amount = DEFAULT_TIMEOUT
+    storage_options: dict[str, Any] | None = None
     threads: Count | None = None
 
     def __post_init__(self) -> None:
@@ -97,6 +99,6 @@ def read_arguments(arguments: Mapping[str, Any], kind: type[_T], owner: str) -> 
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
+    if isinstance(value, os.PathLike | Location):
+        return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
     return value.item() if isinstance(value, np.generic) else value

@@ -29,7 +29,8 @@ class Attempt:
         self.id = attempt_id
         self.tag = None if root.store.renames else attempt_id  # in the names of its tensor files
         self.folder = root / paths.WORK / attempt_id
-        self.data = self.folder / "data"  # becomes the step's folder
+        self.staged = self.folder / "data"  # is published as the step's folder
+        self.data = self.staged  # takes the tensor files, unless rank 0 says that they go straight to their place
         self.receipts = self.folder / "receipts"
 
     def make_folders(self, *folders: Location) -> None:
@@ -38,7 +39,7 @@ class Attempt:
         def make() -> None:
             for folder in (self.folder.parent, self.folder, *folders):
                 folder.make_folder()
-            for folder in folders:
+            for folder in folders if self.folder.store.may_lag else ():
                 folder.list()
 
         once_visible(make, self._timeout)
@@ -55,10 +56,13 @@ class Attempt:
                     raise
 
     def names(self, folder: Location) -> Sequence[str]:
-        """Polling by listing, since NFS remembers that a name was missing for longer."""
         with suppress(NotFoundError):
             return folder.list()
         return []
+
+    def posted(self, *names: str) -> set[str]:
+        """Which of these messages are there."""
+        return self.folder.store.present(self.folder.key, names)
 
     def read(self, path: Location, kind: type[_T]) -> _T | None:
         """None while the message is not there in full."""
@@ -67,7 +71,7 @@ class Attempt:
         return None
 
     def claim(self, path: Location, message: msgspec.Struct) -> bool:
-        """True for the one caller that creates the file."""
+        """True for the caller that creates the file. In a bucket, two that come at once may both be told so."""
         try:
             path.put(msgspec.msgpack.encode(message), only_if_absent=True)
         except ConflictError:

@@ -16,6 +16,7 @@ from mindformers_ckpt.store.location import Location
 from mindformers_ckpt.store.waiting import once_visible, polls
 
 _LONGEST_WAIT = 90.0  # NFS clients cache a folder's contents for up to a minute by default
+_TOKEN = "token"
 
 
 def preflight(root: Location, group: Group, timeout: float, file_bytes: int | None = None) -> None:
@@ -23,7 +24,7 @@ def preflight(root: Location, group: Group, timeout: float, file_bytes: int | No
 
     A full disk is an error only if `file_bytes`, the size of this rank's largest file, is given.
     """
-    timeout = min(timeout, _LONGEST_WAIT)
+    timeout = min(timeout, _LONGEST_WAIT if root.store.may_lag else 0)
 
     def folder_of(token: int) -> Location:
         return root / paths.WORK / f"preflight-{token:x}"
@@ -34,6 +35,7 @@ def preflight(root: Location, group: Group, timeout: float, file_bytes: int | No
             if group.rank == 0:
                 for path in (root / paths.WORK, folder_of(token)):
                     path.make_folder()
+                (folder_of(token) / _TOKEN).put(b"1", durable=False)
         except StorageError as error:
             _raise_unless_tolerated(root, error, file_bytes)
             return [0]
@@ -45,11 +47,12 @@ def preflight(root: Location, group: Group, timeout: float, file_bytes: int | No
 
     def write() -> None:
         try:
+            once_visible(lambda: (folder / _TOKEN).get(1), timeout)
             once_visible(lambda: _rehearse_file(folder / str(group.rank), file_bytes or 0), timeout)
         except NotFoundError:
             raise StorageError(
                 f"{root} is not the folder that rank 0 sees: what rank 0 put there did not show within {timeout:g} s. "
-                "Every rank needs the same path on one shared file system.",
+                "Every rank needs the same path on one shared file system, or the same URL and endpoint.",
                 file=root,
             ) from None
         except StorageError as error:
@@ -59,6 +62,8 @@ def preflight(root: Location, group: Group, timeout: float, file_bytes: int | No
         try:
             if group.rank == 0 and root.store.renames:
                 folder.rename(moved)
+            elif group.rank == 0:
+                (folder / _TOKEN).copy(moved / _TOKEN, 1)
         except StorageError as error:
             _raise_unless_tolerated(root, error, file_bytes)
 
@@ -75,7 +80,7 @@ def _rehearse_file(path: Location, nbytes: int) -> None:
     """As a tensor file is made: sized first, and with its header last."""
     with closing(path.create(nbytes)):
         pass
-    path.delete()
+    path.store.delete_files([path.key])
     with closing(path.create(1, 1)) as upload:
         upload.write(b"1", 0)
         upload.finish(b"0")
@@ -85,7 +90,8 @@ def _rehearse_file(path: Location, nbytes: int) -> None:
 
 def _raise_unless_tolerated(root: Location, error: StorageError, file_bytes: int | None) -> None:
     if file_bytes is not None or not isinstance(error, FullError):
-        raise StorageError(f"cannot write to {root} as a save has to: {error}", file=error.file) from error
+        advice = ". If this is a mount of a bucket, give the bucket's URL instead" * root.store.renames
+        raise StorageError(f"cannot write to {root} as a save has to: {error}{advice}", file=error.file) from error
 
 
 class Sighting(Struct, frozen=True):
@@ -96,6 +102,8 @@ class Sighting(Struct, frozen=True):
 
 
 def sight(folder: Location) -> Sighting:
+    if not folder.store.may_lag:
+        return Sighting()
     last_sequence = _last_sequence(folder.parent)  # first, so that it is from before any pruning of the step
     return Sighting(_count_files(folder), last_sequence)
 
@@ -105,7 +113,7 @@ def await_files(folder: Location, seen: Sighting) -> None:
 
     A rank that sees a later commit than rank 0 did is not lagging: the step has been pruned.
     """
-    for _ in polls(_LONGEST_WAIT):
+    for _ in polls(_LONGEST_WAIT) if seen.file_count else ():
         if _count_files(folder) >= seen.file_count or _last_sequence(folder.parent) > seen.last_sequence:
             return
         interrupts.allow()

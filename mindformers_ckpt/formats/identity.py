@@ -11,11 +11,25 @@ from mindformers_ckpt.errors import (
     StorageError,
 )
 from mindformers_ckpt.formats import paths
+from mindformers_ckpt.store.interface import NotFoundError
 from mindformers_ckpt.store.location import Location
 
 _T = TypeVar("_T")
 _OPENING_BYTES = 128  # of a manifest, which take in its digest
 _MOST_TRIES = 20
+
+# The `metadata.json` of a folder that is being made or removed in place. MindFormers quotes the "file" that it lacks.
+UNFINISHED = b'{"state_dict_metadata": null, "storage_data": {"all": [{"file_name": "This step is unfinished"}]}}'
+
+
+def is_unfinished(folder: Location) -> bool:
+    """Whether a folder has that marker, or holds only what came too late for a save or a step that is gone."""
+    with suppress(NotFoundError), closing((folder / paths.METADATA).open()) as file:
+        return file.read(0, len(UNFINISHED) + 1) == UNFINISHED
+    with suppress(NotFoundError):
+        names = folder.list()
+        return bool(names) and all(name == paths.USED_BY or paths.has_tag(name) for name in names)
+    return False
 
 
 class StepIdentity:
@@ -24,6 +38,7 @@ class StepIdentity:
     def __init__(self, folder: Location) -> None:
         self._folder = folder
         self._opening = self._manifest_opening()
+        self.has_manifest = bool(self._opening)
 
     @contextmanager
     def unless_pruned(self) -> Iterator[None]:
@@ -36,6 +51,9 @@ class StepIdentity:
             error.step = paths.step_of(self._folder.name) if error.step is None else error.step
             raise
 
+    def is_same(self, other: "StepIdentity") -> bool:
+        return self.has_manifest and self._opening == other._opening
+
     def pruned(self) -> CheckpointPrunedError:
         return CheckpointPrunedError(
             f"{self._folder} was pruned or replaced while it was being read; open its root again for the latest step",
@@ -46,7 +64,7 @@ class StepIdentity:
     def has_gone(self) -> bool:
         with suppress(StorageError):
             # While a step is replaced its folder is away for a moment, so the manifest gets a second look.
-            if not (opening := self._manifest_opening()) and not self._folder.exists():
+            if not (opening := self._manifest_opening()) and (is_unfinished(self._folder) or not self._folder.exists()):
                 return True
             return (opening or self._manifest_opening()) not in (b"", self._opening)
         return False

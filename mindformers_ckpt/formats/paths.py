@@ -80,6 +80,12 @@ def rank_file(
     return f"{prefix}-{stem}" if prefix else stem
 
 
+def has_tag(name: str) -> bool:
+    return (
+        re.search(r"(^|\.)[0-9a-f]{16}((\.part\d+)?-(model|opt)-.*\.safetensors|\.state|\.copies)$", name) is not None
+    )
+
+
 def is_optimizer_file(name: str) -> bool:
     return re.search(r"(^|-)opt-\d+-\d+\.safetensors$", name) is not None
 

@@ -22,7 +22,7 @@ from mindformers_ckpt.offline.selection import (
     tied_heads,
 )
 from mindformers_ckpt.offline.streaming import Meter, OnProgress, Origin, stream
-from mindformers_ckpt.store.location import PathLike, PublicPath
+from mindformers_ckpt.store.location import PathLike, PublicPath, locate
 
 
 class Change(Struct):
@@ -64,7 +64,7 @@ def diff(
     """NaN equals NaN. `rename` applies to the first. A Hugging Face folder is converted unless both are such."""
     if isinstance(tolerance, bool) or not isinstance(tolerance, int | float) or not tolerance >= 0:
         raise InvalidArgumentError(f"tolerance must be a number of at least 0, not {tolerance!r}")
-    stored = open_stored(first), open_stored(second)
+    stored = open_stored(first), open_stored(locate(first).locate(second))
     as_they_are = stored[0].format == stored[1].format and not with_base
     a, b = (one if as_they_are else as_model_sees(one, with_base, rules) for one in stored)
     in_a, in_b = (

@@ -15,13 +15,12 @@ from mindformers_ckpt.errors import (
     some_of,
 )
 from mindformers_ckpt.formats import paths
-from mindformers_ckpt.formats.identity import StepIdentity, moving_on
+from mindformers_ckpt.formats.identity import StepIdentity, is_unfinished, moving_on
 from mindformers_ckpt.formats.native.manifest import Summary, read_summary
 from mindformers_ckpt.offline.survey import SavedLayout, bytes_by_rank, survey, tree_bytes
-from mindformers_ckpt.root import commit
+from mindformers_ckpt.root import commit, in_place
 from mindformers_ckpt.root.catalog import Entry, is_native, is_root, read_catalog
 from mindformers_ckpt.root.opening import list_existing
-from mindformers_ckpt.store.interface import reading
 from mindformers_ckpt.store.location import Location, PathLike, PublicPath, locate
 
 State = Literal["complete", "unfinished", "missing files", "damaged", "unreadable", "diverged"]
@@ -126,11 +125,13 @@ def _describe(folder: Location, step: int | None, summary: Summary | None) -> St
 
 
 def _unfinished_saves(root: Location) -> list[StepInfo]:
-    with reading():
-        attempts = [path for path in commit.leftovers(root) if (path / "data").is_folder()]
+    leftovers = commit.leftovers(root)
+    hidden = {folder for folder in map(in_place.folder_of, leftovers) if folder and is_unfinished(folder)}
+    dated = {path: path / "data" for path in leftovers if (path / "data").is_folder()}
+    dated |= {folder: folder / paths.METADATA for folder in sorted(hidden, key=str)}
     return [
-        StepInfo(step=None, path=path.public, state="unfinished", time=_changed(path / "data"), nbytes=tree_bytes(path))
-        for path in attempts
+        StepInfo(step=None, path=path.public, state="unfinished", time=_changed(inner), nbytes=tree_bytes(path))
+        for path, inner in dated.items()
     ]
 
 

@@ -17,19 +17,21 @@ from mindformers_ckpt.store.location import Location
 def new_folder(out: Location, sources: Iterable[Location]) -> Iterator[Location]:
     """Yields a staging folder that becomes `out`. The caller syncs the files and folders that it puts there."""
     out = check_output(out, sources)
-    staging = out.parent / f".mfckpt-partial-{secrets.token_hex(8)}"
+    # With no rename it is written in place. Its index comes last, so what a killed process leaves cannot be loaded.
+    staging = out.parent / f".mfckpt-partial-{secrets.token_hex(8)}" if out.store.renames else out
     try:
         with _signals_as_exits(), ExitStack() as undo:
-            for parent in _absent_folders(out.parent):
+            for parent in _absent_folders(out.parent) if out.store.renames else ():
                 undo.callback(out.store.remove_if_empty, parent.key)
             out.parent.make_folder(durable=True)
             undo.callback(staging.delete)
             staging.make_folder()
             yield staging
-            staging.sync()
-            staging.rename(out)
-            undo.callback(out.rename, staging)
-            out.parent.sync()
+            if staging != out:
+                staging.sync()
+                staging.rename(out)
+                undo.callback(out.rename, staging)
+                out.parent.sync()
             undo.pop_all()
     except StorageError as error:
         raise StorageError(f"cannot write {out}: {error}. Nothing was left there.", file=out) from error

@@ -16,6 +16,7 @@ from mindformers_ckpt.engine.load.sources import native_part
 from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, some_of
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.huggingface import HuggingFaceFolder
+from mindformers_ckpt.formats.identity import UNFINISHED
 from mindformers_ckpt.formats.mindformers.reader import MAX_COMMON_BYTES, MindFormersCheckpoint, read_json
 from mindformers_ckpt.formats.mindformers.writer import why_inexpressible
 from mindformers_ckpt.formats.native.manifest import Progress
@@ -85,7 +86,7 @@ def reshard(
             f"{source.path} is an adapter that MindFormers saved, and the result would lose track of its base. Add the "
             "base with `with_base`"
         )
-    folder = None if out is None else locate(out, store=store)
+    folder = None if out is None else locate(out, storage_options=source.location.storage_options, store=store)
     if folder:
         check_output(folder, folders_of(source))
     contents, problems, notes = _plan(source, target, options, float_dtype(dtype))
@@ -94,6 +95,8 @@ def reshard(
         if problems:
             raise MismatchError(f"{source.path} does not fit that layout: " + "; ".join(problems[:3]), file=source.path)
         with new_folder(folder, ()) as staging:
+            if not staging.store.renames:
+                (staging / paths.step_folder(contents.progress.step) / paths.METADATA).put(UNFINISHED)
             write_root(staging, contents, progress)
     job, written = contents.assignment.job, _bytes_by_rank(contents.assignment)
     step = contents.progress.step

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
 from math import prod
 from typing import NamedTuple
 
@@ -19,7 +18,6 @@ from mindformers_ckpt.layout.shard import MODEL
 from mindformers_ckpt.offline.stages import Stage, find_stages, holders_of
 from mindformers_ckpt.root.catalog import is_native
 from mindformers_ckpt.root.opening import list_existing, open_folder
-from mindformers_ckpt.store.interface import NotFoundError
 from mindformers_ckpt.store.location import Location
 
 
@@ -81,11 +79,8 @@ def bytes_by_rank(folder: Location, found: Survey) -> list[int]:
 
 def tree_bytes(path: Location) -> int:
     """Zero for what is gone: a running job may remove it at any time."""
-    with suppress(NotFoundError):
-        if info := path.stat():
-            is_tree = info.is_folder and not info.is_link
-            return sum(tree_bytes(path / name) for name in path.list()) if is_tree else info.nbytes
-    return 0
+    info = path.stat()
+    return sum(path.files().values()) if info and info.is_folder and not info.is_link else info.nbytes if info else 0
 
 
 def _survey_native(manifest: Manifest, listing: list[str]) -> Survey:

@@ -9,9 +9,11 @@ from typing import NamedTuple
 from mindformers_ckpt.errors import CheckpointError, CheckpointNotFoundError, DamagedCheckpointError, StorageError
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.huggingface import HuggingFaceFolder
+from mindformers_ckpt.formats.identity import is_unfinished
 from mindformers_ckpt.formats.native.manifest import Base, read_summary
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.formats.source import FileSource
+from mindformers_ckpt.root import commit, in_place
 from mindformers_ckpt.root.catalog import read_catalog
 from mindformers_ckpt.root.dependents import note_dependent
 from mindformers_ckpt.root.opening import find_step, open_folder
@@ -92,7 +94,12 @@ def _protect(root: Location, base: FileSource, digest: str) -> KeptBase | None:
         with suppress(StorageError):
             note = note_dependent(folder, root)
             # The step may have been saved again between being opened and getting the note.
-            return KeptBase(folder, note) if _holds(folder, digest, if_foreign=False) else None
+            is_safe = not in_place.is_being_removed(folder) and not is_unfinished(folder)
+            if is_safe and _holds(folder, digest, if_foreign=False):
+                return KeptBase(folder, note)
+            if is_unfinished(folder):
+                note.delete()
+            return None
     logger.info("Nothing can keep %s from being removed, so its weights are kept in %s too", folder, root)
     copy = keep_copy(root, base, digest)
     return KeptBase(copy, copy)
@@ -119,9 +126,10 @@ def keep_copy(root: Location, base: FileSource, digest: str) -> Location:
     """
     folder = root / copy_name(digest)
     with suppress(DamagedCheckpointError, CheckpointNotFoundError):
-        check_copy(folder, digest)
-        root.sync()  # an earlier attempt may have failed just before this
-        return folder
+        if not is_unfinished(folder):
+            check_copy(folder, digest)
+            root.sync()  # an earlier attempt may have failed just before this
+            return folder
     staging, damaged = (root / paths.WORK / f"base-{secrets.token_hex(8)}" for _ in range(2))
     indexes = [name for name in (paths.MANIFEST, paths.METADATA, paths.COMMON) if (base.location / name).exists()]
     try:
@@ -130,9 +138,9 @@ def keep_copy(root: Location, base: FileSource, digest: str) -> Location:
             (staging / name).write(_chunks(base.location / name))
         staging.sync()
         check_copy(staging, digest)
-        if folder.exists():
+        if root.store.renames and folder.exists():
             folder.rename(damaged)
-        staging.rename(folder)
+        commit.move(root, staging, folder)
         root.sync()
     finally:
         with suppress(StorageError):  # the next save clears what is left

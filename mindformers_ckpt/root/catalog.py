@@ -188,9 +188,11 @@ def read_tracker(root: Location) -> tuple[bool, int | None]:
 
 def read_entry(step: int, folder: Location) -> Entry:
     try:
-        with StepIdentity(folder).unless_pruned():
+        with (identity := StepIdentity(folder)).unless_pruned():
             with reading():
-                if not (folder / paths.MANIFEST).exists() and not is_native(folder.list()):
+                if not identity.has_manifest and not is_native(folder.list()):
+                    if identity.has_gone():
+                        raise identity.pruned()
                     return Entry(step, folder)
             summary = read_summary(folder)
         if summary.progress.step != step:
@@ -210,7 +212,7 @@ def _read_entries(
     kept_aside = []
     for name in sorted(listing, reverse=True):  # a step that is being replaced sorts last, and counts while absent
         if (step := paths.step_of(name)) is not None or (step := paths.replaced_step_of(name)) is not None:
-            if step not in entries:
+            if step not in entries or _has_vanished(entries[step]):
                 entries[step] = known.get(name) or read_entry(step, root / name)
         elif (step := paths.kept_step_of(name)) is not None:
             kept_aside.append(known.get(name) or read_entry(step, root / name))

@@ -1,4 +1,7 @@
-"""Changing a root so that a crash or a power loss at any point leaves whole steps. Hold the root's lock."""
+"""Changing a root so that a crash or a power loss at any point leaves whole steps. Hold the root's lock.
+
+A store that renames moves whole folders at once. For any other, `in_place` makes and removes them file by file.
+"""
 
 import secrets
 from collections.abc import Collection, Iterable, Sequence
@@ -8,6 +11,8 @@ from typing import NamedTuple
 
 from mindformers_ckpt.errors import StorageError
 from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.identity import StepIdentity, is_unfinished
+from mindformers_ckpt.root import in_place
 from mindformers_ckpt.root.dependents import has_dependents
 from mindformers_ckpt.store.interface import NotFoundError
 from mindformers_ckpt.store.location import Location
@@ -23,7 +28,27 @@ class Placing(NamedTuple):
     keep_replaced_as: str | None = None  # the lasting name of the step that is in `folder` now
 
 
-def publish(staged: Location, placing: Placing) -> None:
+def begin(staged: Location, folder: Location, *, may_be_taken: bool) -> Location:
+    """Where a save's tensor files go: in place if that saves copying them, and otherwise beside its index."""
+    if folder.store.renames:
+        return staged
+    change = in_place.Change(folder.parent, staged.parent.name)
+    change.stage_marker(making=None if may_be_taken else folder)
+    if may_be_taken or folder.files():
+        return staged
+    change.hide(folder)
+    return folder
+
+
+def abandon(staged: Location, data: Location, *, holds_lock: bool) -> None:
+    """Free the space of a save that has failed. `data` is what `begin` returned."""
+    root, attempt_id = staged.parent.parent.parent, staged.parent.name
+    discard(root, [staged])
+    if data != staged and holds_lock:
+        in_place.undo(in_place.Change(root, attempt_id).intent(in_place.MAKING, data))
+
+
+def publish(staged: Location, data: Location, placing: Placing) -> None:
     """Move a durable folder into place, then the tracker. On failure, put things back.
 
     A step that was there is set aside under a name that says what is to become of it, so that
@@ -31,6 +56,9 @@ def publish(staged: Location, placing: Placing) -> None:
     """
     folder, root = placing.folder, placing.folder.parent
     aside = root / (paths.REPLACED + (placing.keep_replaced_as or folder.name))
+    if not root.store.renames:
+        _publish_in_place(staged, data, placing, aside)
+        return
     tracker = None if placing.tracked_step is None else _stage_tracker(root, placing.tracked_step)
     with ExitStack() as undo:
         if folder.exists():
@@ -48,7 +76,55 @@ def publish(staged: Location, placing: Placing) -> None:
             undo.pop_all()
 
 
+def _publish_in_place(staged: Location, data: Location, placing: Placing, aside: Location) -> None:
+    folder, root, text = placing.folder, placing.folder.parent, str(placing.tracked_step).encode()
+    if data not in (staged, folder):
+        raise StorageError(f"another writer has changed {root} during the save", file=root)
+    change = in_place.Change(root, staged.parent.name)
+    tracker, holds_new_step, may_have_moved = change.staging / paths.TRACKER, data == folder, False
+    tracker.put(text)
+    intents = [change.intent(in_place.MAKING, folder)]
+    replaced: Collection[str] = ()
+    try:
+        # A step that is there is copied aside, but its files stay until the commit. Were this job suspended while it
+        # deleted them, it could later delete them again from a step that its successor had put back.
+        if data == staged and folder.exists():
+            intents += [change.intent(in_place.REMOVING, folder), change.intent(in_place.MAKING, aside)]
+            intents[1].put(b"")
+            replaced = change.fill(folder, aside)
+        holds_new_step = True
+        names = change.fill(staged, folder, is_hidden=data == folder)
+        if may_have_moved := placing.tracked_step is not None:
+            tracker.copy(root / paths.TRACKER, len(text))
+    except BaseException:
+        if change.marker.exists():  # otherwise the root has passed to another job
+            tracker.delete()  # so that a request that is still on its way fails
+            if may_have_moved:
+                _restore_tracker(root, placing.previous_step)
+            if holds_new_step:
+                with change.removing(folder):
+                    change.erase(folder)
+            clear_leftovers(root, keep=[change.staging.name])
+            settle_replaced_steps(root)
+        raise
+    with suppress(StorageError):  # the next save clears what is left
+        in_place.delete_all([folder / name for name in {*replaced} - {*names}])
+        in_place.delete_all([*intents, *(staged / name for name in names), tracker, change.marker])
+
+
+def move(root: Location, source: Location, folder: Location) -> None:
+    """Move a folder of the root or of its work folder to a name in the root that holds nothing of value."""
+    if root.store.renames:
+        source.rename(folder)
+        return
+    with in_place.changing(root) as change:
+        change.move(source, folder)
+
+
 def point_tracker(root: Location, step: int) -> None:
+    if not root.store.renames:
+        (root / paths.TRACKER).put(str(step).encode())
+        return
     _stage_tracker(root, step).rename(root / paths.TRACKER)
     root.sync()
 
@@ -62,9 +138,14 @@ def remove_steps(root: Location, folders: Iterable[Location]) -> dict[Location, 
     stuck: dict[Location, StorageError] = {}
     trash: dict[Location, Location] = {}
     for folder in folders:
-        name = paths.TRASH + secrets.token_hex(4)
-        hidden = root / paths.WORK / name if (root / paths.WORK).exists() else root / name
         try:
+            if not root.store.renames:
+                with in_place.changing(root) as change, change.removing(folder):
+                    if not has_dependents(folder):
+                        change.erase(folder)
+                continue
+            name = paths.TRASH + secrets.token_hex(4)
+            hidden = root / paths.WORK / name if (root / paths.WORK).exists() else root / name
             folder.rename(hidden)
             if has_dependents(hidden):  # the note has arrived since the step was chosen
                 hidden.rename(folder)
@@ -79,12 +160,17 @@ def discard(root: Location, trash: Sequence[Location]) -> dict[Location, Storage
     """Delete what is out of sight, once a power loss can no longer undo the renames that led there."""
     if trash:
         root.sync()
-    stuck = {}
-    for path in trash:
+    stuck: dict[Location, StorageError] = {}
+    # What a change has staged goes before its intents, which stops the change if its job is still alive.
+    for path in sorted(trash, key=lambda path: in_place.folder_of(path) is not None):
         try:
+            if not root.store.renames:
+                in_place.undo(path)
             path.delete()
         except StorageError as error:
             stuck[path] = error
+            if not root.store.renames:
+                return dict.fromkeys(trash, error)
     return stuck
 
 
@@ -94,15 +180,20 @@ def settle_replaced_steps(root: Location) -> None:
     for name in (name for name in listing if name.startswith(paths.REPLACED)):
         if (step := paths.replaced_step_of(name)) is None:
             continue
-        aside, later_name = root / name, name.removeprefix(paths.REPLACED)
-        if paths.step_folder(step) not in listing:
-            aside.rename(root / paths.step_folder(step))
-        elif later_name != paths.step_folder(step):
-            aside.rename(root / later_name)
+        aside, folder, later = root / name, root / paths.step_folder(step), root / name.removeprefix(paths.REPLACED)
+        if is_unfinished(aside):
+            in_place.delete_hidden(aside)
+        elif folder.name not in listing or is_unfinished(folder):
+            if folder.name in listing:
+                in_place.delete_hidden(folder)
+            move(root, aside, folder)
+        elif later != folder and not StepIdentity(aside).is_same(StepIdentity(folder)):
+            move(root, aside, later)
         else:
             remove_steps(root, [aside])
-            if aside.exists():  # left under this name, it would come back once its replacement is pruned
-                aside.rename(root / unused_kept_name(root, 0, step))
+            # Left whole under this name, it would come back once its replacement is pruned.
+            if aside.exists() and not is_unfinished(aside):
+                move(root, aside, root / unused_kept_name(root, 0, step))
 
 
 def leftovers(root: Location, keep: Collection[str] = ()) -> list[Location]:
@@ -130,12 +221,15 @@ def _stage_tracker(root: Location, step: int) -> Location:
     return staged
 
 
-def _take_back(root: Location, tracker: Location, previous_step: int | None, folder_undo: ExitStack) -> None:
-    if tracker.exists():
-        pass  # it never moved
-    elif previous_step is None:
+def _restore_tracker(root: Location, step: int | None) -> None:
+    if step is None:
         (root / paths.TRACKER).delete()
         root.sync()
     else:
-        point_tracker(root, previous_step)
+        point_tracker(root, step)
+
+
+def _take_back(root: Location, tracker: Location, previous_step: int | None, folder_undo: ExitStack) -> None:
+    if not tracker.exists():  # otherwise it never moved
+        _restore_tracker(root, previous_step)
     folder_undo.close()

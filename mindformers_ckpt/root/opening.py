@@ -5,7 +5,7 @@ from contextlib import suppress
 from mindformers_ckpt.errors import CheckpointNotFoundError, DamagedCheckpointError
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.huggingface import HuggingFaceFolder, is_huggingface
-from mindformers_ckpt.formats.identity import StepIdentity, moving_on
+from mindformers_ckpt.formats.identity import StepIdentity, is_unfinished, moving_on
 from mindformers_ckpt.formats.mindformers.reader import MindFormersCheckpoint
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.formats.source import FileSource
@@ -32,6 +32,8 @@ def find_step(path: Location) -> Location:
     catalog = read_catalog(path)
     if catalog.has_tracker and (problem := catalog.tracker_problem()):
         raise DamagedCheckpointError(f"{problem}. Give the folder of a step, or mend it with `mfckpt rollback`.")
+    if not catalog.entries:
+        raise CheckpointNotFoundError(f"{path} holds no finished step", file=path)
     latest = (catalog.resume_order() or catalog.line())[0]
     if latest.problem:
         raise latest.problem
@@ -42,10 +44,15 @@ def open_step(path: Location) -> FileSource:
     """A step, or a root's latest, as it is stored."""
 
     def attempt() -> FileSource:
+        # Thousands of ranks open one step at once, and none needs to list a step of ours.
+        if paths.step_of(path.name) is not None and (identity := StepIdentity(path)).has_manifest:
+            with identity.unless_pruned():
+                return NativeCheckpoint(path)
         folder = find_step(path)
         identity = StepIdentity(folder)
         if folder == path:
             list_existing(folder)  # a path that never was is not a pruned step
+            _refuse_unfinished(folder)
         with identity.unless_pruned():
             return open_folder(folder)
 
@@ -54,7 +61,8 @@ def open_step(path: Location) -> FileSource:
 
 def open_folder(folder: Location) -> FileSource:
     """One step, as it is stored."""
-    listing = list_existing(folder)
+    if paths.MANIFEST not in (listing := list_existing(folder)):
+        _refuse_unfinished(folder)
     if is_native(listing):
         return NativeCheckpoint(folder)
     if is_huggingface(listing):
@@ -68,3 +76,8 @@ def open_folder(folder: Location) -> FileSource:
             f"{folder} is a Hugging Face cache; give one of the folders in its `snapshots`", file=folder
         )
     raise CheckpointNotFoundError(f"{folder} holds no checkpoint: no steps and no safetensors files", file=folder)
+
+
+def _refuse_unfinished(folder: Location) -> None:
+    if is_unfinished(folder) and not (folder / paths.MANIFEST).exists():
+        raise CheckpointNotFoundError(f"{folder} is an unfinished save, or is being removed", file=folder)

@@ -4,9 +4,10 @@ A key is a relative name with "/" between its parts, and a folder is whatever ha
 `StorageError` or one of its subclasses here. A store outlasts errors that pass by itself, so callers never retry.
 """
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from typing import NamedTuple, TypeVar
 
 from mindformers_ckpt.errors import DamagedCheckpointError, StorageError
@@ -39,6 +40,7 @@ class IOLimits(NamedTuple):
     part_bytes: int  # of one write to an `Upload`
     read_bytes: int  # of one ranged read
     requests: int  # in flight from one process
+    polls_per_second: float = math.inf  # from all the ranks that wait, together
 
 
 class Info(NamedTuple):
@@ -104,6 +106,7 @@ class Store(ABC):
 
     limits: IOLimits
     renames = False  # whether `rename` moves a whole folder at once, which decides how a step is published
+    may_lag = False  # whether a host may see late what another has written
 
     @abstractmethod
     def url(self, key: str) -> str:
@@ -144,6 +147,38 @@ class Store(ABC):
     def each(self, request: Callable[[_T], _R], items: Iterable[_T]) -> Sequence[_R]:
         """Make independent requests, side by side where each one takes a round trip."""
         return [request(item) for item in items]
+
+    def present(self, key: str, names: Collection[str]) -> set[str]:
+        """Which of a few files are in a folder. It lists, since NFS remembers that a name was missing for longer."""
+        with suppress(NotFoundError):
+            return set(names).intersection(self.list(key))
+        return set()
+
+    def files(self, key: str) -> dict[str, int]:
+        """The size of each file at any depth of a folder, by its key within it. A missing folder has none."""
+        sizes: dict[str, int] = {}
+        with suppress(NotFoundError):
+            for name in self.list(key):
+                if (info := self.stat(f"{key}/{name}")) and info.is_folder and not info.is_link:
+                    sizes |= {f"{name}/{inner}": size for inner, size in self.files(f"{key}/{name}").items()}
+                elif info:
+                    sizes[name] = info.nbytes
+        return sizes
+
+    def copy(self, key: str, target: str, nbytes: int) -> None:
+        """Copy a file of that size. A store that cannot rename has to replace the target atomically."""
+        with closing(self.open(key)) as file, closing(self.create(target)) as upload:
+            for offset in range(0, nbytes, self.limits.part_bytes):
+                upload.write(file.read(offset, min(self.limits.part_bytes, nbytes - offset)), offset)
+            upload.finish()
+
+    def delete_files(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            self.delete(key)
+
+    def abort_uploads(self, key: str) -> None:
+        """Free what uploads that were never closed still hold, at or under a key."""
+        return
 
     def make_folder(self, key: str, *, durable: bool = False) -> None:
         """Make a folder unless it is there. Only a durable one gets its parents made too."""

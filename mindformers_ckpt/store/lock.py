@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import re
 import secrets
 import socket
 import threading
@@ -20,7 +21,7 @@ from mindformers_ckpt.threads import Pool
 
 logger = logging.getLogger("mindformers_ckpt")
 
-LOCK_FILES = ("lock", "lease")
+LOCK_FILES = ("lock", "lease", "renewal")
 LEASE_SECONDS = 60.0
 
 _NO_FLOCK = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)
@@ -33,6 +34,30 @@ def this_kernel() -> bytes:
     return Path("/proc/sys/kernel/random/boot_id").read_bytes()
 
 
+def _this_process() -> bytes:
+    return b"\npid %d of %d since %b" % (os.getpid(), _namespace(), _start_of(os.getpid()))
+
+
+def _namespace() -> int:
+    return os.stat("/proc/self/ns/pid").st_ino
+
+
+def _start_of(pid: int) -> bytes:
+    state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    return b"" if state == b"Z" else fields[18]
+
+
+def _has_ended(claim: bytes) -> bool:
+    """Whether a holder on this kernel is known to be dead. One in another container cannot be seen."""
+    if not (found := re.search(rb"\npid (\d+) of (\d+) since (\d+)", claim)) or int(found[2]) != _namespace():
+        return False
+    try:
+        os.kill(int(found[1]), 0)
+        return _start_of(int(found[1])) != found[3]
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+
+
 class RootLock:
     """`flock`, or where the store has none, a lease. A thread keeps renewing either.
 
@@ -43,11 +68,11 @@ class RootLock:
     def __init__(self, work: Location) -> None:
         """`work` is the folder within the root that takes the lock's files."""
         self._work, self._root = work, work.parent
-        self._lock, self._lease = (work / name for name in LOCK_FILES)
+        self._lock, self._lease, self._renewal = (work / name for name in LOCK_FILES)
         self._calls = work.store.calls if isinstance(work.store, PosixStore) else None
         self._kernel = _KERNEL + this_kernel()
         name = f"process {os.getpid()} on {socket.gethostname()}\n{secrets.token_hex(8)}"
-        self._holder = name.encode() + self._kernel
+        self._holder = name.encode() + _this_process() + self._kernel
         self._file: File | None = None
         self._has_lease = False
         self._renewing: tuple[Pool, threading.Event] | None = None
@@ -76,8 +101,7 @@ class RootLock:
         self._stop_renewing()
         with suppress(StorageError):
             if self.is_held():
-                self._lease.delete()
-                self._lock.delete()
+                self._work.store.delete_files([path.key for path in (self._renewal, self._lease, self._lock)])
         self._let_go()
         self._work.store.remove_if_empty(self._work.key)
 
@@ -103,7 +127,9 @@ class RootLock:
         return True
 
     def _take_lease(self) -> None:
-        if self._lease.exists():
+        if self._kernel in (claim := self._read(self._lease)) and _has_ended(claim):
+            self._lease.delete()
+        elif claim or self._lease.exists():
             self._outlast(self._lease)
         try:
             self._has_lease = True
@@ -113,9 +139,9 @@ class RootLock:
 
     def _outlast(self, path: Location, file: File | None = None) -> bool:
         """Wait until another's claim has ended or lapsed. Returns whether `file` could then be locked."""
-        seen, started, has_said = self._read(path), time.monotonic(), False
+        seen, started, has_said = self._pulse(path), time.monotonic(), False
         while time.monotonic() - started < LEASE_SECONDS:
-            now = self._read(path)
+            now = self._pulse(path)
             if (file and self._kernel in now) or (seen and now not in (seen, b"")):
                 raise self._in_use(path)
             seen = seen or now
@@ -131,7 +157,7 @@ class RootLock:
                 return True
             if not path.exists():
                 return False
-        if (file and _KERNEL not in seen) or self._read(path) != seen:
+        if (file and _KERNEL not in seen) or self._pulse(path) != seen:
             raise self._in_use(path)
         path.delete()
         return False
@@ -143,7 +169,8 @@ class RootLock:
                     return
                 claim = self._holder + secrets.token_hex(8).encode()
                 if self._has_lease or self._calls is None:
-                    self._lease.put(claim, durable=False)
+                    # Not in the lease itself, which a job that was suspended just here would take back.
+                    self._renewal.put(claim, durable=False)
                     continue
                 # Opened anew, because closing is what makes an NFS client send the bytes.
                 with closing(self._calls.create(Path(str(self._lock)), exclusive=False)) as file:
@@ -161,6 +188,11 @@ class RootLock:
         if self._file is not None:
             self._file.close()
         self._file, self._has_lease = None, False
+
+    def _pulse(self, path: Location) -> bytes:
+        """The claim, with whatever its holder changes to show that it is alive."""
+        claim = self._read(path)
+        return claim + self._read(self._renewal) if claim and path == self._lease else claim
 
     def _read(self, path: Location) -> bytes:
         with suppress(NotFoundError, DamagedCheckpointError):

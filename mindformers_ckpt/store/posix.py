@@ -22,7 +22,7 @@ from mindformers_ckpt.store.waiting import retried
 
 MOUNTS = Path("/proc/self/mounts")
 # These copy a folder that is renamed, file by file, and acknowledge an fsync before the bytes have left the host.
-_BUCKET_MOUNTS = re.compile(r"fuse\.(rclone|s3fs|goofys|geesefs|ossfs2?|cosfs|blobfuse2?)")
+_BUCKET_MOUNTS = re.compile(r"fuse\.(rclone|s3fs|goofys|geesefs|ossfs2?|cosfs|blobfuse2?|obsfs)")
 _SMALLEST_DIRECT = 512 << 10  # smaller reads need the kernel's read-ahead
 _DIRECT_WRITERS = 4
 
@@ -63,7 +63,7 @@ class PosixStore(Store):
     # Beside a busy trainer each write is followed by a wait of 5 ms for the GIL, so writes are large. A read, with
     # the blocks at its edges, fits a buffer that stays in the processor's cache.
     limits = IOLimits(part_bytes=64 << 20, read_bytes=3 << 20, requests=8)
-    renames = True
+    renames = may_lag = True
     calls = SystemCalls()
 
     def url(self, key: str) -> str:
@@ -160,7 +160,7 @@ class PosixStore(Store):
         if _BUCKET_MOUNTS.fullmatch(kind):
             raise StorageError(
                 f"{self.url(key)} is on a mount of a bucket ({kind}), where a step cannot be committed atomically and "
-                "could be lost. Save to a POSIX file system.",
+                "could be lost. Give the bucket's URL instead, such as s3://bucket/run.",
                 file=self.url(key),
             )
 

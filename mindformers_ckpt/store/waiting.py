@@ -1,5 +1,6 @@
 """Outlasting errors that pass, and waiting for what another host has written."""
 
+import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -11,18 +12,19 @@ from mindformers_ckpt.store.interface import NotFoundError
 _T = TypeVar("_T")
 
 PAUSES = (0.01, 0.1, 0.5, 1, 2, 4, 8)  # seconds between tries
+_jitter = random.SystemRandom()  # ranks that were throttled together must not come back together
 
 
-def retried(request: Callable[[], _T], passes: Callable[[Exception], bool]) -> _T:
-    """Make a request until it gives no error of a passing kind, or the pauses are used up."""
-    for pause in PAUSES:
+def retried(request: Callable[[], _T], passes: Callable[[Exception], bool], retries: int = len(PAUSES)) -> _T:
+    """Make a request until it gives no error of a passing kind, or the retries are used up."""
+    for number in range(retries):
         try:
             return request()
         except Exception as error:
             if not passes(error):
                 raise
         interrupts.allow()
-        time.sleep(pause)
+        time.sleep(PAUSES[min(number, len(PAUSES) - 1)] * _jitter.uniform(0.5, 1.5))
     return request()
 
 

@@ -25,7 +25,7 @@ WITHOUT_MINDSPORE = """
 import importlib, pkgutil, sys
 from mindformers_ckpt.cli.main import run
 
-for folder in "layout planning storage convert engine offline config cli".split():
+for folder in "layout store formats root convert engine offline config cli".split():
     package = importlib.import_module(f"mindformers_ckpt.{folder}")
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         importlib.import_module(module.name)

@@ -1,16 +1,15 @@
 """Random lives of a root, judged by a simple model of what has to survive."""
 
-import shutil
+import fnmatch
 import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from mindformers_ckpt import Checkpointer, CheckpointPrunedError, KeepBest, offline, open_checkpoint
+from mindformers_ckpt import Checkpointer, CheckpointPrunedError, KeepBest, locate, offline, open_checkpoint
 from tests.reliability.test_interrupts import Unsynced
 from tests.support.interrupting import interrupted_at, raise_interrupt
 from tests.support.steps import state
@@ -32,23 +31,26 @@ class Root(RuleBasedStateMachine):
 
     @initialize(keep_last=st.sampled_from([None, 1, 2, 3]), keeps_best=st.booleans())
     def start(self, keep_last, keeps_best):
-        self.root, self.keep_last = Path(tempfile.mkdtemp()), keep_last
+        self.root, self.keep_last = self.new_root(), keep_last
         self.keep = [KeepBest("loss")] if keeps_best and keep_last else []
         self.serial, self.lines, self.line, self.reader, self.protected = 0, {}, [], None, set()
         self.open()
         self.save(1, 5.0, "healthy", pin=False, blocking=True)
 
+    def new_root(self):
+        return locate(tempfile.mkdtemp(), store=Unsynced())
+
     def open(self):
-        self.ckpt = Checkpointer(self.root, keep_last=self.keep_last, keep=self.keep, store=Unsynced())
+        self.ckpt = Checkpointer(self.root, keep_last=self.keep_last, keep=self.keep)
 
     def teardown(self):
         if hasattr(self, "ckpt"):
             self.ckpt.close()
-            shutil.rmtree(self.root)
+            self.root.delete()
 
     def on_disk(self):
         found = {}
-        for path in self.root.glob("[!.]*teration_0*"):
+        for path in (self.root / name for name in fnmatch.filter(self.root.list(), "[!.]*teration_0*")):
             reader = open_checkpoint(path)
             assert {float(v) for name in reader.names() if name != "shared" for v in reader.read(name)} == {
                 reader.consumed_samples
@@ -144,7 +146,7 @@ class Root(RuleBasedStateMachine):
         try:
             assert (self.reader.read("shared") == self.reader.consumed_samples).all()
         except CheckpointPrunedError:
-            assert self.on_disk().get(self.reader.consumed_samples) != self.reader.path
+            assert self.on_disk().get(self.reader.consumed_samples) != self.reader.location
 
     @invariant()
     def what_must_survive_is_there_and_right(self):

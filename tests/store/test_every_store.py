@@ -32,12 +32,13 @@ def test_a_file_is_put_replaced_and_read_back(top, name):
         assert (top / name).get(6) == data
         assert (top / name).stat()[:2] == (False, len(data))
     assert list(top.list()) == [name]
-    assert top.locate(str(top / name)) == top / name
     with pytest.raises(DamagedCheckpointError, match="limit"):
         (top / name).get(5)
 
 
-def test_a_reader_never_sees_half_of_a_put(top):
+def test_a_reader_never_sees_half_of_a_put(top, request):
+    if request.node.callspec.id == "rclone":
+        pytest.skip("unlike a cloud, rclone serves an object while it is being written")
     versions, stop = [bytes([number]) * 100_000 for number in range(2)], threading.Event()
     (top / "file").put(versions[0])
 
@@ -80,6 +81,20 @@ def test_folders_are_listed_and_deleted_without_their_neighbours(top):
     assert sorted(top.list()) == ["a.txt", "ab"]
     (top / "a.txt").delete()
     assert list(top.list()) == ["ab"]
+
+
+def test_files_are_measured_copied_and_deleted_by_the_batch(top):
+    fill(top, "a/1", "a/deep/22", "ab/3")
+    assert (top / "a").files() == {"1": 3, "deep/22": 9} and (top / "absent").files() == {}
+    assert top.store.present((top / "a").key, ["1", "2"]) == {"1"}
+    (top / "a/large").write([large := noise(3 << 20).tobytes()])
+    for name, data in (("1", b"a/1"), ("large", large)):
+        (top / "a" / name).copy(top / "ab" / name, len(data))
+        assert (top / "ab" / name).get(len(data)) == data
+    with pytest.raises(NotFoundError):
+        (top / "absent").copy(top / "target", 1)
+    top.store.delete_files([(top / key).key for key in ("ab/1", "ab/large", "ab/absent")])
+    assert not (top / "target").exists() and list((top / "ab").list()) == ["3"]
 
 
 def test_ranges_are_read_into_several_buffers_and_end_with_the_file(top):

@@ -29,9 +29,10 @@ class Candidates(Struct):
 
 def latest_only(path: Location) -> Candidates:
     """A step, or a root's newest healthy one."""
-    if (folder := find_step(path)) == path:
-        return Candidates(["."], sight(folder))
-    found = with_fallbacks(path, may_be_empty=False)
+    latest = read_latest(path)
+    if not latest and find_step(path) == path:
+        return Candidates(["."], sight(path))
+    found = _from_latest(path, latest) if latest else with_fallbacks(path, may_be_empty=False)
     return Candidates(found.folders[:1], found.first, diverged=found.diverged)
 
 
@@ -40,14 +41,9 @@ def with_fallbacks(path: Location, *, may_be_empty: bool, ignored: Collection[Lo
 
     `ignored` are folders in the root that the job knows to be other checkpoints than its own.
     """
-    latest, listing = read_latest(path), list_existing(path)
-    if latest:
-        later = _later_entries(path, latest, listing)
-        kept_aside = [entry for entry in later if entry.is_kept_aside]
-        entries = {entry.step: entry for entry in (latest, *later) if not entry.is_kept_aside}
-        found = _describe(Catalog(path, entries, True, latest.step, None, kept_aside))
-        found.folders, found.has_more = found.folders[:1], True
-        return found
+    if latest := read_latest(path):
+        return _from_latest(path, latest)
+    listing = list_existing(path)
     if is_root(listing):
         return all_fallbacks(path)
     if not may_be_empty or any(name.endswith(".safetensors") for name in listing):
@@ -70,6 +66,15 @@ def all_fallbacks(root: Location) -> Candidates:
             file=root,
         )
     return _describe(catalog)
+
+
+def _from_latest(root: Location, latest: Entry) -> Candidates:
+    later = _later_entries(root, latest, list_existing(root))
+    kept_aside = [entry for entry in later if entry.is_kept_aside]
+    entries = {entry.step: entry for entry in (latest, *later) if not entry.is_kept_aside}
+    found = _describe(Catalog(root, entries, True, latest.step, None, kept_aside))
+    found.folders, found.has_more = found.folders[:1], True
+    return found
 
 
 def _later_entries(root: Location, latest: Entry, listing: list[str]) -> list[Entry]:

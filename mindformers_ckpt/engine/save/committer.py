@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from mindformers_ckpt.engine.attempt import Attempt
 from mindformers_ckpt.engine.save.protocol import Gathered, Leader, Outcome
 from mindformers_ckpt.engine.save.rank_files import RankFiles
 from mindformers_ckpt.engine.save.settings import SaveSettings
@@ -38,6 +39,8 @@ class Committer:
         self._history = History(root)
         self._owns_root = False
         self._sequence = 0
+        self._known_attempts: set[str] = set()  # this job's, and the root's latest when it came; empty until then
+        self._has_claim = self._was_overtaken = False
         self._previous: Entry | None = None  # this job's last commit
         self._is_tidy = False  # nothing has gone wrong in the root since it was last put in order
         self._index: tuple[tuple[Assignment, str | None, bool], IndexWriter] | None = None
@@ -63,6 +66,8 @@ class Committer:
         if folder.parent.resolve() == self._root.resolve():
             adopted = replace(self.parent, sequence=0, adopted_step=paths.step_of(folder.name))
             self.parent, self._owns_root = loaded.lineage if loaded else adopted, True
+            if self._was_overtaken:
+                self._known_attempts, self._was_overtaken = {loaded.attempt if loaded else "", ""}, False
         elif loaded and not self._owns_root and not self._holds_later_work(loaded):
             self.parent = Lineage(loaded.lineage.run_id, 0)
 
@@ -85,7 +90,7 @@ class Committer:
             if latest and latest.summary and free is not None and free < latest.summary.nbytes * 1.1 + (1 << 20):
                 self.open()
                 catalog = self._history.catalog()
-                for entry in catalog.all_entries:
+                for entry in () if self._was_overtaken else catalog.all_entries:
                     if entry.summary and entry.summary.lineage == self.parent:
                         self._prune(catalog, entry, policies)
 
@@ -106,22 +111,25 @@ class Committer:
 
     def lead(self, own: RankFiles, progress: Progress, common: Mapping[str, Any], settings: SaveSettings) -> Outcome:
         """Rank 0's part in one save."""
-        leader, catalog = Leader(own, settings.timeout), None
+        leader, attempt, catalog = Leader(own, settings.timeout), own.attempt, None
         try:
             catalog = self._begin(own, progress, settings)
+            folder = self._root / paths.step_folder(progress.step)
+            attempt.data = commit.begin(attempt.staged, folder, may_be_taken=progress.step in catalog.entries)
         except Exception as error:
             own.payload = error  # the others' receipts are still awaited, to learn whether they are alive
         try:
+            leader.start()
             gathered = leader.gather()
             assert catalog is not None
             summary = self._seal(own, gathered, replace(progress, metrics=gathered.metrics), common, settings, catalog)
             catalog = self._history.catalog() if summary.divergence else catalog
             placing = place(catalog, summary, self._previous, settings.keep)
             leader.decide_to_commit()
-            self._publish(own.attempt.data, placing, summary)
+            self._publish(attempt, placing, summary)
         except Exception as error:
             with suppress(StorageError):
-                commit.discard(self._root, [own.attempt.data])
+                commit.abandon(attempt.staged, attempt.data, holds_lock=self._lock.is_held())
             return leader.announce(leader.failure(error))
         outcome = leader.announce(
             Outcome(nbytes=summary.nbytes, folder=placing.folder.name, divergence=summary.divergence)
@@ -134,13 +142,21 @@ class Committer:
 
     def _claim(self, keep: tuple[str, ...] = ()) -> None:
         """Take the lock, and tidy up after whatever ran before."""
-        if not self._lock.is_held():
-            self._is_tidy, self._history = False, History(self._root)
-        self._lock.acquire()
+        if not (self._has_claim and self._lock.is_held()):
+            self._has_claim, self._is_tidy, self._history = False, False, History(self._root)
+            self._lock.acquire()
+            self._note_latest()
+            self._has_claim = True
+        commit.clear_leftovers(self._root, keep)
         if not self._is_tidy:
             commit.settle_replaced_steps(self._root)
             commit.discard(self._root, commit.stray_trash(self._root))
-        commit.clear_leftovers(self._root, keep)
+
+    def _note_latest(self) -> None:
+        """A job that was suspended may get its lock back, and would then prune the work that was done meanwhile."""
+        found = latest.summary.attempt if (latest := read_latest(self._root)) and latest.summary else ""
+        self._known_attempts = self._known_attempts or {found, ""}
+        self._was_overtaken |= found not in self._known_attempts
 
     def _holds_later_work(self, start: Summary) -> bool:
         """Then a job that starts from another root's step is a second experiment, and must not prune the first."""
@@ -154,6 +170,12 @@ class Committer:
     def _begin(self, own: RankFiles, progress: Progress, settings: SaveSettings) -> Catalog:
         """All that the commit has to know of the root. A run that keeps everything needs only its last step."""
         self._claim(keep=(own.attempt.id,))
+        if self._was_overtaken:
+            raise RootInUseError(
+                f"another job has saved to {self._root} while this one had lost its lock; call resume()",
+                file=self._root,
+            )
+        self._known_attempts.add(own.attempt.id)
         was_tidy, self._is_tidy, last = self._is_tidy, False, self._previous
         is_plain = was_tidy and not settings.keep and not (self._root / paths.step_folder(progress.step)).exists()
         if is_plain and last and last.summary and last.summary.lineage == self.parent and not last.divergence:
@@ -175,7 +197,7 @@ class Committer:
         self._sequence = max(self._sequence, self.parent.sequence, catalog.last_sequence) + 1
         self._warn_of_copies(own.plan.assignment, gathered)
         return self.index_writer(own.plan.assignment, settings).write(
-            own.attempt.data,
+            own.attempt.staged,
             self._root / paths.step_folder(progress.step),
             progress,
             self.parent.child(self._sequence),
@@ -188,11 +210,11 @@ class Committer:
             tag=own.attempt.tag,
         )
 
-    def _publish(self, staged: Location, placing: commit.Placing, summary: Summary) -> None:
+    def _publish(self, attempt: Attempt, placing: commit.Placing, summary: Summary) -> None:
         if not self._lock.is_held():
             raise RootInUseError(f"this job has lost its lock on {self._root}", file=self._root)
         self._history.before_commit(placing.folder.name, placing.keep_replaced_as)
-        commit.publish(staged, placing)
+        commit.publish(attempt.staged, attempt.data, placing)
         self.parent, self._previous = summary.lineage, Entry(summary.progress.step, placing.folder, summary)
 
     def _tidy(self, before: Catalog, latest: Entry, placing: commit.Placing, policies: Sequence[KeepPolicy]) -> None:

@@ -1,15 +1,19 @@
 """How the ranks' background threads agree, through the folder, on the end of a save.
 
+    rank 0       in a store that cannot rename, posts the start, which says where the files go
     every rank   writes its files, and posts a receipt
     rank 0       compares the receipts; if copies differ, posts a request and awaits second receipts
     rank 0       writes the manifest, claims the verdict, commits, and posts the outcome
     other ranks  await the outcome; one that runs out of time claims the verdict to abort
 
-The verdict is created exclusively, so a time-out cannot race a commit.
+A time-out cannot race a commit. The verdict is created exclusively where the store can do that. Elsewhere rank 0 posts
+that it is deciding before it looks for a verdict, and a rank that gives up looks for that after it has posted one.
 """
 
+import math
+import time
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -20,10 +24,12 @@ from mindformers_ckpt.errors import SaveFailedError, StorageError, some_of
 from mindformers_ckpt.formats.native.manifest import LOSS
 from mindformers_ckpt.formats.native.rank_writer import RankFile
 from mindformers_ckpt.layout.copies import differing_copies
+from mindformers_ckpt.root.in_place import delete_tagged
 from mindformers_ckpt.store.waiting import polls
 
-_REQUEST, _VERDICT, _OUTCOME = "request", "verdict", "outcome"
+_START, _REQUEST, _DECIDING, _VERDICT, _OUTCOME = "start", "request", "deciding", "verdict", "outcome"
 _MAIN, _COPIES = "main", "copies"
+_LISTING_LAG = 30.0  # seconds; not every bucket promises that a listing is up to date
 
 
 class Outcome(Struct, frozen=True):
@@ -46,6 +52,10 @@ class Gathered(NamedTuple):
     non_finite_weight: str | None
 
 
+class _Start(Struct):
+    folder: str | None = None  # in the root, if the files are written in place
+
+
 class _Request(Struct):
     kinds: list[CopiesWanted]  # every rank reads this, so each distinct wish stands once
     by_rank: list[int]
@@ -63,6 +73,12 @@ class _Party:
         self._size = own.plan.assignment.job.world_size
         self._longest_pause = 0.1 + self._size / 8192  # bounds the load that polling puts on the file server
 
+    def _polls(self, timeout: float, share: float) -> Iterator[None]:
+        """In a round this rank makes `share` requests for each rank, or is one of all ranks that make so many."""
+        pause = share * self._size / self._attempt.folder.store.limits.polls_per_second
+        time.sleep(min(pause * self._own.rank / self._size, timeout))  # so that the ranks take turns
+        return polls(timeout, max(pause, self._longest_pause), max(pause, 0.001))
+
     def _abort_verdict(self) -> Outcome | None:
         verdict = self._attempt.read(self._attempt.folder / _VERDICT, Outcome)
         return verdict if verdict and verdict.failure else None
@@ -76,6 +92,8 @@ class _Party:
 
 class Follower(_Party):
     def run(self) -> Outcome:
+        if self._attempt.tag and not self._await_start():
+            return self._give_up()
         if lost := self._post(_MAIN, self._own.write()):
             return lost
         message = self._await(self._timeout, may_be_asked=True)
@@ -85,9 +103,29 @@ class Follower(_Party):
             message = self._await(2 * self._timeout)  # outlasts rank 0's wait for the copies
         return message if isinstance(message, Outcome) else self._give_up()
 
-    def _post(self, phase: str, receipt: Receipt) -> Outcome | None:
-        """Returns how the save is going to end if the receipt cannot be posted."""
+    def _await_start(self) -> bool:
+        attempt = self._attempt
         try:
+            for _ in self._polls(self._timeout, 4):  # as slowly as the ranks may then create their files
+                if start := attempt.read(attempt.folder / _START, _Start):
+                    attempt.data = attempt.folder.parent.parent / start.folder if start.folder else attempt.staged
+                    return True
+        except StorageError as error:
+            self._own.payload = error
+            return True
+        return False
+
+    def _post(self, phase: str, receipt: Receipt) -> Outcome | None:
+        """Returns how the save is going to end if the receipt cannot be posted, or comes too late."""
+        attempt = self._attempt
+        is_late = False
+        with suppress(StorageError):
+            is_late = bool(attempt.tag) and not receipt.failure and attempt.posted(_START, _OUTCOME) != {_START}
+        try:
+            if is_late:
+                delete_tagged(attempt.data, attempt.id)  # rank 0 has cleared the others already
+                outcome = attempt.read(attempt.folder / _OUTCOME, Outcome)
+                return outcome or Outcome(self._no_word_from([self._own.rank]), silence=True)
             self._attempt.post(self._attempt.receipts / f"{phase}-{self._own.rank}", receipt)
         except StorageError as error:
             return Outcome(
@@ -99,15 +137,15 @@ class Follower(_Party):
 
     def _await(self, timeout: float, *, may_be_asked: bool = False) -> Outcome | CopiesWanted | None:
         attempt, unreadable = self._attempt, None
-        for _ in polls(timeout, self._longest_pause):
+        awaited = _OUTCOME, _VERDICT, *[_REQUEST] * may_be_asked
+        for _ in self._polls(timeout, len(awaited)):
             try:
-                names = attempt.names(attempt.folder)
+                names = attempt.posted(*awaited)
                 if _OUTCOME in names and (outcome := attempt.read(attempt.folder / _OUTCOME, Outcome)):
                     return outcome
-                if _VERDICT in names and (outcome := self._abort_verdict()):
+                if _VERDICT in names and (outcome := self._abort_verdict()) and self._is_final(outcome):
                     return outcome
-                is_asked = may_be_asked and _REQUEST in names
-                if is_asked and (request := attempt.read(attempt.folder / _REQUEST, _Request)):
+                if _REQUEST in names and (request := attempt.read(attempt.folder / _REQUEST, _Request)):
                     return request.kinds[request.by_rank[self._own.rank]]
                 unreadable = None
             except StorageError as error:
@@ -118,12 +156,16 @@ class Follower(_Party):
             )
         return None
 
+    def _is_final(self, verdict: Outcome) -> bool:
+        """A time-out counts only if rank 0 is sure to see it. Otherwise the outcome will tell."""
+        return not verdict.silence or not self._attempt.posted(_DECIDING)
+
     def _give_up(self) -> Outcome:
         with suppress(StorageError):
             posted = set(self._attempt.names(self._attempt.receipts))
             silent = [rank for rank in range(1, self._size) if f"{_MAIN}-{rank}" not in posted]
             verdict = Outcome(self._no_word_from(silent or [0]), silence=True, rank=min(silent, default=0))
-            if self._attempt.claim(self._attempt.folder / _VERDICT, verdict):
+            if self._attempt.claim(self._attempt.folder / _VERDICT, verdict) and self._is_final(verdict):
                 return verdict
         if isinstance(outcome := self._await(self._timeout), Outcome):
             return outcome
@@ -131,10 +173,15 @@ class Follower(_Party):
 
 
 class Leader(_Party):
-    """Call `gather`, then `decide_to_commit` and commit, and whatever has happened, `announce`."""
+    """Call `start` and `gather`, then `decide_to_commit` and commit, and whatever has happened, `announce`."""
+
+    def start(self) -> None:
+        attempt = self._attempt
+        if attempt.tag and self._size > 1:
+            attempt.post(attempt.folder / _START, _Start(None if attempt.data == attempt.staged else attempt.data.name))
 
     def decide_to_commit(self) -> None:
-        if self._size > 1 and not self._attempt.claim(self._attempt.folder / _VERDICT, Outcome()):
+        if self._size > 1 and not self._claim_verdict(Outcome()):
             raise self._given_up_on()
 
     def failure(self, error: Exception) -> Outcome:
@@ -150,7 +197,7 @@ class Leader(_Party):
             # A rank that timed out is not coming to the next collective, whatever else went wrong.
             if outcome.failure and not outcome.silence:
                 with suppress(StorageError):
-                    if not self._attempt.claim(self._attempt.folder / _VERDICT, outcome):
+                    if not self._claim_verdict(outcome):
                         outcome = self._abort_verdict() or outcome
             self._attempt.post(self._attempt.folder / _OUTCOME, outcome)
         except StorageError as error:
@@ -178,6 +225,11 @@ class Leader(_Party):
         non_finite = next((r.non_finite_weight for r in in_order + copies if r.non_finite_weight is not None), None)
         return Gathered(files, differing, extra, metrics, non_finite)
 
+    def _claim_verdict(self, verdict: Outcome) -> bool:
+        if self._attempt.tag:
+            self._attempt.post(self._attempt.folder / _DECIDING, Outcome())
+        return self._attempt.claim(self._attempt.folder / _VERDICT, verdict)
+
     def _request_copies(self, wanted: Mapping[int, CopiesWanted]) -> dict[int, Receipt]:
         kinds = {CopiesWanted(): 0}
         by_rank = [kinds.setdefault(wanted[rank], len(kinds)) if rank in wanted else 0 for rank in range(self._size)]
@@ -188,12 +240,14 @@ class Leader(_Party):
         """Waits for all, even after a failure: only then is it known whether every rank is alive."""
         attempt, receipts = self._attempt, {0: own}
         awaited = {f"{phase}-{rank}": rank for rank in ranks if rank}
-        for _ in polls(self._timeout, self._longest_pause) if awaited else ():
+        # A store that limits requests gets a sixteenth of the receipts asked of it in a round.
+        most = max(16, self._size // 16) if math.isfinite(attempt.folder.store.limits.polls_per_second) else None
+        for _ in self._polls(self._timeout, 1 / 16) if awaited else ():
             with suppress(StorageError):
-                for name in awaited.keys() & attempt.names(attempt.receipts):
-                    if receipt := attempt.read(attempt.receipts / name, Receipt):
-                        receipts[awaited.pop(name)] = receipt
-                if not awaited or _VERDICT in attempt.names(attempt.folder):
+                names = list(awaited.keys() & attempt.names(attempt.receipts))[:most]
+                found = attempt.folder.store.each(lambda name: attempt.read(attempt.receipts / name, Receipt), names)
+                receipts |= {awaited.pop(name): receipt for name, receipt in zip(names, found, strict=True) if receipt}
+                if not awaited or attempt.posted(_VERDICT):
                     break
         failed = sorted(rank for rank, receipt in receipts.items() if receipt.failure)
         reasons = [f"rank {some_of(failed)} could not write: {receipts[failed[0]].failure}"] if failed else []
@@ -209,8 +263,11 @@ class Leader(_Party):
         return receipts
 
     def _await_visible(self, files: list[RankFile]) -> None:
+        if self._attempt.tag and self._size == 1:
+            return  # the bucket has acknowledged each file to this very process
         missing = {file.name for file in files}
-        for _ in polls(self._timeout if self._size > 1 else 0, self._longest_pause):
+        patience = self._timeout if self._attempt.data.store.may_lag else min(self._timeout, _LISTING_LAG)
+        for _ in self._polls(patience if self._size > 1 else 0, 1 / 16):
             missing.difference_update(self._attempt.names(self._attempt.data))
             if not missing:
                 return

@@ -1,0 +1,140 @@
+"""Making and removing a root's folders in a store that cannot rename, such as a bucket.
+
+A folder is hidden by a marker: a `metadata.json` that says that it is unfinished, and that MindFormers refuses too.
+
+    to make one     record an intent, put the marker, add the files, then the manifest, then the real `metadata.json`
+    to remove one   record an intent, put the marker, delete the manifest, then the files, then the marker
+
+After a crash, each folder that has both an intent and the marker is deleted. No other folder ever is, so a step that
+has lost its manifest stays damage.
+
+The marker and the index are staged in the work folder, and are copied from there. A job that takes the root over first
+deletes what others have staged. So a job that has lost its lock without knowing can neither publish nor hide a step.
+"""
+
+import secrets
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+
+from mindformers_ckpt.errors import DamagedCheckpointError, StorageError, UnsupportedFormatError
+from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.identity import UNFINISHED, is_unfinished
+from mindformers_ckpt.formats.native.manifest import read_manifest
+from mindformers_ckpt.store.interface import NotFoundError
+from mindformers_ckpt.store.location import Location
+
+MAKING, REMOVING = "making", "removing"
+_MARKER = "marker"
+
+
+class Change:
+    """One change to a root, such as a save. Its id names its folder in the work folder, and tags a save's files."""
+
+    def __init__(self, root: Location, change_id: str) -> None:
+        self._root, self._id = root, change_id
+        self.staging = root / paths.WORK / change_id
+        self.marker = self.staging / _MARKER
+
+    def stage_marker(self, making: Location | None = None) -> None:
+        """The first call of every change. It may record the intent of `making` a folder in the same round trip."""
+        puts = [(self.marker, UNFINISHED), *([(self.intent(MAKING, making), b"")] if making else [])]
+        self._root.store.each(lambda put: put[0].put(put[1]), puts)
+
+    def hide(self, folder: Location) -> None:
+        self.marker.copy(folder / paths.METADATA, len(UNFINISHED))
+
+    def fill(self, source: Location, folder: Location, *, is_hidden: bool = False) -> Collection[str]:
+        """Hide a folder, copy the source's files into it, and show it. Returns their names. The intent stays."""
+        if not (sizes := source.files()):
+            raise StorageError(f"{source} has been cleared away, by another job or by hand", file=source)
+        if not is_hidden:
+            self.intent(MAKING, folder).put(b"")
+            self.hide(folder)
+        last = [name for name in (paths.MANIFEST, paths.METADATA) if name in sizes]
+        for names in (sizes.keys() - last, *([name] for name in last)):
+            folder.store.each(lambda name: (source / name).copy(folder / name, sizes[name]), names)
+        if paths.METADATA not in sizes:
+            delete_all([folder / paths.METADATA])
+        return sizes.keys()
+
+    def move(self, source: Location, target: Location) -> None:
+        """For a moment both are whole, and at no moment is neither. The source may be in the work folder."""
+        is_in_root = source.parent == self._root
+        with self.removing(source) if is_in_root else nullcontext():
+            self.fill(source, target)
+            if is_in_root:
+                self.erase(source)
+        delete_all([self.intent(MAKING, target)])
+
+    @contextmanager
+    def removing(self, folder: Location) -> Iterator[None]:
+        """Whoever leaves a note in the folder from now on sees the intent, and does not rely on the note."""
+        self.intent(REMOVING, folder).put(b"")
+        yield
+        delete_all([self.intent(REMOVING, folder)])
+
+    def erase(self, folder: Location) -> None:
+        self.hide(folder)
+        delete_hidden(folder)
+
+    def intent(self, verb: str, folder: Location) -> Location:
+        return self._root / paths.WORK / f"{verb}~{self._id}~{folder.name}"
+
+
+@contextmanager
+def changing(root: Location) -> Iterator[Change]:
+    """A change that is not a save."""
+    change = Change(root, secrets.token_hex(8))
+    change.stage_marker()
+    yield change
+    delete_all([change.marker])
+
+
+def folder_of(intent: Location) -> Location | None:
+    """The folder that an entry of the work folder is about, if the entry is an intent."""
+    verb, *rest = intent.name.split("~", 2)
+    return intent.parent.parent / rest[1] if verb in (MAKING, REMOVING) and len(rest) == 2 else None
+
+
+def is_being_removed(folder: Location) -> bool:
+    with suppress(NotFoundError):
+        work = folder.parent / paths.WORK
+        return any(name.startswith(REMOVING) and folder_of(work / name) == folder for name in work.list())
+    return False
+
+
+def undo(leftover: Location) -> None:
+    """Clear away what an entry of the work folder stands for, apart from the entry itself."""
+    if (folder := folder_of(leftover)) is None:
+        if leftover.store.present(leftover.key, [_MARKER]):  # a change that has ended well leaves none
+            leftover.store.abort_uploads(leftover.key)
+        return
+    change_id = leftover.name.split("~")[1]
+    folder.store.abort_uploads(folder.key)
+    if is_unfinished(folder):
+        delete_hidden(folder)
+        return
+    with suppress(DamagedCheckpointError, UnsupportedFormatError):
+        manifest = read_manifest(folder)
+        if manifest.summary.attempt != change_id:
+            delete_tagged(folder, change_id)
+        elif leftover.name.startswith(REMOVING):  # the step has replaced another, whose files have a whole copy
+            own = {paths.MANIFEST, paths.METADATA, paths.COMMON, *(file.name for file in manifest.files.table)}
+            delete_all([folder / name for name in folder.files().keys() - own if "/" not in name])
+
+
+def delete_tagged(folder: Location, tag: str) -> None:
+    """Delete the files of one attempt, which must be known not to have committed."""
+    delete_all([folder / name for name in folder.files() if tag in name])
+
+
+def delete_hidden(folder: Location) -> None:
+    names = folder.files().keys()
+    for group in (names & {paths.MANIFEST}, names - {paths.MANIFEST, paths.METADATA}, names & {paths.METADATA}):
+        delete_all([folder / name for name in group])
+    folder.store.remove_if_empty(folder.key)  # a root that was copied down has real folders
+
+
+def delete_all(files: Sequence[Location]) -> None:
+    if files:
+        files[0].store.delete_files([file.key for file in files])

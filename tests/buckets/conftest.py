@@ -1,0 +1,35 @@
+import pytest
+
+from mindformers_ckpt import locate
+from tests.support.buckets import in_memory
+from tests.support.proxy import Proxy
+from tests.support.servers import fresh_url, storage_options
+
+
+@pytest.fixture
+def minio(servers):
+    return servers("minio")
+
+
+@pytest.fixture
+def proxy(minio):
+    with Proxy(minio.endpoint) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def root(request, servers):
+    """A root in MinIO, or in the store that a test names by indirect parametrisation."""
+    name = getattr(request, "param", "minio")
+    return (
+        in_memory()
+        if name == "memory"
+        else locate(fresh_url(), storage_options=storage_options(servers(name).endpoint))
+    )
+
+
+@pytest.fixture
+def url(minio, monkeypatch):
+    """A root that is reached through the environment alone."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", minio.endpoint)
+    return fresh_url()
