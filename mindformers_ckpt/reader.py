@@ -6,14 +6,18 @@ from mindformers_ckpt.formats.identity import moving_on
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.root.opening import open_step
 from mindformers_ckpt.store.location import PathLike, locate
+from mindformers_ckpt.store.urls import StorageOptions
 
 
-def open_checkpoint(path: PathLike, *, with_base: bool | PathLike = False) -> Source:
+def open_checkpoint(
+    path: PathLike, *, with_base: bool | PathLike = False, storage_options: StorageOptions | None = None
+) -> Source:
     """Open a checkpoint with no model. Only its index is read until a tensor is asked for.
 
     Args:
         path: A step, a root for its latest healthy step, or a Hugging Face folder.
         with_base: Add a trainable-only step's frozen weights. A path says where its base is now.
+        storage_options: How to reach a bucket.
 
     Raises:
         CheckpointNotFoundError: The path holds no checkpoint.
@@ -24,9 +28,10 @@ def open_checkpoint(path: PathLike, *, with_base: bool | PathLike = False) -> So
         >>> reader.step, reader.read("layers.0.bias").shape
         (2, (4,))
     """
+    where = locate(path, storage_options=storage_options)
     if with_base is False:
-        return open_step(locate(path))
-    return open_source(locate(path), None if with_base is True else locate(with_base))
+        return open_step(where)
+    return open_source(where, None if with_base is True else where.locate(with_base))
 
 
 def get_checkpoint_path(checkpoint: PathLike | None, require_optimizer: bool = True) -> str:

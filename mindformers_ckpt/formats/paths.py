@@ -9,6 +9,7 @@ from mindformers_ckpt.errors import InvalidArgumentError
 TRACKER = "latest_checkpointed_iteration.txt"
 WORK = ".mindformers_ckpt"  # locks, saves under way and trash: nothing in it is a checkpoint
 BRANCH = ".branch.json"
+LOCAL_LINE = ".local.json"  # says which steps in the hosts' local folders carry this root on
 REPLACED = ".replaced-"  # before the name of a step that is being saved again
 TRASH = ".trash-"  # in the work folder, or in the root if a full disk has no room for that folder
 SUMMARIES = ".summaries"  # a cache, in roots with many steps
@@ -77,6 +78,12 @@ def rank_file(
     prefix = ".".join(filter(None, (prefix, tag, f"part{part:02d}" if part else None)))
     stem = f"{'model' if kind == 'model' else 'opt'}-{rank:07d}-{world_size:07d}.safetensors"
     return f"{prefix}-{stem}" if prefix else stem
+
+
+def has_tag(name: str) -> bool:
+    return (
+        re.search(r"(^|\.)[0-9a-f]{16}((\.part\d+)?-(model|opt)-.*\.safetensors|\.state|\.copies)$", name) is not None
+    )
 
 
 def is_optimizer_file(name: str) -> bool:
