@@ -66,7 +66,7 @@ def _below_own_root(options: CheckpointOptions) -> tuple[str, ...] | None:
 
 def _own_step(options: CheckpointOptions) -> int | None:
     parts = _below_own_root(options)
-    return paths.step_of(parts[0]) if parts else None
+    return paths.any_step_of(parts[0]) if parts else None
 
 
 def _continues_own_run(options: CheckpointOptions) -> bool:
@@ -117,7 +117,16 @@ class Start:
     def _refuse_going_back(self, step: int) -> None:
         """A job that is queued again would go back each time, and retention would then remove the later work."""
         catalog = read_catalog(self._locate(self.options.save_path))
-        named, latest = catalog.entries.get(step), next(iter(catalog.resume_order()), None)
+        name = (_below_own_root(self.options) or ("",))[0]
+        named = next((entry for entry in catalog.all_entries if entry.folder.name == name), None)
+        latest = next(iter(catalog.resume_order()), None)
+        if named and named.is_kept_aside and named.summary and latest and latest.summary:
+            if latest.summary.lineage.descends_from(named.summary.lineage):
+                raise RootInUseError(
+                    f"load_path names {name}, but the run in {catalog.root} has gone on from there to step "
+                    f"{latest.step}. To carry on, make load_path equal to save_path. To go back, set overwrite=True."
+                )
+            return  # the tracker cannot name such a step, so this is the way to go back to it
         if named and latest and (latest.step > step or latest.sequence > named.sequence):
             raise RootInUseError(
                 f"load_path names step {step}, but the run in {catalog.root} has gone on to step {latest.step}. To "

@@ -60,6 +60,18 @@ class Attempt:
             return folder.list()
         return []
 
+    def note_full(self, rank: int) -> bool:
+        """Say that a rank has failed for lack of room, by an empty file, which needs none. Return whether it did."""
+        with suppress(StorageError):
+            (self.folder.parent / f"{self.id}-full-{rank}").put(b"", only_if_absent=True)
+            return True
+        return False
+
+    def full_ranks(self) -> set[int]:
+        """A bucket is never full, and its requests are counted."""
+        names, prefix = () if self.tag else self.names(self.folder.parent), f"{self.id}-full-"
+        return {int(name.removeprefix(prefix)) for name in names if name.startswith(prefix)}
+
     def posted(self, *names: str) -> set[str]:
         """Which of these messages are there."""
         return self.folder.store.present(self.folder.key, names)

@@ -49,11 +49,16 @@ def kept_step_of(folder_name: str) -> int | None:
     return step_of(match[1]) if match else None
 
 
+def any_step_of(folder_name: str) -> int | None:
+    """The step in a folder of either kind: under its own name, or kept aside."""
+    return step_of(folder_name) if kept_step_of(folder_name) is None else kept_step_of(folder_name)
+
+
 def replaced_step_of(folder_name: str) -> int | None:
     """The step that a folder holds which was set aside for a replacement."""
     if (name := folder_name.removeprefix(REPLACED)) == folder_name:
         return None
-    return step_of(name) if kept_step_of(name) is None else kept_step_of(name)
+    return any_step_of(name)
 
 
 def check_prefix(prefix: str | None) -> None:

@@ -34,6 +34,8 @@ class Change(Struct):
 
 
 class Comparison(Struct, frozen=True):
+    """The result of `diff`. The command's `--json` prints these fields."""
+
     same: bool
     paths: tuple[PublicPath, PublicPath]
     steps: tuple[int | None, int | None]
@@ -61,7 +63,15 @@ def diff(
     rules: Conversion | None = None,
     progress: OnProgress | None = None,
 ) -> Comparison:
-    """NaN equals NaN. `rename` applies to the first. A Hugging Face folder is converted unless both are such."""
+    """Compare two checkpoints by value, on any layouts. NaN equals NaN.
+
+    A Hugging Face folder is converted by `rules`, unless both are such. `rename` applies to the first checkpoint, and
+    `tolerance` is the absolute difference that still counts as equal. The other options choose tensors as in a load.
+
+    Example:
+        >>> offline.diff("saved", "saved/iteration_00000002").same
+        True
+    """
     if isinstance(tolerance, bool) or not isinstance(tolerance, int | float) or not tolerance >= 0:
         raise InvalidArgumentError(f"tolerance must be a number of at least 0, not {tolerance!r}")
     stored = open_stored(first), open_stored(locate(first).locate(second))

@@ -42,9 +42,24 @@ def export_hf(
     progress: OnProgress | None = None,
     store: Store | None = None,
 ) -> PublicPath:
-    """Write the weights of a step, or of a root's latest, with the config and tokenizer in `config_from`.
+    """Write a step's weights as a Hugging Face folder, which appears whole or not at all, and return its path.
 
-    The folder appears whole or not at all. `progress` is given the bytes done and their total.
+    Args:
+        checkpoint: A step, or a root for its latest.
+        out: A new or empty folder.
+        config_from: The folder of the model that was trained. Its config and tokenizer are copied.
+        dtype: The float type to write, if not the stored one.
+        max_shard_bytes: The largest size of one file.
+        merge_lora, lora_alpha: Merge adapters into their weights, by the recorded scale or this one.
+        base: Where the base of a trainable-only step is now.
+        rules: Changes to the family's table, or to the rules that the weights were imported by.
+        progress: Is called with the bytes done and their total.
+
+    Raises:
+        MismatchError: The weights do not fit the model in `config_from`.
+
+    Example:
+        >>> folder = export_hf("saved", "out", config_from="hf-model", rules=load_rules("rules.yaml"))
     """
     checkpoint = locate(checkpoint, store=store)
     out, config_from = checkpoint.locate(out), checkpoint.locate(config_from)

@@ -50,6 +50,8 @@ class Total(Struct, frozen=True):
 
 
 class Inspection(Struct, frozen=True):
+    """The result of `inspect`. The command's `--json` prints these fields."""
+
     path: PublicPath
     format: str
     step: int | None
@@ -76,7 +78,15 @@ def inspect(
     stats: bool = False,
     progress: OnProgress | None = None,
 ) -> Inspection:
-    """Only `stats` reads tensor data."""
+    """Describe one step's totals, stages and tensors. `include` and `exclude` choose tensors, and `stats` reads them.
+
+    Raises:
+        DamagedCheckpointError: The step's index, or with `stats` its data, is damaged.
+
+    Example:
+        >>> bool(offline.inspect("saved", stats=True).not_finite)
+        False
+    """
     source = open_stored(checkpoint)
     options = LoadOptions(include=include, exclude=exclude)
     rows = sorted((_row(source, name) for name in select(source, options)), key=_reading_order)

@@ -44,6 +44,8 @@ class StepInfo(Struct, kw_only=True):
 
 
 class Listing(Struct, frozen=True):
+    """The result of `list_steps`. The command's `--json` prints these fields."""
+
     path: PublicPath
     steps: list[StepInfo]  # ascending, then the saves that are under way or were cut short
     resume: StepInfo | None
@@ -51,6 +53,15 @@ class Listing(Struct, frozen=True):
 
 
 def list_steps(path: PathLike) -> Listing:
+    """Describe each step under `path`, and say which one a resume would take. This reads no tensor data.
+
+    Raises:
+        CheckpointNotFoundError: The path is not a folder.
+
+    Example:
+        >>> offline.list_steps("saved").resume.step
+        2
+    """
     path = locate(path)
     listing = list_existing(path)
     if not is_root(listing) and listing and paths.WORK not in listing:

@@ -31,6 +31,8 @@ class Removal(Struct, frozen=True):
 
 
 class Pruning(Struct, frozen=True):
+    """The result of `prune`. The command's `--json` prints these fields."""
+
     root: PublicPath
     deleted: bool  # False for a plan
     removals: list[Removal]
@@ -47,7 +49,16 @@ def prune(
     delete: bool = False,
     progress: OnProgress | None = None,
 ) -> Pruning:
-    """Only plans, unless `delete`. With no policy every step stays, and only leftovers go."""
+    """Plan which steps of a root to remove, and with `delete` remove them. With no policy, only leftovers go.
+
+    Raises:
+        RootInUseError: A job is writing to the root.
+        DamagedCheckpointError: No step is intact, so none was removed.
+
+    Example:
+        >>> offline.prune("saved", keep_last=1, delete=True).kept
+        [2]
+    """
     check_flags(delete=delete)
     policies = as_list("keep", keep, KeepPolicy) + ([] if keep_last is None else [KeepLast(keep_last)])
     path = existing_root(root)
@@ -83,14 +94,14 @@ def _plan(
     catalog: Catalog, policies: Sequence[KeepPolicy], progress: OnProgress | None
 ) -> tuple[list[Entry], dict[int, str]]:
     """What is kept in place of the rest has to be intact: the latest step, and the latest with optimizer state."""
-    order = [entry for entry in catalog.resume_order() or catalog.line() if not entry.is_kept_aside]
+    order = catalog.resume_order() or catalog.line()
     if not policies or not catalog.entries:
         return [], {}
     if not order or catalog.tracked_step is None:
         raise DamagedCheckpointError(f"{catalog.tracker_problem()}, so no step was removed; see `mfckpt rollback`")
     judged = _with_summaries(catalog, order)
     _check_policies(judged, policies)
-    line = [judged.entries[entry.step] for entry in order]
+    line = [entry if entry.is_kept_aside else judged.entries[entry.step] for entry in order]
     if line[0].summary and not steps_to_prune(judged, line[0], policies):
         return [], {}
     latest, damaged = None, {}
@@ -98,7 +109,7 @@ def _plan(
         has_optimizer = entry.summary is not None and entry.summary.has_optimizer
         if latest and not has_optimizer:
             continue
-        if damage := verify_entry(catalog.entries[entry.step], progress=progress).damage:
+        if damage := verify_entry(entry, progress=progress).damage:
             damaged[entry.step] = damage[0].message
             continue
         latest = latest or entry
@@ -106,7 +117,11 @@ def _plan(
             break
     if latest is None:
         raise DamagedCheckpointError(f"no step was removed, as none is intact: {next(iter(damaged.values()))}")
-    sound = replace(judged, entries={step: entry for step, entry in judged.entries.items() if step not in damaged})
+    sound = replace(
+        judged,
+        entries={step: entry for step, entry in judged.entries.items() if step not in damaged},
+        kept_aside=[entry for entry in judged.kept_aside if entry.step not in damaged or entry is latest],
+    )
     # Those that a stand-in summary cannot protect by digest.
     bases = {
         base.path.rpartition("/")[2]

@@ -43,6 +43,8 @@ from mindformers_ckpt.store.location import Location, PathLike, PublicPath, loca
 
 
 class Resharding(Struct, frozen=True):
+    """The result of `reshard` and `import_hf`. The command's `--json` prints these fields."""
+
     source: PublicPath
     out: PublicPath | None  # None after a dry run
     step: int
@@ -69,9 +71,16 @@ def reshard(
     progress: OnProgress | None = None,
     store: Store | None = None,
 ) -> Resharding:
-    """Write `out` as a new root with one step; with no layout, of whole tensors. `dtype` casts only the weights.
+    """Write `out` as a new root whose one step is cut for `layout`, or else holds whole tensors.
 
-    A dry run reads the index and the headers, and needs no `out`.
+    `dtype` casts only the weights, and the other options choose tensors as in a load. A dry run reads only the index
+    and the headers, and needs no `out`.
+
+    Raises:
+        LayoutError: The tensors cannot be cut that way.
+
+    Example:
+        >>> done = offline.reshard("saved", "out", layout=offline.TargetLayout(pp=2))
     """
     if out is None and not dry_run:
         raise InvalidArgumentError("give the folder to write, or ask for a dry run")
@@ -121,7 +130,11 @@ def import_hf(
     dtype: str | None = None,
     progress: OnProgress | None = None,
 ) -> Resharding:
-    """Write a Hugging Face model as step 0 of a new root, under MindFormers' names."""
+    """Write a Hugging Face model as step 0 of a new root, under MindFormers' names. The options are those of `reshard`.
+
+    Example:
+        >>> done = offline.import_hf("hf-model", "out", rules=load_rules("rules.yaml"))
+    """
     if not isinstance(stored := selection.open_stored(hf_dir), HuggingFaceFolder):
         raise InvalidArgumentError(
             f"{stored.path} is a {stored.format} checkpoint, not a Hugging Face folder; use reshard"

@@ -20,6 +20,8 @@ from mindformers_ckpt.store.location import PathLike, PublicPath, locate
 
 
 class Rollback(Struct, frozen=True):
+    """The result of `rollback`. The command's `--json` prints these fields."""
+
     root: PublicPath
     step: int
     previous_step: int | None  # None if the tracker was missing or unreadable
@@ -32,7 +34,19 @@ class Rollback(Struct, frozen=True):
 def rollback(
     root: PathLike, step: int | None = None, *, quick: bool = False, progress: OnProgress | None = None
 ) -> Rollback:
-    """`root` may be the folder of the step. With no step, mend the tracker: take the one that a resume would."""
+    """Make an intact step the root's latest, and remove nothing. `root` may be that step's own folder.
+
+    With no step, this mends the tracker by taking the step that a resume would. `quick` checks only headers and sizes.
+
+    Raises:
+        RootInUseError: A job is writing to the root.
+        DamagedCheckpointError: The step is not intact.
+        DivergedError: The step is marked as diverged.
+
+    Example:
+        >>> offline.rollback("saved", 1).later_steps
+        [2]
+    """
     path = locate(root)
     if (named := paths.step_of(path.name)) is not None:
         if step not in (None, named):

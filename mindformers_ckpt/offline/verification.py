@@ -69,6 +69,8 @@ class Verdict(Struct):
 
 
 class Verification(Struct, frozen=True):
+    """The result of `verify`. The command's `--json` prints these fields."""
+
     ok: bool
     steps: list[Verdict]
     tracker_problem: str | None = None
@@ -78,7 +80,17 @@ class Verification(Struct, frozen=True):
 def verify(
     checkpoint: PathLike, *, all_steps: bool = False, quick: bool = False, progress: OnProgress | None = None
 ) -> Verification:
-    """A step, or a root's tracker and latest step. Damage is reported, not raised. `quick` reads no tensor data."""
+    """Read every byte of a step, or of a root's latest. Damage is reported in the result, and not raised.
+
+    Args:
+        all_steps: Check every step of a root.
+        quick: Check only headers and sizes.
+        progress: Is called with the bytes done and their total.
+
+    Example:
+        >>> offline.verify("saved", all_steps=True).ok
+        True
+    """
     path = locate(checkpoint)
     return moving_on(lambda: _verify(path, all_steps, quick, progress))
 

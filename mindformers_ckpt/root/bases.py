@@ -39,24 +39,26 @@ def locate_base(root: Location, record: Base, given: Location | None) -> Locatio
         # A root that was moved as a whole takes a base that it holds along.
         is_moved = not recorded.exists() and _holds(root / recorded.name, record.digest, if_foreign=True)
         given = root / recorded.name if is_moved else recorded
-    if paths.step_of(recorded.name) is None:
+    if paths.any_step_of(recorded.name) is None:
         return recorded if recorded.name == copy.name and recorded.exists() else given
     # In a root, the step that was trained on may no longer be the latest, or may have been set aside.
     step = given / recorded.name if (given / recorded.name).exists() else given
-    if step.name == recorded.name and not _holds(step, record.digest, if_foreign=True):
-        with reading():
-            listing = step.parent.list() if step.parent.is_folder() else []
-        aside = (step.parent / name for name in sorted(listing) if step.name in name and name[0] != ".")
-        return next((folder for folder in aside if _holds(folder, record.digest, if_foreign=False)), step)
-    return step
+    if _holds(step, record.digest, if_foreign=step.name == recorded.name):
+        return step
+    within = step.parent if paths.any_step_of(step.name) is not None else step
+    with reading():
+        listing = within.list() if within.is_folder() else []
+    aside = (within / name for name in sorted(listing) if name.endswith(recorded.name))
+    return next((folder for folder in aside if _holds(folder, record.digest, if_foreign=False)), step)
 
 
-def copied_base(root: Location) -> Base | None:
-    """The root's copy of the base of its newest step that has one."""
+def recorded_base(root: Location, given: Location) -> Base | None:
+    """The base of the root's newest step that has one, if it has been copied into the root or set aside in its own."""
     for entry in read_catalog(root).resume_order() if root.is_folder() else ():
-        base = entry.summary.progress.base if entry.summary else None
-        if base and (copy := root / copy_name(base.digest)).exists():
-            return Base(str(copy), base.digest)
+        if base := entry.summary.progress.base if entry.summary else None:
+            folder = locate_base(root, base, given)
+            if _holds(folder, base.digest, if_foreign=folder.name == copy_name(base.digest)):
+                return Base(str(folder), base.digest)
     return None
 
 
@@ -86,7 +88,9 @@ def is_in_place(record: Base, proof: Location) -> bool:
 
 def _protect(root: Location, base: FileSource, digest: str) -> KeptBase | None:
     folder = base.location
-    is_step = paths.step_of(folder.name) is not None and not isinstance(base, HuggingFaceFolder)
+    if (real := folder.resolve()).name != folder.name:  # a link such as `best` protects nothing that it points to
+        folder = real
+    is_step = paths.any_step_of(folder.name) is not None and not isinstance(base, HuggingFaceFolder)
     # This root's retention knows its own bases, and nothing prunes a folder that is not a step.
     if folder.parent.resolve() == root.resolve() or not (is_step or folder.name == copy_name(digest)):
         return KeptBase(folder, folder)

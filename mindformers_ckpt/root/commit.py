@@ -200,7 +200,8 @@ def leftovers(root: Location, keep: Collection[str] = ()) -> list[Location]:
     """Unfinished saves and trash in the work folder."""
     with suppress(NotFoundError):
         names = (root / paths.WORK).list()
-        return [root / paths.WORK / name for name in sorted(names) if name not in LOCK_FILES and name not in keep]
+        wanted = {*LOCK_FILES, *keep}
+        return [root / paths.WORK / name for name in sorted(names) if name.partition("-full-")[0] not in wanted]
     return []
 
 

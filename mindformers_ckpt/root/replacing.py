@@ -33,31 +33,28 @@ def check_replaceable(catalog: Catalog, progress: Progress, run_id: str, assignm
         )
 
 
-def place(catalog: Catalog, new: Summary, previous: Entry | None, policies: Sequence[KeepPolicy]) -> commit.Placing:
-    """`previous` is this job's last commit. A step that is kept aside stays under its run's retention."""
+def place(catalog: Catalog, new: Summary, policies: Sequence[KeepPolicy]) -> commit.Placing:
+    """A step that is kept aside stays under its run's retention."""
     step, root = new.progress.step, catalog.root
     entry, old, keep_as = Entry(step, root / paths.step_folder(step), new), catalog.entries.get(step), None
     if old and new.divergence and not old.divergence:
         entry = replace(entry, folder=root / commit.unused_kept_name(root, new.lineage.sequence, step))
-    elif old and (has_dependents(old.folder) or not _is_superseded(old, new, previous, catalog, policies)):
+    elif old and (has_dependents(old.folder) or not _is_superseded(old, new, catalog, policies)):
         keep_as = commit.unused_kept_name(root, old.sequence, step)
     return commit.Placing(entry.folder, _step_to_track(catalog, entry), catalog.tracked_step, keep_as)
 
 
-def _is_superseded(
-    old: Entry, new: Summary, previous: Entry | None, catalog: Catalog, policies: Sequence[KeepPolicy]
-) -> bool:
+def _is_superseded(old: Entry, new: Summary, catalog: Catalog, policies: Sequence[KeepPolicy]) -> bool:
     """Whether the new step is the old one saved again, and not other work under a number that has come round."""
     if (summary := old.summary) is None or summary.lineage.run_id != new.lineage.run_id:
         return False
     samples = summary.progress.consumed_samples, new.progress.consumed_samples
-    has_same_weights = summary.weights_digest == new.weights_digest
     history = sorted([new, *catalog.summaries], key=lambda one: -one.lineage.sequence)
     return (
         (None in samples or samples[0] == samples[1])
-        and (has_same_weights or (old == previous and new.lineage.parent == old.sequence))
+        and summary.weights_digest == new.weights_digest
         and (new.has_optimizer or not summary.has_optimizer)
-        and (not summary.progress.pinned or (has_same_weights and new.progress.pinned))
+        and (new.progress.pinned or not summary.progress.pinned)
         and not is_wanted_for_itself(summary, history, policies)
     )
 

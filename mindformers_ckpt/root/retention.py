@@ -143,6 +143,31 @@ def steps_to_prune(catalog: Catalog, latest: Entry, policies: Sequence[KeepPolic
     return sorted(doomed, key=lambda entry: entry.sequence)
 
 
+def still_in_question(catalog: Catalog, latest: Entry, policies: Sequence[KeepPolicy]) -> list[Entry] | None:
+    """The steps that the next commit's pruning has to know of, or None if that is all of them.
+
+    The others stay for good, and leaving them out can only make the policies keep more.
+    """
+    if latest.summary is None or not all(isinstance(p, KeepLast | KeepBest | KeepEvery | KeepSteps) for p in policies):
+        return None
+    if not policies:
+        return [latest]
+    run_id, summaries = latest.summary.lineage.run_id, catalog.summaries
+    run = sorted((s for s in summaries if s.lineage.run_id == run_id), key=lambda s: -s.lineage.sequence)
+    healthy = [summary for summary in run if not summary.divergence]
+    line = [s for s in healthy if s is latest.summary or latest.summary.lineage.descends_from(s.lineage)]
+    by_number = [policy for policy in policies if isinstance(policy, KeepEvery | KeepSteps)]
+    moving = [policy for policy in policies if policy not in by_number]
+    lasting = {*map(id, _selected(by_number, healthy)), *(id(summary) for summary in run if summary.progress.pinned)}
+    needed = [summary for summary in run if id(summary) not in lasting]
+    needed += [latest.summary, *_selected(moving, line), *_selected(moving, healthy)]
+    needed += [summary for summary in line if summary.has_optimizer][:1]
+    resting = (s for s in summaries if s.progress.base and (id(s) in lasting or s.lineage.run_id != run_id))
+    needed += {summary.progress.base: summary for summary in resting}.values()
+    identities = set(map(id, needed))
+    return [entry for entry in catalog.all_entries if id(entry.summary) in identities]
+
+
 def is_wanted_for_itself(summary: Summary, history: Sequence[Summary], policies: Sequence[KeepPolicy]) -> bool:
     """Whether a policy keeps a step for something that another step of its number would not have."""
     particular = [policy for policy in policies if not isinstance(policy, KeepLast | KeepEvery | KeepSteps)]

@@ -17,6 +17,7 @@ from mindformers_ckpt.store.interface import ConflictError, NotFoundError
 from mindformers_ckpt.store.location import Location
 from mindformers_ckpt.store.posix import PosixStore, typed_errors
 from mindformers_ckpt.store.system_calls import File
+from mindformers_ckpt.store.waiting import polls
 from mindformers_ckpt.threads import Pool
 
 logger = logging.getLogger("mindformers_ckpt")
@@ -112,8 +113,12 @@ class RootLock:
         with typed_errors("write to", self._root):
             file = self._calls.create(Path(str(self._lock)), exclusive=False)
             try:
-                if file.lock() or self._outlast(self._lock, file):
+                if file.lock():
+                    self._refuse_if_renewed()
                     self._file = file
+                elif self._outlast(self._lock, file):
+                    self._file = file
+                if self._file is file:
                     with suppress(OSError):  # only a courtesy to the job that is refused, so a full disk is no obstacle
                         file.write(self._holder, 0)
                         file.resize(len(self._holder))
@@ -125,6 +130,14 @@ class RootLock:
                 if self._file is not file:
                     file.close()
         return True
+
+    def _refuse_if_renewed(self) -> None:
+        """Some mounts keep locks within each host. So another host's claim gets two renewals' time to show life."""
+        seen = self._read(self._lock)
+        for _ in polls(LEASE_SECONDS / 3) if _KERNEL in seen and self._kernel not in seen else ():
+            interrupts.allow()
+            if self._read(self._lock) not in (seen, b""):
+                raise self._in_use(self._lock)
 
     def _take_lease(self) -> None:
         if self._kernel in (claim := self._read(self._lease)) and _has_ended(claim):

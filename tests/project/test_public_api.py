@@ -14,7 +14,7 @@ from mindformers_ckpt import Checkpointer, DamagedCheckpointError, MismatchError
 from mindformers_ckpt.config.callback_options import CheckpointOptions
 from tests.support.ranks import outcomes
 from tests.support.steps import folder, resume, save, state
-from tests.support.training import Stage, build
+from tests.support.training import build
 
 EXPORTED = {
     name: getattr(package, name) for package in (mindformers_ckpt, callbacks, offline) for name in package.__all__
@@ -46,7 +46,6 @@ def test_each_has_a_docstring_whose_example_runs(name, tmp_path, monkeypatch):
         save_file({p.name: p.asnumpy() for s in stages for p in s.get_parameters()}, "hf-model/model.safetensors")
         (top / "rules.yaml").write_text("family: none\nkeep: '*'\n")
         test.globs = EXPORTED | {"offline": offline, "stages": stages, "optimizer": optimizer}
-        test.globs |= {"weight": optimizer.parameters[0], "Stage": Stage}
         doctest.DebugRunner().run(test)
 
 

@@ -1,5 +1,8 @@
 """A step whose weights or loss are not finite is kept and marked, and never costs a healthy one."""
 
+import shutil
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -163,3 +166,19 @@ def test_a_plain_tensor_is_checked_as_an_array_is(root):
     with Checkpointer(root) as ckpt:
         handles = [ckpt.save(1, {"w": tensor(np.array([0, value], "f4"))}, blocking=True) for value in (-INF, NAN)]
     assert [bool(handle.divergence) for handle in handles] == [False, True]
+def test_restarts_from_a_step_of_mindformers_leave_one_diverged_step(root):
+    shutil.copytree(Path(__file__).parents[1] / "data/mindformers/single_card", root, copy_function=shutil.copyfile)
+    reader = open_checkpoint(root)
+    for later in (1, 2, 3):
+        weights = {name: reader.read(name) for name, info in reader.tensors.items() if info.role == "model"}
+        with Checkpointer(root, keep_last=2) as ckpt:
+            assert ckpt.resume(weights).step == reader.step
+            ckpt.save(reader.step + later, weights, metrics={"loss": NAN})
+    assert steps_in(root) == [reader.step, reader.step + 3]
+
+
+def test_a_root_with_no_healthy_step_is_no_base(root, tmp_path):
+    with Checkpointer(root) as ckpt:
+        save(ckpt, 1, NAN)
+    with pytest.raises(DivergedError):
+        Checkpointer(tmp_path / "lora", base=root)

@@ -167,6 +167,23 @@ def test_a_job_that_is_alive_on_another_host_keeps_its_lock(root, monkeypatch):
         save(alive, 1).wait()
 
 
+@pytest.mark.parametrize("is_alive", [True, False])
+def test_a_mount_whose_locks_stay_within_each_host_still_keeps_a_second_job_out(root, monkeypatch, is_alive):
+    class LocalLocks(WatchedDisk):
+        def around(self, call, path, carry_out, *arguments):
+            return True if call == "lock" else carry_out()
+
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 3)
+    with on_another_host(monkeypatch, root) as first:
+        if is_alive:
+            with pytest.raises(RootInUseError):
+                Checkpointer(root, store=LocalLocks())
+        else:
+            first.saver.committer._lock._stop_renewing()
+            write_steps(root, 1, store=LocalLocks())
+            assert open_checkpoint(root).step == 1
+
+
 @pytest.mark.parametrize("expires", [True, False])
 def test_a_holder_that_never_renews_is_waited_for_but_not_displaced(root, monkeypatch, expires):
     monkeypatch.setattr(lock, "LEASE_SECONDS", 30 if expires else 0.3)

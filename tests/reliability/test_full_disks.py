@@ -61,9 +61,31 @@ def test_a_full_disk_with_nothing_to_let_go_shows_at_prepare_and_loses_nothing(r
         assert resume(ckpt).step == 2
         with pytest.raises(StorageError, match="No space left"):
             ckpt.prepare(*state(0))
-        with pytest.raises(SaveFailedError, match="No space left"):
-            save(ckpt, 3).wait()
+        with pytest.raises(StorageError, match="No space left"):
+            save(ckpt, 3)
     assert steps_in(root) == [1, 2]
+
+
+@pytest.mark.parametrize("full", [{0}, {1}, {0, 1, 2}], ids=str)
+def test_ranks_with_no_room_for_a_message_keep_no_other_waiting(root, full):
+    def takes_room(call, path):
+        return (call == "write" and "-full-" not in path.name) or (call == "make_folder" and not path.exists())
+
+    def body(group):
+        disk = FailingDisk(takes_room, errno.ENOSPC)
+        with Checkpointer(root, timeout=30, group=group, store=disk) as ckpt:
+            save(ckpt, 1).wait()
+            if group.rank in full:
+                disk.arm()
+            with pytest.raises(SaveFailedError, match="No space left") as raised:
+                save(ckpt, 2).wait()
+            assert "gave no word" not in str(raised.value)
+            assert {marker.stat().st_size for marker in root.glob(".*/*-full-*")} == {0}
+            disk.heal()
+            save(ckpt, 3)
+
+    run_ranks(3, body)
+    assert steps_in(root) == [1, 3]
 
 
 @pytest.mark.parametrize("call", ["rename", "remove"])

@@ -10,8 +10,8 @@ import numpy as np
 import psutil
 import pytest
 
-from mindformers_ckpt import AsyncSaveManager, Checkpointer, KeepEvery, open_checkpoint, save_checkpoint
-from tests.support.disks import WatchedDisk
+from mindformers_ckpt import AsyncSaveManager, Checkpointer, KeepBest, KeepEvery, open_checkpoint, save_checkpoint
+from tests.support.disks import HeldDisk, WatchedDisk
 from tests.support.steps import folder, resume, save, state, steps_in, write_steps
 
 
@@ -42,6 +42,19 @@ def test_files_opened_by_a_resume_a_save_and_an_open(root, policy, monkeypatch):
     (resumed, first_save, saved, opened), later = costs
     assert (later[0], later[2], later[3]) == (resumed, saved, opened)
     assert later[1] <= first_save + 50  # at most 25 steps are not in the cache yet, and each is opened twice
+
+
+def test_a_steady_save_lists_no_root_and_prunes_as_if_it_had(root):
+    listed, losses = [], np.random.default_rng(0).random(60)
+    disk = HeldDisk(lambda call, path: listed.append((call, path)))
+    with Checkpointer(root, keep_last=2, keep=[KeepEvery(4), KeepBest("loss", 3)], store=disk) as ckpt:
+        for step, loss in enumerate(losses):
+            save(ckpt, step, metrics={"loss": loss}, pin=step == 9).wait()
+            assert steps_in(root) == sorted(
+                {*range(0, step + 1, 4), *np.argsort(losses[: step + 1])[:3], max(0, step - 1), step, min(step, 9)}
+            )
+            assert step == 0 or ("list_folder", root) not in listed
+            listed.clear()
 
 
 def test_nothing_is_pruned_on_the_word_of_the_cache(root, tmp_path):

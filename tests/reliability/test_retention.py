@@ -149,6 +149,8 @@ def test_a_copied_base_is_accepted_and_a_different_one_refused(root, base, tmp_p
     assert load_checkpoint(root, adapter, base=copy).step == 5
     if kind == "ours":
         save_checkpoint(0, {"w": lora(0, 2.0)["w"]}, save_checkpoint_path=copy)
+        assert load_checkpoint(root, adapter, base=copy).step == 5  # from the step that was kept aside
+        shutil.rmtree(next(copy.glob("kept_*")))
     else:
         file = next(copy.glob("*/*model*"))
         file.write_bytes(file.read_bytes()[:-1] + b"\x77")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from mindformers_ckpt.convert.importing import FromHuggingFace, PackingOf
 from mindformers_ckpt.convert.recorded import ROTARY_KEY, laid_over, recorded_rules
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
-from mindformers_ckpt.errors import CheckpointError, MismatchError
+from mindformers_ckpt.errors import CheckpointError, DivergedError, MismatchError
 from mindformers_ckpt.formats.huggingface import HuggingFaceFolder
 from mindformers_ckpt.formats.layered import LayeredSource
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
@@ -33,6 +33,10 @@ def open_source(
 
     def open_step(folder: Location, rules: Conversion | None) -> Source:
         step = opening.open_step(folder)
+        if step.divergence and step.location != folder:
+            raise DivergedError(
+                f"{folder} has no healthy step: in {step.location.name}, {step.divergence}", file=folder
+            )
         if isinstance(step, HuggingFaceFolder):
             converted = FromHuggingFace(step, checked_conversion(rules), packing_of, model_has)
             if check_base:

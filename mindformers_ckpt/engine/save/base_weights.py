@@ -30,7 +30,7 @@ from mindformers_ckpt.formats.native.manifest import Base
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.layout.names import UPDATED_WHILE_FROZEN, leaf
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Shard
-from mindformers_ckpt.root.bases import copied_base, is_in_place, keep_base
+from mindformers_ckpt.root.bases import is_in_place, keep_base, recorded_base
 from mindformers_ckpt.root.opening import list_existing
 from mindformers_ckpt.store.location import Location
 
@@ -108,8 +108,8 @@ class BaseWeights:
         try:
             source = open_source(self._path, rules=rules)
         except (CheckpointNotFoundError, DamagedCheckpointError):
-            if copy := copied_base(self._root):
-                return copy
+            if recorded := recorded_base(self._root, self._path):
+                return recorded
             raise
         if isinstance(source, LayeredSource):
             raise InvalidArgumentError(f"{source.path} holds only trainable weights, so it cannot be a base")

@@ -18,12 +18,12 @@ from mindformers_ckpt.formats.native.index_writer import IndexWriter
 from mindformers_ckpt.formats.native.manifest import Lineage, Progress, Summary
 from mindformers_ckpt.layout.ownership import Assignment
 from mindformers_ckpt.root import commit
-from mindformers_ckpt.root.catalog import Catalog, Entry, is_root, read_latest, record_branch
+from mindformers_ckpt.root.catalog import Catalog, Entry, read_entry, read_latest, record_branch
 from mindformers_ckpt.root.dependents import without_bases
 from mindformers_ckpt.root.history import History
 from mindformers_ckpt.root.opening import list_existing
 from mindformers_ckpt.root.replacing import check_replaceable, place
-from mindformers_ckpt.root.retention import KeepBest, KeepPolicy, steps_to_prune
+from mindformers_ckpt.root.retention import KeepBest, KeepPolicy, steps_to_prune, still_in_question
 from mindformers_ckpt.store.interface import FullError
 from mindformers_ckpt.store.location import Location
 from mindformers_ckpt.store.lock import RootLock
@@ -38,10 +38,10 @@ class Committer:
         self._lock = RootLock(root / paths.WORK)
         self._history = History(root)
         self._owns_root = False
-        self._sequence = 0
+        self._sequence, self._last_attempt = 0, ""
         self._known_attempts: set[str] = set()  # this job's, and the root's latest when it came; empty until then
         self._has_claim = self._was_overtaken = False
-        self._previous: Entry | None = None  # this job's last commit
+        self._in_question: tuple[Lineage, Sequence[KeepPolicy], list[Entry]] | None = None  # after that commit
         self._is_tidy = False  # nothing has gone wrong in the root since it was last put in order
         self._index: tuple[tuple[Assignment, str | None, bool], IndexWriter] | None = None
         self._warned: set[object] = set()
@@ -64,12 +64,15 @@ class Committer:
     def continue_from(self, folder: Location, loaded: Summary | None) -> None:
         """Make the next checkpoint the child of one that was loaded in full. MindFormers' have no summary."""
         if folder.parent.resolve() == self._root.resolve():
-            adopted = replace(self.parent, sequence=0, adopted_step=paths.step_of(folder.name))
-            self.parent, self._owns_root = loaded.lineage if loaded else adopted, True
+            self.parent, self._owns_root = loaded.lineage if loaded else self._adopted(folder), True
             if self._was_overtaken:
                 self._known_attempts, self._was_overtaken = {loaded.attempt if loaded else "", ""}, False
-        elif loaded and not self._owns_root and not self._holds_later_work(loaded):
-            self.parent = Lineage(loaded.lineage.run_id, 0)
+        elif loaded and not self._owns_root:
+            # A job that saves to two roots carries on in both. Any other run that is here must not be pruned.
+            with suppress(CheckpointError):
+                latest = read_latest(self._root)
+                if latest and latest.summary and latest.summary.weights_digest == loaded.weights_digest:
+                    self.parent = latest.summary.lineage
 
     def check_ownership(self, *, overwrite: bool) -> None:
         is_free = self._owns_root or overwrite or not self._root.exists()
@@ -83,12 +86,21 @@ class Committer:
         self._owns_root = True
 
     def make_room(self, policies: Sequence[KeepPolicy]) -> None:
-        """After a restart or a failure: if a step would not fit, prune at once what retention has let go of."""
+        """After a restart or a failure: if a step would not fit, prune at once what retention has let go of.
+
+        A disk that has no room even for the lock has none for the ranks' messages, so that is raised here.
+        """
+        self._prune_early(policies)
+        if not self._has_claim:
+            self._claim()
+
+    def _prune_early(self, policies: Sequence[KeepPolicy]) -> None:
         with suppress(CheckpointError):
             latest = read_latest(self._root) if policies and not self._is_tidy else None
             free = self._root.store.free_bytes(self._root.key) if latest else None
             if latest and latest.summary and free is not None and free < latest.summary.nbytes * 1.1 + (1 << 20):
-                self.open()
+                with suppress(FullError):
+                    self._claim(keep=(self._last_attempt,))  # whose outcome some rank may not have read yet
                 catalog = self._history.catalog()
                 for entry in () if self._was_overtaken else catalog.all_entries:
                     if entry.summary and entry.summary.lineage == self.parent:
@@ -124,7 +136,7 @@ class Committer:
             assert catalog is not None
             summary = self._seal(own, gathered, replace(progress, metrics=gathered.metrics), common, settings, catalog)
             catalog = self._history.catalog() if summary.divergence else catalog
-            placing = place(catalog, summary, self._previous, settings.keep)
+            placing = place(catalog, summary, settings.keep)
             leader.decide_to_commit()
             self._publish(attempt, placing, summary)
         except Exception as error:
@@ -158,17 +170,16 @@ class Committer:
         self._known_attempts = self._known_attempts or {found, ""}
         self._was_overtaken |= found not in self._known_attempts
 
-    def _holds_later_work(self, start: Summary) -> bool:
-        """Then a job that starts from another root's step is a second experiment, and must not prune the first."""
-        try:
-            if (latest := read_latest(self._root)) is None or latest.summary is None:
-                return is_root(list_existing(self._root))
-        except CheckpointError:
-            return True
-        return latest.summary.created > start.created and latest.summary.weights_digest != start.weights_digest
+    def _adopted(self, folder: Location) -> Lineage:
+        """Each job that carries on from one step of MindFormers' is the same run, so that retention sees them all."""
+        step = paths.step_of(folder.name)
+        earlier = (summary.lineage for summary in History(self._root).catalog().summaries)
+        run_id = next((one.run_id for one in earlier if step is not None and one.adopted_step == step), None)
+        return Lineage(run_id or self.parent.run_id, 0, adopted_step=step)
 
     def _begin(self, own: RankFiles, progress: Progress, settings: SaveSettings) -> Catalog:
-        """All that the commit has to know of the root. A run that keeps everything needs only its last step."""
+        """All that the commit has to know of the root. In a steady run that is a few steps, however many are kept."""
+        self._last_attempt = own.attempt.id
         self._claim(keep=(own.attempt.id,))
         if self._was_overtaken:
             raise RootInUseError(
@@ -176,10 +187,14 @@ class Committer:
                 file=self._root,
             )
         self._known_attempts.add(own.attempt.id)
-        was_tidy, self._is_tidy, last = self._is_tidy, False, self._previous
-        is_plain = was_tidy and not settings.keep and not (self._root / paths.step_folder(progress.step)).exists()
-        if is_plain and last and last.summary and last.summary.lineage == self.parent and not last.divergence:
-            return Catalog(self._root, {last.step: last}, True, last.step)
+        was_tidy, self._is_tidy, known = self._is_tidy, False, self._in_question
+        is_steady = was_tidy and known is not None and known[:2] == (self.parent, settings.keep)
+        if known and is_steady and not (self._root / paths.step_folder(progress.step)).exists():
+            entries = [read_entry(e.step, e.folder) if settings.keep else e for e in known[2]]
+            entries = [entry for entry in entries if entry.summary]
+            if last := next((e for e in entries if e.summary and e.summary.lineage == self.parent), None):
+                in_place = {entry.step: entry for entry in entries if not entry.is_kept_aside}
+                return Catalog(self._root, in_place, True, last.step, None, [e for e in entries if e.is_kept_aside])
         self._history.read_again(paths.step_folder(progress.step))
         catalog = self._history.catalog()
         check_replaceable(catalog, progress, self.parent.run_id, own.plan.assignment)
@@ -215,7 +230,7 @@ class Committer:
             raise RootInUseError(f"this job has lost its lock on {self._root}", file=self._root)
         self._history.before_commit(placing.folder.name, placing.keep_replaced_as)
         commit.publish(attempt.staged, attempt.data, placing)
-        self.parent, self._previous = summary.lineage, Entry(summary.progress.step, placing.folder, summary)
+        self.parent = summary.lineage
 
     def _tidy(self, before: Catalog, latest: Entry, placing: commit.Placing, policies: Sequence[KeepPolicy]) -> None:
         if _is_fork(before, self.parent):
@@ -226,21 +241,30 @@ class Committer:
         for policy in policies:
             if isinstance(policy, KeepBest) and not policy.applies_to(catalog.summaries):
                 self._say(logging.WARNING, f"No step has the metric {policy.metric!r} yet, so nothing is pruned")
-        self._prune(catalog, latest, policies)
+        gone = self._prune(catalog, latest, policies)
+        entries = None if latest.divergence else still_in_question(catalog, latest, policies)
+        self._in_question = (
+            None if entries is None else (self.parent, policies, [e for e in entries if e.folder not in gone])
+        )
         if placing.keep_replaced_as and (kept := self._root / placing.keep_replaced_as).exists():
             self._say(logging.WARNING, f"Step {latest.step} has come round again; the earlier one is now {kept}")
         self._is_tidy = True
         with suppress(StorageError):
             self._history.after_commit(latest)
 
-    def _prune(self, catalog: Catalog, latest: Entry, policies: Sequence[KeepPolicy]) -> None:
+    def _prune(self, catalog: Catalog, latest: Entry, policies: Sequence[KeepPolicy]) -> set[Location]:
+        """Return the folders that were removed."""
         tracked = catalog.entries.get(catalog.tracked_step) if catalog.tracked_step is not None else None
         doomed = without_bases(e for e in steps_to_prune(catalog, latest, policies) if e is not tracked)
         folders = [entry.folder for entry in doomed if self._history.is_current(entry)]
-        for folder, error in commit.remove_steps(self._root, folders).items():
+        stuck = commit.remove_steps(self._root, folders)
+        for folder in folders:
+            self._history.read_again(folder.name)
+        for folder, error in stuck.items():
             if folder not in self._warned:
                 self._warned.add(folder)
                 self._say(logging.WARNING, f"{folder} is no longer wanted, but cannot be removed: {error}")
+        return set(folders) - stuck.keys()
 
     def _warn_of_copies(self, assignment: Assignment, gathered: Gathered) -> None:
         differing = set(gathered.differing) - self._warned
@@ -258,5 +282,5 @@ class Committer:
 
 def _is_fork(before: Catalog, lineage: Lineage) -> bool:
     if lineage.parent is None and lineage.adopted_step is None:
-        return bool(before.entries)
+        return bool(before.entries or before.branch)
     return (lineage.parent or 0) != before.last_sequence

@@ -25,9 +25,11 @@ from mindformers_ckpt.formats.native.manifest import LOSS
 from mindformers_ckpt.formats.native.rank_writer import RankFile
 from mindformers_ckpt.layout.copies import differing_copies
 from mindformers_ckpt.root.in_place import delete_tagged
+from mindformers_ckpt.store.interface import FullError
 from mindformers_ckpt.store.waiting import polls
 
 _START, _REQUEST, _DECIDING, _VERDICT, _OUTCOME = "start", "request", "deciding", "verdict", "outcome"
+_NO_ROOM = "No space left on device, not even for a message"
 _MAIN, _COPIES = "main", "copies"
 _LISTING_LAG = 30.0  # seconds; not every bucket promises that a listing is up to date
 
@@ -130,7 +132,7 @@ class Follower(_Party):
         except StorageError as error:
             return Outcome(
                 f"rank {self._own.rank} could not write: {receipt.failure or error}",
-                phase == _MAIN,
+                phase == _MAIN and not (isinstance(error, FullError) and attempt.note_full(self._own.rank)),
                 rank=self._own.rank,
             )
         return None
@@ -147,6 +149,8 @@ class Follower(_Party):
                     return outcome
                 if _REQUEST in names and (request := attempt.read(attempt.folder / _REQUEST, _Request)):
                     return request.kinds[request.by_rank[self._own.rank]]
+                if 0 in attempt.full_ranks():
+                    return Outcome(f"rank 0 could not write: {_NO_ROOM}", rank=0)
                 unreadable = None
             except StorageError as error:
                 unreadable = error
@@ -201,6 +205,8 @@ class Leader(_Party):
                         outcome = self._abort_verdict() or outcome
             self._attempt.post(self._attempt.folder / _OUTCOME, outcome)
         except StorageError as error:
+            if isinstance(error, FullError) and outcome.failure and not outcome.silence and self._attempt.note_full(0):
+                return outcome
             return Outcome(outcome.failure or f"rank 0 committed, but could not tell the others: {error}", True)
         return outcome
 
@@ -247,6 +253,9 @@ class Leader(_Party):
                 names = list(awaited.keys() & attempt.names(attempt.receipts))[:most]
                 found = attempt.folder.store.each(lambda name: attempt.read(attempt.receipts / name, Receipt), names)
                 receipts |= {awaited.pop(name): receipt for name, receipt in zip(names, found, strict=True) if receipt}
+                for rank in attempt.full_ranks():
+                    if awaited.pop(f"{phase}-{rank}", None):
+                        receipts[rank] = Receipt(failure=_NO_ROOM)
                 if not awaited or attempt.posted(_VERDICT):
                     break
         failed = sorted(rank for rank, receipt in receipts.items() if receipt.failure)
