@@ -166,6 +166,8 @@ def test_a_plain_tensor_is_checked_as_an_array_is(root):
     with Checkpointer(root) as ckpt:
         handles = [ckpt.save(1, {"w": tensor(np.array([0, value], "f4"))}, blocking=True) for value in (-INF, NAN)]
     assert [bool(handle.divergence) for handle in handles] == [False, True]
+
+
 def test_restarts_from_a_step_of_mindformers_leave_one_diverged_step(root):
     shutil.copytree(Path(__file__).parents[1] / "data/mindformers/single_card", root, copy_function=shutil.copyfile)
     reader = open_checkpoint(root)

@@ -1,6 +1,6 @@
 """MindSpore as a `Runtime`, and the few objects of its own that MindFormers' functions return."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import mindspore as ms
@@ -36,6 +36,9 @@ class MindSporeRuntime(Runtime):
 
     def collect(self, stages: Any, optimizer: Any, *, for_load: bool, stored: StoredState | None = None) -> Collected:
         collected = Collected(collect(stages, optimizer, for_load=for_load))
+        for stage in stages if isinstance(stages, list | tuple) else [stages]:
+            if isinstance(stage, Mapping):
+                collected.detached.update(name for name, one in stage.items() if not isinstance(one, ms.Parameter))
         for part in [part for part in collected.parts if part.role == OPTIMIZER]:
             if for_load:
                 pairs = zip(part.names, map(rates.origin_of, part.tensors), strict=True)
