@@ -19,6 +19,7 @@ from mindformers_ckpt.runtimes.host.transfer import Range
 SMALL_BYTES = 64 << 10
 JOINED_BYTES = 8 << 20  # the most card memory that joining takes
 _POLL_SECONDS = 0.001
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 _Pair = tuple[Any, Array]  # a tensor, and as many flat bytes in host memory
 
@@ -52,7 +53,8 @@ def copy_to_device(ranges: Sequence[Range]) -> None:
             else:
                 tensor.copy_(torch.from_numpy(data).to(tensor.device).view(tensor.dtype).view(tensor.shape))
         for batch in _batches(small):
-            targets = [tensor for tensor, _ in batch]
+            # As integers, since CUDA's joined copy lacks some dtypes, and converts others, which changes a NaN's bits.
+            targets = [tensor.view(_INTEGERS[tensor.itemsize]) for tensor, _ in batch]
             joined = torch.from_numpy(np.concatenate([data for _, data in batch])).to(targets[0].device)
             torch._foreach_copy_(targets, _unflatten_dense_tensors(joined.view(targets[0].dtype), targets))
 
