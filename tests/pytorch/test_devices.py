@@ -40,7 +40,8 @@ def every_kind_of_tensor(device):
 def test_every_dtype_shape_and_stride_comes_back_bit_for_bit(root, device, blocking):
     saved, fresh = every_kind_of_tensor(device), every_kind_of_tensor(device)
     addresses = [tensor.data_ptr() for tensor in fresh.values()]
-    save(root, 1, saved, extra={"all": saved}, blocking=blocking)
+    with Checkpointer(root, allow_non_finite="*") as ckpt:
+        ckpt.save(1, saved, extra={"all": saved}, blocking=blocking)
     report, reader = resume(root, fresh, memory_budget=200_000), open_checkpoint(root)
     for name, tensor in saved.items():
         assert reader.read(name).tobytes() == raw_bytes(tensor) == raw_bytes(fresh[name]), name
