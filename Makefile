@@ -10,11 +10,7 @@ export PATH := $(BIN):$(PATH)
 demo: $(VENV)/.project
 	@$(BIN)/python examples/demo.py
 
-<<<<<<< HEAD
-test: $(VENV)/.judges $(VENV)/.servers
-=======
-test: $(VENV)/.judges $(if $(ARGS),,test-pytorch)
->>>>>>> main
+test: $(VENV)/.judges $(VENV)/.servers $(if $(ARGS),,test-pytorch)
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
 test-pytorch: $(VENV)/.judges
