@@ -6,23 +6,48 @@ from mindformers_ckpt.formats.identity import moving_on
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.root.opening import open_step
 from mindformers_ckpt.store.location import PathLike, locate
+from mindformers_ckpt.store.urls import StorageOptions
 
 
-def open_checkpoint(path: PathLike, *, with_base: bool | PathLike = False) -> Source:
-    """Open a step, or a root's latest. Only the index is read until a tensor is asked for.
+def open_checkpoint(
+    path: PathLike, *, with_base: bool | PathLike = False, storage_options: StorageOptions | None = None
+) -> Source:
+    """Open a checkpoint with no model. Only its index is read until a tensor is asked for.
 
-    A trainable-only step shows its own tensors. `with_base` adds its base's: True finds the base
-    where it was recorded, and a path says where it is now.
+    Args:
+        path: A step, a root for its latest healthy step, or a Hugging Face folder.
+        with_base: Add a trainable-only step's frozen weights. A path says where its base is now.
+        storage_options: How to reach a bucket.
+
+    Raises:
+        CheckpointNotFoundError: The path holds no checkpoint.
+        DamagedCheckpointError: The index is damaged.
+
+    Example:
+        >>> reader = open_checkpoint("saved")
+        >>> reader.step, reader.read("layers.0.bias").shape
+        (2, (4,))
     """
+    where = locate(path, storage_options=storage_options)
     if with_base is False:
-        return open_step(locate(path))
-    return open_source(locate(path), None if with_base is True else locate(with_base))
+        return open_step(where)
+    return open_source(where, None if with_base is True else where.locate(with_base))
 
 
 def get_checkpoint_path(checkpoint: PathLike | None, require_optimizer: bool = True) -> str:
-    """The folder of a root's latest healthy step, once its files are known to be there. "" for no path.
+    """Return the folder of a root's latest healthy step, once its files are known to be there, or "" for no path.
 
-    As in MindFormers, `require_optimizer=False` excuses optimizer files that are missing.
+    Args:
+        checkpoint: A root or a step.
+        require_optimizer: With False, optimizer files that are missing are excused.
+
+    Raises:
+        DamagedCheckpointError: A file is missing or damaged.
+        DivergedError: The root has no healthy step.
+
+    Example:
+        >>> get_checkpoint_path("saved")[-18:]
+        'iteration_00000002'
     """
     if not checkpoint:
         return ""

@@ -16,6 +16,7 @@ from mindformers_ckpt.engine.load.sources import native_part
 from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, some_of
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.huggingface import HuggingFaceFolder
+from mindformers_ckpt.formats.identity import UNFINISHED
 from mindformers_ckpt.formats.mindformers.reader import MAX_COMMON_BYTES, MindFormersCheckpoint, read_json
 from mindformers_ckpt.formats.mindformers.writer import why_inexpressible
 from mindformers_ckpt.formats.native.manifest import Progress
@@ -42,6 +43,8 @@ from mindformers_ckpt.store.location import Location, PathLike, PublicPath, loca
 
 
 class Resharding(Struct, frozen=True):
+    """The result of `reshard` and `import_hf`. The command's `--json` prints these fields."""
+
     source: PublicPath
     out: PublicPath | None  # None after a dry run
     step: int
@@ -68,9 +71,16 @@ def reshard(
     progress: OnProgress | None = None,
     store: Store | None = None,
 ) -> Resharding:
-    """Write `out` as a new root with one step; with no layout, of whole tensors. `dtype` casts only the weights.
+    """Write `out` as a new root whose one step is cut for `layout`, or else holds whole tensors.
 
-    A dry run reads the index and the headers, and needs no `out`.
+    `dtype` casts only the weights, and the other options choose tensors as in a load. A dry run reads only the index
+    and the headers, and needs no `out`.
+
+    Raises:
+        LayoutError: The tensors cannot be cut that way.
+
+    Example:
+        >>> done = offline.reshard("saved", "out", layout=offline.TargetLayout(pp=2))
     """
     if out is None and not dry_run:
         raise InvalidArgumentError("give the folder to write, or ask for a dry run")
@@ -85,7 +95,7 @@ def reshard(
             f"{source.path} is an adapter that MindFormers saved, and the result would lose track of its base. Add the "
             "base with `with_base`"
         )
-    folder = None if out is None else locate(out, store=store)
+    folder = None if out is None else locate(out, storage_options=source.location.storage_options, store=store)
     if folder:
         check_output(folder, folders_of(source))
     contents, problems, notes = _plan(source, target, options, float_dtype(dtype))
@@ -94,6 +104,8 @@ def reshard(
         if problems:
             raise MismatchError(f"{source.path} does not fit that layout: " + "; ".join(problems[:3]), file=source.path)
         with new_folder(folder, ()) as staging:
+            if not staging.store.renames:
+                (staging / paths.step_folder(contents.progress.step) / paths.METADATA).put(UNFINISHED)
             write_root(staging, contents, progress)
     job, written = contents.assignment.job, _bytes_by_rank(contents.assignment)
     step = contents.progress.step
@@ -118,7 +130,11 @@ def import_hf(
     dtype: str | None = None,
     progress: OnProgress | None = None,
 ) -> Resharding:
-    """Write a Hugging Face model as step 0 of a new root, under MindFormers' names."""
+    """Write a Hugging Face model as step 0 of a new root, under MindFormers' names. The options are those of `reshard`.
+
+    Example:
+        >>> done = offline.import_hf("hf-model", "out", rules=load_rules("rules.yaml"))
+    """
     if not isinstance(stored := selection.open_stored(hf_dir), HuggingFaceFolder):
         raise InvalidArgumentError(
             f"{stored.path} is a {stored.format} checkpoint, not a Hugging Face folder; use reshard"

@@ -9,9 +9,11 @@ from typing import NamedTuple
 from mindformers_ckpt.errors import CheckpointError, CheckpointNotFoundError, DamagedCheckpointError, StorageError
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.huggingface import HuggingFaceFolder
+from mindformers_ckpt.formats.identity import is_unfinished
 from mindformers_ckpt.formats.native.manifest import Base, read_summary
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.formats.source import FileSource
+from mindformers_ckpt.root import commit, in_place
 from mindformers_ckpt.root.catalog import read_catalog
 from mindformers_ckpt.root.dependents import note_dependent
 from mindformers_ckpt.root.opening import find_step, open_folder
@@ -37,24 +39,26 @@ def locate_base(root: Location, record: Base, given: Location | None) -> Locatio
         # A root that was moved as a whole takes a base that it holds along.
         is_moved = not recorded.exists() and _holds(root / recorded.name, record.digest, if_foreign=True)
         given = root / recorded.name if is_moved else recorded
-    if paths.step_of(recorded.name) is None:
+    if paths.any_step_of(recorded.name) is None:
         return recorded if recorded.name == copy.name and recorded.exists() else given
     # In a root, the step that was trained on may no longer be the latest, or may have been set aside.
     step = given / recorded.name if (given / recorded.name).exists() else given
-    if step.name == recorded.name and not _holds(step, record.digest, if_foreign=True):
-        with reading():
-            listing = step.parent.list() if step.parent.is_folder() else []
-        aside = (step.parent / name for name in sorted(listing) if step.name in name and name[0] != ".")
-        return next((folder for folder in aside if _holds(folder, record.digest, if_foreign=False)), step)
-    return step
+    if _holds(step, record.digest, if_foreign=step.name == recorded.name):
+        return step
+    within = step.parent if paths.any_step_of(step.name) is not None else step
+    with reading():
+        listing = within.list() if within.is_folder() else []
+    aside = (within / name for name in sorted(listing) if name.endswith(recorded.name))
+    return next((folder for folder in aside if _holds(folder, record.digest, if_foreign=False)), step)
 
 
-def copied_base(root: Location) -> Base | None:
-    """The root's copy of the base of its newest step that has one."""
+def recorded_base(root: Location, given: Location) -> Base | None:
+    """The base of the root's newest step that has one, if it has been copied into the root or set aside in its own."""
     for entry in read_catalog(root).resume_order() if root.is_folder() else ():
-        base = entry.summary.progress.base if entry.summary else None
-        if base and (copy := root / copy_name(base.digest)).exists():
-            return Base(str(copy), base.digest)
+        if base := entry.summary.progress.base if entry.summary else None:
+            folder = locate_base(root, base, given)
+            if _holds(folder, base.digest, if_foreign=folder.name == copy_name(base.digest)):
+                return Base(str(folder), base.digest)
     return None
 
 
@@ -84,7 +88,9 @@ def is_in_place(record: Base, proof: Location) -> bool:
 
 def _protect(root: Location, base: FileSource, digest: str) -> KeptBase | None:
     folder = base.location
-    is_step = paths.step_of(folder.name) is not None and not isinstance(base, HuggingFaceFolder)
+    if (real := folder.resolve()).name != folder.name:  # a link such as `best` protects nothing that it points to
+        folder = real
+    is_step = paths.any_step_of(folder.name) is not None and not isinstance(base, HuggingFaceFolder)
     # This root's retention knows its own bases, and nothing prunes a folder that is not a step.
     if folder.parent.resolve() == root.resolve() or not (is_step or folder.name == copy_name(digest)):
         return KeptBase(folder, folder)
@@ -92,7 +98,12 @@ def _protect(root: Location, base: FileSource, digest: str) -> KeptBase | None:
         with suppress(StorageError):
             note = note_dependent(folder, root)
             # The step may have been saved again between being opened and getting the note.
-            return KeptBase(folder, note) if _holds(folder, digest, if_foreign=False) else None
+            is_safe = not in_place.is_being_removed(folder) and not is_unfinished(folder)
+            if is_safe and _holds(folder, digest, if_foreign=False):
+                return KeptBase(folder, note)
+            if is_unfinished(folder):
+                note.delete()
+            return None
     logger.info("Nothing can keep %s from being removed, so its weights are kept in %s too", folder, root)
     copy = keep_copy(root, base, digest)
     return KeptBase(copy, copy)
@@ -119,9 +130,10 @@ def keep_copy(root: Location, base: FileSource, digest: str) -> Location:
     """
     folder = root / copy_name(digest)
     with suppress(DamagedCheckpointError, CheckpointNotFoundError):
-        check_copy(folder, digest)
-        root.sync()  # an earlier attempt may have failed just before this
-        return folder
+        if not is_unfinished(folder):
+            check_copy(folder, digest)
+            root.sync()  # an earlier attempt may have failed just before this
+            return folder
     staging, damaged = (root / paths.WORK / f"base-{secrets.token_hex(8)}" for _ in range(2))
     indexes = [name for name in (paths.MANIFEST, paths.METADATA, paths.COMMON) if (base.location / name).exists()]
     try:
@@ -130,9 +142,9 @@ def keep_copy(root: Location, base: FileSource, digest: str) -> Location:
             (staging / name).write(_chunks(base.location / name))
         staging.sync()
         check_copy(staging, digest)
-        if folder.exists():
+        if root.store.renames and folder.exists():
             folder.rename(damaged)
-        staging.rename(folder)
+        commit.move(root, staging, folder)
         root.sync()
     finally:
         with suppress(StorageError):  # the next save clears what is left
