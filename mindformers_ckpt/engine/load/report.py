@@ -3,7 +3,7 @@
 import logging
 import reprlib
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from mindformers_ckpt.errors import some_of
 from mindformers_ckpt.store.location import PublicPath
@@ -37,6 +37,7 @@ class LoadReport:
     skipped_samples: int = 0  # passed over without training; the data carries on after these and the consumed ones
     other_runtime: str | None = None  # the runtime that saved the step, if this job has another
     not_carried_over: list[str] = field(default_factory=list)  # what only that runtime could have used
+    tier: Literal["local", "peer", "root"] = "root"  # the farthest place from which any rank took tensors
 
     def __repr__(self) -> str:
         counts = {name: len(getattr(self, name)) for name in ("loaded", "missing", "unexpected", "cast", "renamed")}

@@ -4,6 +4,7 @@ import gc
 import logging
 from collections.abc import Callable
 from contextlib import closing
+from typing import NamedTuple
 
 import msgspec
 
@@ -23,17 +24,29 @@ logger = logging.getLogger("mindformers_ckpt")
 _REASONS_SHOWN = 4
 
 
-def load(group: Group, make_request: Callable[[], LoadRequest]) -> Loaded | None:
+class NearerResult(NamedTuple):
+    """What came of trying the steps in a tier that is nearer than the root."""
+
+    loaded: Loaded | None
+    skipped: dict[str, str]  # the steps that were passed over, and why
+    error: CheckpointError | None = None  # to raise if the root has no step either
+
+
+# Collective. It adds the tensors that it has written to to the set.
+NearerTier = Callable[[Loader, set[str]], NearerResult]
+
+
+def load(group: Group, make_request: Callable[[], LoadRequest], nearer: NearerTier | None = None) -> Loaded | None:
     """Collective. Returns None only if the root may be empty, and is."""
 
     def introduce() -> tuple[LoadRequest, list[bytes]]:
         request = make_request()
         # Rank 0 adds the steps to try, which saves a collective.
-        steps = [] if group.rank else [msgspec.msgpack.encode(_candidates(request))]
+        steps = [] if group.rank or nearer else [msgspec.msgpack.encode(_candidates(request))]
         return request, describe(request.state.shards) + steps
 
     request, (blobs, by_rank) = share_with(group, introduce)
-    found = [msgspec.msgpack.decode(blobs[by_rank[0].pop()], type=Candidates)]
+    found = [] if nearer else [msgspec.msgpack.decode(blobs[by_rank[0].pop()], type=Candidates)]
     loader = Loader(group, request, merge(blobs, by_rank))
     overwritten: set[str] = set()
 
@@ -41,9 +54,17 @@ def load(group: Group, make_request: Callable[[], LoadRequest]) -> Loaded | None
         candidates = found.pop() if found else from_first_rank(group, lambda: _candidates(request), Candidates)
         return _load_first_intact(loader, candidates, overwritten)
 
+    def from_any_tier() -> Loaded | None:
+        near = nearer(loader, overwritten) if nearer else NearerResult(None, {})
+        if (loaded := near.loaded or moving_on(attempt)) is None and near.error:
+            raise near.error
+        if loaded and (near.loaded or near.skipped):
+            _note_nearer(loaded.report, near.skipped, group.rank)
+        return loaded
+
     try:
         with closing(Pool("read", request.options.threads, group.size)) as helpers:
-            return helpers.lend(lambda: moving_on(attempt))
+            return helpers.lend(from_any_tier)
     except CheckpointError as error:
         if overwritten:
             error.args = (f"{str(error).rstrip('.')}. The parameters are now undefined.",)
@@ -90,6 +111,14 @@ def _load_first_intact(loader: Loader, candidates: Candidates, overwritten: set[
         steps = some_of(candidates.other_steps)
         message += f". Step {steps} is not an ancestor of the latest; `mfckpt rollback` can choose it"
     raise DamagedCheckpointError(message, file=path)
+
+
+def _note_nearer(report: LoadReport, skipped: dict[str, str], rank: int) -> None:
+    report.skipped = skipped | report.skipped
+    if rank == 0 and skipped:
+        logger.warning("FALLING BACK to step %s: %s", report.saved_step, "; ".join(skipped.values()))
+    elif rank == 0:
+        logger.info("Resumed from step %s in the %s tier", report.saved_step, report.tier)
 
 
 def _log_choice(report: LoadReport, candidates: Candidates, rank: int, *, resuming: bool) -> None:

@@ -1,0 +1,160 @@
+"""Which ranks share a local folder, who keeps whose copy, and how they reach each other."""
+
+import os
+import socket
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from functools import lru_cache
+
+import msgspec
+from msgspec import Struct
+
+from mindformers_ckpt.engine.collectives import from_first_rank, share, together
+from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.errors import CheckpointError, StorageError
+from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.native.manifest import read_manifest
+from mindformers_ckpt.root.local_folder import LocalFolder, PartName
+from mindformers_ckpt.store.interface import DeniedError, FullError, NotFoundError
+from mindformers_ckpt.store.location import Location
+from mindformers_ckpt.store.lock import this_kernel
+from mindformers_ckpt.store.memory import MemoryStore
+from mindformers_ckpt.store.peer import JobKey, PeerClient, PeerServer, PeerStore, Verb
+
+ADDRESS_VARIABLE = "MFCKPT_ADDRESS"
+PATIENCE = 30.0  # seconds, after which a peer that has not answered counts as unreachable
+_LEADER_VARIABLES = ("MASTER_ADDR", "MS_SCHED_HOST")  # as torchrun and msrun set them
+_MAIL = "mail"
+
+
+class _Place(Struct, frozen=True, array_like=True):
+    """Host names would not do: containers may share a name but no folder, or a folder but no name."""
+
+    kernel: bytes
+    network: int
+    folder: tuple[int, int]
+
+
+class Offers:
+    """All that a rank serves: the files that a part's manifest names, to be read, and the messages of saves."""
+
+    def __init__(self, folder: LocalFolder) -> None:
+        self.mail = Location(MemoryStore(), _MAIL)
+        self._folder = folder
+        self.files_of = lru_cache(maxsize=16)(self._files_of)
+
+    def __call__(self, verb: Verb, key: str) -> Location:
+        first, _, name = key.partition("/")
+        if first == _MAIL:
+            return Location(self.mail.store, key)
+        if verb not in ("read", "stat"):
+            raise DeniedError("steps can only be read")
+        with suppress(CheckpointError):
+            if (part := PartName.parse(first)) and (name == paths.MANIFEST or name in self.files_of(part)):
+                return self._folder.path / first / name
+        raise NotFoundError("no manifest names this file")
+
+    def _files_of(self, part: PartName) -> frozenset[str]:
+        records = read_manifest(self._folder.path / str(part)).records()
+        return frozenset(name for name, file in records.items() if file.rank == part.rank)
+
+
+class Hosts:
+    """A host is a set of ranks that see the same local folder. Construction is collective; close it in the end."""
+
+    def __init__(self, group: Group, folder: LocalFolder, root: Location, timeout: float) -> None:
+        self.group, self.folder = group, folder
+        self.patience = min(timeout, PATIENCE)
+        self._offers = Offers(folder)
+        self._client: PeerClient | None = None
+        self._endpoints: list[str] = []
+        with ExitStack() as stack:
+            blobs, by_rank = share(group, lambda: [msgspec.msgpack.encode(self._move_in(root, stack))])
+            kinds = [msgspec.msgpack.decode(blob, type=_Place) for blob in blobs]
+            numbers: dict[object, int] = {}
+            places = (kinds[index] for (index,) in by_rank)
+            self.host_of = [numbers.setdefault((place.kernel, place.folder), len(numbers)) for place in places]
+            self.ranks_on: list[list[int]] = [[] for _ in numbers]
+            for rank, host in enumerate(self.host_of):
+                self.ranks_on[host].append(rank)
+            self.host = self.host_of[group.rank]
+            self.is_first_on_host = self.ranks_on[self.host][0] == group.rank
+            self.wards = wards_of(group.rank, self.ranks_on)
+            if group.size > 1:
+                self._connect(len({(place.kernel, place.network) for place in kinds}) == 1, stack)
+            self._resources = stack.pop_all()
+
+    @property
+    def mail(self) -> Location:
+        """Where the messages of a local save go: the memory of rank 0."""
+        return self.at(0) / _MAIL if self.group.rank else self._offers.mail
+
+    def at(self, rank: int, stop: threading.Event | None = None) -> Location:
+        """The local folder of another rank's host, as that rank serves it."""
+        assert self._client
+        return Location(PeerStore(self._client, self._endpoints[rank], stop), "")
+
+    def hang_up(self) -> None:
+        """After a load, which may have connected to every host."""
+        if self._client:
+            self._client.hang_up()
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _move_in(self, root: Location, stack: ExitStack) -> _Place:
+        with suppress(FullError):  # a job has to be able to resume all the same
+            self.folder.make(root)
+            stack.callback(self.folder.hold(self.group.rank).close)
+        path = self.folder.path
+        while not path.exists():
+            path = path.parent
+        folder = os.stat(str(path))
+        return _Place(this_kernel(), os.stat("/proc/self/ns/net").st_ino, (folder.st_dev, folder.st_ino))
+
+    def _connect(self, is_one_machine: bool, stack: ExitStack) -> None:
+        key = from_first_rank(self.group, JobKey.generate, JobKey)
+
+        def listen() -> list[bytes]:
+            server = PeerServer("127.0.0.1" if is_one_machine else own_address(), key, self._offers)
+            stack.callback(server.close)
+            self._client = PeerClient(key, self.patience)
+            stack.callback(self._client.close)
+            return [server.endpoint.encode()]
+
+        def greet() -> None:
+            for rank in {0, *self.wards} - {self.group.rank}:
+                try:
+                    (self.at(rank) / _MAIL).stat()
+                except StorageError as error:
+                    raise StorageError(
+                        f"{error}. That is rank {rank}. With `local`, the hosts have to reach each other by TCP; set "
+                        f"{ADDRESS_VARIABLE} on each to the address that the others should use."
+                    ) from None
+
+        blobs, by_rank = share(self.group, listen)
+        self._endpoints = [blobs[index].decode() for (index,) in by_rank]
+        together(self.group, greet)
+
+
+def wards_of(rank: int, ranks_on: Sequence[Sequence[int]]) -> list[int]:
+    """The ranks whose copies this one keeps. The hosts form a ring, and each keeps those of the one before it."""
+    host = next(number for number, ranks in enumerate(ranks_on) if rank in ranks)
+    own = ranks_on[host]
+    return list(ranks_on[host - 1][own.index(rank) :: len(own)]) if len(ranks_on) > 1 else []
+
+
+def own_address() -> str:
+    """The address that this host uses towards the job's leader, or else that of its name. No packet is sent."""
+    given = os.environ.get(ADDRESS_VARIABLE)
+    leader = next(filter(None, map(os.environ.get, _LEADER_VARIABLES)), None)
+    try:
+        family, kind, _, _, target = socket.getaddrinfo(given or leader or socket.gethostname(), 1, type=socket.SOCK_DGRAM)[0]
+        if given or not leader:
+            return str(target[0])
+        with socket.socket(family, kind) as probe:
+            probe.connect(target)  # this only looks the route up
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise StorageError(f"cannot find this host's address: {error}. Set {ADDRESS_VARIABLE} to it.") from None

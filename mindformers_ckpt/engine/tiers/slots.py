@@ -1,0 +1,97 @@
+"""Which part in the local folder a save may overwrite, and which go. This is what bounds the tier's memory."""
+
+from collections.abc import Collection
+from contextlib import suppress
+
+from mindformers_ckpt.engine.save.planner import AgreedSave
+from mindformers_ckpt.engine.state import Transfer
+from mindformers_ckpt.engine.tiers.hosts import Hosts, wards_of
+from mindformers_ckpt.engine.tiers.slot import Slot
+from mindformers_ckpt.errors import StorageError
+from mindformers_ckpt.root.local_folder import PartName
+from mindformers_ckpt.store.location import Location
+from mindformers_ckpt.threads import Pool
+
+OWN_PARTS = 3  # the newest step, the next one, and one that is on its way to the root
+COPIED_PARTS = 2  # the newest step and the next one
+
+
+class Slots:
+    """One rank's care of the local folder. `kept` is always the saves whose parts have to stay as they are.
+
+    Each part has one rank that may touch it: its own, the keeper of its copy, or else the host's first.
+    """
+
+    def __init__(self, hosts: Hosts, job: str, helpers: Pool) -> None:
+        """`job` is the same on all ranks, and tells their drafts from what earlier jobs have left."""
+        self._hosts, self._folder, self._rank, self._helpers = hosts, hosts.folder, hosts.group.rank, helpers
+        self._job = job
+        neighbours = hosts.ranks_on[hosts.host]
+        self._tended = {one for rank in neighbours for one in (rank, *wards_of(rank, hosts.ranks_on))}
+        self._slots: list[Slot] = []  # the one that was used last comes last
+
+    def take(self, save: AgreedSave, transfer: Transfer, kept: Collection[str]) -> Slot:
+        """A draft for the next step: the oldest slot that nothing needs, or else a new one."""
+        self._drop_unfit(save, kept)
+        if slot := next((slot for slot in self._slots if self._is_free(slot, kept)), None):
+            slot.start_over(self._folder.new_draft(self._job, slot.folder))
+            self._slots = [*(other for other in self._slots if other is not slot), slot]
+            return slot
+        return self._add(save, transfer, kept)
+
+    def reserve(self, save: AgreedSave, transfer: Transfer, kept: Collection[str]) -> list[Slot]:
+        """Make the slots that later saves would have to, and return those that are new."""
+        self._drop_unfit(save, kept)
+        inherited = [part for part in self._unmapped() if part.attempt in kept]
+        return [self._add(save, transfer, kept) for _ in range(OWN_PARTS - len(inherited) - len(self._slots))]
+
+    def draft_for_copy(self, ward: int, kept: Collection[str]) -> Location:
+        spares = [part for part in self._folder.part_names() if part.rank == ward and part.attempt not in kept]
+        for part in spares[1:]:
+            self._folder.discard(part)
+        return self._folder.new_draft(self._job, self._folder.path / str(spares[0]) if spares else None)
+
+    def sweep(self, kept: Collection[str]) -> None:
+        """Remove what earlier jobs have left, and no rank of this one is going to use again."""
+        if self._hosts.is_first_on_host:
+            for part in self._folder.part_names():
+                if part.rank not in self._tended and part.attempt not in kept:
+                    self._folder.discard(part)
+            for draft in self._folder.drafts_of_others(self._job):
+                with suppress(StorageError):
+                    draft.delete()
+
+    def release(self) -> None:
+        """Unmap the files, and remove the drafts."""
+        while self._slots:
+            (slot := self._slots.pop()).snapshot.abandon()
+            if slot.part is None:
+                with suppress(StorageError):
+                    slot.folder.delete()
+
+    def _is_free(self, slot: Slot, kept: Collection[str]) -> bool:
+        return not slot.is_uploading and not (slot.part and slot.part.attempt in kept)
+
+    def _unmapped(self) -> list[PartName]:
+        mapped = {slot.part for slot in self._slots}
+        return [part for part in self._folder.part_names() if part.rank == self._rank and part not in mapped]
+
+    def _drop_unfit(self, save: AgreedSave, kept: Collection[str]) -> None:
+        for slot in [slot for slot in self._slots if self._is_free(slot, kept)]:
+            if slot.snapshot.plan is not save.plan or not slot.is_intact():
+                slot.snapshot.abandon()
+                self._slots.remove(slot)
+                self._folder.new_draft(self._job, slot.folder).delete()
+        spares = [part for part in self._unmapped() if part.attempt not in kept]
+        for part in spares[max(0, OWN_PARTS - len(self._slots)) :]:
+            self._folder.discard(part)
+
+    def _add(self, save: AgreedSave, transfer: Transfer, kept: Collection[str]) -> Slot:
+        spare = next((self._folder.path / str(part) for part in self._unmapped() if part.attempt not in kept), None)
+        draft = self._folder.new_draft(self._job, spare)
+        try:
+            self._slots.append(Slot(draft, save, self._rank, transfer, self._helpers))
+        except BaseException:
+            draft.delete()
+            raise
+        return self._slots[-1]

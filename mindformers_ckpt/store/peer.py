@@ -1,0 +1,262 @@
+"""Another rank's files as a store, over ZeroMQ.
+
+CURVE encrypts every connection, and a server admits only clients that hold the job's key. Requests and replies are
+typed MessagePack with the bytes in a frame of their own, so nothing that arrives is ever run or unpickled.
+"""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from typing import Annotated, Literal
+
+import msgspec
+import numpy as np
+import zmq
+from msgspec import Meta, Struct
+from zmq.utils import z85
+
+from mindformers_ckpt import interrupts
+from mindformers_ckpt.errors import CheckpointError, StorageError
+from mindformers_ckpt.store.interface import (
+    Buffer,
+    ConflictError,
+    DeniedError,
+    Info,
+    IOLimits,
+    NotFoundError,
+    RangeReader,
+    Store,
+    Upload,
+)
+from mindformers_ckpt.store.location import Location
+from mindformers_ckpt.store.memory import GatheredUpload, scatter
+
+_LARGEST_READ = 64 << 20
+_GLANCE_MILLISECONDS = 50  # how long a thread waits before it looks whether it should stop
+_KINDS = {kind.__name__: kind for kind in (NotFoundError, ConflictError, DeniedError)}
+_AUTHENTICATION = "inproc://zeromq.zap.01"  # where ZeroMQ asks whether to admit a client
+
+Verb = Literal["read", "stat", "list", "put", "claim", "delete"]
+# Where a key leads for a verb. It raises `NotFoundError` or `DeniedError` for whatever is not offered.
+Offer = Callable[[Verb, str], Location]
+
+
+class JobKey(Struct, frozen=True):
+    """The key pair that all of one job's ranks use, as servers and as clients."""
+
+    public: bytes
+    secret: bytes
+
+    @staticmethod
+    def generate() -> "JobKey":
+        return JobKey(*zmq.curve_keypair())
+
+    def __repr__(self) -> str:
+        return "JobKey(...)"
+
+
+class _Request(Struct, array_like=True):
+    verb: Verb
+    key: str
+    offset: Annotated[int, Meta(ge=0)] = 0
+    nbytes: Annotated[int, Meta(ge=0, le=_LARGEST_READ)] = 0
+
+
+class _Reply(Struct, array_like=True):
+    info: Info | None = None
+    names: Sequence[str] = ()
+    error: tuple[str, str] | None = None  # its kind and its message
+
+
+class PeerServer:
+    """Answers on one address and a free port, from a thread of its own, until it is closed."""
+
+    def __init__(self, address: str, key: JobKey, offer: Offer) -> None:
+        self._key, self._offer, self._stop = key, offer, threading.Event()
+        self._context = zmq.Context()
+        self._context.setsockopt(zmq.LINGER, 1000)  # the last replies still go out
+        self._gate, self._socket = self._context.socket(zmq.REP), self._context.socket(zmq.ROUTER)
+        self._gate.bind(_AUTHENTICATION)
+        self._socket.curve_secretkey, self._socket.curve_server = key.secret, True
+        self._socket.ipv6, self._socket.backlog = ":" in address, 4096
+        host = f"[{address}]" if ":" in address else address
+        try:
+            self.endpoint = f"{host}:{self._socket.bind_to_random_port(f'tcp://{host}')}"
+        except zmq.ZMQError as error:
+            self._context.destroy()
+            raise StorageError(f"cannot listen on {address}: {error}") from None
+        self._thread = threading.Thread(target=self._serve, name="mfckpt-peer", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._stop.set()
+        self._thread.join()
+
+    def _serve(self) -> None:
+        poller = zmq.Poller()
+        for socket in (self._gate, self._socket):
+            poller.register(socket, zmq.POLLIN)
+        try:
+            while not self._stop.is_set():
+                for socket, _ in poller.poll(_GLANCE_MILLISECONDS):
+                    frames = socket.recv_multipart()
+                    answer = self._admit(frames) if socket is self._gate else [frames[0], *self._answer(frames[1:])]
+                    socket.send_multipart(answer, copy=False)
+        finally:
+            self._context.destroy()
+
+    def _admit(self, frames: list[bytes]) -> list[Buffer]:
+        version, number, _domain, _address, _identity, *credentials = frames
+        is_ours = credentials == [b"CURVE", z85.decode(self._key.public)]
+        return [version, number, b"200" if is_ours else b"400", b"", b"", b""]
+
+    def _answer(self, frames: list[bytes]) -> list[Buffer]:
+        try:
+            head, body = frames
+            request = msgspec.msgpack.decode(head, type=_Request)
+            reply, data = _carry_out(request, self._offer(request.verb, request.key), body)
+        except (CheckpointError, msgspec.DecodeError, ValueError, OverflowError, MemoryError) as error:
+            reply, data = _Reply(error=(type(error).__name__, str(error))), b""
+        return [msgspec.msgpack.encode(reply), data]
+
+
+def _carry_out(request: _Request, path: Location, body: bytes) -> tuple[_Reply, Buffer]:
+    if request.verb == "read":
+        with closing(path.open()) as file:
+            data = np.empty(min(request.nbytes, max(0, (size := file.size()) - request.offset)), np.uint8)
+            return _Reply(Info(False, size)), data[: file.read_into([data], request.offset)]
+    if request.verb == "stat":
+        return _Reply(path.stat()), b""
+    if request.verb == "list":
+        return _Reply(names=path.list()), b""
+    if request.verb == "delete":
+        path.delete()
+    else:
+        path.put(body, only_if_absent=request.verb == "claim")
+    return _Reply(), b""
+
+
+class PeerClient:
+    """This process's connections to the job's servers. Any thread may use it."""
+
+    def __init__(self, key: JobKey, patience: float) -> None:
+        """A server that has not answered within `patience` seconds counts as unreachable."""
+        self._key, self._patience, self._process = key, patience, os.getpid()
+        self._context = zmq.Context()
+        self._context.setsockopt(zmq.LINGER, 0)
+        self._context.max_sockets = self._context.get(zmq.SOCKET_LIMIT)
+        self._idle: dict[str, deque[zmq.Socket[bytes]]] = {}
+
+    def exchange(self, endpoint: str, frames: Sequence[Buffer], stop: threading.Event) -> list[zmq.Frame]:
+        """Send one request, and return the reply. Raises `TimeoutError` if none comes, or once `stop` is set."""
+        idle, deadline = self._idle.setdefault(endpoint, deque()), time.monotonic() + self._patience
+        try:
+            socket = idle.pop()
+        except IndexError:
+            socket = self._connect(endpoint)
+        try:
+            socket.send_multipart(frames, zmq.NOBLOCK)
+            while not socket.poll(_GLANCE_MILLISECONDS):
+                interrupts.allow()
+                if stop.is_set() or time.monotonic() > deadline:
+                    raise TimeoutError(f"no answer within {self._patience:g} s")
+            reply = socket.recv_multipart(copy=False)
+        except BaseException:
+            socket.close()  # a late reply must never be taken for that to another request
+            raise
+        idle.append(socket)
+        return reply
+
+    def hang_up(self) -> None:
+        """Close the connections that are not in use."""
+        for idle in list(self._idle.values()):
+            with suppress(IndexError):
+                while True:
+                    idle.pop().close()
+
+    def close(self) -> None:
+        if os.getpid() == self._process:
+            self._context.destroy()
+
+    def _connect(self, endpoint: str) -> "zmq.Socket[bytes]":
+        socket = self._context.socket(zmq.DEALER)
+        socket.curve_serverkey = socket.curve_publickey = self._key.public
+        socket.curve_secretkey, socket.ipv6 = self._key.secret, endpoint.startswith("[")
+        socket.connect(f"tcp://{endpoint}")
+        return socket
+
+
+class PeerStore(Store):
+    """What one `PeerServer` offers. Setting `stop` makes requests that are waiting fail."""
+
+    # Beside a busy trainer each request waits several times for the GIL at both ends, so reads are large.
+    limits = IOLimits(part_bytes=1 << 20, read_bytes=8 << 20, requests=4)
+
+    def __init__(self, client: PeerClient, endpoint: str, stop: threading.Event | None = None) -> None:
+        self._client, self._endpoint, self._stop = client, endpoint, stop or threading.Event()
+
+    def url(self, key: str) -> str:
+        return f"peer://{self._endpoint}/{key}"
+
+    def open(self, key: str) -> RangeReader:
+        return _Reader(self, key)
+
+    def create(self, key: str, body_bytes: int | None = None, header_bytes: int = 0) -> Upload:
+        return GatheredUpload(self, key)
+
+    def put(self, key: str, data: bytes, *, only_if_absent: bool = False, durable: bool = True) -> None:
+        self._ask(_Request("claim" if only_if_absent else "put", key), data)
+
+    def get(self, key: str, limit: int) -> bytes | bytearray:
+        size, first = self.read_range(key, 0, min(limit, _LARGEST_READ))
+        return bytes(first) if self.within_limit(key, size, limit) == len(first) else super().get(key, limit)
+
+    def list(self, key: str) -> Sequence[str]:
+        return self._ask(_Request("list", key))[0].names
+
+    def stat(self, key: str) -> Info | None:
+        with suppress(NotFoundError):
+            return self._ask(_Request("stat", key))[0].info
+        return None
+
+    def delete(self, key: str) -> None:
+        self._ask(_Request("delete", key))
+
+    def read_range(self, key: str, offset: int, nbytes: int) -> tuple[int, memoryview]:
+        """The file's size, and those of the bytes that it has."""
+        reply, data = self._ask(_Request("read", key, offset, nbytes))
+        return reply.info.nbytes if reply.info else 0, data
+
+    def _ask(self, request: _Request, body: bytes = b"") -> tuple[_Reply, memoryview]:
+        url = self.url(request.key)
+        try:
+            head, data = self._client.exchange(self._endpoint, [msgspec.msgpack.encode(request), body], self._stop)
+        except (TimeoutError, zmq.ZMQError) as error:
+            raise StorageError(f"cannot reach {url}: {error}", file=url) from None
+        reply = msgspec.msgpack.decode(head.bytes, type=_Reply)
+        if reply.error:
+            raise _KINDS.get(reply.error[0], StorageError)(f"{url}: {reply.error[1]}", file=url)
+        return reply, data.buffer
+
+
+class _Reader(RangeReader):
+    def __init__(self, store: PeerStore, key: str) -> None:
+        self._store, self._key = store, key
+        self._size: int | None = None
+
+    def size(self) -> int:
+        return self._store.read_range(self._key, 0, 0)[0] if self._size is None else self._size
+
+    def read_into(self, buffers: Sequence[Buffer], offset: int, *, is_private: bool = False) -> int:
+        wanted, parts = sum(map(len, buffers)), []
+        for start in range(0, wanted, _LARGEST_READ):
+            self._size, part = self._store.read_range(self._key, offset + start, min(_LARGEST_READ, wanted - start))
+            parts.append(part)
+        data = parts[0] if len(parts) == 1 else memoryview(b"".join(parts))
+        if len(buffers) == 1:  # NumPy copies without the GIL
+            np.frombuffer(buffers[0], np.uint8)[: len(data)] = np.frombuffer(data, np.uint8)
+            return len(data)
+        return scatter(data, buffers)
