@@ -17,7 +17,8 @@ MAX_FAILURES_IN_A_ROW = 3
 class SaveAttempts:
     """Starts saves and follows each to its end. `on_failure` is told of those that training outlives."""
 
-    def __init__(self, checkpointer: Checkpointer, first_step: int, on_failure: Callable[[], None]) -> None:
+    def __init__(self, checkpointer: Checkpointer, first_step: int | None, on_failure: Callable[[], None]) -> None:
+        """`first_step` is the step that needs no save, if there is one."""
         self._checkpointer, self._on_failure = checkpointer, on_failure
         self._committed_step = first_step
         self._pending: SaveHandle | None = None
@@ -41,13 +42,33 @@ class SaveAttempts:
             self._pending = start()
             self._wait()
 
+    def save_locally(self, start: Callable[[], SaveHandle], *, wait: bool = False) -> None:
+        """Start a save to the local tier. Its failure is logged, and neither ends training nor counts for the root."""
+        tier = self._checkpointer.tier
+        assert tier
+        tier.wait_for_local(raises=False)
+        try:
+            start()
+        except CommunicationError:
+            raise
+        except CheckpointError as error:
+            logger.error("A local save could not start: %s", error)
+        if wait:
+            tier.wait_for_local(raises=False)
+
+    def has_failed(self) -> bool:
+        """Whether this rank knows by now that the save to the root has failed."""
+        pending = self._checkpointer.saver.pending
+        return pending is not None and pending.failed()
+
     def settle(self) -> None:
         """Wait for the save under way, and count it if it failed."""
         with self._counting_failure(MAX_FAILURES_IN_A_ROW):
             self._wait()
 
     def _wait(self) -> None:
-        self._checkpointer.wait()  # after an interrupt, there may be a save whose handle never arrived here
+        if unknown := self._checkpointer.saver.pending:  # after an interrupt, its handle may never have arrived here
+            unknown.wait()
         if self._pending:
             self._pending.wait()
             self._committed_step, self._failures = self._pending.step, 0

@@ -74,6 +74,8 @@ class CheckpointCallback(TrainerCallback):
         store: Store | None = None,
         enable_save: bool = True,
         auto_resume: bool = False,
+        local_path: PathLike | None = None,
+        local_interval_steps: int | None = None,
         save_interval_seconds: float | None = None,
         save_retry_seconds: float = 300.0,
         save_on_sigterm: bool = True,
@@ -144,12 +146,15 @@ class CheckpointCallback(TrainerCallback):
             return
         self._loop.note_step(state, kwargs)
         self._triggers.listen()
-        verdict = self._triggers.decide(state.global_step, has_failed=self.checkpointer.failed())
-        if not any(verdict):
+        verdict = self._triggers.decide(state.global_step, has_failed=self._attempts.has_failed())
+        is_due_locally = self._triggers.is_due_locally(state.global_step)
+        if not any(verdict) and not is_due_locally:
             return
         save = partial(self._save, state, kwargs)
         with self._closing_on(Exception):
             if verdict.must_stop:
+                if self.checkpointer.tier:  # the job may be killed long before the root has the step
+                    self._attempts.save_locally(partial(save, local_only=True), wait=True)
                 self._attempts.save_last(state.global_step, save)
                 logger.warning("Stopping on request: step %d is saved", state.global_step)
                 self.was_stopped = state.was_stopped = True
@@ -157,13 +162,16 @@ class CheckpointCallback(TrainerCallback):
             elif verdict.is_due:
                 self._attempts.save(state.global_step, save)
             else:
-                self._attempts.settle()
+                if verdict.has_failed:
+                    self._attempts.settle()
+                if is_due_locally:
+                    self._attempts.save_locally(partial(save, local_only=True))
 
     def on_train_end(self, args: Any, state: Any, **kwargs: Any) -> None:
         with self._closing_on(Exception):
             if self._attempts:
                 self._attempts.save_last(state.global_step, partial(self._save, state, kwargs))
-        self.close()
+        self.close(after_error=self.was_stopped and bool(self.options.local_path))  # a stopped job is going to restart
 
     def request_stop(self) -> None:
         """What SIGTERM does: all ranks save within `check_interval` steps, and stop. One rank may call it alone."""
@@ -224,7 +232,8 @@ class CheckpointCallback(TrainerCallback):
                 self._triggers.listen()
             self._loop = loop
             if self.checkpointer and self._triggers:  # last, so that a start that was cut short never leads to a save
-                self._attempts = SaveAttempts(self.checkpointer, state.global_step, self._triggers.note_failure)
+                in_root = None if self.loaded and carries_on and self.loaded.tier != "root" else state.global_step
+                self._attempts = SaveAttempts(self.checkpointer, in_root, self._triggers.note_failure)
 
     def _find_place(self, loop: LoopState, resumed: LoadReport | None, state: Any, dataset: Any) -> None:
         state.skipped_samples = getattr(state, "skipped_samples", 0)  # MindFormers' own state lacks it
@@ -241,6 +250,7 @@ class CheckpointCallback(TrainerCallback):
         options = self.options
         return Checkpointer(
             options.save_path or "",
+            local=options.local_path,
             keep_last=options.save_max,
             keep=[*self._keep, *options.keep_policies()],
             prefix=options.prefix,
@@ -267,15 +277,18 @@ class CheckpointCallback(TrainerCallback):
                 raise RootInUseError(f"{error} {advice}") from None
             raise
 
-    def _save(self, state: Any, given: dict[str, Any]) -> SaveHandle:
+    def _save(self, state: Any, given: dict[str, Any], *, local_only: bool = False) -> SaveHandle:
         assert self.checkpointer and self._triggers and self._loop
         stages = stages_of(given.get("model"))
         optimizer = None if self.options.no_save_optim else given.get("optimizer")
         try:
             arguments = self._loop.save_arguments(state) | self._manner()
+            if local_only:
+                arguments |= {"local_only": True, "blocking": False}
             return self.checkpointer.save(state.global_step, stages, optimizer, **arguments)
         finally:
-            self._triggers.note_save()
+            if not local_only:
+                self._triggers.note_save()
 
     def _manner(self) -> dict[str, Any]:
         return {"trainable_only": self.options.save_trainable_only, "blocking": not self.options.is_asynchronous}

@@ -127,7 +127,9 @@ class Start:
     ) -> LoadReport | None:
         path = self._locate(given)
         if is_optional and not from_first_rank(self.group, lambda: self._may_hold_a_run(path), bool):
-            return None
+            tier = self.checkpointer.tier if self.checkpointer else None
+            if not (tier and tier.has_local_steps()):
+                return None
         choices = {"weights_only": weights_only} | ({} if is_own else self._adjustments())
         if not from_first_rank(self.group, lambda: self._is_foreign_adapter(path), bool):
             return self._resume_own(path, is_optional) if is_own else self._resume(path, is_optional, choices)

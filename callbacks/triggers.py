@@ -40,6 +40,10 @@ class Triggers:
         own = Verdict(has_failed, self.stop_requested, is_due)
         return own if self._group.size == 1 else Verdict(*gather(self._group, lambda: own, 3).any(axis=0).tolist())
 
+    def is_due_locally(self, step: int) -> bool:
+        steps = self._options.local_interval_steps
+        return steps is not None and step % steps == 0
+
     def note_save(self) -> None:
         self._last_save, self._retry_at = time.monotonic(), math.inf
 

@@ -1,7 +1,8 @@
 """The main entry point."""
 
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, SupportsFloat
+from functools import partial
+from typing import TYPE_CHECKING, ClassVar, SupportsFloat
 
 from mindformers_ckpt.arguments import as_list, checks_keywords
 from mindformers_ckpt.convert.recorded import rules_note
@@ -16,7 +17,7 @@ from mindformers_ckpt.engine.save.lifetime import Safeguard
 from mindformers_ckpt.engine.save.saver import Saver
 from mindformers_ckpt.engine.save.settings import DEFAULT_TIMEOUT, SaveRequest, SaveSettings
 from mindformers_ckpt.engine.state import LocalState
-from mindformers_ckpt.errors import CheckpointError
+from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError
 from mindformers_ckpt.interrupts import holding_signals
 from mindformers_ckpt.loading import load_into
 from mindformers_ckpt.model_types import Optimizers, Stages
@@ -25,7 +26,10 @@ from mindformers_ckpt.runtimes.fence import OptimizerFence
 from mindformers_ckpt.runtimes.runtime import world
 from mindformers_ckpt.runtimes.state_builder import StateBuilder
 from mindformers_ckpt.store.interface import Store
-from mindformers_ckpt.store.location import Location, PathLike, locate
+from mindformers_ckpt.store.location import Location, PathLike, local_path, locate
+
+if TYPE_CHECKING:
+    from mindformers_ckpt.engine.tiers.saver import TieredSaver
 
 
 class Checkpointer:
@@ -36,6 +40,8 @@ class Checkpointer:
 
     Args:
         root: The folder that holds the run's steps. It is created if need be.
+        local: A folder on each host's tmpfs or disk. Every save then also stays there, with a copy on another host,
+            and `resume` looks there first. See `docs/tiers.md`.
         keep_last: Keep this many of the latest healthy steps. With neither this nor `keep`, all steps are kept.
         keep: Further policies, such as `KeepEvery`. A step stays if any policy wants it.
         prefix: The start of the tensor files' names, or None for none.
@@ -70,6 +76,7 @@ class Checkpointer:
         self,
         root: PathLike,
         *,
+        local: PathLike | None = None,
         keep_last: int | None = None,
         keep: KeepPolicy | Sequence[KeepPolicy] = (),
         prefix: str | None = "checkpoint",
@@ -88,7 +95,7 @@ class Checkpointer:
     ) -> None:
         self.group = group or world()
 
-        def check() -> tuple[Location, Location | None, SaveSettings, StateBuilder]:
+        def check() -> tuple[Location, Location | None, Location | None, SaveSettings, StateBuilder]:
             policies = as_list("keep", keep, KeepPolicy) + ([] if keep_last is None else [KeepLast(keep_last)])
             settings = SaveSettings(
                 *(policies, prefix, remove_redundancy, overlap, overwrite, mindformers_metadata, timeout),
@@ -98,9 +105,9 @@ class Checkpointer:
             builder = StateBuilder(self.group.rank, as_list("scratch", scratch, str))
             builder.notes = rules_note(checked_conversion(rules))
             where = locate(root, store=store)
-            return where, None if base is None else where.locate(base), settings, builder
+            return where, _local_folder(local, where), None if base is None else where.locate(base), settings, builder
 
-        self._root, self._base, settings, self.builder = together(self.group, check)
+        self._root, local_folder, self._base, settings, self.builder = together(self.group, check)
         self.root = self._root.public
         self._rules = rules
         if predecessor := self.implicit.get(key := (self._root.resolve(), self.group.rank)):
@@ -109,7 +116,8 @@ class Checkpointer:
             finally:
                 del self.implicit[key]
         self._base_weights = BaseWeights(self._root, self._base, self.group, rules) if self._base else None
-        self.saver = Saver(self._root, self.group, settings, self._base_weights)
+        self.tier = None if local_folder is None else self._open_tier(local_folder, settings)
+        self.saver = self.tier or Saver(self._root, self.group, settings, self._base_weights)
         self._fence = OptimizerFence(self.saver.fence)
         self._safeguard = Safeguard(self, self.saver)
         try:
@@ -146,6 +154,8 @@ class Checkpointer:
     ) -> LoadReport | None:
         """Load the newest step that is intact and healthy. Return None only if the root holds no checkpoint.
 
+        With `local`, that is the newest of all tiers, and `report.tier` says where it came from.
+
         Args:
             stages: This rank's part of the model: one stage, a list of stages, or a mapping of names to tensors.
             optimizer: One optimizer, a list of them, or a mapping of names to tensors.
@@ -172,7 +182,10 @@ class Checkpointer:
         """
         options = load_options_among(locals()) | {"rules": rules or self._rules, "threads": self.saver.settings.threads}
         self.saver.check_open()
+        if self.tier:
+            self.tier.wait_for_local(raises=False)
         self.wait()
+        is_own_root = path is None or bool(self.tier and together(self.group, partial(self._is_own_root, path)))
         loaded = load_into(
             *(self.group, self.builder, self._root if path is None else path, stages, optimizer, options),
             base=self._base,
@@ -180,11 +193,16 @@ class Checkpointer:
             extra=extra,
             resuming=True,
             may_be_empty=path is None,
+            nearer=self.tier.load_newest if self.tier and is_own_root else None,
             global_batch_size=global_batch_size,
         )
         continued = loaded if loaded and loaded.continues_run else None
-        if continued:
+        if continued and continued.report.tier == "root":
             self.saver.continue_from(locate(continued.report.path), continued.summary)
+        if self.tier and is_own_root and (continued or not loaded):
+            self.tier.carry_on(continued)
+        elif self.tier and continued and self._is_own_root(locate(continued.report.path).parent):
+            self.tier.go_back()
         if self._base_weights:
             self._base_weights.follow(continued.summary.progress.base if continued and continued.summary else None)
         return loaded.report if loaded else None
@@ -204,6 +222,7 @@ class Checkpointer:
         pin: bool = False,
         trainable_only: bool = False,
         blocking: bool = False,
+        local_only: bool = False,
         common: Mapping[str, float | None] | None = None,
     ) -> SaveHandle:
         """Copy the state, and write it in the background. This first waits for the last save.
@@ -220,6 +239,7 @@ class Checkpointer:
             pin: Keep the step whatever the policies say.
             trainable_only: Leave out the frozen weights that equal those of the `base`.
             blocking: Write straight from the tensors, with no snapshot, and return once the step is committed.
+            local_only: Save to the `local` folder and its copy alone, without waiting for a save to the root.
             common: `epoch_num`, `step_num`, `loss_scale` and `ckpt_status`, for MindFormers' `common.json`.
 
         Raises:
@@ -244,10 +264,15 @@ class Checkpointer:
                 trainable_only,
                 blocking,
                 skipped_samples=skipped_samples,
+                local_only=local_only,
             )
+            if local_only and not self.tier:
+                raise InvalidArgumentError("local_only needs a Checkpointer with `local`")
+            if local_only and pin:
+                raise InvalidArgumentError("a local step is soon overwritten, so local_only does not go with pin")
             return request, self._state(stages, optimizer)
 
-        return self.saver.save(collect)
+        return self.tier.save_locally(collect) if self.tier and local_only else self.saver.save(collect)
 
     @holding_signals
     def prepare(
@@ -261,7 +286,8 @@ class Checkpointer:
     ) -> None:
         """Before training: raise what the first save would, and make that save as quick as later ones.
 
-        The arguments are those that `save` is going to get. A `StorageError` says that the root has no room for a step.
+        The arguments are those that `save` is going to get. A `StorageError` says that the root has no room for a step,
+        or the `local` folder none for all that it is going to hold.
         """
 
         def collect() -> tuple[SaveRequest, LocalState]:
@@ -280,18 +306,21 @@ class Checkpointer:
     def failed(self) -> bool:
         """Whether the next `save` or `wait` will raise. Never blocks, and is not a collective."""
         pending = self.saver.pending
-        return pending is not None and pending.failed()
+        return (pending is not None and pending.failed()) or bool(self.tier and self.tier.local_save_failed())
 
     def wait(self) -> None:
-        """Return once the save under way, if any, is committed, or raise."""
+        """Return once the save under way, if any, is committed, or raise. With `local`, its copy is made too."""
         if pending := self.saver.pending:
             pending.wait()
+        if self.tier:
+            self.tier.wait_for_local()
 
     @holding_signals
     def close(self, *, after_error: bool = False) -> None:
         """Finish the save under way, free the buffers and unlock the root.
 
-        `after_error` uses no collective, since the other ranks may not be closing.
+        `after_error` uses no collective, since the other ranks may not be closing. It leaves the local steps for
+        a restart. Otherwise they are removed, except for one that is newer than the root's latest.
         """
         try:
             self.saver.close(meet=not after_error and can_meet(self.group))
@@ -299,6 +328,14 @@ class Checkpointer:
             self._let_go()
             raise
         self._let_go()
+
+    def _open_tier(self, local: Location, settings: SaveSettings) -> "TieredSaver":
+        from mindformers_ckpt.engine.tiers.saver import TieredSaver  # a job with no tier never imports ZeroMQ
+
+        return TieredSaver(self._root, local, self.group, settings, self._base_weights)
+
+    def _is_own_root(self, path: PathLike) -> bool:
+        return self._root.locate(path).resolve() == self._root.resolve()
 
     def _let_go(self) -> None:
         """Not after an interrupt: the save may then still be under way, and need its fence and its safeguard."""
@@ -310,3 +347,13 @@ class Checkpointer:
         if self.saver.settings.overlap:
             self._fence.guard(optimizer)
         return state
+
+
+def _local_folder(local: PathLike | None, root: Location) -> Location | None:
+    if local is None:
+        return None
+    if (folder := locate(local_path(local))).is_within(root):
+        raise InvalidArgumentError(
+            f"the local folder {folder} is within the root; give one on this host's own tmpfs or disk"
+        )
+    return folder

@@ -7,7 +7,7 @@ from mindformers_ckpt.engine.collector import collector_paused
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.load.loader import Loaded, LoadRequest
 from mindformers_ckpt.engine.load.options import LoadOptions
-from mindformers_ckpt.engine.load.resume import load
+from mindformers_ckpt.engine.load.resume import NearerTier, load
 from mindformers_ckpt.model_types import Optimizers, Stages
 from mindformers_ckpt.runtimes.state_builder import StateBuilder, attach_notes
 from mindformers_ckpt.store.location import Location, PathLike, locate
@@ -25,6 +25,7 @@ def load_into(
     base: PathLike | None = None,
     beside: Location | None = None,
     extra: Mapping[str, object] | None = None,
+    nearer: NearerTier | None = None,
     **request_fields: Any,
 ) -> Loaded | None:
     """Collective. The arguments are checked within the first collective, so one rank's error is raised on all.
@@ -39,7 +40,7 @@ def load_into(
         base_path = None if base is None else where.locate(base)
         return LoadRequest(where, state, LoadOptions(**options), base_path, extra=given, **request_fields)
 
-    if loaded := load(group, request):
+    if loaded := load(group, request, nearer):
         attach_notes(stages, loaded.notes)
         builder.notes |= loaded.notes
     return loaded

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from mindformers_ckpt.cli import options as o
+from mindformers_ckpt.cli.local_command import local
 from mindformers_ckpt.cli.options import ExitCode
 from mindformers_ckpt.cli.terminal import print_json, progress_bar, say
 from mindformers_ckpt.config.wording import COMMAND_NAMES, reworded
@@ -207,4 +208,5 @@ COMMANDS: dict[str, Callable[..., ExitCode]] = {
     "export-hf": export_hf,
     "prune": prune,
     "rollback": rollback,
+    "local": local,
 }

@@ -38,6 +38,8 @@ class CheckpointOptions(Struct, frozen=True):
     save_global_layout_cache: bool = True
 
     auto_resume: bool = False
+    local_path: str | None = None
+    local_interval_steps: Count | None = None
     save_interval_seconds: Amount | None = None
     save_retry_seconds: Annotated[float, Meta(ge=0)] = 300.0
     save_on_sigterm: bool = True
@@ -61,6 +63,10 @@ class CheckpointOptions(Struct, frozen=True):
 
     def __post_init__(self) -> None:
         check_prefix(self.prefix)
+        if self.local_interval_steps and not self.local_path:
+            raise ValueError("local_interval_steps needs local_path: a folder on each host's tmpfs or disk")
+        if self.local_path is not None and not (self.local_path and self.enable_save):
+            raise ValueError("local_path has to name a folder, and needs enable_save")
         if self.save_trainable_only and not self.base_load_path:
             raise ValueError("save_trainable_only needs base_load_path: the weights that stay frozen")
 

@@ -150,7 +150,7 @@ class PeerClient:
         self._context.max_sockets = self._context.get(zmq.SOCKET_LIMIT)
         self._idle: dict[str, deque[zmq.Socket[bytes]]] = {}
 
-    def exchange(self, endpoint: str, frames: Sequence[Buffer], stop: threading.Event) -> list[zmq.Frame]:
+    def exchange(self, endpoint: str, frames: Sequence[bytes], stop: threading.Event) -> list[zmq.Frame]:
         """Send one request, and return the reply. Raises `TimeoutError` if none comes, or once `stop` is set."""
         idle, deadline = self._idle.setdefault(endpoint, deque()), time.monotonic() + self._patience
         try:

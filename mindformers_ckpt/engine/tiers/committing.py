@@ -52,7 +52,12 @@ class LocalCommitter:
         self._last_messages: Location | None = None
 
     def commit(
-        self, save: AgreedSave, slot: Slot | None, payload: Payload | Exception, progress: Progress, lineage: Callable[[], Lineage]
+        self,
+        save: AgreedSave,
+        slot: Slot | None,
+        payload: Payload | Exception,
+        progress: Progress,
+        lineage: Callable[[], Lineage],
     ) -> tuple[Outcome, BaseException | None]:
         """Return how the save has ended, and this rank's own error if it had one. Only rank 0 calls `lineage`."""
         timeout = min(save.settings.timeout, LONGEST_WAIT)
@@ -85,9 +90,9 @@ class LocalCommitter:
             gathered = leader.gather()
             if self._index is None or self._index[0] is not assignment:
                 self._index = assignment, IndexWriter(assignment, own.prefix, metadata=False)
+            folder, progress = own.attempt.folder / _INDEX, replace(progress, metrics=gathered.metrics)
             summary = self._index[1].write(
-                *(own.attempt.folder / _INDEX, own.attempt.folder / _INDEX),
-                *(replace(progress, metrics=gathered.metrics), lineage(), own.attempt.id, gathered.files),
+                *(folder, folder, progress, lineage(), own.attempt.id, gathered.files),
                 differing=gathered.differing,
                 extra=gathered.extra,
                 non_finite_weight=gathered.non_finite_weight,

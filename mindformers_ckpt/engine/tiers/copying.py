@@ -5,8 +5,8 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from mindformers_ckpt.errors import StorageError
 from mindformers_ckpt.engine.tiers.slot import keep_only
+from mindformers_ckpt.errors import StorageError
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.native.manifest import MAX_MANIFEST_BYTES, read_manifest
 from mindformers_ckpt.root.local_folder import PartName
@@ -19,11 +19,15 @@ from mindformers_ckpt.threads import run_all
 _REQUESTS = 2  # so that one is encrypted while the other is stored
 
 
-def copy_part(part: PartName, peer: Location, own_part: Location, draft: Location, patience: float, stop: threading.Event) -> None:
+def copy_part(
+    part: PartName, peer: Location, own_part: Location, draft: Location, patience: float, stop: threading.Event
+) -> None:
     """Fill the draft, over the pages that it has, and give it the part's name. `own_part` is of the same step."""
     source = peer / str(part)
     try:
-        sizes = {name: file.nbytes for name, file in read_manifest(own_part).records().items() if file.rank == part.rank}
+        sizes = {
+            name: file.nbytes for name, file in read_manifest(own_part).records().items() if file.rank == part.rank
+        }
         keep_only(draft, sizes)
         # The other rank may learn of the commit a moment later than this one.
         if not any(stop.is_set() or (source / paths.MANIFEST).exists() for _ in polls(patience, longest_pause=0.05)):

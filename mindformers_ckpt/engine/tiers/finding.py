@@ -24,7 +24,6 @@ from mindformers_ckpt.store.interface import Buffer, DeniedError, Info, NotFound
 from mindformers_ckpt.store.location import Location
 from mindformers_ckpt.store.peer import PeerStore
 
-
 logger = logging.getLogger("mindformers_ckpt")
 
 
@@ -104,15 +103,17 @@ def load_newest(hosts: Hosts, loader: Loader, overwritten: set[str]) -> NearerRe
                 raise
             skipped[label] = f"{label} is not whole: {error}"
         else:
-            return NearerResult(loaded._replace(summary=msgspec.structs.replace(step.summary, lineage=standing.parent)), skipped)
+            return NearerResult(
+                loaded._replace(summary=msgspec.structs.replace(step.summary, lineage=standing.parent)), skipped
+            )
         finally:
             hosts.hang_up()
     if all(step.is_unfinished_first for step in steps):
         return NearerResult(None, skipped)
     kind = DivergedError if all(step.summary.divergence for step in steps) else DamagedCheckpointError
     message = (
-        f"{root} has no step yet, and no local step can be resumed: {'; '.join(skipped.values())}. Start the job on the "
-        f"hosts that it had, or delete {root / paths.LOCAL_LINE} to start from scratch."
+        f"{root} has no step yet, and no local step can be resumed: {'; '.join(skipped.values())}. Start the job on "
+        f"the hosts that it had, or delete {root / paths.LOCAL_LINE} to start from scratch."
     )
     return NearerResult(None, skipped, kind(message, file=root))
 

@@ -68,6 +68,7 @@ class Hosts:
         self.patience = min(timeout, PATIENCE)
         self._offers = Offers(folder)
         self._client: PeerClient | None = None
+        self._server: PeerServer | None = None
         self._endpoints: list[str] = []
         with ExitStack() as stack:
             blobs, by_rank = share(group, lambda: [msgspec.msgpack.encode(self._move_in(root, stack))])
@@ -117,7 +118,7 @@ class Hosts:
         key = from_first_rank(self.group, JobKey.generate, JobKey)
 
         def listen() -> list[bytes]:
-            server = PeerServer("127.0.0.1" if is_one_machine else own_address(), key, self._offers)
+            self._server = server = PeerServer("127.0.0.1" if is_one_machine else own_address(), key, self._offers)
             stack.callback(server.close)
             self._client = PeerClient(key, self.patience)
             stack.callback(self._client.close)
@@ -150,7 +151,9 @@ def own_address() -> str:
     given = os.environ.get(ADDRESS_VARIABLE)
     leader = next(filter(None, map(os.environ.get, _LEADER_VARIABLES)), None)
     try:
-        family, kind, _, _, target = socket.getaddrinfo(given or leader or socket.gethostname(), 1, type=socket.SOCK_DGRAM)[0]
+        family, kind, _, _, target = socket.getaddrinfo(
+            given or leader or socket.gethostname(), 1, type=socket.SOCK_DGRAM
+        )[0]
         if given or not leader:
             return str(target[0])
         with socket.socket(family, kind) as probe:

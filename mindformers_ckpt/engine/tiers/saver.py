@@ -17,7 +17,8 @@ from typing import NamedTuple
 from mindformers_ckpt.engine.collectives import from_first_rank, gather, together
 from mindformers_ckpt.engine.collector import collector_paused
 from mindformers_ckpt.engine.group import Group
-from mindformers_ckpt.engine.load.loader import Loaded
+from mindformers_ckpt.engine.load.loader import Loaded, Loader
+from mindformers_ckpt.engine.load.resume import NearerResult
 from mindformers_ckpt.engine.save.base_weights import BaseWeights
 from mindformers_ckpt.engine.save.handle import SaveHandle
 from mindformers_ckpt.engine.save.planner import AgreedSave, Collect
@@ -29,7 +30,7 @@ from mindformers_ckpt.engine.save.snapshot import Snapshot
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.engine.tiers.committing import LocalCommitter
 from mindformers_ckpt.engine.tiers.copying import copy_part
-from mindformers_ckpt.engine.tiers.finding import survey
+from mindformers_ckpt.engine.tiers.finding import load_newest, survey
 from mindformers_ckpt.engine.tiers.hosts import Hosts, wards_of
 from mindformers_ckpt.engine.tiers.slot import Slot, file_sizes
 from mindformers_ckpt.engine.tiers.slots import COPIED_PARTS, OWN_PARTS, Slots
@@ -37,6 +38,7 @@ from mindformers_ckpt.errors import CheckpointError, RootInUseError, SaveFailedE
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.native.manifest import Lineage
 from mindformers_ckpt.formats.tensor_file.writer import FileWriter
+from mindformers_ckpt.interrupts import holding_signals
 from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.layout.shard import OPTIMIZER
 from mindformers_ckpt.root.local_folder import LocalFolder, PartName
@@ -92,13 +94,15 @@ class TieredSaver(Saver):
     _slots: Slots
     _local_committer: LocalCommitter
 
-    def __init__(self, root: Location, local: Location, group: Group, settings: SaveSettings, base: BaseWeights | None) -> None:
+    def __init__(
+        self, root: Location, local: Location, group: Group, settings: SaveSettings, base: BaseWeights | None
+    ) -> None:
         super().__init__(root, group, settings, base)
         self._local_path, self._has_hosts = local, False
         self._local_thread, self._stop_copying = Pool("local"), threading.Event()
         self._local_thread.grow(1)
         self._line: LocalLine | None = None  # on rank 0, once the job has begun its line of local steps
-        self._has_begun = False
+        self._has_begun = self._has_resumed = False
         self._kept: tuple[_Kept, ...] = ()  # newest first
         self._saves = self._last_in_root = 0  # the number of the last save, and of the last healthy one in the root
         self._local: _LocalSave | None = None  # the last, until all ranks know how it has ended
@@ -110,14 +114,22 @@ class TieredSaver(Saver):
         folder = together(self._group, lambda: LocalFolder.of(self._local_path, self._root))
         job = from_first_rank(self._group, lambda: secrets.token_hex(4), str)
         self.hosts = hosts = Hosts(self._group, folder, self._root, self.settings.timeout)
-        self._slots, self._local_committer, self._has_hosts = Slots(hosts, job, self._helpers), LocalCommitter(hosts), True
+        self._slots, self._local_committer, self._has_hosts = (
+            Slots(hosts, job, self._helpers),
+            LocalCommitter(hosts),
+            True,
+        )
 
     def has_local_steps(self) -> bool:
         """Collective. Whether some host has a local step that carries the root on."""
         return any(not step.is_unfinished_first for step in survey(self.hosts, self._root)[0])
 
+    def load_newest(self, loader: Loader, overwritten: set[str]) -> NearerResult:
+        return load_newest(self.hosts, loader, overwritten)
+
     def carry_on(self, loaded: Loaded | None) -> None:
         """After a resume of this root. From now on, no other local step counts than the one that was loaded."""
+        self.wait_for_root()
         summary = loaded.summary if loaded and loaded.report.tier != "root" else None
         if summary:
             self.continue_from(self._root / paths.step_folder(summary.progress.step), summary)
@@ -125,6 +137,10 @@ class TieredSaver(Saver):
             with suppress(CheckpointError):  # the first save finds this out again
                 self.committer.check_ownership(overwrite=False)
         self._begin(_Kept(summary.attempt, 0, summary.has_optimizer) if summary else None)
+
+    def go_back(self) -> None:
+        """After a resume of a step of this root by its folder. The local steps count until the job saves."""
+        self._has_begun, self._has_resumed = False, True
 
     @collector_paused()
     def prepare(self, collect: Collect) -> None:
@@ -155,12 +171,13 @@ class TieredSaver(Saver):
         local = self._local
         return bool(local and local.is_only_local and not local.handle.is_settled and local.handle.failed())
 
+    @holding_signals
     def wait_for_local(self, *, raises: bool = True) -> None:
         """Collective. Return once the last local step is committed and copied, so that older ones may go.
 
         Only the failure of a save that went nowhere else is raised, and only once.
         """
-        if (local := self._local) is None:
+        if (local := self._local) is None or self._has_shut_down or os.getpid() != self._process:
             return
         self._local_thread.submit(lambda: None).result()
         handle, was_settled = local.handle, local.handle.is_settled
@@ -223,14 +240,18 @@ class TieredSaver(Saver):
         number = self._saves = self._saves + 1
         step = _Kept(save.attempt_id, number, any(t.role == OPTIMIZER for t in save.plan.assignment.job.tensors))
         local = SaveHandle(request.step, self.hosts.folder.path / folder, self._group, save.attempt_id)
-        full = None if request.local_only else SaveHandle(request.step, self._root / folder, self._group, save.attempt_id)
+        full = (
+            None if request.local_only else SaveHandle(request.step, self._root / folder, self._group, save.attempt_id)
+        )
         handle = full or local
         slot: Slot | None = None
         no_slot: Exception | None = None
 
         def hand_over(payload: Payload | Exception) -> None:
             """Only the first call counts."""
-            self._local_thread.submit(partial(self._write_locally, save, local, number, started, slot, no_slot or payload))
+            self._local_thread.submit(
+                partial(self._write_locally, save, local, number, started, slot, no_slot or payload)
+            )
             if full:
                 self._background.submit(partial(self._upload, save, full, number, started, payload))
 
@@ -254,7 +275,12 @@ class TieredSaver(Saver):
         return handle
 
     def _take(
-        self, save: AgreedSave, state: LocalState, slot: Slot | None, handle: SaveHandle, hand_over: Callable[[Payload], None]
+        self,
+        save: AgreedSave,
+        state: LocalState,
+        slot: Slot | None,
+        handle: SaveHandle,
+        hand_over: Callable[[Payload], None],
     ) -> Payload | Exception:
         """A full save that has no slot takes an ordinary snapshot."""
         try:
@@ -277,7 +303,7 @@ class TieredSaver(Saver):
         if self._taken and isinstance(self._taken[0].error, SaveFailedError):
             self._may_overlap = False  # tensors changed under the copy, and may do so at every save
         if not self._has_begun:
-            if not self.settings.overwrite and self.has_local_steps():
+            if not (self.settings.overwrite or self._has_resumed) and self.has_local_steps():
                 raise RootInUseError(
                     f"{self._local_path} holds steps of {self._root} that this job did not resume from. Call resume() "
                     "first, choose another root, or pass overwrite=True.",
@@ -315,10 +341,16 @@ class TieredSaver(Saver):
 
     def _reserve(self, save: AgreedSave, state: LocalState) -> None:
         for slot in self._slots.reserve(save, state.transfer, self._kept_attempts()):
-            slot.snapshot.warm()
+            slot.snapshot.rehearse(state, overlap=self.settings.overlap and not save.request.blocking)
 
     def _write_locally(
-        self, save: AgreedSave, handle: SaveHandle, number: int, started: float, slot: Slot | None, payload: Payload | Exception
+        self,
+        save: AgreedSave,
+        handle: SaveHandle,
+        number: int,
+        started: float,
+        slot: Slot | None,
+        payload: Payload | Exception,
     ) -> None:
         if handle.done():
             return
@@ -348,13 +380,17 @@ class TieredSaver(Saver):
         for ward in hosts.wards:
             try:
                 draft = self._slots.draft_for_copy(ward, self._kept_attempts())
-                copy_part(PartName(step.step, step.attempt, ward), hosts.at(ward, stop), own_part, draft, hosts.patience, stop)
+                copy_part(
+                    PartName(step.step, step.attempt, ward), hosts.at(ward, stop), own_part, draft, hosts.patience, stop
+                )
             except CheckpointError as error:
                 if not stop.is_set():
                     message = f"Local step {step.step} has no second copy of the part of rank {ward}: {error}"
                     self._announcer.say(logging.WARNING, message)
 
-    def _upload(self, save: AgreedSave, handle: SaveHandle, number: int, started: float, payload: Payload | Exception) -> None:
+    def _upload(
+        self, save: AgreedSave, handle: SaveHandle, number: int, started: float, payload: Payload | Exception
+    ) -> None:
         if handle.done():
             return
         line, committer = self._line, self.committer
@@ -364,19 +400,25 @@ class TieredSaver(Saver):
         if not handle.outcome.result().failure:
             self._last_in_root = self._last_in_root if handle.divergence else number
             if line and committer:
-                self._note_in_root(lambda: line.after_upload(number, committer.parent, is_healthy=not handle.divergence))
+                self._note_in_root(
+                    lambda: line.after_upload(number, committer.parent, is_healthy=not handle.divergence)
+                )
 
     def _note_in_root(self, note: Callable[[], None]) -> None:
         try:
             note()
         except Exception as error:
-            self._announcer.say(logging.WARNING, f"A restart may pass over the local steps until the next full save: {error}")
+            self._announcer.say(
+                logging.WARNING, f"A restart may pass over the local steps until the next full save: {error}"
+            )
 
     def _log_end(self, handle: SaveHandle, outcome: Outcome) -> None:
         if outcome.failure:
             self._announcer.say(logging.ERROR, f"Saving local step {handle.step} failed: {outcome.failure}")
         elif self._group.rank == 0 and outcome.divergence:
-            message = f"THE RUN HAS DIVERGED: in local step {handle.step}, {outcome.divergence}. A resume passes over it."
+            message = (
+                f"THE RUN HAS DIVERGED: in local step {handle.step}, {outcome.divergence}. A resume passes over it."
+            )
             self._announcer.say(logging.ERROR, message)
         elif self._group.rank == 0:
             times = f"stall {handle.stall_seconds:.3f} s, committed after {handle.commit_seconds:.3f} s"

@@ -38,7 +38,10 @@ def file_sizes(save: AgreedSave, rank: int) -> dict[str, tuple[int, int]]:
     """The bytes of the header and of the data, for each of a rank's files of weights and optimizer state."""
     metadata, ranks = stamp(save.attempt_id, rank), save.plan.assignment.job.world_size
     return {
-        paths.rank_file(kind, save.settings.prefix, rank, ranks, None, part): (file.data_start(metadata), file.data_bytes)
+        paths.rank_file(kind, save.settings.prefix, rank, ranks, None, part): (
+            file.data_start(metadata),
+            file.data_bytes,
+        )
         for (kind, part), file in save.plan.layouts.items()
     }
 
@@ -89,7 +92,9 @@ class Slot:
         self.folder, self.part = target, part
 
     def _identify(self) -> list[tuple[int, int]]:
-        return [(status.st_ino, status.st_size) for status in (os.stat(str(self.folder / name)) for name in self._files)]
+        return [
+            (status.st_ino, status.st_size) for status in (os.stat(str(self.folder / name)) for name in self._files)
+        ]
 
 
 class _MappedFiles(PosixStore):
@@ -132,7 +137,7 @@ def _mapped(path: Location, nbytes: int) -> Array:
         _libc.madvise(address, nbytes, advice)
     block = (ctypes.c_ubyte * nbytes).from_address(address)
     weakref.finalize(block, _unmap, address, nbytes, os.getpid()).atexit = False  # a save may go on at exit
-    return np.frombuffer(block, np.uint8)
+    return np.frombuffer(memoryview(block), np.uint8)
 
 
 def _unmap(address: int, nbytes: int, owner: int) -> None:

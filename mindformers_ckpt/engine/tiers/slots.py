@@ -64,7 +64,7 @@ class Slots:
     def release(self) -> None:
         """Unmap the files, and remove the drafts."""
         while self._slots:
-            (slot := self._slots.pop()).snapshot.abandon()
+            (slot := self._slots.pop()).snapshot.forget_last_copy()
             if slot.part is None:
                 with suppress(StorageError):
                     slot.folder.delete()
@@ -79,7 +79,7 @@ class Slots:
     def _drop_unfit(self, save: AgreedSave, kept: Collection[str]) -> None:
         for slot in [slot for slot in self._slots if self._is_free(slot, kept)]:
             if slot.snapshot.plan is not save.plan or not slot.is_intact():
-                slot.snapshot.abandon()
+                slot.snapshot.forget_last_copy()
                 self._slots.remove(slot)
                 self._folder.new_draft(self._job, slot.folder).delete()
         spares = [part for part in self._unmapped() if part.attempt not in kept]

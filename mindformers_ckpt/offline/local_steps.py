@@ -1,0 +1,95 @@
+"""Listing and clearing what jobs have left in this host's local folder."""
+
+from collections import defaultdict
+from typing import Literal
+
+from msgspec import Struct
+
+from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, RootInUseError
+from mindformers_ckpt.root.local_folder import LocalFolder, Part
+from mindformers_ckpt.root.local_line import read_standing
+from mindformers_ckpt.root.opening import list_existing
+from mindformers_ckpt.store.location import Location, PathLike, locate
+
+# "newer" is work that the root lacks, and "unknown" may be: the root cannot be read from here.
+Status = Literal["newer", "in root", "obsolete", "diverged", "damaged", "unknown"]
+
+
+class LocalStepInfo(Struct, frozen=True):
+    """One local step, as far as this host has it."""
+
+    step: int
+    ranks: list[int]  # whose parts are here
+    world_size: int | None
+    status: Status
+
+
+class LocalRun(Struct, frozen=True):
+    """All that this host holds for one root."""
+
+    folder: str
+    root: str | None
+    nbytes: int
+    in_use: bool
+    steps: list[LocalStepInfo]
+    cleared: bool = False
+
+    @property
+    def holds_unsaved_work(self) -> bool:
+        return any(step.status in ("newer", "unknown") for step in self.steps)
+
+
+def list_local(local: PathLike) -> list[LocalRun]:
+    """What the `local` folder of this host holds, for each root."""
+    list_existing(path := locate(local))
+    return [_describe(folder) for folder in LocalFolder.all_in(path)]
+
+
+def clear_local(local: PathLike, *, root: PathLike | None = None, force: bool = False) -> list[LocalRun]:
+    """Remove what dead jobs have left, for one root or for all, and return what there was.
+
+    Steps that are newer than their root's latest go only with `force`. What a running job holds always stays.
+    """
+    list_existing(path := locate(local))
+    folders = LocalFolder.all_in(path)
+    if root is not None:
+        folders = [one for one in folders if one == LocalFolder.of(path, locate(root)) or one.root() == str(root)]
+        if not folders:
+            raise InvalidArgumentError(f"{path} holds nothing of {root}")
+    runs = []
+    for folder in folders:
+        run = _describe(folder)
+        if run.in_use and root is not None:
+            raise RootInUseError(f"a job is at work in {folder.path}", file=folder.path)
+        if cleared := not run.in_use and (force or not run.holds_unsaved_work):
+            for part in folder.part_names():
+                folder.discard(part)
+            folder.path.delete()
+        runs.append(LocalRun(run.folder, run.root, run.nbytes, run.in_use, run.steps, cleared))
+    return runs
+
+
+def _describe(folder: LocalFolder) -> LocalRun:
+    by_save: dict[tuple[int, str], list[Part]] = defaultdict(list)
+    for part in folder.parts():
+        by_save[part.name.step, part.name.attempt].append(part)
+    root, steps = folder.root(), []
+    for (step, _), parts in by_save.items():
+        sound = next((part for part in parts if part.summary), parts[0])
+        ranks, world_size = [part.name.rank for part in parts], sound.summary.world_size if sound.summary else None
+        steps.append(LocalStepInfo(step, ranks, world_size, _status(sound, folder.path, root)))
+    return LocalRun(str(folder.path), root, folder.nbytes(), folder.is_in_use(), steps)
+
+
+def _status(part: Part, beside: Location, root: str | None) -> Status:
+    if part.summary is None or part.summary.divergence:
+        return "diverged" if part.summary else "damaged"
+    try:
+        if root is None or not (path := beside.locate(root)).exists():
+            return "unknown"  # it may only not be mounted
+        standing = read_standing(path)
+    except CheckpointError:
+        return "unknown"
+    if standing is None or standing.number_of(part.summary) is None:
+        return "obsolete"
+    return "in root" if standing.head_attempt == part.summary.attempt else "newer"
