@@ -21,7 +21,7 @@ from mindformers_ckpt.errors import InvalidArgumentError
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Role
 from mindformers_ckpt.runtimes.host.transfer import HostTransfer
-from mindformers_ckpt.runtimes.marks import NO_MARKS, Marks
+from mindformers_ckpt.runtimes.marks import ATTRIBUTE, NO_MARKS, Marks
 
 
 class Framework(NamedTuple):
@@ -99,7 +99,7 @@ class Runtime:
             raise InvalidArgumentError(message, tensor=name)
         if for_load and not tensor.flags.writeable:
             raise InvalidArgumentError(f"{name!r} is a read-only array", tensor=name)
-        return (name, tensor.shape, tensor.dtype, NO_MARKS, False), tensor
+        return (name, tensor.shape, tensor.dtype, getattr(tensor, ATTRIBUTE, NO_MARKS), False), tensor
 
     def dtype_name(self, dtype: Any) -> str:
         """NumPy's name for a dtype that `inspect` has returned."""
