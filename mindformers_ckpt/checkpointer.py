@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, SupportsFloat
 from mindformers_ckpt.arguments import as_list, checks_keywords
 from mindformers_ckpt.convert.recorded import rules_note
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
-from mindformers_ckpt.engine.collectives import together
+from mindformers_ckpt.engine.collectives import agree, together
 from mindformers_ckpt.engine.group import Group, can_meet
 from mindformers_ckpt.engine.load.options import DEFAULT_MEMORY_BUDGET, Patterns, Rename, load_options_among
 from mindformers_ckpt.engine.load.report import LoadReport
@@ -107,7 +107,9 @@ class Checkpointer:
             where = locate(root, store=store)
             return where, _local_folder(local, where), None if base is None else where.locate(base), settings, builder
 
-        self._root, local_folder, self._base, settings, self.builder = together(self.group, check)
+        complaint = "and rank 0 differ in whether they have a `local` folder; all ranks need one, or none"
+        checked, _ = agree(self.group, lambda: (check(), [local is not None]), 1, complaint)
+        self._root, local_folder, self._base, settings, self.builder = checked
         self.root = self._root.public
         self._rules = rules
         if predecessor := self.implicit.get(key := (self._root.resolve(), self.group.rank)):

@@ -86,9 +86,10 @@ class LocalFolder(NamedTuple):
             draft.make_folder(durable=True)
         return draft
 
-    def drafts_of_others(self, job: str) -> list[Location]:
-        names = (name for name in self._names() if name.startswith(_DRAFT))
-        return [self.path / name for name in names if not name.startswith(f"{_DRAFT}{job}")]
+    def leftovers(self, job: str) -> list[Location]:
+        """The drafts and locks of other jobs."""
+        names = (name for name in self._names() if name.startswith((_DRAFT, _LOCK)))
+        return [self.path / name for name in names if not name.startswith((_DRAFT + job, _LOCK + job))]
 
     def discard(self, name: PartName) -> None:
         """Out of sight first, so that no part is ever half deleted."""
@@ -103,17 +104,21 @@ class LocalFolder(NamedTuple):
                 total += sum(info.nbytes for name in folder.list() if (info := (folder / name).stat()))
         return total
 
-    def hold(self, rank: int) -> File:
+    def hold(self, job: str, rank: int) -> File:
         """Show that a rank is at work here, until the file is closed or the process ends."""
         with typed_errors("write to", self.path):
-            file = PosixStore.calls.create(Path(str(self.path / f"{_LOCK}{rank}")), exclusive=False)
+            file = PosixStore.calls.create(Path(str(self.path / f"{_LOCK}{job}-{rank}")), exclusive=False)
             file.lock()
         return file
 
-    def is_in_use(self) -> bool:
+    def ranks_at_work(self, job: str) -> set[int]:
+        return {int(name.rpartition("-")[2]) for name in self._names() if name.startswith(_LOCK + job)}
+
+    def is_in_use(self, own_job: str | None = None) -> bool:
+        """Whether a process is at work here that is not of the caller's own job."""
         for name in self._names():
             with typed_errors("read", self.path), suppress(FileNotFoundError):
-                if name.startswith(_LOCK):
+                if name.startswith(_LOCK) and not (own_job and name.startswith(_LOCK + own_job)):
                     with closing(PosixStore.calls.open(Path(str(self.path / name)))) as file:
                         if not file.lock():
                             return True

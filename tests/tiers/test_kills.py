@@ -82,7 +82,9 @@ def test_random_kills_resume_exactly_from_the_newest_step_that_survives(cluster)
         assert all(other == seen for other in others)
         assert seen["step"] == expected >= least
         if life:
-            assert {"event": "started", "life": seen["seed"][0], "step": expected} in events(cluster, seen["seed"][0], "started")
+            assert {"event": "started", "life": seen["seed"][0], "step": expected} in events(
+                cluster, seen["seed"][0], "started"
+            )
             tiers[kind, seen["tier"]] += 1
         await_events(cluster, life, "started" if life else "uploaded", 1)
         time.sleep(chance.uniform(0, 0.6))

@@ -53,7 +53,11 @@ def test_a_client_without_the_jobs_key_gets_nothing(served):
         with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
             socket.linger = 0
             if own:
-                socket.curve_serverkey, socket.curve_publickey, socket.curve_secretkey = key.public, own.public, own.secret
+                socket.curve_serverkey, socket.curve_publickey, socket.curve_secretkey = (
+                    key.public,
+                    own.public,
+                    own.secret,
+                )
             socket.connect(f"tcp://{endpoint}")
             socket.send_multipart([b"\x92\xa4stat\xa4mail", b""])
             return bool(socket.poll(30_000 if own == key else 500))

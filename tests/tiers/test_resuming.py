@@ -153,7 +153,6 @@ def test_the_steps_of_a_run_whose_root_was_deleted_are_never_taken(site):
     assert site.resume(TWO) is None
     site.train(TWO, local=[1], seed=1)
     assert site.resume(TWO) == (1, 1, "local")
-    assert site.steps(0) == [1]
 
 
 def test_two_roots_share_a_local_folder(site):

@@ -4,20 +4,30 @@ import errno
 import json
 import os
 import shutil
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from mindformers_ckpt import Checkpointer, InvalidArgumentError, SaveFailedError, StorageError, offline, open_checkpoint
+from mindformers_ckpt import (
+    Checkpointer,
+    InvalidArgumentError,
+    RootInUseError,
+    SaveFailedError,
+    StorageError,
+    offline,
+    open_checkpoint,
+)
 from mindformers_ckpt.callbacks import CheckpointCallback, TrainerState
 from mindformers_ckpt.cli.main import run
 from mindformers_ckpt.config.schema import load_config
 from mindformers_ckpt.engine.group import SingleProcess
 from mindformers_ckpt.engine.tiers import committing, hosts
 from mindformers_ckpt.store.posix import PosixStore
-from tests.support.ranks import run_ranks
+from tests.support.ranks import raises_everywhere, run_ranks
 from tests.tiers.cluster import wait_until
 from tests.tiers.model import Model
 
@@ -107,7 +117,9 @@ def test_a_full_save_has_the_same_files_in_every_tier(site):
 
 def test_a_blocking_save_returns_committed(site):
     def body(ckpt, model):
-        assert save(ckpt, model, 1, blocking=True).done() and save(ckpt, model, 2, blocking=True, local_only=True).done()
+        assert (
+            save(ckpt, model, 1, blocking=True).done() and save(ckpt, model, 2, blocking=True, local_only=True).done()
+        )
 
     site.run(TWO, body)
     assert site.resume(TWO) == (0, 2, "local")
@@ -195,6 +207,46 @@ def test_hosts_that_cannot_reach_each_other_show_before_training(site, monkeypat
     Checkpointer(site.root).close()
 
 
+def test_a_folder_that_hosts_share_is_refused(site, monkeypatch):
+    monkeypatch.setattr(hosts, "this_kernel", lambda: os.urandom(8))  # as on a network file system
+    with pytest.raises(InvalidArgumentError, match="own tmpfs or disk"):
+        site.train([0, 0])
+
+
+def test_a_folder_in_which_another_job_is_at_work_is_refused(site):
+    with Checkpointer(site.root, local=site.local(0)):
+        shutil.rmtree(site.root)  # and its lock with it
+        with pytest.raises(RootInUseError, match="still at work"):
+            Checkpointer(site.root, local=site.local(0))
+
+
+def test_ranks_that_differ_in_having_a_tier_are_refused(site):
+    def job(group):
+        Checkpointer(site.root, local=site.local(0) if group.rank else None, group=group)
+
+    raises_everywhere(2, job, InvalidArgumentError, "all ranks need one")
+
+
+def test_a_local_save_that_nothing_waits_for_is_finished_at_exit(site):
+    code = (
+        "import sys, numpy, mindformers_ckpt as m; ckpt = m.Checkpointer(sys.argv[1], local=sys.argv[2]); "
+        "ckpt.save(7, {'w': numpy.ones(1 << 22)}, local_only=True)"
+    )
+    subprocess.run([sys.executable, "-c", code, site.root, site.local(0)], check=True, timeout=60)
+    with Checkpointer(site.root, local=site.local(0)) as ckpt:
+        assert ckpt.resume(model := {"w": np.zeros(1 << 22)}).step == 7 and model["w"].all()
+
+
+def test_a_tensor_that_changes_under_an_overlapped_copy_fails_both_saves_once(site, monkeypatch):
+    monkeypatch.setattr("mindformers_ckpt.runtimes.host.transfer.WatchedCopy.is_intact", lambda *_: False)
+    with Checkpointer(site.root, local=site.local(0), overlap=True) as ckpt:
+        with pytest.raises(SaveFailedError, match="changed while"):
+            save(ckpt, model := Model(ckpt.group, rows=64), 1).wait()
+        assert not site.steps(0) and not list(site.root.glob("iteration_*"))
+        for step in range(2, 6):
+            save(ckpt, model, step).wait()
+
+
 def test_an_interrupt_in_the_copy_leaves_the_last_step_and_a_usable_checkpointer(site, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -228,7 +280,11 @@ def test_a_job_that_finishes_cleans_up_but_keeps_a_step_that_the_root_lacks(site
     assert site.resume(TWO, finishes=True) == site.resume([1, 9], finishes=True)[:2] + ("local",)
     site.train(TWO, full=[5], finishes=True)
     assert not list(site.local(0).iterdir()) and not list(site.local(1).iterdir())
-    assert sorted(os.listdir(site.root)) == ["iteration_00000002", "iteration_00000005", "latest_checkpointed_iteration.txt"]
+    assert sorted(os.listdir(site.root)) == [
+        "iteration_00000002",
+        "iteration_00000005",
+        "latest_checkpointed_iteration.txt",
+    ]
 
 
 def test_mfckpt_lists_and_clears_what_a_dead_job_has_left(site, capsys):

@@ -153,8 +153,7 @@ class _NearestCopies(Store):
     def __init__(self, step: LocalStep, hosts: Hosts) -> None:
         self._step, self._hosts = step, hosts
         self.folder = (hosts.folder.path / paths.step_folder(step.summary.progress.step)).key
-        is_all_here = all(copy.host == hosts.host for copy in filter(None, (self._copy_of(n) for n in step.copies)))
-        self.limits = hosts.folder.path.store.limits._replace(requests=1 if is_all_here else PeerStore.limits.requests)
+        self.limits = hosts.folder.path.store.limits
         self.used_a_peer = False  # for weights or optimizer state
 
     def url(self, key: str) -> str:
@@ -186,12 +185,9 @@ class _NearestCopies(Store):
     def _read_only(self, key: str) -> DeniedError:
         return DeniedError(f"{self.url(key)} belongs to a local step, which can only be read", file=self.url(key))
 
-    def _copy_of(self, name: str) -> _Copy | None:
-        return self._step.nearest(name, self._hosts.host)
-
     def _file(self, key: str) -> Location | None:
         (folder, _, name), hosts = key.rpartition("/"), self._hosts
-        if folder != self.folder or (copy := self._copy_of(name)) is None:
+        if folder != self.folder or (copy := self._step.nearest(name, hosts.host)) is None:
             return None
         servers = hosts.ranks_on[copy.host]
         holder = hosts.folder.path if copy.host == hosts.host else hosts.at(servers[hosts.group.rank % len(servers)])

@@ -1,6 +1,7 @@
 """Which ranks share a local folder, who keeps whose copy, and how they reach each other."""
 
 import os
+import secrets
 import socket
 import threading
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from msgspec import Struct
 
 from mindformers_ckpt.engine.collectives import from_first_rank, share, together
 from mindformers_ckpt.engine.group import Group
-from mindformers_ckpt.errors import CheckpointError, StorageError
+from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, RootInUseError, StorageError, some_of
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.native.manifest import read_manifest
 from mindformers_ckpt.root.local_folder import LocalFolder, PartName
@@ -70,6 +71,7 @@ class Hosts:
         self._client: PeerClient | None = None
         self._server: PeerServer | None = None
         self._endpoints: list[str] = []
+        self.job = from_first_rank(group, lambda: secrets.token_hex(4), str)  # in the names of its drafts and locks
         with ExitStack() as stack:
             blobs, by_rank = share(group, lambda: [msgspec.msgpack.encode(self._move_in(root, stack))])
             kinds = [msgspec.msgpack.decode(blob, type=_Place) for blob in blobs]
@@ -82,6 +84,7 @@ class Hosts:
             self.host = self.host_of[group.rank]
             self.is_first_on_host = self.ranks_on[self.host][0] == group.rank
             self.wards = wards_of(group.rank, self.ranks_on)
+            together(group, self._check_folder)
             if group.size > 1:
                 self._connect(len({(place.kernel, place.network) for place in kinds}) == 1, stack)
             self._resources = stack.pop_all()
@@ -96,6 +99,13 @@ class Hosts:
         assert self._client
         return Location(PeerStore(self._client, self._endpoints[rank], stop), "")
 
+    def check_folder_is_own(self) -> None:
+        if others := sorted(self.folder.ranks_at_work(self.job).difference(self.ranks_on[self.host])):
+            raise InvalidArgumentError(
+                f"{self.folder.path.parent} is shared with rank {some_of(others)} on another host. `local` has to be "
+                "on each host's own tmpfs or disk."
+            )
+
     def hang_up(self) -> None:
         """After a load, which may have connected to every host."""
         if self._client:
@@ -107,12 +117,19 @@ class Hosts:
     def _move_in(self, root: Location, stack: ExitStack) -> _Place:
         with suppress(FullError):  # a job has to be able to resume all the same
             self.folder.make(root)
-            stack.callback(self.folder.hold(self.group.rank).close)
+            stack.callback(self.folder.hold(self.job, self.group.rank).close)
         path = self.folder.path
         while not path.exists():
             path = path.parent
         folder = os.stat(str(path))
         return _Place(this_kernel(), os.stat("/proc/self/ns/net").st_ino, (folder.st_dev, folder.st_ino))
+
+    def _check_folder(self) -> None:
+        if self.is_first_on_host:
+            self.check_folder_is_own()
+            if self.folder.is_in_use(self.job):
+                message = f"a process of another job is still at work in {self.folder.path}. End it first."
+                raise RootInUseError(message, file=self.folder.path)
 
     def _connect(self, is_one_machine: bool, stack: ExitStack) -> None:
         key = from_first_rank(self.group, JobKey.generate, JobKey)

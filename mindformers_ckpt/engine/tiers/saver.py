@@ -6,7 +6,6 @@ The two have a thread each, and neither waits for the other or fails with it.
 import dataclasses
 import logging
 import os
-import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -112,10 +111,9 @@ class TieredSaver(Saver):
     def open(self) -> None:
         super().open()
         folder = together(self._group, lambda: LocalFolder.of(self._local_path, self._root))
-        job = from_first_rank(self._group, lambda: secrets.token_hex(4), str)
         self.hosts = hosts = Hosts(self._group, folder, self._root, self.settings.timeout)
         self._slots, self._local_committer, self._has_hosts = (
-            Slots(hosts, job, self._helpers),
+            Slots(hosts, self._helpers),
             LocalCommitter(hosts),
             True,
         )

@@ -133,7 +133,7 @@ def _mapped(path: Location, nbytes: int) -> Array:
         address = _libc.mmap(None, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, file.fileno(), 0)
         if address == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    for advice in (mmap.MADV_DONTFORK, mmap.MADV_HUGEPAGE, _POPULATE_WRITE):
+    for advice in (mmap.MADV_DONTFORK, _POPULATE_WRITE):
         _libc.madvise(address, nbytes, advice)
     block = (ctypes.c_ubyte * nbytes).from_address(address)
     weakref.finalize(block, _unmap, address, nbytes, os.getpid()).atexit = False  # a save may go on at exit

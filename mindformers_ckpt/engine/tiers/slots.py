@@ -22,10 +22,9 @@ class Slots:
     Each part has one rank that may touch it: its own, the keeper of its copy, or else the host's first.
     """
 
-    def __init__(self, hosts: Hosts, job: str, helpers: Pool) -> None:
-        """`job` is the same on all ranks, and tells their drafts from what earlier jobs have left."""
+    def __init__(self, hosts: Hosts, helpers: Pool) -> None:
         self._hosts, self._folder, self._rank, self._helpers = hosts, hosts.folder, hosts.group.rank, helpers
-        self._job = job
+        self._job = hosts.job
         neighbours = hosts.ranks_on[hosts.host]
         self._tended = {one for rank in neighbours for one in (rank, *wards_of(rank, hosts.ranks_on))}
         self._slots: list[Slot] = []  # the one that was used last comes last
@@ -42,10 +41,11 @@ class Slots:
     def reserve(self, save: AgreedSave, transfer: Transfer, kept: Collection[str]) -> list[Slot]:
         """Make the slots that later saves would have to, and return those that are new."""
         self._drop_unfit(save, kept)
-        inherited = [part for part in self._unmapped() if part.attempt in kept]
+        inherited = set(kept).difference(slot.part.attempt for slot in self._slots if slot.part)
         return [self._add(save, transfer, kept) for _ in range(OWN_PARTS - len(inherited) - len(self._slots))]
 
     def draft_for_copy(self, ward: int, kept: Collection[str]) -> Location:
+        self._hosts.check_folder_is_own()  # or this would overwrite the ward's own snapshot
         spares = [part for part in self._folder.part_names() if part.rank == ward and part.attempt not in kept]
         for part in spares[1:]:
             self._folder.discard(part)
@@ -57,9 +57,9 @@ class Slots:
             for part in self._folder.part_names():
                 if part.rank not in self._tended and part.attempt not in kept:
                     self._folder.discard(part)
-            for draft in self._folder.drafts_of_others(self._job):
+            for leftover in self._folder.leftovers(self._job):
                 with suppress(StorageError):
-                    draft.delete()
+                    leftover.delete()
 
     def release(self) -> None:
         """Unmap the files, and remove the drafts."""
