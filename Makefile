@@ -5,16 +5,12 @@ BIN := $(abspath $(VENV))/bin
 MINDFORMERS := 1.9.0 2.0.0 2.1.0
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-pytorch lint kill-test drop-waits bench clean
+.PHONY: demo test test-pytorch lint kill-test tier-kill-test drop-waits bench clean
 
 demo: $(VENV)/.project
 	@$(BIN)/python examples/demo.py
 
-<<<<<<< HEAD
-test: $(VENV)/.judges $(VENV)/.servers
-=======
-test: $(VENV)/.judges $(if $(ARGS),,test-pytorch)
->>>>>>> main
+test: $(VENV)/.judges $(VENV)/.servers $(if $(ARGS),,test-pytorch)
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
 test-pytorch: $(VENV)/.judges
@@ -27,6 +23,9 @@ lint: $(VENV)/.tools
 
 kill-test: $(VENV)/.servers
 	KILLS=200 $(BIN)/python -m pytest -q -s tests/reliability/test_kills.py tests/buckets/test_kills.py
+
+tier-kill-test: $(VENV)/.tools
+	TIER_KILLS=100 $(BIN)/python -m pytest -q -s tests/tiers/test_kills.py
 
 drop-waits: $(VENV)/.tools
 	$(BIN)/python -m tests.ascend.drop_each_wait

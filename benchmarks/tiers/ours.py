@@ -83,7 +83,8 @@ def restart(settings, group, state):
     meet(group)
     with timed(settings["name"]):
         ckpt = Checkpointer(settings["root"], local=local, group=group, store=SlowStorage(group.size))
-        loaded = ckpt.resume(state)
+        with timed(f"{settings['name']}: resume() alone"):
+            loaded = ckpt.resume(state)
     assert loaded.tier == tier and holds({name.partition(".")[2]: array for name, array in state.items()}, 1)
     ckpt.close(after_error=True)
 

@@ -193,7 +193,7 @@ class PeerStore(Store):
     """What one `PeerServer` offers. Setting `stop` makes requests that are waiting fail."""
 
     # Beside a busy trainer each request waits several times for the GIL at both ends, so reads are large.
-    limits = IOLimits(part_bytes=1 << 20, read_bytes=8 << 20, requests=4)
+    limits = IOLimits(part_bytes=1 << 20, read_bytes=8 << 20, requests=4, polls_per_second=2000)
 
     def __init__(self, client: PeerClient, endpoint: str, stop: threading.Event | None = None) -> None:
         self._client, self._endpoint, self._stop = client, endpoint, stop or threading.Event()

@@ -1,4 +1,4 @@
-"""Real processes are killed, with and without their hosts' memory. `make kill-test` runs 100 random kills."""
+"""Real processes are killed, with and without their hosts' memory. `make tier-kill-test` runs 100 random kills."""
 
 import json
 import os
@@ -75,7 +75,7 @@ def test_ranks_come_back_anywhere_and_each_loss_costs_no_more_than_it_must(clust
 
 def test_random_kills_resume_exactly_from_the_newest_step_that_survives(cluster):
     chance, tiers, kinds = random.Random(17), Counter(), ("process", "all", "host", "host", "host and partner")
-    placement, expected, least = [0, 1, 2], 0, 0
+    placement, expected, least, kind = [0, 1, 2], 0, 0, None
     for life in range(KILLS + 1):
         start(cluster, life, placement)
         (seen, *others) = await_events(cluster, life, "resumed", len(placement))

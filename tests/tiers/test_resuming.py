@@ -13,12 +13,14 @@ from mindformers_ckpt import (
     MismatchError,
     RootInUseError,
     StorageError,
+    locate,
     offline,
     open_checkpoint,
 )
 from mindformers_ckpt.engine.tiers import hosts
 from mindformers_ckpt.root import local_line
 from tests.support.ranks import run_ranks
+from tests.support.servers import fresh_url, storage_options
 from tests.tiers.model import Model
 
 TWO, THREE = [0, 1], [0, 1, 2]
@@ -263,3 +265,14 @@ def test_a_trainable_only_step_rests_on_its_base_in_the_tier_too(site):
     run_ranks(2, lambda group: job(group, True))
     assert sum(file.stat().st_size for file in site.files(0, name="*.safetensors")) < 5000 * 8
     assert run_ranks(2, lambda group: job(group, False)) == [(4999, 1)] * 2
+
+
+def test_a_bucket_root_needs_no_shared_folder(site, servers):
+    site.root, options = fresh_url(), {"storage_options": storage_options(servers("minio").endpoint)}
+    site.train(TWO, full=[2], local=[1, 3], **options)
+    assert site.resume([1, 9], **options) == (0, 3, "peer")
+    site.train(TWO, full=[4], local=[5], **options)
+    offline.rollback(locate(site.root, **options), 4)
+    assert site.resume(TWO, **options) == (0, 4, "root")
+    site.train(TWO, full=[6], finishes=True, **options)
+    assert not site.steps(0) and not (locate(site.root, **options) / ".local.json").exists()

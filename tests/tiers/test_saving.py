@@ -277,7 +277,8 @@ def test_a_forked_worker_holds_nothing_of_the_local_folder(site):
 def test_a_job_that_finishes_cleans_up_but_keeps_a_step_that_the_root_lacks(site):
     site.train(TWO, full=[2], local=[1, 3, 4], finishes=True)
     assert site.steps(0) == site.steps(1) == [4]
-    assert site.resume(TWO, finishes=True) == site.resume([1, 9], finishes=True)[:2] + ("local",)
+    assert site.resume(TWO, finishes=True) == (0, 4, "local")
+    assert site.resume([1, 9], finishes=True) == (0, 4, "peer")
     site.train(TWO, full=[5], finishes=True)
     assert not list(site.local(0).iterdir()) and not list(site.local(1).iterdir())
     assert sorted(os.listdir(site.root)) == [

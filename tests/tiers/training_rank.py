@@ -38,7 +38,8 @@ def main():
     ckpt = Checkpointer(settings["root"], local=settings["local"], keep_last=2, group=group)
     report = ckpt.resume(*model.state)
     if report:
-        assert model.holds(seed := report.extra["seed"]) and seed[1] == report.step
+        seed = report.extra["seed"]
+        assert model.holds(seed) and seed[1] == report.step
         if report.same_layout:
             assert random.random() == random.Random(f"{seed} {group.rank}").random()
     note("resumed", report.step if report else 0, tier=report and report.tier, seed=report and seed)
