@@ -13,6 +13,14 @@ from mindformers_ckpt.root.catalog import Catalog, Entry
 
 
 class KeepPolicy(ABC):
+    """Chooses steps to keep. Pass instances as `keep`; a step stays if any of them wants it.
+
+    Example:
+        >>> class KeepFirst(KeepPolicy):
+        ...     def select(self, history):
+        ...         return history[-1:]
+    """
+
     @abstractmethod
     def select(self, history: Sequence[Summary]) -> Iterable[Summary]:
         """The checkpoints to keep, out of a history that runs from the newest to the oldest."""
@@ -20,6 +28,12 @@ class KeepPolicy(ABC):
 
 @dataclass(frozen=True)
 class KeepLast(KeepPolicy):
+    """Keeps the last `count` healthy commits. It is what `keep_last` stands for.
+
+    Example:
+        >>> Checkpointer("ckpt", keep=KeepLast(3)).close()
+    """
+
     count: int
 
     def __post_init__(self) -> None:
@@ -31,6 +45,12 @@ class KeepLast(KeepPolicy):
 
 @dataclass(frozen=True)
 class KeepEvery(KeepPolicy):
+    """Keeps the steps whose number is a multiple of `steps`.
+
+    Example:
+        >>> Checkpointer("ckpt", keep_last=2, keep=KeepEvery(1000)).close()
+    """
+
     steps: int
 
     def __post_init__(self) -> None:
@@ -42,9 +62,13 @@ class KeepEvery(KeepPolicy):
 
 @dataclass(frozen=True)
 class KeepBest(KeepPolicy):
-    """By a metric given to `save`. Steps without it, or where it is not finite, are never the best.
+    """Keeps the `count` steps with the lowest or highest value of a metric that was given to `save`.
 
-    While no step has the metric at all, its name may be mistyped, so everything is kept.
+    A step without a finite value is never the best. While no step has the metric at all, its name may be mistyped, so
+    everything is kept.
+
+    Example:
+        >>> Checkpointer("ckpt", keep=KeepBest("accuracy", count=2, mode="max")).close()
     """
 
     metric: str
@@ -73,6 +97,12 @@ class KeepBest(KeepPolicy):
 
 @dataclass(frozen=True)
 class KeepSteps(KeepPolicy):
+    """Keeps the steps with these numbers.
+
+    Example:
+        >>> Checkpointer("ckpt", keep_last=2, keep=KeepSteps([0, 5000])).close()
+    """
+
     steps: Sequence[int]
 
     def __post_init__(self) -> None:
@@ -111,6 +141,31 @@ def steps_to_prune(catalog: Catalog, latest: Entry, policies: Sequence[KeepPolic
         if entry.summary and id(entry.summary) not in identities and entry.summary.weights_digest not in bases
     ]
     return sorted(doomed, key=lambda entry: entry.sequence)
+
+
+def still_in_question(catalog: Catalog, latest: Entry, policies: Sequence[KeepPolicy]) -> list[Entry] | None:
+    """The steps that the next commit's pruning has to know of, or None if that is all of them.
+
+    The others stay for good, and leaving them out can only make the policies keep more.
+    """
+    if latest.summary is None or not all(isinstance(p, KeepLast | KeepBest | KeepEvery | KeepSteps) for p in policies):
+        return None
+    if not policies:
+        return [latest]
+    run_id, summaries = latest.summary.lineage.run_id, catalog.summaries
+    run = sorted((s for s in summaries if s.lineage.run_id == run_id), key=lambda s: -s.lineage.sequence)
+    healthy = [summary for summary in run if not summary.divergence]
+    line = [s for s in healthy if s is latest.summary or latest.summary.lineage.descends_from(s.lineage)]
+    by_number = [policy for policy in policies if isinstance(policy, KeepEvery | KeepSteps)]
+    moving = [policy for policy in policies if policy not in by_number]
+    lasting = {*map(id, _selected(by_number, healthy)), *(id(summary) for summary in run if summary.progress.pinned)}
+    needed = [summary for summary in run if id(summary) not in lasting]
+    needed += [latest.summary, *_selected(moving, line), *_selected(moving, healthy)]
+    needed += [summary for summary in line if summary.has_optimizer][:1]
+    resting = (s for s in summaries if s.progress.base and (id(s) in lasting or s.lineage.run_id != run_id))
+    needed += {summary.progress.base: summary for summary in resting}.values()
+    identities = set(map(id, needed))
+    return [entry for entry in catalog.all_entries if id(entry.summary) in identities]
 
 
 def is_wanted_for_itself(summary: Summary, history: Sequence[Summary], policies: Sequence[KeepPolicy]) -> bool:
