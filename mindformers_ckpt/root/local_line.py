@@ -69,8 +69,10 @@ class _Seen(NamedTuple):
 
 
 def read_standing(root: Location) -> Standing | None:
-    """None if no local step counts."""
+    """None if no local step counts. Raises `DamagedCheckpointError` if the record cannot say."""
     if (record := _read_record(root)) is None:
+        if (path := root / paths.LOCAL_LINE).exists():
+            raise DamagedCheckpointError(f"{path} is damaged", file=path)
         return None
     head, summary, is_damaged = _look_at(root)
     least, parent = record.least, record.parent

@@ -137,6 +137,18 @@ def test_with_an_empty_root_a_lost_step_is_an_error_and_not_a_fresh_start(site):
     assert site.resume(THREE)[:2] == (0, 2)
 
 
+@pytest.mark.parametrize("in_root", [[], [1]])
+@pytest.mark.parametrize("what", ["record", "manifest"])
+def test_local_steps_that_cannot_be_placed_are_never_passed_over_in_silence(site, what, in_root):
+    site.train([0], full=in_root, local=[2])
+    flip(site.root / ".local.json" if what == "record" else site.files(0, 2, name="manifest.json")[0])
+    if in_root:
+        assert site.resume([0])[:2] == (0, 1) and "damaged" in site.report.skipped["local step 2"]
+    else:
+        with pytest.raises(DamagedCheckpointError, match="local step 2"):
+            site.resume([0])
+
+
 def test_a_first_save_that_was_cut_short_leaves_a_fresh_start(site):
     site.train([0, 0], local=[1])
     shutil.rmtree(site.files(0, 1, 1)[0].parent)

@@ -4,7 +4,7 @@ import gc
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import msgspec
@@ -29,7 +29,8 @@ logger = logging.getLogger("mindformers_ckpt")
 
 class _Holdings(Struct):
     parts: list[Part]
-    standing: Standing | None
+    standing: Standing | None = None
+    damage: str | None = None  # to the root's record
 
 
 class _Copy(NamedTuple):
@@ -61,12 +62,28 @@ class LocalStep:
         return next((copy for copy in copies if copy.host == host), copies[host % len(copies)]) if copies else None
 
 
-def survey(hosts: Hosts, root: Location) -> tuple[list[LocalStep], Standing | None]:
-    """Collective. The local steps that carry the root on, whole or not, newest first."""
+class Survey(NamedTuple):
+    """What all hosts hold of a root."""
+
+    steps: list[LocalStep]  # those that carry the root on, whole or not, newest first
+    standing: Standing | None
+    unreadable: dict[str, str]  # steps that may be newer still, and why that cannot be told
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.unreadable) or not all(step.is_unfinished_first for step in self.steps)
+
+
+def survey(hosts: Hosts, root: Location) -> Survey:
+    """Collective."""
 
     def holdings() -> list[bytes]:
         parts = hosts.folder.parts() if hosts.is_first_on_host else []
-        return [msgspec.msgpack.encode(_Holdings(parts, None if hosts.group.rank else read_standing(root)))]
+        try:
+            held = _Holdings(parts, None if hosts.group.rank else read_standing(root))
+        except DamagedCheckpointError as error:
+            held = _Holdings(parts, damage=str(error))
+        return [msgspec.msgpack.encode(held)]
 
     blobs, by_rank = share(hosts.group, holdings)
     by_host = [msgspec.msgpack.decode(blobs[by_rank[ranks[0]][0]], type=_Holdings) for ranks in hosts.ranks_on]
@@ -78,14 +95,21 @@ def survey(hosts: Hosts, root: Location) -> tuple[list[LocalStep], Standing | No
                 step.ranks.add(part.name.rank)
                 for name in part.files:
                     step.copies[name].append(_Copy(host, part.name))
-    return [steps[number] for number in sorted(steps, reverse=True)], standing
+    newest, damage = max((step.summary.progress.step for step in steps.values()), default=-1), by_host[0].damage
+    unreadable = {
+        (label := f"local step {part.name.step}"): f"{label} cannot be used: {damage or 'its manifest is damaged'}"
+        for held in by_host
+        for part in held.parts
+        if damage or (standing and not part.summary and part.name.step > newest)
+    }
+    return Survey([steps[number] for number in sorted(steps, reverse=True)], standing, unreadable)
 
 
 def load_newest(hosts: Hosts, loader: Loader, overwritten: set[str]) -> NearerResult:
     """Collective. Try the local steps that are not older than the root's latest."""
     root = loader.request.path
-    steps, standing = survey(hosts, root)
-    skipped: dict[str, str] = {}
+    steps, standing, unreadable = found = survey(hosts, root)
+    skipped = dict(unreadable)
     for step in steps:
         assert standing
         label, is_in_root = f"local step {step.summary.progress.step}", step.summary.attempt == standing.head_attempt
@@ -108,9 +132,11 @@ def load_newest(hosts: Hosts, loader: Loader, overwritten: set[str]) -> NearerRe
             )
         finally:
             hosts.hang_up()
-    if all(step.is_unfinished_first for step in steps):
+    if not found.has_work:
         return NearerResult(None, skipped)
-    kind = DivergedError if all(step.summary.divergence for step in steps) else DamagedCheckpointError
+    kind = (
+        DivergedError if not unreadable and all(step.summary.divergence for step in steps) else DamagedCheckpointError
+    )
     message = (
         f"{root} has no step yet, and no local step can be resumed: {'; '.join(skipped.values())}. Start the job on "
         f"the hosts that it had, or delete {root / paths.LOCAL_LINE} to start from scratch."
@@ -120,10 +146,11 @@ def load_newest(hosts: Hosts, loader: Loader, overwritten: set[str]) -> NearerRe
 
 def _load(step: LocalStep, hosts: Hosts, loader: Loader, overwritten: set[str]) -> Loaded:
     """Each failure strikes one copy of one file off, on all ranks alike, until the step loads or a file has none."""
+    root = loader.request.path
     unreachable: StorageError | None = None
     while True:
         store = _NearestCopies(step, hosts)
-        folder = replace(loader.request.path, store=store, key=store.folder)
+        folder = Location(store, store.folder, root.plain_store, root.storage_options)  # which a base is found by
         try:
             checked = loader.check(folder, Sighting(), overwritten)
             overwritten.update(checked.matches)

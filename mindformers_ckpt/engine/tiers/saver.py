@@ -120,7 +120,7 @@ class TieredSaver(Saver):
 
     def has_local_steps(self) -> bool:
         """Collective. Whether some host has a local step that carries the root on."""
-        return any(not step.is_unfinished_first for step in survey(self.hosts, self._root)[0])
+        return survey(self.hosts, self._root).has_work
 
     def load_newest(self, loader: Loader, overwritten: set[str]) -> NearerResult:
         return load_newest(self.hosts, loader, overwritten)
