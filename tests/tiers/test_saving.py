@@ -69,6 +69,7 @@ def test_local_saves_touch_no_shared_storage_and_reuse_their_pages(site):
             assert step <= 2 or files == first
             assert len([part for part in site.local(model.rank).glob("*/*") if part.is_dir()]) <= 5
         assert store.keys == []
+        ckpt.group.all_reduce(np.zeros(1, np.int32))  # before rank 0 unlocks the root
 
     site.run(TWO, body, store=store, keep_last=1)
     assert site.resume(TWO) == (0, 15, "local")
