@@ -11,7 +11,7 @@ from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.errors import MismatchError
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.layout.box import Box
-from mindformers_ckpt.layout.dtypes import Array, as_bytes
+from mindformers_ckpt.layout.dtypes import Array, as_bytes, count_bytes
 from mindformers_ckpt.layout.reads import Request, to_plain
 from mindformers_ckpt.layout.shard import Shard
 
@@ -31,7 +31,7 @@ def fill(
     for index, (shard, tensor) in enumerate(zip(state.shards, state.tensors, strict=True)):
         if shard.name not in matches:
             continue
-        if (owner := owners.setdefault(transfer.storage_id(tensor), index)) != index:
+        if (owner := owners.setdefault((transfer.storage_id(tensor), _nbytes(shard)), index)) != index:
             tied[index] = owner
         elif (memory := transfer.alias(tensor)) is None:
             staged.append(index)
@@ -43,12 +43,16 @@ def fill(
     for batch, _ in staging_batches(state, list(tied), budget):
         read_shards(state, source, matches, rank, batch, shared)
         for index, values in batch.items():
-            if not np.array_equal(as_bytes(values), as_bytes(state.read(tied[index]))):
+            if not np.array_equal(as_bytes(values), as_bytes(state.read(index))):
                 raise MismatchError(
                     f"{state.shards[tied[index]].name!r} and {state.shards[index].name!r} are one tensor here, but "
                     f"differ in {source.path}. Untie them, or leave one out with `exclude`.",
                     tensor=state.shards[index].name,
                 )
+
+
+def _nbytes(shard: Shard) -> int:
+    return count_bytes(shard.dtype, shard.box.shape)
 
 
 def read_shards(

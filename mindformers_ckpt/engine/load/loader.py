@@ -185,10 +185,10 @@ class Loader:
         if not options.weights_only:
             align_counters(state, source, matches, report)
         self._rates.apply(checked.rates_carrying_on, report)
+        state.after_load(report)  # before `extra`, whose schedulers look at their optimizers
         report.extra = {**self.request.extra, **checked.restore_extra()}
         if checked.random_state:
             report.rng_restored = restore_random_state(checked.random_state, state, source.runtime)
-        state.after_load(report)
         report.bytes_read = source.bytes_read
 
 

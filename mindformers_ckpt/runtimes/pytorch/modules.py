@@ -14,6 +14,7 @@ from torch import nn
 from mindformers_ckpt.errors import InvalidArgumentError
 
 _RENAMINGS = "_mindformers_ckpt_renamings"
+_CHECKED = "_mindformers_ckpt_checked"
 _WRAPPED = ("_orig_mod", "_wrapped_module")  # how `torch.compile` and activation checkpointing end the inner's key
 _BY_HAND = "Pass a mapping of names to its tensors as the stage, and the rest of its state in `extra`."
 
@@ -26,6 +27,7 @@ class _Kind(NamedTuple):
     is_replicator: bool  # it holds the model as `module`
     can_reshard: bool
     has_extra_state: bool
+    has_own_state_dict: bool
     refusal: str | None
 
 
@@ -62,6 +64,8 @@ def _walk(module: Any, prefix: str, weights: Tensors, buffers: Tensors, renaming
         reason = kind.refusal or f"has extra state, which is not a parameter or a buffer. {_BY_HAND}"
         where = prefix.removesuffix(".")
         raise InvalidArgumentError(f"the {type(module).__name__} at {where!r} {reason}", tensor=where or None)
+    if (kind.has_own_state_dict or tables["_state_dict_hooks"]) and _CHECKED not in tables:
+        _refuse_further_entries(module, prefix)
     if kind.can_reshard:
         module.reshard()  # while it is unsharded, it holds temporary full-size parameters under the same names
     for key, weight in tables["_parameters"].items():
@@ -87,8 +91,24 @@ def _kind(kind: Any) -> _Kind:
         is_replicator=issubclass(kind, nn.parallel.DistributedDataParallel | nn.DataParallel),
         can_reshard=callable(getattr(kind, "reshard", None)),
         has_extra_state=kind.get_extra_state is not nn.Module.get_extra_state,
+        has_own_state_dict=kind.state_dict is not nn.Module.state_dict,
         refusal=refusal,
     )
+
+
+def _refuse_further_entries(module: Any, prefix: str) -> None:
+    """Wrappers use an override or a hook only to rename, but a module may also add state there."""
+    entries = module.state_dict(keep_vars=True)
+    held = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
+    names, identities = {name for name, _ in held}, {id(tensor) for _, tensor in held}
+    for key, value in entries.items():
+        if key not in names and id(value) not in identities and not _is_empty(value):
+            raise InvalidArgumentError(
+                f"the state_dict of the {type(module).__name__} has {key!r}, which is not a parameter or a buffer. "
+                + _BY_HAND,
+                tensor=prefix + key,
+            )
+    vars(module)[_CHECKED] = True
 
 
 def _is_empty(state: Any) -> bool:

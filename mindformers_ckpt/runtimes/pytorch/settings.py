@@ -53,7 +53,9 @@ class Configuration:
             for key, value in record.current.items():
                 has_moved = key not in record.configured or value != record.configured[key]
                 is_as_before = key not in record.configured or record.configured[key] == self.groups[number].get(key)
-                carries_on = (has_moved or key in _SCHEDULED) if is_scheduled else has_moved and is_as_before
+                has_moved_here = key in own and own[key] != self.groups[number].get(key, own[key])  # a rollback
+                is_state = has_moved or has_moved_here or key in _SCHEDULED
+                carries_on = is_state if is_scheduled else has_moved and is_as_before
                 if carries_on and (first := chosen.setdefault(key, (name, value)))[1] != value:
                     raise MismatchError(
                         f"{first[0]!r} and {name!r} are in one group here, but have different {key!r} in "
@@ -75,8 +77,8 @@ def configuration_of(optimizer: Any, *, may_have_trained: bool) -> Configuration
     configuration = _configurations.setdefault(optimizer, Configuration())
     for group in optimizer.param_groups[len(configuration.groups) :]:
         values = _values(group)
-        if may_have_trained and optimizer.state:
-            defaults, is_alone = _values(optimizer.defaults), len(optimizer.param_groups) == 1
+        defaults, is_alone = _values(optimizer.defaults), len(optimizer.param_groups) == 1
+        if may_have_trained and (optimizer.state or (is_alone and isinstance(optimizer, torch.optim.SGD))):  # stateless
             values = {key: value for key, value in defaults.items() if is_alone or values.get(key) == value}
         configuration.groups.append(values)
     return configuration

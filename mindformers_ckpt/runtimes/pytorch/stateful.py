@@ -76,19 +76,24 @@ class _Scaler(_Holder):
 
 
 class _Scheduler(_Holder):
-    """On another layout the optimizer may have another number of groups, which a scheduler would not notice."""
+    """On another layout the optimizer's groups may differ in number or order, which a scheduler would not notice."""
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._held.load_state_dict(_for_groups(state, len(self._held.optimizer.param_groups)))
+        self._held.load_state_dict(_for_groups(state, self._held.optimizer.param_groups))
 
 
-def _for_groups(state: dict[str, Any], count: int) -> dict[str, Any]:
-    state = dict(state)  # `load_state_dict` may take entries out
+def _for_groups(state: dict[str, Any], groups: list[dict[str, Any]]) -> dict[str, Any]:
+    """The groups have their weights' `initial_lr` back by now, which shows the stored group that each was."""
+    state, count = dict(state), len(groups)  # `load_state_dict` may take entries out
+    stored = [float(rate) for rate in state.get("base_lrs", ())]
+    own = [float(g.get("initial_lr", -1)) for g in groups]
+    if stored != own and set(own) <= set(stored):
+        state |= {key: [state[key][stored.index(rate)] for rate in own] for key in _BY_GROUP if state.get(key)}
     for key in _BY_GROUP:
         if (members := state.get(key)) and len(members) != count:
             if any(member != members[0] for member in members):
                 raise ValueError(f"it was saved with {len(members)} groups that differ in {key}, and has {count} now")
             state[key] = members[:1] * count
     if "_schedulers" in state:
-        state["_schedulers"] = [_for_groups(inner, count) for inner in state["_schedulers"]]
+        state["_schedulers"] = [_for_groups(inner, groups) for inner in state["_schedulers"]]
     return state
