@@ -158,6 +158,8 @@ class CheckpointCallback(TrainerCallback):
                 if self.checkpointer.tier:  # the job may be killed long before the root has the step
                     self._attempts.save_locally(partial(save, local_only=True), wait=True)
                 self._attempts.save_last(state.global_step, save)
+                if self.checkpointer.tier:
+                    self.checkpointer.tier.wait_for_local(raises=False)  # for its copy, which the restart may need
                 logger.warning("Stopping on request: step %d is saved", state.global_step)
                 self.was_stopped = state.was_stopped = True
                 state.max_steps = state.global_step
