@@ -53,7 +53,7 @@ class ObstoreBucket(Bucket):
         ):
             return DeniedError, "access is denied; check the keys and the bucket's policy"
         if status is None and isinstance(error, exceptions.GenericError):
-            return NoAnswerError, reason
+            return NoAnswerError, f"no answer from the endpoint ({reason})"
         return PassingError if status and (status in (408, 429) or 500 <= status != 501) else StorageError, reason
 
     def head(self, key: str) -> Info:

@@ -35,7 +35,8 @@ _OBS_VARIABLES = {
     "secret_access_key": "OBS_SECRET_ACCESS_KEY",
     "session_token": "OBS_SECURITY_TOKEN",
 }
-_MOST_PARTS = 10_000
+_MOST_PARTS = 9_999
+_SMALLEST_PART = 5 << 20  # of all but the last
 _MOST_DELETED = 1000  # in one request
 _COPY_BYTES = 256 << 20  # in one request, which the server has to answer within the time-out
 _RECEIVE_BYTES = 256 << 10  # the client copies what it receives, which is cheap within the processor's cache
@@ -342,6 +343,10 @@ class _Upload(Upload):
         self._bucket, self._key, self._body_bytes, self._header_bytes = bucket, key, body_bytes, header_bytes
         usual = bucket.limits.part_bytes
         self._part_bytes = usual * max(1, -(-(body_bytes or 0) // (usual * _MOST_PARTS)))
+        # A first part that is as small as it may be takes the least memory, and the least time once the header is known.
+        is_cut = (body_bytes or 0) > self._part_bytes >= 2 * _SMALLEST_PART
+        self._first_bytes = _SMALLEST_PART if is_cut else self._part_bytes
+        self._skipped = not is_cut  # some stores demand that parts are numbered with no gap
         self._gathering: dict[int, tuple[Array, int]] = {}  # by part: its buffer, and the bytes that are in it
         self._written = 0
         self._multipart: _Multipart | None = None
@@ -351,15 +356,17 @@ class _Upload(Upload):
     def write(self, data: Buffer, offset: int) -> None:
         view = memoryview(data)  # type: ignore[arg-type]
         while len(view):
-            part, start = divmod(offset, self._part_bytes)
-            count = min(len(view), self._part_bytes - start)
+            part = 0 if offset < self._first_bytes else 1 + offset // self._part_bytes
+            low, high = self._extent(part)
+            start, count = offset - low, min(len(view), high - offset)
+            assert count > 0, "more was written than the file's size"
             piece, view, offset = view[:count], view[count:], offset + count
             with self._lock:
                 self._written += count
-            if part and count == self._length(part):
-                self._upload().send(part, piece)
+            if part and count == high - low:
+                self._send(part, piece)
             elif (whole := self._gather(part, start, piece)) is not None:
-                self._upload().send(part, whole)
+                self._send(part, whole)
 
     def finish(self, header: Buffer = b"") -> None:
         first, filled = self._gathering.pop(0) if 0 in self._gathering else (aligned_buffer(self._header_bytes), 0)
@@ -368,7 +375,7 @@ class _Upload(Upload):
             self._bucket.send(self._key, first[: len(header) + filled])
             return
         for part, (buffer, count) in {0: (first, len(header) + filled), **self._gathering}.items():
-            self._upload().send(part, buffer[:count])
+            self._send(part, buffer[:count])
         self._upload().complete(len(header) + self._written)
 
     def close(self) -> None:
@@ -377,21 +384,27 @@ class _Upload(Upload):
             self._multipart.close()
             self._multipart = None
 
-    def _length(self, part: int) -> int:
-        left = self._part_bytes if self._body_bytes is None else self._body_bytes - part * self._part_bytes
-        return min(self._part_bytes, left)
+    def _extent(self, part: int) -> tuple[int, int]:
+        """Part 1 is what part 0 leaves of the usual size, which may be nothing."""
+        low = max(self._first_bytes, (part - 1) * self._part_bytes) if part else 0
+        high = part * self._part_bytes if part else self._first_bytes
+        return low, high if self._body_bytes is None else min(high, self._body_bytes)
 
     def _gather(self, part: int, start: int, piece: memoryview) -> Array | None:
         """Returns the part once it is whole and may be sent."""
         before = 0 if part else self._header_bytes
         with self._lock:
             if part not in self._gathering:
-                self._gathering[part] = aligned_buffer(before + self._length(part)), 0
+                low, high = self._extent(part)
+                self._gathering[part] = aligned_buffer(before + high - low), 0
             buffer = self._gathering[part][0]
         buffer[before + start : before + start + len(piece)] = piece
         with self._lock:
             self._gathering[part] = buffer, (filled := self._gathering[part][1] + len(piece))
             return self._gathering.pop(part)[0] if part and filled == len(buffer) else None
+
+    def _send(self, part: int, data: Buffer) -> None:
+        self._upload().send(max(0, part - self._skipped), data)
 
     def _upload(self) -> _Multipart:
         with self._beginning:

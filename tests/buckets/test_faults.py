@@ -212,3 +212,26 @@ def test_no_secret_is_logged_printed_or_stored(proxy, monkeypatch, caplog, capsy
     stored.append(json.dumps(msgspec.to_builtins(offline.list_steps(root), enc_hook=str)))
     shown = [caplog.text, *capsys.readouterr(), repr(handle.path), *traceback.format_exception(raised.value)]
     assert not any(secret in str(text) for secret in (KEY, SECRET) for text in (*shown, *stored))
+
+
+@pytest.mark.parametrize("scheme", ["gs", "az"])
+def test_google_and_azure_say_soon_that_an_endpoint_does_not_answer(scheme, monkeypatch):
+    monkeypatch.setattr(waiting, "PAUSES", REAL_PAUSES)
+    account = {
+        "gcs_base_url": NOWHERE,
+        "disable_oauth": True,
+        **dict.fromkeys(("client_email", "private_key", "private_key_id"), ""),
+    }
+    options = {
+        "gs": {"service_account_key": json.dumps(account), "client_options": {"allow_http": True}},
+        "az": {
+            "account_name": "dummy",
+            "sas_key": f"sig={SECRET}",
+            "endpoint": NOWHERE,
+            "client_options": {"allow_http": True},
+        },
+    }
+    started = time.monotonic()
+    with pytest.raises(StorageError, match="no answer from the endpoint") as raised:
+        Checkpointer(f"{scheme}://ckpt/run", storage_options=options)
+    assert time.monotonic() - started < 15 and SECRET not in "".join(traceback.format_exception(raised.value))

@@ -105,7 +105,7 @@ def test_so_is_a_mount_of_a_bucket(tmp_path, monkeypatch):
     mounts = f"/dev/sda / ext4 rw 0 0\nremote: {tmp_path}/my\\040bucket fuse.rclone rw 0 0\n"
     (tmp_path / "mounts").write_text(mounts)
     monkeypatch.setattr(posix, "MOUNTS", tmp_path / "mounts")
-    with pytest.raises(StorageError, match="mount of a bucket"):
+    with pytest.raises(StorageError, match=r"mount of a bucket.*URL instead"):
         Checkpointer(tmp_path / "my bucket" / "run")
     write_steps(tmp_path / "my bucket 2", 1)
 
