@@ -343,7 +343,7 @@ class _Upload(Upload):
         self._bucket, self._key, self._body_bytes, self._header_bytes = bucket, key, body_bytes, header_bytes
         usual = bucket.limits.part_bytes
         self._part_bytes = usual * max(1, -(-(body_bytes or 0) // (usual * _MOST_PARTS)))
-        # A first part that is as small as it may be takes the least memory, and the least time once the header is known.
+        # The smallest first part takes the least memory, and the least time once the header is known.
         is_cut = (body_bytes or 0) > self._part_bytes >= 2 * _SMALLEST_PART
         self._first_bytes = _SMALLEST_PART if is_cut else self._part_bytes
         self._skipped = not is_cut  # some stores demand that parts are numbered with no gap
