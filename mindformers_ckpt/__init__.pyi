@@ -53,7 +53,15 @@ from .runtimes.marks import mark_fused as mark_fused
 from .runtimes.marks import mark_padded as mark_padded
 from .runtimes.marks import mark_sharded as mark_sharded
 from .runtimes.renumbering import renumber_layers as renumber_layers
+from .store.interface import ConflictError as ConflictError
+from .store.interface import DeniedError as DeniedError
+from .store.interface import FullError as FullError
+from .store.interface import Info as Info
+from .store.interface import IOLimits as IOLimits
+from .store.interface import NotFoundError as NotFoundError
+from .store.interface import RangeReader as RangeReader
 from .store.interface import Store as Store
+from .store.interface import Upload as Upload
 from .store.location import Location as Location
 from .store.location import PathLike as PathLike
 from .store.location import PublicPath as PublicPath

@@ -24,6 +24,8 @@ _T = TypeVar("_T")
 
 
 class Attempt:
+    """One try at saving one step, as every rank sees it in the root's work folder."""
+
     def __init__(self, root: Location, attempt_id: str, timeout: float) -> None:
         self._timeout = timeout
         self.id = attempt_id

@@ -1,7 +1,7 @@
 """The names of everything in a root."""
 
 import re
-from typing import Literal, get_args
+from typing import Literal
 
 from mindformers_ckpt.arguments import LARGEST_NUMBER
 from mindformers_ckpt.errors import InvalidArgumentError
@@ -24,7 +24,6 @@ MAX_STEP = LARGEST_NUMBER
 MAX_PREFIX_BYTES = 128
 
 FileKind = Literal["model", "optimizer", "state", "copies"]
-FILE_KINDS: tuple[FileKind, ...] = get_args(FileKind)
 
 _STEP_FOLDER = re.compile(r"iteration_([0-9]{8}|[1-9][0-9]{8,18})")
 _KEPT_FOLDER = re.compile(r"kept_[0-9]+_(.*)")

@@ -69,6 +69,8 @@ class Collected:
 
 
 class Runtime:
+    """Finds a job's tensors and describes them. This base class knows only NumPy arrays."""
+
     name = "numpy"  # recorded with each step
     creates_state_lazily = False  # then a load calls `collect` again, with what the step holds
 

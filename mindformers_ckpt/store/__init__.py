@@ -1,1 +1,1 @@
-"""Where a root's bytes live. Only this folder knows paths, error numbers and file descriptors."""
+"""Where a root's bytes live. Every read and write of a checkpoint's files goes through a `Store`."""

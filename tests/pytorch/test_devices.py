@@ -182,7 +182,9 @@ def test_bytes_that_were_set_aside_are_written_only_once_they_have_arrived(root,
     monkeypatch.setattr(transfer, "is_on_host", lambda _: False)
     monkeypatch.setattr(pinned_memory, "is_pinned", lambda _: True)
     monkeypatch.setattr(PosixStore, "limits", PosixStore.limits._replace(part_bytes=chunk_bytes))
-    monkeypatch.setattr(torch, "_foreach_copy_", lambda *a, non_blocking=False: queued.append(a) if non_blocking else copy(*a))
+    monkeypatch.setattr(
+        torch, "_foreach_copy_", lambda *a, non_blocking=False: queued.append(a) if non_blocking else copy(*a)
+    )
     monkeypatch.setattr(spare_memory.SetAside, "_recorded", lambda _: SimpleNamespace(position=len(queued)))
     for name, value in {"sleep_until": sleep_until, "spare_bytes": lambda _: 1 << 30, "_BYTES_PER_EVENT": 1}.items():
         monkeypatch.setattr(spare_memory, name, value)
@@ -261,7 +263,7 @@ def test_memory_from_pytorchs_pool_serves_a_device_that_cannot_pin_ours(root, mo
 @needs_cuda
 def test_a_refusal_to_pin_costs_one_warning_and_no_later_kernel(root, monkeypatch, caplog):
     model, register = network("cuda", WIDTH), torch.cuda.cudart().cudaHostRegister
-    pinned_memory._warn_once.cache_clear()
+    pinned_memory.warn_unpinned.cache_clear()
     monkeypatch.setattr(torch.cuda.cudart(), "cudaHostRegister", lambda _, size, flags: register(0, size, flags))
     with Checkpointer(root, overlap=True) as ckpt:
         ckpt.save(1, model, optimizer := torch.optim.SGD(model.parameters()))

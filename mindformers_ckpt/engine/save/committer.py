@@ -31,6 +31,8 @@ from mindformers_ckpt.threads import Announcer
 
 
 class Committer:
+    """Holds a root's lock, and makes every change to its steps. Only rank 0 has one."""
+
     def __init__(self, root: Location, announcer: Announcer) -> None:
         self.parent = Lineage(secrets.token_hex(8), 0)  # of the next commit
         self._root = root

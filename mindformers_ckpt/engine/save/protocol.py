@@ -93,6 +93,8 @@ class _Party:
 
 
 class Follower(_Party):
+    """The side of a save that every rank but rank 0 takes."""
+
     def run(self) -> Outcome:
         if self._attempt.tag and not self._await_start():
             return self._give_up()

@@ -1,6 +1,8 @@
 """Moving the bytes of tensors that are in host memory. Each framework's transfer adds its tensors and its devices."""
 
+import logging
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -191,3 +193,12 @@ def copy_range(memory: Array, start: int, buffer: Array) -> None:
     else:
         first, end = start // memory.itemsize, -(-(start + len(buffer)) // memory.itemsize)
         buffer[:] = as_bytes(memory.flat[first:end])[: len(buffer)]
+
+
+@cache
+def warn_unpinned(reason: str) -> None:
+    """Say, once for each reason, that a card's runtime would not pin host memory."""
+    logging.getLogger("mindformers_ckpt").warning(
+        "Host memory could not be pinned: %s. Saves and loads still work, but copy more slowly and do not overlap.",
+        reason,
+    )

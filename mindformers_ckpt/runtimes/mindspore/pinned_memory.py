@@ -4,7 +4,6 @@ It comes straight from CANN. MindSpore's own pool rounds each request up to a po
 """
 
 import ctypes
-import logging
 import os
 import weakref
 from functools import cache
@@ -13,9 +12,8 @@ import mindspore as ms
 import numpy as np
 
 from mindformers_ckpt.layout.dtypes import Array
+from mindformers_ckpt.runtimes.host.transfer import warn_unpinned
 from mindformers_ckpt.store.buffers import ALIGNMENT, aligned_buffer
-
-logger = logging.getLogger("mindformers_ckpt")
 
 _blocks: dict[int, int] = {}  # the size of each live allocation, by its address
 
@@ -29,12 +27,12 @@ def allocate(nbytes: int) -> Array:
     if not (nbytes and has_accelerator()):
         return aligned_buffer(nbytes)
     if (device := ms.get_current_device().device_target) != "Ascend":
-        _warn_once(f"only Ascend's runtime is supported, and the device is {device}")
+        warn_unpinned(f"only Ascend's runtime is supported, and the device is {device}")
         return aligned_buffer(nbytes)
     ms.runtime.current_stream().query()  # opens the card and binds it to this thread, as CANN requires
     address, context, size = ctypes.c_void_p(), ctypes.c_void_p(), nbytes + ALIGNMENT
     if error := _cann().aclrtMallocHost(ctypes.byref(address), ctypes.c_size_t(size)):
-        _warn_once(f"CANN answered with error {error}")
+        warn_unpinned(f"CANN answered with error {error}")
         return aligned_buffer(nbytes)
     assert address.value
     _cann().aclrtGetCurrentContext(ctypes.byref(context))
@@ -62,11 +60,3 @@ def _free(address: int, context: ctypes.c_void_p, owner: int) -> None:
 @cache
 def _cann() -> ctypes.CDLL:
     return ctypes.CDLL("libascendcl.so")
-
-
-@cache
-def _warn_once(reason: str) -> None:
-    logger.warning(
-        "Host memory could not be pinned: %s. Saves and loads still work, but copy more slowly and do not overlap.",
-        reason,
-    )

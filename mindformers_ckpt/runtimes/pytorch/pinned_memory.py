@@ -4,19 +4,16 @@ PyTorch's own pool rounds each request up to a power of two and never gives it b
 pin memory that it is given, as CUDA's can, it is given ours.
 """
 
-import logging
 import os
 import weakref
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
 import torch
 
 from mindformers_ckpt.layout.dtypes import Array
+from mindformers_ckpt.runtimes.host.transfer import warn_unpinned
 from mindformers_ckpt.store.buffers import ALIGNMENT, aligned_buffer
-
-logger = logging.getLogger("mindformers_ckpt")
 
 _FOR_ALL_CARDS = 1  # cudaHostRegisterPortable
 
@@ -39,7 +36,7 @@ def allocate(nbytes: int) -> Array:
     try:
         buffer = (_registered if hasattr(torch.get_device_module(card), "cudart") else _from_pool)(nbytes, card)
     except RuntimeError as error:
-        _warn_once(str(error).strip().splitlines()[0])
+        warn_unpinned(str(error).strip().splitlines()[0])
         return aligned_buffer(nbytes)
     _pinned[id(buffer.base)] = buffer.base
     return buffer
@@ -51,7 +48,7 @@ def pin(buffer: Array) -> None:
         try:
             _pinned[id(buffer.base)] = _register(buffer, card).base
         except RuntimeError as error:
-            _warn_once(str(error))
+            warn_unpinned(str(error))
 
 
 def is_pinned(buffer: Array) -> bool:
@@ -86,11 +83,3 @@ def _unregister(address: int, card: Any, owner: int) -> None:
 def _from_pool(nbytes: int, card: Any) -> Array:
     block: Array = torch.empty(nbytes + ALIGNMENT, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
     return block[-block.ctypes.data % ALIGNMENT :][:nbytes]
-
-
-@cache
-def _warn_once(reason: str) -> None:
-    logger.warning(
-        "Host memory could not be pinned: %s. Saves and loads still work, but copy more slowly and do not overlap.",
-        reason,
-    )

@@ -57,10 +57,10 @@ class SetAside:
             except torch.OutOfMemoryError:
                 return set()
             _taken[self._device] = max(words.nbytes, _taken.get(self._device, 0))
-            self._slots = dict(zip(numbers, words.split([sizes[n] // WORD_BYTES for n in numbers]), strict=True))
+            slots = dict(zip(numbers, words.split([sizes[n] // WORD_BYTES for n in numbers]), strict=True))
             self.stream.wait_stream(training)
-            torch._foreach_copy_(list(self._slots.values()), [words_of(copies[n][0]) for n in numbers])
-        self._copied = self._recorded()
+            torch._foreach_copy_(list(slots.values()), [words_of(copies[n][0]) for n in numbers])
+        self._slots, self._copied = slots, self._recorded()
         training.wait_stream(self.stream)
         return set(numbers)
 

@@ -13,7 +13,7 @@ def card():
     """The stand-in's counters and switches. Every test must leave no copy in flight and no memory pinned."""
     assert ms.get_current_device().device_target == "Ascend"
     controls.card.reset()
-    pinned_memory._warn_once.cache_clear()
+    pinned_memory.warn_unpinned.cache_clear()
     device_overlap._sums_agree_with_the_host.cache_clear()
     yield controls.card
     assert controls.card.bytes_in_flight == 0
