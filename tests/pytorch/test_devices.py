@@ -263,7 +263,7 @@ def test_memory_from_pytorchs_pool_serves_a_device_that_cannot_pin_ours(root, mo
 @needs_cuda
 def test_a_refusal_to_pin_costs_one_warning_and_no_later_kernel(root, monkeypatch, caplog):
     model, register = network("cuda", WIDTH), torch.cuda.cudart().cudaHostRegister
-    pinned_memory._warn_once.cache_clear()
+    pinned_memory.warn_unpinned.cache_clear()
     monkeypatch.setattr(torch.cuda.cudart(), "cudaHostRegister", lambda _, size, flags: register(0, size, flags))
     with Checkpointer(root, overlap=True) as ckpt:
         ckpt.save(1, model, optimizer := torch.optim.SGD(model.parameters()))
