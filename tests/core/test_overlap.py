@@ -270,6 +270,7 @@ def test_no_thread_goes_on_copying_after_an_interrupt(monkeypatch):
 
     monkeypatch.setattr(np, "copyto", slowly)
     monkeypatch.setattr("mindformers_ckpt.threads.cores_per_rank", lambda _=1: 3)
+    monkeypatch.setattr(host_memory, "_PART_BYTES", 64)
     source, buffer = np.ones(64, np.uint8), np.zeros(64, np.uint8)
     for _ in interrupted_at_each_line(lambda: host_memory.copy_large([(source.ctypes.data, buffer)] * 4)):
         assert not copying

@@ -39,5 +39,9 @@ def copy_large(copies: Sequence[tuple[int, Array]]) -> None:
         for address, buffer in copies
         for start in range(0, len(buffer), _PART_BYTES)
     )
-    if copies:
-        run_all(partial(np.copyto, part, array_at(address, part.shape, part.dtype)) for part, address in parts)
+    tasks = (partial(np.copyto, part, array_at(address, part.shape, part.dtype)) for part, address in parts)
+    if sum(len(buffer) for _, buffer in copies) > _PART_BYTES:
+        run_all(tasks)
+    else:  # waking a helper would take longer
+        for task in tasks:
+            task()
