@@ -1,9 +1,10 @@
-"""Reading, verifying, comparing and rewriting checkpoints with no model. Never imports MindSpore."""
+"""Reading, verifying, comparing and rewriting checkpoints with no model. It never imports a framework."""
 
 from mindformers_ckpt.offline.comparison import Comparison, diff
 from mindformers_ckpt.offline.export_hf import export_hf
 from mindformers_ckpt.offline.inspection import Inspection, inspect
 from mindformers_ckpt.offline.listing import Listing, list_steps
+from mindformers_ckpt.offline.local_steps import LocalRun, clear_local, list_local
 from mindformers_ckpt.offline.pruning import Pruning, prune
 from mindformers_ckpt.offline.resharding import Resharding, import_hf, reshard
 from mindformers_ckpt.offline.target import LayoutRule, TargetLayout
@@ -15,15 +16,18 @@ __all__ = [
     "Inspection",
     "LayoutRule",
     "Listing",
+    "LocalRun",
     "Pruning",
     "Resharding",
     "Rollback",
     "TargetLayout",
     "Verification",
+    "clear_local",
     "diff",
     "export_hf",
     "import_hf",
     "inspect",
+    "list_local",
     "list_steps",
     "prune",
     "reshard",

@@ -40,7 +40,17 @@ class LocalRun(Struct, frozen=True):
 
 
 def list_local(local: PathLike) -> list[LocalRun]:
-    """What the `local` folder of this host holds, for each root."""
+    """Say what the `local` folder of this host holds, for each root.
+
+    Raises:
+        CheckpointNotFoundError: The folder does not exist.
+
+    Example:
+        >>> with Checkpointer("run", local="memory") as ckpt:
+        ...     handle = ckpt.save(1, stages, optimizer, local_only=True)
+        >>> [step.status for step in offline.list_local("memory")[0].steps]
+        ['newer']
+    """
     list_existing(path := locate(local))
     return [_describe(folder) for folder in LocalFolder.all_in(path)]
 
@@ -48,7 +58,22 @@ def list_local(local: PathLike) -> list[LocalRun]:
 def clear_local(local: PathLike, *, root: PathLike | None = None, force: bool = False) -> list[LocalRun]:
     """Remove what dead jobs have left, for one root or for all, and return what there was.
 
-    Steps that are newer than their root's latest go only with `force`. What a running job holds always stays.
+    What a running job holds always stays.
+
+    Args:
+        local: The folder that jobs were given as `local`.
+        root: Clear only this root's steps.
+        force: Also clear steps that are newer than their root's latest, or whose root cannot be read.
+
+    Raises:
+        InvalidArgumentError: The folder holds nothing of `root`.
+        RootInUseError: A job of `root` is running on this host.
+
+    Example:
+        >>> with Checkpointer("run", local="memory") as ckpt:
+        ...     handle = ckpt.save(1, stages, optimizer, local_only=True)
+        >>> [run.cleared for run in offline.clear_local("memory", force=True)]
+        [True]
     """
     list_existing(path := locate(local))
     folders = LocalFolder.all_in(path)

@@ -6,8 +6,7 @@ and gets its own name only once it is whole. It loses that name before any of it
 
 import re
 import secrets
-from contextlib import closing, suppress
-from pathlib import Path
+from contextlib import suppress
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -15,8 +14,8 @@ from msgspec import Struct
 from mindformers_ckpt.errors import CheckpointError, StorageError
 from mindformers_ckpt.formats.native.manifest import Summary, read_summary
 from mindformers_ckpt.formats.tensor_file import checksums
+from mindformers_ckpt.store.host_files import hold_lock, is_locked
 from mindformers_ckpt.store.location import Location
-from mindformers_ckpt.store.posix import PosixStore, typed_errors
 from mindformers_ckpt.store.system_calls import File
 
 _FOLDER = re.compile(r"root-[0-9a-f]{16}")
@@ -106,23 +105,15 @@ class LocalFolder(NamedTuple):
 
     def hold(self, job: str, rank: int) -> File:
         """Show that a rank is at work here, until the file is closed or the process ends."""
-        with typed_errors("write to", self.path):
-            file = PosixStore.calls.create(Path(str(self.path / f"{_LOCK}{job}-{rank}")), exclusive=False)
-            file.lock()
-        return file
+        return hold_lock(self.path / f"{_LOCK}{job}-{rank}")
 
     def ranks_at_work(self, job: str) -> set[int]:
         return {int(name.rpartition("-")[2]) for name in self._names() if name.startswith(_LOCK + job)}
 
     def is_in_use(self, own_job: str | None = None) -> bool:
         """Whether a process is at work here that is not of the caller's own job."""
-        for name in self._names():
-            with typed_errors("read", self.path), suppress(FileNotFoundError):
-                if name.startswith(_LOCK) and not (own_job and name.startswith(_LOCK + own_job)):
-                    with closing(PosixStore.calls.open(Path(str(self.path / name)))) as file:
-                        if not file.lock():
-                            return True
-        return False
+        locks = (name for name in self._names() if name.startswith(_LOCK))
+        return any(is_locked(self.path / name) for name in locks if not (own_job and name.startswith(_LOCK + own_job)))
 
     def _names(self) -> list[str]:
         return list(self.path.list()) if self.path.is_folder() else []

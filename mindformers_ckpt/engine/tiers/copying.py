@@ -1,18 +1,16 @@
 """Fetching another host's part of a committed step into this host's local folder."""
 
 import threading
-from contextlib import closing
 from functools import partial
-from pathlib import Path
 
 from mindformers_ckpt.engine.tiers.slot import keep_only
 from mindformers_ckpt.errors import StorageError
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.native.manifest import MAX_MANIFEST_BYTES, read_manifest
 from mindformers_ckpt.root.local_folder import PartName
+from mindformers_ckpt.store.host_files import overwriting
 from mindformers_ckpt.store.location import Location
 from mindformers_ckpt.store.peer import PeerStore
-from mindformers_ckpt.store.posix import PosixStore, typed_errors
 from mindformers_ckpt.store.waiting import polls
 from mindformers_ckpt.threads import run_all
 
@@ -52,6 +50,5 @@ def _copy_file(source: Location, target: Location, nbytes: int, stop: threading.
             raise StorageError(f"{source} has {size} bytes, but its manifest says {nbytes}", file=source)
         file.write(data, offset)
 
-    with typed_errors("write to", target), closing(PosixStore.calls.create(Path(str(target)), exclusive=False)) as file:
-        file.resize(nbytes)
+    with overwriting(target, nbytes) as file:
         run_all((partial(copy, offset) for offset in range(0, nbytes, step)), lambda: _REQUESTS)

@@ -17,6 +17,7 @@ from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, RootI
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.native.manifest import read_manifest
 from mindformers_ckpt.root.local_folder import LocalFolder, PartName
+from mindformers_ckpt.store.host_files import place_of, this_network
 from mindformers_ckpt.store.interface import DeniedError, FullError, NotFoundError
 from mindformers_ckpt.store.location import Location
 from mindformers_ckpt.store.lock import this_kernel
@@ -118,11 +119,7 @@ class Hosts:
         with suppress(FullError):  # a job has to be able to resume all the same
             self.folder.make(root)
             stack.callback(self.folder.hold(self.job, self.group.rank).close)
-        path = self.folder.path
-        while not path.exists():
-            path = path.parent
-        folder = os.stat(str(path))
-        return _Place(this_kernel(), os.stat("/proc/self/ns/net").st_ino, (folder.st_dev, folder.st_ino))
+        return _Place(this_kernel(), this_network(), place_of(self.folder.path))
 
     def _check_folder(self) -> None:
         if self.is_first_on_host:
