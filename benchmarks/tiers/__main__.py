@@ -15,7 +15,7 @@ from tests.tiers.cluster import REPO, Cluster
 
 ROUNDS = 3
 # The rivals listen on every interface and leave shared memory behind, so they get namespaces of their own.
-ISOLATED = ["unshare", "--net", "--uts", "--mount", "--pid", "--fork", "--mount-proc", "sh", "-ec"]
+ISOLATED = ["unshare", "--net", "--uts", "--mount", "--pid", "--kill-child", "--mount-proc", "sh", "-ec"]
 SET_UP = 'ip link set lo up; hostname localhost; mount -t tmpfs none /dev/shm; cd /dev/shm; "$@"; cp samples0.json "$0"'
 
 

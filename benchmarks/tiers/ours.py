@@ -113,7 +113,7 @@ def training(settings, group, state):
                 with timed(name):
                     if name != "training":
                         ckpt.save(step, state, local_only=True)
-                    for _ in range(60):
+                    for _ in range(round(60 * settings["gigabytes"])):  # long enough for the copy to end
                         matrix @ matrix
                     ckpt.wait()
                     meet(group)

@@ -35,9 +35,11 @@ def orbax(gigabytes):
     mesh = jax.sharding.Mesh(np.array(jax.devices()).reshape(1, 1), ("replica", "data"))
     state = jax.device_put(arrays(gigabytes, 1), jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec()))
     abstract = jax.tree.map(ocp.utils.to_shape_dtype_struct, state)
+    os.mkdir("orbax")
     with checkpoint_manager.CheckpointManager(mesh, abstract, os.path.abspath("orbax")) as manager:
-        manager.save(1, args=args.Composite(state=ocp.args.PyTreeSave(state)))
+        assert manager.save(1, args=args.Composite(state=ocp.args.PyTreeSave(state)), force=True)
         manager.wait_until_finished()
+    with checkpoint_manager.CheckpointManager(mesh, abstract, os.path.abspath("orbax")) as manager:
         for _ in range(TURNS):
             del state
             with timed("load, Orbax"):
