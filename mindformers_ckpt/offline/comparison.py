@@ -23,6 +23,7 @@ from mindformers_ckpt.offline.selection import (
 )
 from mindformers_ckpt.offline.streaming import Meter, OnProgress, Origin, stream
 from mindformers_ckpt.store.location import PathLike, PublicPath, locate
+from mindformers_ckpt.store.urls import StorageOptions
 
 
 class Change(Struct):
@@ -62,6 +63,7 @@ def diff(
     with_base: bool = False,
     rules: Conversion | None = None,
     progress: OnProgress | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> Comparison:
     """Compare two checkpoints by value, on any layouts. NaN equals NaN.
 
@@ -74,7 +76,8 @@ def diff(
     """
     if isinstance(tolerance, bool) or not isinstance(tolerance, int | float) or not tolerance >= 0:
         raise InvalidArgumentError(f"tolerance must be a number of at least 0, not {tolerance!r}")
-    stored = open_stored(first), open_stored(locate(first).locate(second))
+    first = locate(first, storage_options=storage_options)
+    stored = open_stored(first), open_stored(first.locate(second))
     as_they_are = stored[0].format == stored[1].format and not with_base
     a, b = (one if as_they_are else as_model_sees(one, with_base, rules) for one in stored)
     in_a, in_b = (

@@ -24,6 +24,7 @@ from mindformers_ckpt.offline.output import check_output, folders_of, new_folder
 from mindformers_ckpt.offline.streaming import OnProgress
 from mindformers_ckpt.store.interface import Store
 from mindformers_ckpt.store.location import PathLike, PublicPath, locate
+from mindformers_ckpt.store.urls import StorageOptions
 
 DEFAULT_SHARD_BYTES = 5_000_000_000
 
@@ -40,6 +41,7 @@ def export_hf(
     base: PathLike | None = None,
     rules: Conversion | None = None,
     progress: OnProgress | None = None,
+    storage_options: StorageOptions | None = None,
     store: Store | None = None,
 ) -> PublicPath:
     """Write a step's weights as a Hugging Face folder, which appears whole or not at all, and return its path.
@@ -61,7 +63,7 @@ def export_hf(
     Example:
         >>> folder = export_hf("saved", "out", config_from="hf-model", rules=load_rules("rules.yaml"))
     """
-    checkpoint = locate(checkpoint, store=store)
+    checkpoint = locate(checkpoint, storage_options=storage_options, store=store)
     out, config_from = checkpoint.locate(out), checkpoint.locate(config_from)
     dtype, conversion = float_dtype(dtype), checked_conversion(rules)
     max_shard_bytes = whole_number("max_shard_bytes", max_shard_bytes, least=1)

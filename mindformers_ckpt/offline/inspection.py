@@ -18,7 +18,8 @@ from mindformers_ckpt.offline import arrays
 from mindformers_ckpt.offline.selection import differing_copies, nothing_selected, open_stored, select
 from mindformers_ckpt.offline.streaming import Meter, OnProgress, Origin, stream
 from mindformers_ckpt.offline.survey import SavedLayout, bytes_by_rank, survey
-from mindformers_ckpt.store.location import PathLike, PublicPath
+from mindformers_ckpt.store.location import PathLike, PublicPath, locate
+from mindformers_ckpt.store.urls import StorageOptions
 
 
 class Stats(Struct):
@@ -77,6 +78,7 @@ def inspect(
     exclude: Patterns = (),
     stats: bool = False,
     progress: OnProgress | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> Inspection:
     """Describe one step's totals, stages and tensors. `include` and `exclude` choose tensors, and `stats` reads them.
 
@@ -87,7 +89,7 @@ def inspect(
         >>> bool(offline.inspect("saved", stats=True).not_finite)
         False
     """
-    source = open_stored(checkpoint)
+    source = open_stored(locate(checkpoint, storage_options=storage_options))
     options = LoadOptions(include=include, exclude=exclude)
     rows = sorted((_row(source, name) for name in select(source, options)), key=_reading_order)
     if not rows and not options.selects_all:

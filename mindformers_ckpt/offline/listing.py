@@ -17,11 +17,13 @@ from mindformers_ckpt.errors import (
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.identity import StepIdentity, is_unfinished, moving_on
 from mindformers_ckpt.formats.native.manifest import Summary, read_summary
+from mindformers_ckpt.offline.maintenance import lasting_catalog
 from mindformers_ckpt.offline.survey import SavedLayout, bytes_by_rank, survey, tree_bytes
 from mindformers_ckpt.root import commit, in_place
-from mindformers_ckpt.root.catalog import Entry, is_native, is_root, read_catalog
+from mindformers_ckpt.root.catalog import Entry, is_native, is_root
 from mindformers_ckpt.root.opening import list_existing
 from mindformers_ckpt.store.location import Location, PathLike, PublicPath, locate
+from mindformers_ckpt.store.urls import StorageOptions
 
 State = Literal["complete", "unfinished", "missing files", "damaged", "unreadable", "diverged"]
 
@@ -52,7 +54,7 @@ class Listing(Struct, frozen=True):
     tracker_problem: str | None = None
 
 
-def list_steps(path: PathLike) -> Listing:
+def list_steps(path: PathLike, *, storage_options: StorageOptions | None = None) -> Listing:
     """Describe each step under `path`, and say which one a resume would take. This reads no tensor data.
 
     Raises:
@@ -62,7 +64,7 @@ def list_steps(path: PathLike) -> Listing:
         >>> offline.list_steps("saved").resume.step
         2
     """
-    path = locate(path)
+    path = locate(path, storage_options=storage_options)
     listing = list_existing(path)
     if not is_root(listing) and listing and paths.WORK not in listing:
         only = _describe(path, paths.step_of(path.name), None)
@@ -72,7 +74,7 @@ def list_steps(path: PathLike) -> Listing:
 
 
 def _list_root(path: Location) -> Listing:
-    catalog = read_catalog(path)
+    catalog = lasting_catalog(path)
     entries = sorted(catalog.all_entries, key=lambda entry: (entry.step, entry.sequence))
     described = {entry.folder: _describe_entry(entry, catalog.tracked_step) for entry in entries}
     steps = {folder: info for folder, info in described.items() if info}
@@ -125,6 +127,8 @@ def _describe(folder: Location, step: int | None, summary: Summary | None) -> St
     # We never read MindFormers' two files of our own steps, and can do without its common.json.
     if missing := [name for name in found.missing if found.files[name].rank is not None]:
         info.state, info.problem = "missing files", f"{folder} lacks {some_of(missing, 3)}"
+    if is_unfinished(folder):
+        info.state, info.problem = "unfinished", f"{folder} is an unfinished save, or is being removed"
     if summary:
         progress = summary.progress
         info.step = progress.step if step is None else step

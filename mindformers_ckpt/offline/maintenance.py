@@ -2,10 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 
 from mindformers_ckpt.errors import CheckpointNotFoundError, InvalidArgumentError
 from mindformers_ckpt.formats import paths
-from mindformers_ckpt.root.catalog import is_root
+from mindformers_ckpt.formats.identity import is_unfinished
+from mindformers_ckpt.root import commit
+from mindformers_ckpt.root.catalog import Catalog, is_root, read_catalog, read_entry
+from mindformers_ckpt.root.in_place import Confirm, unguarded
 from mindformers_ckpt.root.opening import list_existing
 from mindformers_ckpt.store.interface import (
     FullError,
@@ -26,13 +31,29 @@ def existing_root(path: PathLike) -> Location:
     )
 
 
+def lasting_catalog(root: Location) -> Catalog:
+    """The steps that the next job would find. A hidden folder may still have its manifest, but will not stay."""
+    catalog = read_catalog(root)
+    if not commit.leftovers(root):  # where every change that hides a folder has its intent
+        return catalog
+    entries = dict(catalog.entries)
+    for step in [step for step, entry in entries.items() if is_unfinished(entry.folder)]:
+        asides = (root / name for name in root.list() if paths.replaced_step_of(name) == step)
+        if aside := next((aside for aside in asides if not is_unfinished(aside)), None):
+            entries[step] = read_entry(step, aside)
+        elif step != catalog.tracked_step:
+            del entries[step]
+    return replace(catalog, entries=entries, kept_aside=[e for e in catalog.kept_aside if not is_unfinished(e.folder)])
+
+
 @contextmanager
-def locked(root: Location) -> Iterator[None]:
+def locked(root: Location) -> Iterator[Confirm]:
     """Where a full disk has no room for the lock, no job can be holding it, and the change goes ahead."""
-    lock = RootLock(root / paths.WORK)
+    lock, confirm = RootLock(root / paths.WORK), unguarded
     try:
         with suppress(FullError):
             lock.acquire()
-        yield
+            confirm = partial(commit.confirm_lock, lock, root)
+        yield confirm
     finally:
         lock.release()

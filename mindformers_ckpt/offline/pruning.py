@@ -11,17 +11,19 @@ from mindformers_ckpt.arguments import as_list, check_flags
 from mindformers_ckpt.errors import DamagedCheckpointError, InvalidArgumentError, some_of, unknown_name
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.native.manifest import Lineage, Progress, Summary
-from mindformers_ckpt.offline.maintenance import existing_root, locked
+from mindformers_ckpt.offline.maintenance import existing_root, lasting_catalog, locked
 from mindformers_ckpt.offline.streaming import OnProgress
 from mindformers_ckpt.offline.survey import tree_bytes
 from mindformers_ckpt.offline.verification import verify_entry
 from mindformers_ckpt.root import commit
-from mindformers_ckpt.root.catalog import Catalog, Entry, read_catalog
+from mindformers_ckpt.root.catalog import Catalog, Entry
 from mindformers_ckpt.root.dependents import without_bases
+from mindformers_ckpt.root.in_place import unguarded
 from mindformers_ckpt.root.opening import list_existing
 from mindformers_ckpt.root.retention import KeepBest, KeepLast, KeepPolicy, KeepSteps, steps_to_prune
 from mindformers_ckpt.store.interface import reading
 from mindformers_ckpt.store.location import Location, PathLike, PublicPath, locate
+from mindformers_ckpt.store.urls import StorageOptions
 
 
 class Removal(Struct, frozen=True):
@@ -48,6 +50,7 @@ def prune(
     keep: KeepPolicy | Sequence[KeepPolicy] = (),
     delete: bool = False,
     progress: OnProgress | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> Pruning:
     """Plan which steps of a root to remove, and with `delete` remove them. With no policy, only leftovers go.
 
@@ -61,21 +64,22 @@ def prune(
     """
     check_flags(delete=delete)
     policies = as_list("keep", keep, KeepPolicy) + ([] if keep_last is None else [KeepLast(keep_last)])
-    path = existing_root(root)
-    with locked(path) if delete else nullcontext():
+    path = existing_root(locate(root, storage_options=storage_options))
+    with locked(path) if delete else nullcontext(unguarded) as confirm:
         replaced = _replaced_steps(path)
-        if delete:
-            commit.settle_replaced_steps(path)  # first, or one could stand in for a removed step
-        catalog = read_catalog(path)
-        doomed, damaged = _plan(catalog, policies, progress)
         with reading():
             leftovers = commit.leftovers(path) + commit.stray_trash(path)
-        removals = [Removal(entry.folder.public, entry.step, tree_bytes(entry.folder)) for entry in doomed]
-        removals += [Removal(leftover.public, None, tree_bytes(leftover)) for leftover in leftovers]
+        cleared = [Removal(leftover.public, None, tree_bytes(leftover)) for leftover in leftovers]
         stuck = {}
         if delete:
-            stuck = commit.discard(path, leftovers)
-            stuck |= commit.remove_steps(path, [entry.folder for entry in doomed])
+            commit.fence(path, confirm)
+            stuck = commit.discard(path, leftovers, confirm)
+            commit.settle_replaced_steps(path, confirm)  # before the plan, or one could stand in for a removed step
+        catalog = lasting_catalog(path)
+        doomed, damaged = _plan(catalog, policies, progress)
+        removals = [Removal(entry.folder.public, entry.step, tree_bytes(entry.folder)) for entry in doomed] + cleared
+        if delete:
+            stuck |= commit.remove_steps(path, [entry.folder for entry in doomed], confirm)
     removals = [removal for removal in removals if locate(removal.path) not in stuck]
     gone = {locate(removal.path) for removal in removals}
     kept = sorted({entry.step for entry in catalog.all_entries if entry.folder not in gone})

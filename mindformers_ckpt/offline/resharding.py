@@ -40,6 +40,7 @@ from mindformers_ckpt.offline.target import TargetLayout
 from mindformers_ckpt.offline.writing import Contents, write_root
 from mindformers_ckpt.store.interface import Store
 from mindformers_ckpt.store.location import Location, PathLike, PublicPath, locate
+from mindformers_ckpt.store.urls import StorageOptions
 
 
 class Resharding(Struct, frozen=True):
@@ -69,6 +70,7 @@ def reshard(
     rules: Conversion | None = None,
     dry_run: bool = False,
     progress: OnProgress | None = None,
+    storage_options: StorageOptions | None = None,
     store: Store | None = None,
 ) -> Resharding:
     """Write `out` as a new root whose one step is cut for `layout`, or else holds whole tensors.
@@ -87,6 +89,7 @@ def reshard(
     if not isinstance(target := TargetLayout() if layout is None else layout, TargetLayout):
         raise InvalidArgumentError(f"layout must be a TargetLayout, not {layout!r}")
     options = LoadOptions(include=include, exclude=exclude, rename=rename, weights_only=weights_only)
+    checkpoint = locate(checkpoint, storage_options=storage_options)
     source = selection.as_model_sees(selection.open_stored(checkpoint), with_base, rules)
     if not isinstance(with_base, bool):
         check_base_is_used(source)
@@ -129,12 +132,14 @@ def import_hf(
     layout: TargetLayout | None = None,
     dtype: str | None = None,
     progress: OnProgress | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> Resharding:
     """Write a Hugging Face model as step 0 of a new root, under MindFormers' names. The options are those of `reshard`.
 
     Example:
         >>> done = offline.import_hf("hf-model", "out", rules=load_rules("rules.yaml"))
     """
+    hf_dir = locate(hf_dir, storage_options=storage_options)
     if not isinstance(stored := selection.open_stored(hf_dir), HuggingFaceFolder):
         raise InvalidArgumentError(
             f"{stored.path} is a {stored.format} checkpoint, not a Hugging Face folder; use reshard"

@@ -17,6 +17,7 @@ from mindformers_ckpt.offline.verification import verify_entry
 from mindformers_ckpt.root import commit
 from mindformers_ckpt.root.catalog import Catalog, Entry, read_catalog
 from mindformers_ckpt.store.location import PathLike, PublicPath, locate
+from mindformers_ckpt.store.urls import StorageOptions
 
 
 class Rollback(Struct, frozen=True):
@@ -32,9 +33,14 @@ class Rollback(Struct, frozen=True):
 
 
 def rollback(
-    root: PathLike, step: int | None = None, *, quick: bool = False, progress: OnProgress | None = None
+    root: PathLike,
+    step: int | None = None,
+    *,
+    quick: bool = False,
+    progress: OnProgress | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> Rollback:
-    """Make an intact step the root's latest, and remove nothing. `root` may be that step's own folder.
+    """Make an intact step the root's latest, and remove no step. `root` may be that step's own folder.
 
     With no step, this mends the tracker by taking the step that a resume would. `quick` checks only headers and sizes.
 
@@ -47,13 +53,15 @@ def rollback(
         >>> offline.rollback("saved", 1).later_steps
         [2]
     """
-    path = locate(root)
+    path = locate(root, storage_options=storage_options)
     if (named := paths.step_of(path.name)) is not None:
         if step not in (None, named):
             raise InvalidArgumentError(f"{path} is step {named}, not {step}; give its root, or leave the step out")
         path, step = path.parent, named
-    with locked(existing_root(path)):
-        commit.settle_replaced_steps(path)
+    with locked(existing_root(path)) as confirm:
+        commit.fence(path, confirm)
+        commit.clear_leftovers(path, confirm=confirm)
+        commit.settle_replaced_steps(path, confirm)
         catalog = read_catalog(path)
         skipped: dict[int, str] = {}
         for entry in _candidates(catalog, None if step is None else whole_number("step", step)):
@@ -65,7 +73,7 @@ def rollback(
                 (path / paths.LOCAL_LINE).delete()
                 path.sync()
             if entry.step != catalog.tracked_step:
-                commit.point_tracker(path, entry.step)
+                commit.point_tracker(path, entry.step, confirm)
             later = [other for other in catalog.entries if other > entry.step]
             notes = [damage.message for damage in verdict.damage]
             return Rollback(path.public, entry.step, catalog.tracked_step, skipped, later, verdict.unchecked, notes)

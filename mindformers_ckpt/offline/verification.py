@@ -19,20 +19,22 @@ from mindformers_ckpt.errors import (
     some_of,
 )
 from mindformers_ckpt.formats import paths
-from mindformers_ckpt.formats.identity import StepIdentity, moving_on
+from mindformers_ckpt.formats.identity import StepIdentity, is_unfinished, moving_on
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.formats.source import FileSource
 from mindformers_ckpt.formats.tensor_file import checksums
 from mindformers_ckpt.formats.tensor_file.tensor_reader import TensorFiles
 from mindformers_ckpt.layout.box import Shape
+from mindformers_ckpt.offline.maintenance import lasting_catalog
 from mindformers_ckpt.offline.selection import differing_copies
 from mindformers_ckpt.offline.streaming import Meter, OnProgress
 from mindformers_ckpt.offline.survey import bytes_by_rank, survey
 from mindformers_ckpt.root.bases import check_copy, copy_name
-from mindformers_ckpt.root.catalog import Entry, is_root, read_catalog
+from mindformers_ckpt.root.catalog import Entry, is_root
 from mindformers_ckpt.root.opening import list_existing, open_folder
 from mindformers_ckpt.store.buffers import in_batches
 from mindformers_ckpt.store.location import Location, PathLike, PublicPath, locate
+from mindformers_ckpt.store.urls import StorageOptions
 from mindformers_ckpt.threads import run_ahead, thread_count
 
 _TASK_BYTES = 128 << 20
@@ -78,7 +80,12 @@ class Verification(Struct, frozen=True):
 
 
 def verify(
-    checkpoint: PathLike, *, all_steps: bool = False, quick: bool = False, progress: OnProgress | None = None
+    checkpoint: PathLike,
+    *,
+    all_steps: bool = False,
+    quick: bool = False,
+    progress: OnProgress | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> Verification:
     """Read every byte of a step, or of a root's latest. Damage is reported in the result, and not raised.
 
@@ -91,14 +98,14 @@ def verify(
         >>> offline.verify("saved", all_steps=True).ok
         True
     """
-    path = locate(checkpoint)
+    path = locate(checkpoint, storage_options=storage_options)
     return moving_on(lambda: _verify(path, all_steps, quick, progress))
 
 
 def _verify(path: Location, all_steps: bool, quick: bool, progress: OnProgress | None) -> Verification:
     verdicts, marked, tracker_problem = [], [], None
     if is_root(list_existing(path)):
-        catalog = read_catalog(path)
+        catalog = lasting_catalog(path)
         latest = (catalog.resume_order() or catalog.line())[:1]
         for entry in catalog.all_entries if all_steps else latest:
             with nullcontext() if entry in latest else suppress(CheckpointPrunedError):
@@ -133,6 +140,8 @@ class _Check:
         identity = StepIdentity(self._folder)
         with identity.unless_pruned(), self._noting(None):
             self._check(open_folder(self._folder))
+        if self._verdict.damage and is_unfinished(self._folder):  # its marker never matches the manifest's record
+            self._verdict.damage = [Damage(f"{self._folder} is an unfinished save, or is being removed")]
         if self._verdict.damage and identity.has_gone():
             raise identity.pruned()
         return self._verdict

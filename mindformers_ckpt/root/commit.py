@@ -9,14 +9,15 @@ from contextlib import ExitStack, suppress
 from itertools import count
 from typing import NamedTuple
 
-from mindformers_ckpt.errors import StorageError
+from mindformers_ckpt.errors import RootInUseError, StorageError
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.identity import StepIdentity, is_unfinished
 from mindformers_ckpt.root import in_place
 from mindformers_ckpt.root.dependents import has_dependents
+from mindformers_ckpt.root.in_place import Confirm, unguarded
 from mindformers_ckpt.store.interface import NotFoundError
 from mindformers_ckpt.store.location import Location
-from mindformers_ckpt.store.lock import LOCK_FILES
+from mindformers_ckpt.store.lock import LOCK_FILES, RootLock
 
 
 class Placing(NamedTuple):
@@ -28,11 +29,27 @@ class Placing(NamedTuple):
     keep_replaced_as: str | None = None  # the lasting name of the step that is in `folder` now
 
 
-def begin(staged: Location, folder: Location, *, may_be_taken: bool) -> Location:
+def confirm_lock(lock: RootLock, root: Location) -> None:
+    if not lock.is_held():
+        raise RootInUseError(f"this job has lost its lock on {root}", file=root)
+
+
+def fence(root: Location, confirm: Confirm, keep: Collection[str] = ()) -> None:
+    """The first thing to do with a new lock: stop its last holder, who may only be suspended, from publishing.
+
+    A bucket raises if that fails. Where folders are renamed, the caller's own clearing of leftovers does it.
+    """
+    if not root.store.renames:
+        staged = [path for path in leftovers(root, keep) if in_place.folder_of(path) is None]
+        for error in discard(root, staged, confirm).values():
+            raise error
+
+
+def begin(staged: Location, folder: Location, *, may_be_taken: bool, confirm: Confirm = unguarded) -> Location:
     """Where a save's tensor files go: in place if that saves copying them, and otherwise beside its index."""
     if folder.store.renames:
         return staged
-    change = in_place.Change(folder.parent, staged.parent.name)
+    change = in_place.Change(folder.parent, staged.parent.name, confirm)
     change.stage_marker(making=None if may_be_taken else folder)
     if may_be_taken or folder.files():
         return staged
@@ -40,15 +57,16 @@ def begin(staged: Location, folder: Location, *, may_be_taken: bool) -> Location
     return folder
 
 
-def abandon(staged: Location, data: Location, *, holds_lock: bool) -> None:
+def abandon(staged: Location, data: Location, confirm: Confirm) -> None:
     """Free the space of a save that has failed. `data` is what `begin` returned."""
     root, attempt_id = staged.parent.parent.parent, staged.parent.name
-    discard(root, [staged])
-    if data != staged and holds_lock:
-        in_place.undo(in_place.Change(root, attempt_id).intent(in_place.MAKING, data))
+    discard(root, [staged], unguarded)  # no other job uses that name
+    if data != staged:
+        with suppress(RootInUseError):
+            in_place.undo(in_place.Change(root, attempt_id, confirm).intent(in_place.MAKING, data), confirm)
 
 
-def publish(staged: Location, data: Location, placing: Placing) -> None:
+def publish(staged: Location, data: Location, placing: Placing, confirm: Confirm = unguarded) -> None:
     """Move a durable folder into place, then the tracker. On failure, put things back.
 
     A step that was there is set aside under a name that says what is to become of it, so that
@@ -57,7 +75,7 @@ def publish(staged: Location, data: Location, placing: Placing) -> None:
     folder, root = placing.folder, placing.folder.parent
     aside = root / (paths.REPLACED + (placing.keep_replaced_as or folder.name))
     if not root.store.renames:
-        _publish_in_place(staged, data, placing, aside)
+        _publish_in_place(staged, data, placing, aside, confirm)
         return
     tracker = None if placing.tracked_step is None else _stage_tracker(root, placing.tracked_step)
     with ExitStack() as undo:
@@ -76,11 +94,11 @@ def publish(staged: Location, data: Location, placing: Placing) -> None:
             undo.pop_all()
 
 
-def _publish_in_place(staged: Location, data: Location, placing: Placing, aside: Location) -> None:
+def _publish_in_place(staged: Location, data: Location, placing: Placing, aside: Location, confirm: Confirm) -> None:
     folder, root, text = placing.folder, placing.folder.parent, str(placing.tracked_step).encode()
     if data not in (staged, folder):
         raise StorageError(f"another writer has changed {root} during the save", file=root)
-    change = in_place.Change(root, staged.parent.name)
+    change = in_place.Change(root, staged.parent.name, confirm)
     tracker, holds_new_step, may_have_moved = change.staging / paths.TRACKER, data == folder, False
     tracker.put(text)
     intents = [change.intent(in_place.MAKING, folder)]
@@ -98,32 +116,36 @@ def _publish_in_place(staged: Location, data: Location, placing: Placing, aside:
             tracker.copy(root / paths.TRACKER, len(text))
     except BaseException:
         if change.marker.exists():  # otherwise the root has passed to another job
-            tracker.delete()  # so that a request that is still on its way fails
+            # So that a request that is still on its way fails.
+            in_place.delete_all([tracker, staged / paths.MANIFEST, staged / paths.METADATA])
             if may_have_moved:
-                _restore_tracker(root, placing.previous_step)
+                _restore_tracker(root, placing.previous_step, confirm)
             if holds_new_step:
                 with change.removing(folder):
-                    change.erase(folder)
-            clear_leftovers(root, keep=[change.staging.name])
-            settle_replaced_steps(root)
+                    change.hide(folder)
+                    if not in_place.awaits_copy(folder):
+                        in_place.delete_hidden(folder, confirm)
+            clear_leftovers(root, [change.staging.name], confirm)
+            settle_replaced_steps(root, confirm)
         raise
     with suppress(StorageError):  # the next save clears what is left
         in_place.delete_all([folder / name for name in {*replaced} - {*names}])
         in_place.delete_all([*intents, *(staged / name for name in names), tracker, change.marker])
 
 
-def move(root: Location, source: Location, folder: Location) -> None:
+def move(root: Location, source: Location, folder: Location, confirm: Confirm = unguarded) -> None:
     """Move a folder of the root or of its work folder to a name in the root that holds nothing of value."""
     if root.store.renames:
         source.rename(folder)
         return
-    with in_place.changing(root) as change:
+    with in_place.changing(root, confirm) as change:
         change.move(source, folder)
 
 
-def point_tracker(root: Location, step: int) -> None:
+def point_tracker(root: Location, step: int, confirm: Confirm) -> None:
     if not root.store.renames:
-        (root / paths.TRACKER).put(str(step).encode())
+        with in_place.changing(root, confirm) as change:
+            change.put(root / paths.TRACKER, str(step).encode())
         return
     _stage_tracker(root, step).rename(root / paths.TRACKER)
     root.sync()
@@ -133,14 +155,14 @@ def unused_kept_name(root: Location, sequence: int, step: int) -> str:
     return next(name for number in count(sequence) if not (root / (name := paths.kept_folder(number, step))).exists())
 
 
-def remove_steps(root: Location, folders: Iterable[Location]) -> dict[Location, StorageError]:
+def remove_steps(root: Location, folders: Iterable[Location], confirm: Confirm) -> dict[Location, StorageError]:
     """Out of sight first, so that no step is ever half deleted. Returns those that are stuck, and why."""
     stuck: dict[Location, StorageError] = {}
     trash: dict[Location, Location] = {}
     for folder in folders:
         try:
             if not root.store.renames:
-                with in_place.changing(root) as change, change.removing(folder):
+                with in_place.changing(root, confirm) as change, change.removing(folder):
                     if not has_dependents(folder):
                         change.erase(folder)
                 continue
@@ -153,19 +175,24 @@ def remove_steps(root: Location, folders: Iterable[Location]) -> dict[Location, 
                 trash[hidden] = folder
         except StorageError as error:
             stuck[folder] = error
-    return stuck | {trash[hidden]: error for hidden, error in discard(root, list(trash)).items()}
+    return stuck | {trash[hidden]: error for hidden, error in discard(root, list(trash), confirm).items()}
 
 
-def discard(root: Location, trash: Sequence[Location]) -> dict[Location, StorageError]:
+def discard(root: Location, trash: Sequence[Location], confirm: Confirm) -> dict[Location, StorageError]:
     """Delete what is out of sight, once a power loss can no longer undo the renames that led there."""
     if trash:
         root.sync()
+        if not root.store.renames:
+            try:
+                confirm()  # or what was listed may be another job's save
+            except StorageError as error:
+                return dict.fromkeys(trash, error)
     stuck: dict[Location, StorageError] = {}
     # What a change has staged goes before its intents, which stops the change if its job is still alive.
     for path in sorted(trash, key=lambda path: in_place.folder_of(path) is not None):
         try:
             if not root.store.renames:
-                in_place.undo(path)
+                in_place.undo(path, confirm)
             path.delete()
         except StorageError as error:
             stuck[path] = error
@@ -174,7 +201,7 @@ def discard(root: Location, trash: Sequence[Location]) -> dict[Location, Storage
     return stuck
 
 
-def settle_replaced_steps(root: Location) -> None:
+def settle_replaced_steps(root: Location, confirm: Confirm) -> None:
     """Keep or delete each step that was set aside, or put it back if its replacement never arrived."""
     listing = root.list()
     for name in (name for name in listing if name.startswith(paths.REPLACED)):
@@ -182,18 +209,20 @@ def settle_replaced_steps(root: Location) -> None:
             continue
         aside, folder, later = root / name, root / paths.step_folder(step), root / name.removeprefix(paths.REPLACED)
         if is_unfinished(aside):
-            in_place.delete_hidden(aside)
+            in_place.delete_hidden(aside, confirm)
         elif folder.name not in listing or is_unfinished(folder):
-            if folder.name in listing:
-                in_place.delete_hidden(folder)
-            move(root, aside, folder)
+            if folder.name in listing and root.store.renames:  # a root that was copied down
+                in_place.delete_hidden(folder, unguarded)
+            move(root, aside, folder, confirm)
         elif later != folder and not StepIdentity(aside).is_same(StepIdentity(folder)):
-            move(root, aside, later)
+            move(root, aside, later, confirm)
         else:
-            remove_steps(root, [aside])
+            if not root.store.renames and StepIdentity(aside).is_same(StepIdentity(folder)):
+                in_place.delete_others(folder, folder.files(), aside.files(), confirm)  # a move back was cut short
+            remove_steps(root, [aside], confirm)
             # Left whole under this name, it would come back once its replacement is pruned.
             if aside.exists() and not is_unfinished(aside):
-                move(root, aside, root / unused_kept_name(root, 0, step))
+                move(root, aside, root / unused_kept_name(root, 0, step), confirm)
 
 
 def leftovers(root: Location, keep: Collection[str] = ()) -> list[Location]:
@@ -210,10 +239,10 @@ def stray_trash(root: Location) -> list[Location]:
     return [root / name for name in root.list() if name.startswith(paths.TRASH)]
 
 
-def clear_leftovers(root: Location, keep: Collection[str] = ()) -> None:
+def clear_leftovers(root: Location, keep: Collection[str] = (), confirm: Confirm = unguarded) -> None:
     """Best effort: a rank that was given up on may still be writing there."""
     with suppress(StorageError):
-        discard(root, leftovers(root, keep))
+        discard(root, leftovers(root, keep), confirm)
 
 
 def _stage_tracker(root: Location, step: int) -> Location:
@@ -222,15 +251,16 @@ def _stage_tracker(root: Location, step: int) -> Location:
     return staged
 
 
-def _restore_tracker(root: Location, step: int | None) -> None:
+def _restore_tracker(root: Location, step: int | None, confirm: Confirm) -> None:
     if step is None:
+        confirm()
         (root / paths.TRACKER).delete()
         root.sync()
     else:
-        point_tracker(root, step)
+        point_tracker(root, step, confirm)
 
 
 def _take_back(root: Location, tracker: Location, previous_step: int | None, folder_undo: ExitStack) -> None:
     if not tracker.exists():  # otherwise it never moved
-        _restore_tracker(root, previous_step)
+        _restore_tracker(root, previous_step, unguarded)
     folder_undo.close()

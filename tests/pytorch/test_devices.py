@@ -182,7 +182,9 @@ def test_bytes_that_were_set_aside_are_written_only_once_they_have_arrived(root,
     monkeypatch.setattr(transfer, "is_on_host", lambda _: False)
     monkeypatch.setattr(pinned_memory, "is_pinned", lambda _: True)
     monkeypatch.setattr(PosixStore, "limits", PosixStore.limits._replace(part_bytes=chunk_bytes))
-    monkeypatch.setattr(torch, "_foreach_copy_", lambda *a, non_blocking=False: queued.append(a) if non_blocking else copy(*a))
+    monkeypatch.setattr(
+        torch, "_foreach_copy_", lambda *a, non_blocking=False: queued.append(a) if non_blocking else copy(*a)
+    )
     monkeypatch.setattr(spare_memory.SetAside, "_recorded", lambda _: SimpleNamespace(position=len(queued)))
     for name, value in {"sleep_until": sleep_until, "spare_bytes": lambda _: 1 << 30, "_BYTES_PER_EVENT": 1}.items():
         monkeypatch.setattr(spare_memory, name, value)

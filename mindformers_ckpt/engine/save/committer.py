@@ -4,6 +4,7 @@ import logging
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -36,6 +37,7 @@ class Committer:
         self._root = root
         self._say = announcer.say
         self._lock = RootLock(root / paths.WORK)
+        self._confirm = partial(commit.confirm_lock, self._lock, root)
         self._history = History(root)
         self._owns_root = False
         self._sequence, self._last_attempt = 0, ""
@@ -56,9 +58,9 @@ class Committer:
                 raise
 
     def release(self, keep: tuple[str, ...] = ()) -> None:
-        with suppress(StorageError):
+        with suppress(StorageError, RootInUseError):
             if self._lock.is_held():
-                commit.clear_leftovers(self._root, keep)
+                commit.clear_leftovers(self._root, keep, self._confirm)
         self._lock.release()
 
     def continue_from(self, folder: Location, loaded: Summary | None) -> None:
@@ -127,7 +129,8 @@ class Committer:
         try:
             catalog = self._begin(own, progress, settings)
             folder = self._root / paths.step_folder(progress.step)
-            attempt.data = commit.begin(attempt.staged, folder, may_be_taken=progress.step in catalog.entries)
+            may_be_taken = progress.step in catalog.entries
+            attempt.data = commit.begin(attempt.staged, folder, may_be_taken=may_be_taken, confirm=self._confirm)
         except Exception as error:
             own.payload = error  # the others' receipts are still awaited, to learn whether they are alive
         try:
@@ -141,7 +144,7 @@ class Committer:
             self._publish(attempt, placing, summary)
         except Exception as error:
             with suppress(StorageError):
-                commit.abandon(attempt.staged, attempt.data, holds_lock=self._lock.is_held())
+                commit.abandon(attempt.staged, attempt.data, self._confirm)
             return leader.announce(leader.failure(error))
         outcome = leader.announce(
             Outcome(nbytes=summary.nbytes, folder=placing.folder.name, divergence=summary.divergence)
@@ -157,12 +160,13 @@ class Committer:
         if not (self._has_claim and self._lock.is_held()):
             self._has_claim, self._is_tidy, self._history = False, False, History(self._root)
             self._lock.acquire()
+            commit.fence(self._root, self._confirm, keep)
             self._note_latest()
             self._has_claim = True
-        commit.clear_leftovers(self._root, keep)
+        commit.clear_leftovers(self._root, keep, self._confirm)
         if not self._is_tidy:
-            commit.settle_replaced_steps(self._root)
-            commit.discard(self._root, commit.stray_trash(self._root))
+            commit.settle_replaced_steps(self._root, self._confirm)
+            commit.discard(self._root, commit.stray_trash(self._root), self._confirm)
 
     def _note_latest(self) -> None:
         """A job that was suspended may get its lock back, and would then prune the work that was done meanwhile."""
@@ -226,17 +230,16 @@ class Committer:
         )
 
     def _publish(self, attempt: Attempt, placing: commit.Placing, summary: Summary) -> None:
-        if not self._lock.is_held():
-            raise RootInUseError(f"this job has lost its lock on {self._root}", file=self._root)
+        self._confirm()
         self._history.before_commit(placing.folder.name, placing.keep_replaced_as)
-        commit.publish(attempt.staged, attempt.data, placing)
+        commit.publish(attempt.staged, attempt.data, placing, self._confirm)
         self.parent = summary.lineage
 
     def _tidy(self, before: Catalog, latest: Entry, placing: commit.Placing, policies: Sequence[KeepPolicy]) -> None:
         if _is_fork(before, self.parent):
             record_branch(self._root, self.parent)
         if latest.step in before.entries:
-            commit.settle_replaced_steps(self._root)
+            commit.settle_replaced_steps(self._root, self._confirm)
         catalog = before.after_commit(latest, placing.tracked_step, placing.keep_replaced_as)
         for policy in policies:
             if isinstance(policy, KeepBest) and not policy.applies_to(catalog.summaries):
@@ -257,7 +260,7 @@ class Committer:
         tracked = catalog.entries.get(catalog.tracked_step) if catalog.tracked_step is not None else None
         doomed = without_bases(e for e in steps_to_prune(catalog, latest, policies) if e is not tracked)
         folders = [entry.folder for entry in doomed if self._history.is_current(entry)]
-        stuck = commit.remove_steps(self._root, folders)
+        stuck = commit.remove_steps(self._root, folders, self._confirm)
         for folder in folders:
             self._history.read_again(folder.name)
         for folder, error in stuck.items():

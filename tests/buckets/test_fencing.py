@@ -1,0 +1,185 @@
+"""A job is suspended at each request while another takes the root over, or the server carries a request out late."""
+
+from contextlib import suppress
+from itertools import count
+
+import pytest
+
+from mindformers_ckpt import Checkpointer, CheckpointError, DamagedCheckpointError, StorageError, offline
+from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.identity import is_unfinished
+from mindformers_ckpt.store import lock
+from mindformers_ckpt.store.interface import DeniedError
+from tests.support.buckets import in_memory, steps_in, value_in, watched
+from tests.support.servers import fresh_url, storage_options
+from tests.support.steps import folder, resume, resumed, save, write_steps
+
+
+@pytest.fixture(autouse=True)
+def _leases_have_lapsed(monkeypatch):
+    monkeypatch.setattr(lock, "_has_ended", lambda claim: True)
+
+
+def crashes(act):
+    """The objects after each request of `act` on a root with step 1, with that request's key."""
+    write_steps(root := in_memory(), 1)
+    states = {}
+
+    def note(verb, key, carry_out):
+        result = carry_out()
+        states.setdefault(frozenset(root.store.objects.items()), key)
+        return result
+
+    act(watched(root, note))
+    return states
+
+
+def suspensions(objects, first, successor):
+    """Yields the root and the request at which `first` was held while `successor` ran, for each request."""
+    for at in count():
+        root, turns, held = in_memory(objects), count(), []
+
+        def hold(verb, key, carry_out, at=at, root=root, turns=turns, held=held):
+            if next(turns) == at:
+                held.append((verb, key.removeprefix("run/")))
+                successor(root)
+            return carry_out()
+
+        with suppress(CheckpointError):
+            first(watched(root, hold))
+        if not held:
+            assert at > 10
+            return
+        yield root, held[0]
+
+
+def saving(step, value):
+    def job(root):
+        with Checkpointer(root, keep_last=1) as ckpt:
+            resume(ckpt)
+            save(ckpt, step, value).wait()
+
+    return job
+
+
+def with_steps(*steps):
+    write_steps(root := in_memory(), *steps)
+    return root.store.objects
+
+
+def opening(root):
+    Checkpointer(root).close()
+
+
+@pytest.mark.parametrize("successor", [offline.rollback, lambda root: offline.prune(root, delete=True)])
+def test_a_change_by_hand_fences_a_job_that_saves_a_step_again(successor):
+    for root, request in suspensions(with_steps(1), saving(1, 2), successor):
+        assert resumed(root).extra["value"] in (1, 2), request
+
+
+@pytest.mark.parametrize("change", [offline.rollback, lambda root: offline.prune(root, keep_last=1, delete=True)])
+def test_a_change_by_hand_stops_if_it_cannot_fence(change):
+    root = in_memory(with_steps(1, 2) | {f"run/{paths.WORK}/0123456789abcdef/marker": b""})
+
+    def refuse(verb, key, carry_out):
+        if verb == "remove" and key.endswith("marker"):
+            raise DeniedError("injected")
+        return carry_out()
+
+    with pytest.raises(StorageError, match="injected"):
+        change(watched(root, refuse))
+    assert steps_in(root) == [1, 2]
+
+
+def test_a_suspended_clean_up_spares_its_successor_s_commit():
+    crashed = next(objects for objects, key in crashes(saving(2, 2)).items() if "-model-" in key)
+    for root, request in suspensions(crashed, opening, saving(2, 102)):
+        assert resumed(root).extra["value"] == 102, request
+
+
+def test_a_suspended_clean_up_spares_the_step_that_its_successor_puts_back():
+    states = crashes(saving(1, 2))
+    crashed = next(objects for objects, key in states.items() if key == f"run/{paths.step_folder(1)}/{paths.MANIFEST}")
+    for root, request in suspensions(crashed, opening, opening):
+        assert resumed(root).extra["value"] == 1 and offline.verify(root).ok, request
+
+
+def test_a_suspended_pruner_spares_a_step_saved_again_unless_it_is_already_deleting_the_manifest():
+    for root, request in suspensions(
+        with_steps(1, 2), lambda root: offline.prune(root, keep_last=1, delete=True), saving(1, 101)
+    ):
+        if request == ("remove", f"{paths.step_folder(1)}/{paths.MANIFEST}"):
+            with pytest.raises(DamagedCheckpointError):  # no store can be relied on to refuse that request
+                value_in(folder(root, 1))
+            assert any("-model-" in name for name in folder(root, 1).files())
+        else:
+            assert value_in(folder(root, 1)) == 101, request
+
+
+def test_a_suspended_rollback_cannot_move_its_successor_s_tracker():
+    def successor(root):
+        saving(3, 3)(root)
+        has_lease.append(any(name.endswith("lease") for name in seen))
+
+    def first(root):
+        seen.clear()
+        offline.rollback(watched(root, lambda verb, key, go: (go(), verb == "write to" and seen.append(key))[0]), 2)
+
+    has_lease, seen = [], []
+    offline.rollback(start := in_memory(with_steps(1, 2)), 1)
+    for root, request in suspensions(start.store.objects, first, successor):
+        assert not has_lease[-1] or value_in(root) == 3, request
+    assert sum(has_lease) > 10
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_marker_that_is_copied_late_cannot_undo_a_commit(step):
+    for at in count():
+        root, turns, late = in_memory(with_steps(1)), count(), []
+
+        def repeat(verb, key, carry_out, at=at, turns=turns, late=late):
+            if late and next(turns) == at:
+                with suppress(StorageError):
+                    late[0]()
+            if verb == "write to" and key == f"run/{paths.step_folder(step)}/{paths.METADATA}":
+                late.append(carry_out)
+            return carry_out()
+
+        saving(step, 7)(watched(root, repeat))
+        assert not is_unfinished(folder(root, step)) and resumed(root).extra["value"] == 7, at
+        if next(turns) <= at:
+            break
+    assert at > 10
+
+
+@pytest.mark.parametrize("saved", [1, 2])
+def test_a_hidden_step_is_not_complete_and_cannot_be_rolled_back_to(saved):
+    hidden = 0
+    for objects, key in crashes(saving(saved, 7)).items():
+        listing = offline.list_steps(root := in_memory(objects))
+        assert not any(is_unfinished(info.path) for info in listing.steps if info.state == "complete"), key
+        assert offline.verify(root).ok and value_in(listing.resume.path) == resumed(in_memory(objects)).extra["value"]
+        for step in (1, 2):
+            root = in_memory(objects)
+            if is_unfinished(path := folder(root, step)) and (path / paths.MANIFEST).exists():
+                hidden += 1
+                assert "unfinished" in offline.verify(path).steps[0].fatal[0].message
+                assert offline.list_steps(path).resume is None
+            try:
+                offline.rollback(root, step)
+            except CheckpointError:
+                continue
+            assert resumed(root).step == step, key
+    assert hidden > 1
+
+
+def test_the_offline_functions_take_storage_options(minio):
+    url, given = fresh_url(), {"storage_options": storage_options(minio.endpoint)}
+    with Checkpointer(url, **given) as ckpt:
+        save(ckpt, 1)
+        save(ckpt, 2)
+    assert offline.list_steps(url, **given).resume.step == offline.inspect(url, **given).step == 2
+    assert offline.verify(url, **given).ok and offline.diff(url, url, **given).same
+    assert offline.reshard(url, dry_run=True, weights_only=True, include="shared", **given).step == 2
+    assert offline.prune(url, keep_last=1, delete=True, **given).kept == [2]
+    assert offline.rollback(url, **given).step == 2
