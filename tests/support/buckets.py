@@ -130,7 +130,7 @@ def value_in(path):
 
 def strays_in(root):
     """The objects that belong to no step's manifest, and are not the root's own few."""
-    names = set(root.files()) - {paths.TRACKER, paths.BRANCH}
+    names = set(root.files()) - {paths.TRACKER, paths.BRANCH, paths.SUMMARIES}
     for folder in {name.partition("/")[0] for name in names if name.endswith(paths.MANIFEST) and name[0] != "."}:
         own = [paths.MANIFEST, paths.METADATA, paths.COMMON, *open_checkpoint(root / folder).file_names()]
         names -= {f"{folder}/{name}" for name in own}
