@@ -72,6 +72,14 @@ class CheckpointOptions(Struct, frozen=True):
         if self.save_trainable_only and not self.base_load_path:
             raise ValueError("save_trainable_only needs base_load_path: the weights that stay frozen")
 
+    def __rich_repr__(self) -> list[tuple[str, Any]]:
+        """Options get printed and logged, and `storage_options` may hold keys."""
+        hidden = {"storage_options": dict.fromkeys(self.storage_options, "***")} if self.storage_options else {}
+        return [(name, hidden.get(name, getattr(self, name))) for name in self.__struct_fields__]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.__rich_repr__())})"
+
     @property
     def is_asynchronous(self) -> bool:
         return self.async_save or self.overlap

@@ -17,7 +17,7 @@ from mindformers_ckpt.errors import (
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.identity import StepIdentity, is_unfinished, moving_on
 from mindformers_ckpt.formats.native.manifest import Summary, read_summary
-from mindformers_ckpt.offline.maintenance import lasting_catalog
+from mindformers_ckpt.offline.maintenance import is_hidden, lasting_catalog
 from mindformers_ckpt.offline.survey import SavedLayout, bytes_by_rank, survey, tree_bytes
 from mindformers_ckpt.root import commit, in_place
 from mindformers_ckpt.root.catalog import Entry, is_native, is_root
@@ -127,7 +127,7 @@ def _describe(folder: Location, step: int | None, summary: Summary | None) -> St
     # We never read MindFormers' two files of our own steps, and can do without its common.json.
     if missing := [name for name in found.missing if found.files[name].rank is not None]:
         info.state, info.problem = "missing files", f"{folder} lacks {some_of(missing, 3)}"
-    if is_unfinished(folder):
+    if is_hidden(folder):
         info.state, info.problem = "unfinished", f"{folder} is an unfinished save, or is being removed"
     if summary:
         progress = summary.progress

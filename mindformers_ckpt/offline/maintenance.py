@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
-from mindformers_ckpt.errors import CheckpointNotFoundError, InvalidArgumentError
+from mindformers_ckpt.errors import CheckpointNotFoundError, DamagedCheckpointError, InvalidArgumentError
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.identity import is_unfinished
 from mindformers_ckpt.root import commit
@@ -13,6 +13,7 @@ from mindformers_ckpt.root.catalog import Catalog, is_root, read_catalog, read_e
 from mindformers_ckpt.root.in_place import Confirm, unguarded
 from mindformers_ckpt.root.opening import list_existing
 from mindformers_ckpt.store.interface import (
+    DeniedError,
     FullError,
 )
 from mindformers_ckpt.store.location import Location, PathLike, locate
@@ -31,19 +32,27 @@ def existing_root(path: PathLike) -> Location:
     )
 
 
+def is_hidden(folder: Location) -> bool:
+    """A `metadata.json` that cannot be read is no marker. Whoever needs that file reports it."""
+    with suppress(DamagedCheckpointError, DeniedError):
+        return is_unfinished(folder)
+    return False
+
+
 def lasting_catalog(root: Location) -> Catalog:
     """The steps that the next job would find. A hidden folder may still have its manifest, but will not stay."""
     catalog = read_catalog(root)
-    if not commit.leftovers(root):  # where every change that hides a folder has its intent
-        return catalog
+    with suppress(DeniedError):
+        if not commit.leftovers(root):  # where every change that hides a folder has its intent
+            return catalog
     entries = dict(catalog.entries)
-    for step in [step for step, entry in entries.items() if is_unfinished(entry.folder)]:
+    for step in [step for step, entry in entries.items() if is_hidden(entry.folder)]:
         asides = (root / name for name in root.list() if paths.replaced_step_of(name) == step)
-        if aside := next((aside for aside in asides if not is_unfinished(aside)), None):
+        if aside := next((aside for aside in asides if not is_hidden(aside)), None):
             entries[step] = read_entry(step, aside)
         elif step != catalog.tracked_step:
             del entries[step]
-    return replace(catalog, entries=entries, kept_aside=[e for e in catalog.kept_aside if not is_unfinished(e.folder)])
+    return replace(catalog, entries=entries, kept_aside=[e for e in catalog.kept_aside if not is_hidden(e.folder)])
 
 
 @contextmanager

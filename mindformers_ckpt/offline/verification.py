@@ -25,7 +25,7 @@ from mindformers_ckpt.formats.source import FileSource
 from mindformers_ckpt.formats.tensor_file import checksums
 from mindformers_ckpt.formats.tensor_file.tensor_reader import TensorFiles
 from mindformers_ckpt.layout.box import Shape
-from mindformers_ckpt.offline.maintenance import lasting_catalog
+from mindformers_ckpt.offline.maintenance import is_hidden, lasting_catalog
 from mindformers_ckpt.offline.selection import differing_copies
 from mindformers_ckpt.offline.streaming import Meter, OnProgress
 from mindformers_ckpt.offline.survey import bytes_by_rank, survey
@@ -140,7 +140,7 @@ class _Check:
         identity = StepIdentity(self._folder)
         with identity.unless_pruned(), self._noting(None):
             self._check(open_folder(self._folder))
-        if self._verdict.damage and is_unfinished(self._folder):  # its marker never matches the manifest's record
+        if self._verdict.damage and is_hidden(self._folder):  # its marker never matches the manifest's record
             self._verdict.damage = [Damage(f"{self._folder} is an unfinished save, or is being removed")]
         if self._verdict.damage and identity.has_gone():
             raise identity.pruned()

@@ -38,6 +38,9 @@ class Bucket(Store):
         self.name, self._scheme = name, scheme
         self._secrets = [value for option, value in settings.items() if _SECRET_NAME.search(option) and value]
         self._has_answered = False
+        self.endpoint = " ".join(
+            str(settings[name]) for name in sorted(settings) if re.search("endpoint|account_name", name)
+        )
 
     @abstractmethod
     def explain(self, error: Exception) -> tuple[type[StorageError], str] | None:
@@ -88,7 +91,7 @@ class Bucket(Store):
     def without_secrets(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(str(secret), "***")
-        return re.sub(r"(?<=://)[^/@\s]+@|\?\w+=[^\s\"')]*", "", text)  # a URL's user, and its signed query
+        return re.sub(r"(\w+://)?\S*@|\?\w+=[^\s\"')]*", r"\1", text)  # a URL's user, and its signed query
 
     def url(self, key: str) -> str:
         return f"{self._scheme}://{self.name}/{key}".removesuffix("/")

@@ -106,6 +106,7 @@ class Store(ABC):
 
     limits: IOLimits
     renames = False  # whether `rename` moves a whole folder at once, which decides how a step is published
+    endpoint = ""  # what tells two stores apart whose URLs are alike
     may_lag = False  # whether a host may see late what another has written
 
     @abstractmethod

@@ -41,7 +41,7 @@ class Location:
         return f"Location({str(self)!r})"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Location) and str(self) == str(other)
+        return isinstance(other, Location) and str(self) == str(other) and self.store.endpoint == other.store.endpoint
 
     def __hash__(self) -> int:
         return hash(self.key)

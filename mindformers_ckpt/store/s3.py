@@ -6,6 +6,7 @@ botocore is the client that can send parts by number, so that a header can come 
 import hashlib
 import os
 import re
+import secrets
 import threading
 from base64 import b64encode
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -29,6 +30,7 @@ _OPTIONS = (
     *("endpoint_url", "region", "access_key_id", "secret_access_key", "session_token", "profile"),
     *("addressing_style", "ca_bundle", "timeout"),
 )
+_KEYS = ("access_key_id", "secret_access_key", "session_token")
 _OBS_VARIABLES = {
     "endpoint_url": "OBS_ENDPOINT",
     "access_key_id": "OBS_ACCESS_KEY_ID",
@@ -41,6 +43,8 @@ _MOST_DELETED = 1000  # in one request
 _COPY_BYTES = 256 << 20  # in one request, which the server has to answer within the time-out
 _RECEIVE_BYTES = 256 << 10  # the client copies what it receives, which is cheap within the processor's cache
 _PASSING = ("RequestTimeout", "SlowDown", "InternalError", "BadDigest", "IncompleteBody", "ConditionalRequestConflict")
+_FIRST_TIMEOUT = 3  # seconds, until the endpoint has answered once
+_BAD_TOKEN = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")  # which come as HTTP 400
 _SPOILED = "XAmzContentChecksumMismatch"
 _FULL = ("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded", "InsufficientStorageSpace")
 
@@ -53,7 +57,7 @@ class S3Bucket(Bucket):
     def __init__(self, scheme: str, name: str, options: Mapping[str, Any]) -> None:
         for option in options.keys() - _OPTIONS:
             raise InvalidArgumentError(unknown_name("storage option", option, _OPTIONS))
-        self._options = _obs_defaults() | dict(options) if scheme == "obs" else dict(options)
+        self._options = _cleaned(_obs_defaults() | dict(options) if scheme == "obs" else options)
         if scheme == "obs" and not self._options.get("endpoint_url"):
             raise InvalidArgumentError(
                 "obs:// needs its endpoint: set OBS_ENDPOINT, or `endpoint_url` in storage_options"
@@ -62,16 +66,26 @@ class S3Bucket(Bucket):
         self.checks_crc: bool | None = None  # until a reply has shown it
         self._takes_conditions = True
         try:
-            self._clients = {os.getpid(): self._connect()}
+            self._session = botocore.session.Session(profile=self._options.get("profile"))
+            self._clients = {(os.getpid(), False): self._connect(self._session)}
         except (ValueError, TypeError, exceptions.BotoCoreError) as error:
             raise InvalidArgumentError(f"cannot use {self.url('')}: {self.without_secrets(str(error))}") from None
+        endpoint = self.without_secrets(self.client.meta.endpoint_url).rstrip("/")
+        self.endpoint = "" if endpoint.endswith(".amazonaws.com") else endpoint  # whose regions share their names
 
     @property
     def client(self) -> Any:
-        """A forked child must not share its parent's connections."""
-        if os.getpid() not in self._clients:
-            self._clients[os.getpid()] = self._connect()
-        return self._clients[os.getpid()]
+        """A forked child must not share its parent's connections. The first client of all has less patience."""
+        if (key := (os.getpid(), self._has_answered)) not in self._clients:
+            # A session is cheap to use again, but not by two threads at once.
+            session = vars(self).pop("_session", None) if (key[0], False) in self._clients else None
+            self._clients[key] = self._connect(
+                session or botocore.session.Session(profile=self._options.get("profile"))
+            )
+        return self._clients[key]
+
+    def check_root(self, key: str) -> None:
+        self.names_under(prefix_of(key), most=1)  # no other kind of server can answer a listing
 
     def call(self, verb: str, operation: str, key: str, **arguments: Any) -> Any:
         return self.request(verb, key, lambda: getattr(self.client, operation)(Bucket=self.name, Key=key, **arguments))
@@ -91,10 +105,12 @@ class S3Bucket(Bucket):
         answer = f"{code}, HTTP {status}"
         if code == "NoSuchBucket":
             return StorageError, f"the bucket {self.name} does not exist at {self.client.meta.endpoint_url}"
-        if status in (401, 403):
+        if status in (401, 403) or code in _BAD_TOKEN:
             return DeniedError, f"access is denied ({answer}); check the keys, the region and the bucket's policy"
         if code in _FULL:
             return FullError, f"the bucket is full ({answer})"
+        if status in (500, 502, 504) and not (code or "0").strip("0123456789"):  # a gateway's own, with no code
+            return NoAnswerError, f"no answer from a store behind {self.client.meta.endpoint_url} (HTTP {status})"
         if code in (*_PASSING, _SPOILED) or status in (408, 429) or (status >= 500 and status != 501):
             return PassingError, f"the store keeps answering {answer}"
         kinds = {404: NotFoundError, 412: ConflictError, 400: _RefusedError, 416: _RefusedError, 501: _RefusedError}
@@ -102,6 +118,8 @@ class S3Bucket(Bucket):
 
     def head(self, key: str) -> Info:
         reply = self.call("read", "head_object", key)
+        if not {"ContentLength", "LastModified"} <= reply.keys():
+            raise self._not_a_store()
         return Info(False, reply["ContentLength"], int(reply["LastModified"].timestamp() * 1e9))
 
     def get(self, key: str, limit: int) -> bytes | bytearray:
@@ -139,17 +157,20 @@ class S3Bucket(Bucket):
             return 0, size
 
     def send(self, key: str, data: Buffer, *, only_if_absent: bool = False) -> None:
+        """A header is given up only once the same put has succeeded without it."""
         if only_if_absent and self._takes_conditions:
             with suppress(_RefusedError):
                 self.send_checked("put_object", key, data, by_crc=False, IfNoneMatch="*")
                 return
+            self.send(key, data)
             self._takes_conditions = False
+            return
         if self.checks_crc is None:
             with suppress(_RefusedError):
                 self.checks_crc = "ChecksumCRC32" in self.send_checked("put_object", key, data, by_crc=True)
                 return
-            self.checks_crc = False
-        self.send_checked("put_object", key, data, by_crc=self.checks_crc)
+        self.send_checked("put_object", key, data, by_crc=bool(self.checks_crc))
+        self.checks_crc = bool(self.checks_crc)
 
     def send_checked(self, operation: str, key: str, data: Buffer, *, by_crc: bool, **arguments: Any) -> Any:
         """Have the store verify the bytes, and compare what it acknowledges. CRC32 costs a thirtieth of MD5."""
@@ -185,7 +206,7 @@ class S3Bucket(Bucket):
             self.each(
                 lambda low: upload.copy(low // step, source, low, min(low + step, nbytes)), range(0, nbytes, step)
             )
-            upload.complete(nbytes)
+            upload.complete()
 
     def names_under(self, prefix: str, most: int | None = None) -> Collection[str]:
         names: list[str] = []
@@ -234,7 +255,17 @@ class S3Bucket(Bucket):
 
     def _listing(self, prefix: str, **arguments: Any) -> Iterator[Any]:
         markers = {"ContinuationToken": "NextContinuationToken"}
-        return self._pages(self.client.list_objects_v2, prefix, markers, **arguments)
+        try:
+            for page in self._pages(self.client.list_objects_v2, prefix, markers, **arguments):
+                if not page.keys() & {"Name", "IsTruncated", "KeyCount", "Contents"}:
+                    raise self._not_a_store()
+                yield page
+        except NotFoundError:  # a store lists nothing, or says that the bucket is missing
+            raise self._not_a_store() from None
+
+    def _not_a_store(self) -> StorageError:
+        endpoint = self.without_secrets(self.client.meta.endpoint_url)
+        return StorageError(f"{endpoint} does not answer as an S3 store does; check `endpoint_url`", file=self.url(""))
 
     def _pages(
         self, operation: Callable[..., Any], prefix: str, markers: dict[str, str], **given: Any
@@ -247,11 +278,11 @@ class S3Bucket(Bucket):
                 return
             given.update({argument: page[field] for argument, field in markers.items()})
 
-    def _connect(self) -> Any:
+    def _connect(self, session: Any) -> Any:
         options = self._options
         config = Config(
             connect_timeout=3,
-            read_timeout=float(options.get("timeout", 30)),
+            read_timeout=float(options.get("timeout", 30 if self._has_answered else _FIRST_TIMEOUT)),
             retries={"total_max_attempts": 1},  # `request` retries, and also covers a reply that breaks off
             max_pool_connections=4 * self.limits.requests,
             parameter_validation=False,  # it would refuse a memoryview, which is sent with no copy
@@ -259,16 +290,27 @@ class S3Bucket(Bucket):
             response_checksum_validation="when_required",
             s3={"payload_signing_enabled": False} | {o: options[o] for o in options.keys() & {"addressing_style"}},
         )
-        client = botocore.session.Session(profile=options.get("profile")).create_client(
+        client = session.create_client(
             "s3",
             region_name=options.get("region"),
             endpoint_url=options.get("endpoint_url"),
             verify=options.get("ca_bundle"),
             config=config,
-            **{f"aws_{name}": options.get(name) for name in ("access_key_id", "secret_access_key", "session_token")},
+            **{f"aws_{name}": options.get(name) for name in _KEYS},
         )
         client.meta.events.register("before-sign.s3.DeleteObjects", _add_md5)
         return client
+
+
+def _cleaned(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A key that was read from a file often ends in a newline, and YAML makes a number of one that has only digits."""
+    for name in _KEYS:
+        if not isinstance(options.get(name), str | None):
+            raise InvalidArgumentError(f"the storage option {name} must be text; in YAML, put it in quotes")
+    inherited = {name: value for name in _KEYS if (value := os.environ.get(f"AWS_{name.upper()}"))}
+    if not any(map(options.get, (*_KEYS, "profile"))) and any(key != key.strip() for key in inherited.values()):
+        options = {**options, **inherited}
+    return {name: value.strip() if isinstance(value, str) else value for name, value in options.items()}
 
 
 def _obs_defaults() -> dict[str, Any]:
@@ -294,6 +336,7 @@ class _Multipart:
         self._bucket, self._key, self._by_crc = bucket, key, by_crc
         self._parts: dict[int, dict[str, Any]] = {}
         self._tries = 0
+        self._mark = secrets.token_hex(8)  # tells this object from an earlier one of its name
         self._id: str | None = bucket.request("write to", key, self._begin)
 
     def send(self, part: int, data: Buffer) -> None:
@@ -305,7 +348,7 @@ class _Multipart:
         reply = self._bucket.call("write to", "upload_part_copy", self._key, CopySource=source, **where)
         self._note(part, reply["CopyPartResult"])
 
-    def complete(self, nbytes: int) -> None:
+    def complete(self) -> None:
         parts = {"Parts": [part for _, part in sorted(self._parts.items())]}
         try:
             self._bucket.call(
@@ -313,7 +356,7 @@ class _Multipart:
             )
         except NotFoundError:
             # If a reply was lost, the upload has ended already and the object is there.
-            if self._bucket.head(self._key).nbytes != nbytes:
+            if self._mark not in self._bucket.call("read", "head_object", self._key).get("Metadata", {}).values():
                 raise
         self._id = None
 
@@ -328,7 +371,9 @@ class _Multipart:
         self._tries += 1
         checksum = {"ChecksumAlgorithm": "CRC32"} if self._by_crc else {}
         return str(
-            self._bucket.client.create_multipart_upload(Bucket=self._bucket.name, Key=self._key, **checksum)["UploadId"]
+            self._bucket.client.create_multipart_upload(
+                Bucket=self._bucket.name, Key=self._key, Metadata={"upload": self._mark}, **checksum
+            )["UploadId"]
         )
 
     def _note(self, part: int, reply: dict[str, Any]) -> None:
@@ -376,7 +421,7 @@ class _Upload(Upload):
             return
         for part, (buffer, count) in {0: (first, len(header) + filled), **self._gathering}.items():
             self._send(part, buffer[:count])
-        self._upload().complete(len(header) + self._written)
+        self._upload().complete()
 
     def close(self) -> None:
         self._gathering.clear()

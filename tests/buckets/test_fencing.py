@@ -10,6 +10,7 @@ from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.identity import is_unfinished
 from mindformers_ckpt.store import lock
 from mindformers_ckpt.store.interface import DeniedError
+from mindformers_ckpt.store.posix import PosixStore
 from tests.support.buckets import in_memory, steps_in, value_in, watched
 from tests.support.servers import fresh_url, storage_options
 from tests.support.steps import folder, resume, resumed, save, write_steps
@@ -183,3 +184,21 @@ def test_the_offline_functions_take_storage_options(minio):
     assert offline.reshard(url, dry_run=True, weights_only=True, include="shared", **given).step == 2
     assert offline.prune(url, keep_last=1, delete=True, **given).kept == [2]
     assert offline.rollback(url, **given).step == 2
+
+
+def test_one_stuck_leftover_on_a_disk_stops_no_change_by_hand(tmp_path, monkeypatch):
+    write_steps(tmp_path, 1, 2, 3)
+    for name in ("stuck", "unstuck"):
+        (tmp_path / paths.WORK / name).mkdir(parents=True)
+    delete = PosixStore.delete
+
+    def refuse(store, key):
+        if key.endswith("/stuck"):
+            raise DeniedError("injected")
+        delete(store, key)
+
+    monkeypatch.setattr(PosixStore, "delete", refuse)
+    assert offline.rollback(tmp_path, 2).step == 2
+    assert [path.name for path in (tmp_path / paths.WORK).iterdir()] == ["stuck"]
+    pruning = offline.prune(tmp_path, keep_last=1, delete=True)
+    assert 1 not in pruning.kept and list(pruning.stuck) == [str(tmp_path / paths.WORK / "stuck")]
