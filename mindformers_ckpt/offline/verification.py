@@ -19,7 +19,7 @@ from mindformers_ckpt.errors import (
     some_of,
 )
 from mindformers_ckpt.formats import paths
-from mindformers_ckpt.formats.identity import StepIdentity, is_unfinished, moving_on
+from mindformers_ckpt.formats.identity import StepIdentity, moving_on
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.formats.source import FileSource
 from mindformers_ckpt.formats.tensor_file import checksums

@@ -38,6 +38,14 @@ def test_prune_needs_no_room(root, monkeypatch):
     assert sorted(os.listdir(root)) == ["iteration_00000003", "latest_checkpointed_iteration.txt"]
 
 
+def test_rollback_gets_its_room_from_leftovers(root, monkeypatch):
+    write_steps(root, 1, 2)
+    (leftover := root / ".mindformers_ckpt/0123456789abcdef").mkdir(parents=True)
+    monkeypatch.setattr(FullDisk, "free_bytes", lambda disk, key: 0 if leftover.exists() else 1 << 30)
+    FullDisk(root, 0).use_everywhere(monkeypatch)
+    assert offline.rollback(root, 1).step == resumed(root).step == 1
+
+
 @pytest.mark.parametrize("prepares", [False, True])
 def test_a_restart_resumes_on_a_full_disk_and_makes_its_own_room(root, prepares):
     def body(group):
