@@ -1,5 +1,6 @@
 """A power loss after every storage call, which drops whatever was not synced."""
 
+import fnmatch
 import json
 import shutil
 from contextlib import suppress
@@ -12,8 +13,8 @@ from tests.support.disks import PowerLossDisk, restore
 from tests.support.ranks import run_ranks
 from tests.support.steps import resume, save
 
-# Values rise with every save, so "no older than" is a comparison of values.
-SAVES = [(10, 1), (20, 2), (20, 3), (5, 4)]
+# Values never fall, so "no older than" is a comparison of values. Step 20 comes with other weights, then with the same.
+SAVES = [(10, 1), (20, 2), (20, 3), (20, 3), (5, 4)]
 
 
 def ordinary_run(disk, root, world):
@@ -58,7 +59,7 @@ def check_whole(step_folder):
 
 
 def check_after_power_loss(root, labels, world):
-    for step_folder in root.glob("iteration_*"):
+    for step_folder in [*root.glob("iteration_*"), *root.glob("kept_*")]:
         check_whole(step_folder)
 
     def restart(group):
@@ -96,7 +97,8 @@ SCENARIOS = [(ordinary_run, 1), (ordinary_run, 2), (run_with_failing_commits, 1)
 def test_one_whole_acknowledged_step_survives(scenario, world, tmp_path):
     trees = [{path.name for path, _ in tree} for tree in survives(scenario, world, tmp_path).states]
     # Among them is the worst moment: the only step has been set aside, and its replacement is not in yet.
-    assert any(".replaced-iteration_00000020" in names and "iteration_00000020" not in names for names in trees)
+    for aside in (".replaced-kept_*_iteration_00000020", ".replaced-iteration_00000020"):
+        assert any(fnmatch.filter(names, aside) and "iteration_00000020" not in names for names in trees)
 
 
 def test_no_fsync_can_be_removed(tmp_path):
