@@ -25,7 +25,7 @@ from mindformers_ckpt.engine.save.rank_files import Receipt
 from mindformers_ckpt.engine.save.settings import SaveSettings
 from mindformers_ckpt.formats.native.manifest import Progress
 from mindformers_ckpt.store import waiting
-from mindformers_ckpt.threads import Announcer
+from mindformers_ckpt.threads import BackgroundLog
 from tests.support.buckets import MemoryBucket
 
 OBS_LIMITS = {"PUT": 6000, "GET": 10_000, "LIST": 1000}  # a second, for an account
@@ -100,7 +100,7 @@ def simulate(ranks):
 
         return SimpleNamespace(attempt=attempt, rank=rank, plan=plan, write=write)
 
-    with patch.object(waiting, "time", clock), patch.object(protocol, "time", clock), closing(Announcer()) as log:
+    with patch.object(waiting, "time", clock), patch.object(protocol, "time", clock), closing(BackgroundLog()) as log:
         # The others run first, so rank 0's two messages are planted for them, and taken away before it runs.
         bucket.objects[f"{work}/start"] = msgspec.msgpack.encode({"folder": "iteration_00000001"})
         bucket.objects[f"{work}/outcome"] = msgspec.msgpack.encode(protocol.Outcome())

@@ -275,7 +275,7 @@ class CheckpointCallback(TrainerCallback):
     def _prepare(self, checkpointer: Checkpointer, stages: list[Any], optimizer: Any, extra: dict[str, Any]) -> None:
         optimizer = None if self.options.no_save_optim else optimizer
         try:
-            checkpointer.prepare(stages, optimizer, extra=extra, **self._manner())
+            checkpointer.prepare(stages, optimizer, extra=extra, **self._how_to_save())
         except RootInUseError as error:
             if loads_own_root(self.options) and self.options.no_load_optim:
                 advice = "With no_load_optim, a load_path equal to save_path starts again from step 0."
@@ -287,7 +287,7 @@ class CheckpointCallback(TrainerCallback):
         stages = stages_of(given.get("model"))
         optimizer = None if self.options.no_save_optim else given.get("optimizer")
         try:
-            arguments = self._loop.save_arguments(state) | self._manner()
+            arguments = self._loop.save_arguments(state) | self._how_to_save()
             if local_only:
                 arguments |= {"local_only": True, "blocking": False}
             return self.checkpointer.save(state.global_step, stages, optimizer, **arguments)
@@ -295,7 +295,7 @@ class CheckpointCallback(TrainerCallback):
             if not local_only:
                 self._triggers.note_save()
 
-    def _manner(self) -> dict[str, Any]:
+    def _how_to_save(self) -> dict[str, Any]:
         return {"trainable_only": self.options.save_trainable_only, "blocking": not self.options.is_asynchronous}
 
 

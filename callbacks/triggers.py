@@ -13,7 +13,7 @@ from mindformers_ckpt.engine.collectives import gather
 from mindformers_ckpt.engine.group import Group
 
 
-class Verdict(NamedTuple):
+class Decision(NamedTuple):
     """The same on every rank."""
 
     has_failed: bool = False
@@ -30,15 +30,15 @@ class Triggers:
         self._process = os.getpid()
         self._previous_handler: Any = None
 
-    def decide(self, step: int, *, has_failed: bool) -> Verdict:
+    def decide(self, step: int, *, has_failed: bool) -> Decision:
         steps, seconds = self._options.save_interleaved_steps, self._options.save_interval_seconds
         is_due = steps is not None and step % steps == 0
         if self._group.size > 1 and not is_due and step % self._options.check_interval:
-            return Verdict()
+            return Decision()
         is_due |= seconds is not None and time.monotonic() - self._last_save >= seconds
         is_due |= time.monotonic() >= self._retry_at
-        own = Verdict(has_failed, self.stop_requested, is_due)
-        return own if self._group.size == 1 else Verdict(*gather(self._group, lambda: own, 3).any(axis=0).tolist())
+        own = Decision(has_failed, self.stop_requested, is_due)
+        return own if self._group.size == 1 else Decision(*gather(self._group, lambda: own, 3).any(axis=0).tolist())
 
     def is_due_locally(self, step: int) -> bool:
         steps = self._options.local_interval_steps

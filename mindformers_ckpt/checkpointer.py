@@ -8,7 +8,7 @@ from mindformers_ckpt.arguments import as_list, checks_keywords
 from mindformers_ckpt.convert.recorded import rules_note
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.engine.collectives import agree, together
-from mindformers_ckpt.engine.group import Group, can_meet
+from mindformers_ckpt.engine.group import Group, can_communicate
 from mindformers_ckpt.engine.load.options import DEFAULT_MEMORY_BUDGET, Patterns, Rename, load_options_among
 from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.engine.save.base_weights import BaseWeights
@@ -329,7 +329,7 @@ class Checkpointer:
         a restart. Otherwise they are removed, except for one that is newer than the root's latest.
         """
         try:
-            self.saver.close(meet=not after_error and can_meet(self.group))
+            self.saver.close(with_others=not after_error and can_communicate(self.group))
         except CheckpointError:
             self._let_go()
             raise

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mindformers_ckpt.engine.collector import collector_paused
+from mindformers_ckpt.engine.gc_pause import collector_paused
 from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.engine.load.fallback import NearerTier, load
 from mindformers_ckpt.engine.load.loader import Loaded, LoadRequest
 from mindformers_ckpt.engine.load.options import LoadOptions
-from mindformers_ckpt.engine.load.resume import NearerTier, load
 from mindformers_ckpt.model_types import Optimizers, Stages
 from mindformers_ckpt.runtimes.state_builder import StateBuilder, attach_notes
 from mindformers_ckpt.store.interface import Store

@@ -196,7 +196,7 @@ class _Team(Generic[_T]):
             return item
 
 
-class Announcer(Pool):
+class BackgroundLog(Pool):
     """Logs for the thread that saves, which must never wait long for a log handler.
 
     A signal handler that waits for a save may have interrupted the main thread while that holds the log's lock.

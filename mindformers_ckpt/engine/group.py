@@ -58,6 +58,6 @@ class SingleProcess:
         return None
 
 
-def can_meet(group: Group) -> bool:
+def can_communicate(group: Group) -> bool:
     """False once the framework behind the group has shut its communication down."""
     return getattr(group, "is_connected", True)

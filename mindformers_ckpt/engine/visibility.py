@@ -94,21 +94,21 @@ def _raise_unless_tolerated(root: Location, error: StorageError, file_bytes: int
         raise StorageError(f"cannot write to {root} as a save has to: {error}{advice}", file=error.file) from error
 
 
-class Sighting(Struct, frozen=True):
+class SeenFiles(Struct, frozen=True):
     """What rank 0 saw of a step."""
 
     file_count: int = 0
     last_sequence: int = 0  # of the latest step in its root, or that step's number if MindFormers wrote it
 
 
-def sight(folder: Location) -> Sighting:
+def seen_files(folder: Location) -> SeenFiles:
     if not folder.store.may_lag:
-        return Sighting()
+        return SeenFiles()
     last_sequence = _last_sequence(folder.parent)  # first, so that it is from before any pruning of the step
-    return Sighting(_count_files(folder), last_sequence)
+    return SeenFiles(_count_files(folder), last_sequence)
 
 
-def await_files(folder: Location, seen: Sighting) -> None:
+def await_files(folder: Location, seen: SeenFiles) -> None:
     """Until this rank sees what rank 0 did. Otherwise a lagging mount would pass for damage.
 
     A rank that sees a later commit than rank 0 did is not lagging: the step has been pruned.

@@ -52,7 +52,7 @@ class Damage(Struct, frozen=True):
 _Read = Callable[[], tuple[int, list[Damage]]]
 
 
-class Verdict(Struct):
+class StepCheck(Struct):
     path: PublicPath
     step: int | None
     format: str | None = None
@@ -74,7 +74,7 @@ class Verification(Struct, frozen=True):
     """The result of `verify`. The command's `--json` prints these fields."""
 
     ok: bool
-    steps: list[Verdict]
+    steps: list[StepCheck]
     tracker_problem: str | None = None
     diverged: dict[str, str] = {}  # the marked steps among those checked and after them, and what is not finite
 
@@ -120,7 +120,7 @@ def _verify(path: Location, all_steps: bool, quick: bool, progress: OnProgress |
     )
 
 
-def verify_entry(entry: Entry, *, quick: bool = False, progress: OnProgress | None = None) -> Verdict:
+def verify_entry(entry: Entry, *, quick: bool = False, progress: OnProgress | None = None) -> StepCheck:
     try:
         if entry.problem:
             raise entry.problem
@@ -128,26 +128,26 @@ def verify_entry(entry: Entry, *, quick: bool = False, progress: OnProgress | No
     except CheckpointPrunedError:
         raise
     except _LOST as error:
-        return Verdict(entry.folder.public, entry.step, damage=[Damage(str(error))])
+        return StepCheck(entry.folder.public, entry.step, damage=[Damage(str(error))])
 
 
 class _Check:
     def __init__(self, folder: Location, quick: bool, progress: OnProgress | None) -> None:
         self._folder, self._quick, self._progress = folder, quick, progress
-        self._verdict = Verdict(folder.public, paths.step_of(folder.name))
+        self._found = StepCheck(folder.public, paths.step_of(folder.name))
 
-    def run(self) -> Verdict:
+    def run(self) -> StepCheck:
         identity = StepIdentity(self._folder)
         with identity.unless_pruned(), self._noting(None):
             self._check(open_folder(self._folder))
-        if self._verdict.damage and is_hidden(self._folder):  # its marker never matches the manifest's record
-            self._verdict.damage = [Damage(f"{self._folder} is an unfinished save, or is being removed")]
-        if self._verdict.damage and identity.has_gone():
+        if self._found.damage and is_hidden(self._folder):  # its marker never matches the manifest's record
+            self._found.damage = [Damage(f"{self._folder} is an unfinished save, or is being removed")]
+        if self._found.damage and identity.has_gone():
             raise identity.pruned()
-        return self._verdict
+        return self._found
 
     def _check(self, source: FileSource) -> None:
-        verdict, found = self._verdict, survey(self._folder)
+        verdict, found = self._found, survey(self._folder)
         verdict.step, verdict.format, verdict.tensors = source.step, source.format, len(source.tensors)
         verdict.files, verdict.divergence = len(found.files), source.divergence
         verdict.damage += [Damage(f"{self._folder / name} is missing", name) for name in found.missing]
@@ -182,9 +182,9 @@ class _Check:
         reader = TensorFiles(self._folder, lambda _: digest)  # its own, so that headers do not pile up
         with self._noting(file):
             header = reader.header(file)
-            self._verdict.bytes_read += header.data_start
+            self._found.bytes_read += header.data_start
             pieces = {(name, header.dtype(name), entry.shape) for name, entry in header.entries.items()}
-            self._verdict.damage += [
+            self._found.damage += [
                 Damage(f"{self._folder / file} should hold {name!r} as {dtype} {shape}, but does not", file, name)
                 for name, dtype, shape in expected
                 if (name, dtype, shape) not in pieces
@@ -203,7 +203,7 @@ class _Check:
                         raise DamagedCheckpointError(
                             f"{self._folder / name} has changed; only MindFormers reads it", file=self._folder / name
                         )
-                    self._verdict.bytes_read += record.nbytes
+                    self._found.bytes_read += record.nbytes
 
     def _check_base(self, source: NativeCheckpoint) -> None:
         if (base := source.manifest.summary.progress.base) is None:
@@ -213,20 +213,20 @@ class _Check:
             if not self._quick and (copy := self._folder.parent / copy_name(base.digest)).exists():
                 check_copy(copy, base.digest)
             else:
-                self._verdict.unchecked.append(f"the values of its base, {base.path}: verify that too")
+                self._found.unchecked.append(f"the values of its base, {base.path}: verify that too")
         except (MismatchError, DamagedCheckpointError) as error:
             # Converting a Hugging Face base may take the user's own rules.
             if error.__cause__ is None or isinstance(error.__cause__, (*_LOST, StorageError)):
-                self._verdict.damage.append(Damage(str(error)))
+                self._found.damage.append(Damage(str(error)))
             else:
-                self._verdict.unchecked.append(f"its base, {base.path}: {error.__cause__}")
+                self._found.unchecked.append(f"its base, {base.path}: {error.__cause__}")
 
     @contextmanager
     def _noting(self, file: str | None) -> Iterator[None]:
         try:
             yield
         except DamagedCheckpointError as error:
-            self._verdict.damage.append(Damage(str(error), file))
+            self._found.damage.append(Damage(str(error), file))
 
 
 def _read(reader: TensorFiles, file: str, sizes: dict[str, int]) -> tuple[int, list[Damage]]:

@@ -49,7 +49,7 @@ def begin(staged: Location, folder: Location, *, may_be_taken: bool, confirm: Co
     """Where a save's tensor files go: in place if that saves copying them, and otherwise beside its index."""
     if folder.store.renames:
         return staged
-    change = in_place.Change(folder.parent, staged.parent.name, confirm)
+    change = in_place.RootChange(folder.parent, staged.parent.name, confirm)
     change.stage_marker(making=None if may_be_taken else folder)
     if may_be_taken or folder.files():
         return staged
@@ -63,7 +63,7 @@ def abandon(staged: Location, data: Location, confirm: Confirm) -> None:
     discard(root, [staged], unguarded)  # no other job uses that name
     if data != staged:
         with suppress(RootInUseError):
-            in_place.undo(in_place.Change(root, attempt_id, confirm).intent(in_place.MAKING, data), confirm)
+            in_place.undo(in_place.RootChange(root, attempt_id, confirm).intent(in_place.MAKING, data), confirm)
 
 
 def publish(staged: Location, data: Location, placing: Placing, confirm: Confirm = unguarded) -> None:
@@ -98,7 +98,7 @@ def _publish_in_place(staged: Location, data: Location, placing: Placing, aside:
     folder, root, text = placing.folder, placing.folder.parent, str(placing.tracked_step).encode()
     if data not in (staged, folder):
         raise StorageError(f"another writer has changed {root} during the save", file=root)
-    change = in_place.Change(root, staged.parent.name, confirm)
+    change = in_place.RootChange(root, staged.parent.name, confirm)
     tracker, holds_new_step, may_have_moved = change.staging / paths.TRACKER, data == folder, False
     tracker.put(text)
     intents = [change.intent(in_place.MAKING, folder)]

@@ -39,7 +39,7 @@ def unguarded() -> None:
     """The `Confirm` of a caller that has no lock to lose."""
 
 
-class Change:
+class RootChange:
     """One change to a root, such as a save. Its id names its folder in the work folder, and tags a save's files."""
 
     def __init__(self, root: Location, change_id: str, confirm: Confirm) -> None:
@@ -118,9 +118,9 @@ class Change:
 
 
 @contextmanager
-def changing(root: Location, confirm: Confirm) -> Iterator[Change]:
+def changing(root: Location, confirm: Confirm) -> Iterator[RootChange]:
     """A change that is not a save."""
-    change = Change(root, secrets.token_hex(8), confirm)
+    change = RootChange(root, secrets.token_hex(8), confirm)
     change.stage_marker()
     yield change
     delete_all([change.marker])

@@ -79,7 +79,7 @@ def in_batches(sized: Iterable[tuple[_T, int]], limit: int) -> Iterator[list[_T]
         yield batch
 
 
-class Scratch:
+class ReadBuffers:
     """Lends buffers to the threads of one read. Those above the usual size last only as long as it does."""
 
     def __init__(self) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from mindformers_ckpt.errors import StorageError
 from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.store import interface
-from mindformers_ckpt.store.buffers import ALIGNMENT, Scratch, align_up, aligned_buffer
+from mindformers_ckpt.store.buffers import ALIGNMENT, ReadBuffers, align_up, aligned_buffer
 from mindformers_ckpt.store.interface import Buffer, Info, IOLimits, RangeReader, Store, Upload
 from mindformers_ckpt.store.system_calls import File, SystemCalls
 from mindformers_ckpt.store.waiting import retried
@@ -195,7 +195,7 @@ class _DirectReader(_CachedReader):
     def __init__(self, calls: SystemCalls, path: Path) -> None:
         super().__init__(calls, path)
         self._file.bypass_cache()
-        self.alignment, self._scratch = ALIGNMENT if self._file.is_direct else 1, Scratch()
+        self.alignment, self._scratch = ALIGNMENT if self._file.is_direct else 1, ReadBuffers()
 
     def read_into(self, buffers: Sequence[Buffer], offset: int, *, is_private: bool = False) -> int:
         """Read into the aligned middle of private memory, and move the bytes down. The rest goes through scratch.

@@ -145,7 +145,7 @@ def test_a_time_out_cannot_race_a_commit_where_conditions_are_ignored(held_at):
     def body(group):
         with Checkpointer(root if group.rank else watched(root, hold), timeout=0.5, group=group) as ckpt:
             handle = save(ckpt, 1)
-            handle.is_safe_to_meet()
+            handle.all_ranks_answered()
             try:
                 return bool(handle.wait())
             except SaveFailedError:

@@ -5,7 +5,7 @@ from heapq import nlargest
 
 from msgspec import Struct
 
-from mindformers_ckpt.engine.visibility import Sighting, sight
+from mindformers_ckpt.engine.visibility import SeenFiles, seen_files
 from mindformers_ckpt.errors import DamagedCheckpointError, DivergedError, UnsupportedFormatError
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.root.catalog import Catalog, Entry, is_root, read_catalog, read_entry, read_latest
@@ -18,7 +18,7 @@ _LATER_STEPS_READ = 4
 
 class Candidates(Struct):
     folders: list[str]  # relative to the path
-    first: Sighting = Sighting()
+    first: SeenFiles = SeenFiles()
     has_more: bool = False  # the older steps were not looked at; `all_fallbacks` does that
     known_damage: dict[str, str] = {}
     diverged: dict[str, str] = {}  # newer steps that are passed over, and why
@@ -31,7 +31,7 @@ def latest_only(path: Location) -> Candidates:
     """A step, or a root's newest healthy one."""
     latest = read_latest(path)
     if not latest and find_step(path) == path:
-        return Candidates(["."], sight(path))
+        return Candidates(["."], seen_files(path))
     found = _from_latest(path, latest) if latest else with_fallbacks(path, may_be_empty=False)
     return Candidates(found.folders[:1], found.first, diverged=found.diverged)
 
@@ -47,7 +47,7 @@ def with_fallbacks(path: Location, *, may_be_empty: bool, ignored: Collection[Lo
     if is_root(listing):
         return all_fallbacks(path)
     if not may_be_empty or any(name.endswith(".safetensors") for name in listing):
-        return Candidates(["."], sight(path))
+        return Candidates(["."], seen_files(path))
     if lookalike := find_lookalike(path, ignored):
         raise UnsupportedFormatError(
             f"{path} holds no step that can be resumed, but {lookalike} looks like a checkpoint, so the job does not "
@@ -91,7 +91,7 @@ def _describe(catalog: Catalog) -> Candidates:
     damage = {e.folder.name: str(e.problem) for e in order if isinstance(e.problem, DamagedCheckpointError)}
     return Candidates(
         [entry.folder.name for entry in order],
-        sight(order[0].folder) if order else Sighting(),
+        seen_files(order[0].folder) if order else SeenFiles(),
         known_damage=damage,
         diverged={entry.folder.name: f"{entry.folder} has diverged: {entry.divergence}" for entry in diverged},
         tracker_problem=catalog.tracker_problem(),

@@ -23,7 +23,7 @@ from mindformers_ckpt.engine.load.report import LoadReport, log_surprises
 from mindformers_ckpt.engine.load.restoring import plan_extra
 from mindformers_ckpt.engine.load.sources import native_part, open_source
 from mindformers_ckpt.engine.state import LocalState, StoredState
-from mindformers_ckpt.engine.visibility import Sighting, await_files, sight
+from mindformers_ckpt.engine.visibility import SeenFiles, await_files, seen_files
 from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, some_of
 from mindformers_ckpt.formats.identity import StepIdentity
 from mindformers_ckpt.formats.native.manifest import Summary
@@ -86,13 +86,13 @@ class Loader:
         self._rates = Rates(request.state)
         self._state = self._rates.state_with_stand_ins()
 
-    def check(self, folder: Location, seen: Sighting | None, overwritten: set[str]) -> Checked:
+    def check(self, folder: Location, seen: SeenFiles | None, overwritten: set[str]) -> Checked:
         """`seen` is what rank 0 saw of the step, if that is known. The step has to cover the `overwritten` tensors."""
-        sighting = seen or from_first_rank(self.group, lambda: sight(folder), Sighting)
+        first_rank_saw = seen or from_first_rank(self.group, lambda: seen_files(folder), SeenFiles)
 
         @cache
         def opened() -> Source:
-            await_files(folder, sighting)
+            await_files(folder, first_rank_saw)
             return self._open(folder)
 
         if self.request.state.fitted_to:

@@ -18,7 +18,7 @@ from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.load.sources import open_source
 from mindformers_ckpt.engine.save.frozen import FrozenWeights
 from mindformers_ckpt.engine.state import LocalState
-from mindformers_ckpt.engine.visibility import Sighting, await_files, sight
+from mindformers_ckpt.engine.visibility import SeenFiles, await_files, seen_files
 from mindformers_ckpt.errors import (
     CheckpointNotFoundError,
     DamagedCheckpointError,
@@ -41,7 +41,7 @@ class _Placed(msgspec.Struct):
     """What rank 0 tells the others once it has protected the base."""
 
     record: Base | None = None
-    seen: Sighting = Sighting()
+    seen: SeenFiles = SeenFiles()
     proof: str = ""
 
 
@@ -128,7 +128,7 @@ class BaseWeights:
         if kept is None:
             logger.warning("The base %s has been removed or replaced, so steps are saved in full", wanted.path)
             return _Placed()
-        return _Placed(Base(str(kept.folder), wanted.digest), sight(kept.folder), str(kept.proof))
+        return _Placed(Base(str(kept.folder), wanted.digest), seen_files(kept.folder), str(kept.proof))
 
     def _note_changes(self, state: LocalState, folder: Location) -> None:
         # A resume converts the base by the rules that the step records, so the comparison must too.

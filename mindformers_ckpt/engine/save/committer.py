@@ -28,16 +28,16 @@ from mindformers_ckpt.root.retention import KeepBest, KeepPolicy, steps_to_prune
 from mindformers_ckpt.store.interface import FullError
 from mindformers_ckpt.store.location import Location
 from mindformers_ckpt.store.lock import RootLock
-from mindformers_ckpt.threads import Announcer
+from mindformers_ckpt.threads import BackgroundLog
 
 
 class Committer:
     """Holds a root's lock, and makes every change to its steps. Only rank 0 has one."""
 
-    def __init__(self, root: Location, announcer: Announcer) -> None:
+    def __init__(self, root: Location, background_log: BackgroundLog) -> None:
         self.parent = Lineage(secrets.token_hex(8), 0)  # of the next commit
         self._root = root
-        self._say = announcer.say
+        self._say = background_log.say
         self._lock = RootLock(root / paths.WORK)
         self._confirm = partial(commit.confirm_lock, self._lock, root)
         self._history = History(root)

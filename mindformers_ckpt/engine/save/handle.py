@@ -61,9 +61,9 @@ class SaveHandle:
             SaveFailedError: The step was not committed. Its `rank` is the lowest one that is known to be at fault.
         """
         if not self.is_settled:
-            is_safe_to_meet = self.is_safe_to_meet()
+            all_ranks_answered = self.all_ranks_answered()
             try:
-                if is_safe_to_meet:
+                if all_ranks_answered:
                     together(self._group, self.raise_if_failed)
                 self.raise_if_failed()
             except CheckpointError as error:
@@ -74,7 +74,7 @@ class SaveHandle:
             raise self._error
         return self.path
 
-    def is_safe_to_meet(self) -> bool:
+    def all_ranks_answered(self) -> bool:
         """Blocks until the end. After a rank's silence a collective could hang, so all ranks skip it."""
         while self._group.size == 1 and not self.done():  # one of several would miss the meeting that follows
             interrupts.allow()

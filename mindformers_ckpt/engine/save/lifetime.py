@@ -42,7 +42,7 @@ class Safeguard:
 
     def _finish(self) -> bool:
         try:
-            self._saver.close(meet=False)
+            self._saver.close(with_others=False)
         except CheckpointError as error:
             logger.error("The last save was lost, and nothing waited for it: %s", error)
             self._has_failed = True

@@ -73,7 +73,7 @@ class Planner:
         self, collect: Collect, settings: SaveSettings, pending: SaveHandle | None, *, compare_replicas: bool
     ) -> tuple[AgreedSave, LocalState]:
         """The collective also carries the end of the `pending` save."""
-        if pending and not pending.is_safe_to_meet():
+        if pending and not pending.all_ranks_answered():
             pending.wait()
 
         def contribute() -> tuple[tuple[SaveRequest, LocalState, dict[str, bytes], bytes, Fingerprints], list[int]]:

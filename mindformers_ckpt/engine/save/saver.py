@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 
 from mindformers_ckpt.engine.collectives import together
-from mindformers_ckpt.engine.collector import collector_paused
+from mindformers_ckpt.engine.gc_pause import collector_paused
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.save.base_weights import BaseWeights
 from mindformers_ckpt.engine.save.committer import Committer
@@ -27,7 +27,7 @@ from mindformers_ckpt.formats.native.manifest import Summary
 from mindformers_ckpt.formats.native.rank_writer import stamp
 from mindformers_ckpt.layout.dtypes import count_bytes
 from mindformers_ckpt.store.location import Location
-from mindformers_ckpt.threads import Announcer, Pool
+from mindformers_ckpt.threads import BackgroundLog, Pool
 
 
 class Saver:
@@ -36,12 +36,12 @@ class Saver:
     def __init__(self, root: Location, group: Group, settings: SaveSettings, base: BaseWeights | None) -> None:
         """Call `open` next, and `close` in the end, even if `open` fails."""
         self.settings = settings
-        self._announcer = Announcer()
-        self.committer = Committer(root, self._announcer) if group.rank == 0 else None
+        self._background_log = BackgroundLog()
+        self.committer = Committer(root, self._background_log) if group.rank == 0 else None
         self.latest: SaveHandle | None = None
         self._root, self._group = root, group
         self._planner = Planner(group, base, self.committer)
-        self._writer = StepWriter(root, group.rank, self.committer, base, self._announcer)
+        self._writer = StepWriter(root, group.rank, self.committer, base, self._background_log)
         self._process = os.getpid()
         self._is_closed = self._has_shut_down = False
         self._snapshot: Snapshot | None = None
@@ -97,8 +97,8 @@ class Saver:
             if self._snapshot.wait_until_copied():
                 self.latest.stall_seconds += time.perf_counter() - started
 
-    def close(self, *, meet: bool) -> None:
-        """Finish the save under way. Without `meet`, use no collective: the others may not come.
+    def close(self, *, with_others: bool) -> None:
+        """Finish the save under way. Unless `with_others`, use no collective: the others may not come.
 
         If this is interrupted, calling it again does the rest.
         """
@@ -107,10 +107,10 @@ class Saver:
         self._is_closed = True
         pending = self.pending
         try:
-            if pending and meet:
+            if pending and with_others:
                 pending.wait()
             elif pending:
-                pending.is_safe_to_meet()
+                pending.all_ranks_answered()
                 pending.raise_if_failed()
         except CheckpointError as error:
             self._shut_down()
@@ -122,12 +122,12 @@ class Saver:
     def _shut_down(self) -> None:
         self._background.close()
         self._helpers.close()
-        self._announcer.close(Announcer.PATIENCE)
+        self._background_log.close(BackgroundLog.PATIENCE)
         self._drop_snapshot()
         if self.committer:
             # Unless all ranks have met since, some may not have read the last outcome yet.
             last = self.latest
-            is_unread = last and self._group.size > 1 and not (last.is_settled and last.is_safe_to_meet())
+            is_unread = last and self._group.size > 1 and not (last.is_settled and last.all_ranks_answered())
             self.committer.release(keep=(last.attempt_id,) if last and is_unread else ())
         self._has_shut_down = True
 

@@ -13,7 +13,7 @@ from mindformers_ckpt.engine.save.protocol import Follower, Outcome
 from mindformers_ckpt.engine.save.rank_files import Payload, RankFiles
 from mindformers_ckpt.formats.native.manifest import Progress
 from mindformers_ckpt.store.location import Location
-from mindformers_ckpt.threads import Announcer
+from mindformers_ckpt.threads import BackgroundLog
 
 
 class StepWriter(NamedTuple):
@@ -23,7 +23,7 @@ class StepWriter(NamedTuple):
     rank: int
     committer: Committer | None
     base: BaseWeights | None
-    announcer: Announcer
+    background_log: BackgroundLog
 
     def write(self, save: AgreedSave, handle: SaveHandle, started: float, payload: Payload | Exception) -> None:
         """Carry the save out to its end, unless that has been done. An error as the payload makes it fail."""
@@ -62,16 +62,16 @@ class StepWriter(NamedTuple):
 
     def _log_end(self, handle: SaveHandle, outcome: Outcome) -> None:
         if outcome.failure:
-            self.announcer.say(logging.ERROR, f"Saving step {handle.step} failed: {outcome.failure}")
+            self.background_log.say(logging.ERROR, f"Saving step {handle.step} failed: {outcome.failure}")
         elif self.rank == 0 and handle.commit_seconds:
             megabytes, seconds = outcome.nbytes / 1e6, handle.commit_seconds
-            self.announcer.say(
+            self.background_log.say(
                 logging.INFO,
                 f"Saved step {handle.step} to {handle.path}: stall {handle.stall_seconds:.3f} s, committed after "
                 f"{seconds:.3f} s, {megabytes:.1f} MB at {megabytes / seconds:.1f} MB/s",
             )
             if outcome.divergence:
-                self.announcer.say(
+                self.background_log.say(
                     logging.ERROR,
                     f"THE RUN HAS DIVERGED: in step {handle.step}, {outcome.divergence}. {handle.path} is marked, "
                     "and displaces no healthy step. A resume passes over it.",

@@ -11,10 +11,10 @@ import msgspec
 from msgspec import Struct
 
 from mindformers_ckpt.engine.collectives import gather, share
+from mindformers_ckpt.engine.load.fallback import NearerResult
 from mindformers_ckpt.engine.load.loader import Loaded, Loader
-from mindformers_ckpt.engine.load.resume import NearerResult
 from mindformers_ckpt.engine.tiers.hosts import Hosts
-from mindformers_ckpt.engine.visibility import Sighting
+from mindformers_ckpt.engine.visibility import SeenFiles
 from mindformers_ckpt.errors import CheckpointError, DamagedCheckpointError, DivergedError, StorageError, some_of
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.native.manifest import Summary
@@ -152,7 +152,7 @@ def _load(step: LocalStep, hosts: Hosts, loader: Loader, overwritten: set[str]) 
         store = _NearestCopies(step, hosts)
         folder = Location(store, store.folder, root.plain_store, root.storage_options)  # which a base is found by
         try:
-            checked = loader.check(folder, Sighting(), overwritten)
+            checked = loader.check(folder, SeenFiles(), overwritten)
             overwritten.update(checked.matches)
             loaded = loader.fill(checked)
         except (DamagedCheckpointError, StorageError) as error:

@@ -14,10 +14,10 @@ from functools import partial
 from typing import NamedTuple
 
 from mindformers_ckpt.engine.collectives import from_first_rank, gather, together
-from mindformers_ckpt.engine.collector import collector_paused
+from mindformers_ckpt.engine.gc_pause import collector_paused
 from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.engine.load.fallback import NearerResult
 from mindformers_ckpt.engine.load.loader import Loaded, Loader
-from mindformers_ckpt.engine.load.resume import NearerResult
 from mindformers_ckpt.engine.save.base_weights import BaseWeights
 from mindformers_ckpt.engine.save.handle import SaveHandle
 from mindformers_ckpt.engine.save.planner import AgreedSave, Collect
@@ -199,13 +199,13 @@ class TieredSaver(Saver):
             if shared.snapshot.wait_until_copied():
                 handle.stall_seconds += time.perf_counter() - started
 
-    def close(self, *, meet: bool) -> None:
+    def close(self, *, with_others: bool) -> None:
         """Only a job whose ranks all come here, with every save committed, clears its local folder."""
         if self._has_shut_down or os.getpid() != self._process:
             return
         self._is_closed, local, pending = True, self._local, self.pending
         try:
-            if meet and self._has_hosts and not (pending and not pending.is_safe_to_meet()):
+            if with_others and self._has_hosts and not (pending and not pending.all_ranks_answered()):
                 self.wait_for_local()
                 if pending:
                     pending.wait()
@@ -214,9 +214,9 @@ class TieredSaver(Saver):
                 local.handle.raise_if_failed()
         except CheckpointError:
             with suppress(CheckpointError):
-                super().close(meet=False)
+                super().close(with_others=False)
             raise
-        super().close(meet=False)
+        super().close(with_others=False)
 
     def _shut_down(self) -> None:
         self._stop_copying.set()
@@ -384,7 +384,7 @@ class TieredSaver(Saver):
             except CheckpointError as error:
                 if not stop.is_set():
                     message = f"Local step {step.step} has no second copy of the part of rank {ward}: {error}"
-                    self._announcer.say(logging.WARNING, message)
+                    self._background_log.say(logging.WARNING, message)
 
     def _upload(
         self, save: AgreedSave, handle: SaveHandle, number: int, started: float, payload: Payload | Exception
@@ -406,21 +406,21 @@ class TieredSaver(Saver):
         try:
             note()
         except Exception as error:
-            self._announcer.say(
+            self._background_log.say(
                 logging.WARNING, f"A restart may pass over the local steps until the next full save: {error}"
             )
 
     def _log_end(self, handle: SaveHandle, outcome: Outcome) -> None:
         if outcome.failure:
-            self._announcer.say(logging.ERROR, f"Saving local step {handle.step} failed: {outcome.failure}")
+            self._background_log.say(logging.ERROR, f"Saving local step {handle.step} failed: {outcome.failure}")
         elif self._group.rank == 0 and outcome.divergence:
             message = (
                 f"THE RUN HAS DIVERGED: in local step {handle.step}, {outcome.divergence}. A resume passes over it."
             )
-            self._announcer.say(logging.ERROR, message)
+            self._background_log.say(logging.ERROR, message)
         elif self._group.rank == 0:
             times = f"stall {handle.stall_seconds:.3f} s, committed after {handle.commit_seconds:.3f} s"
-            self._announcer.say(logging.INFO, f"Saved local step {handle.step}: {times}")
+            self._background_log.say(logging.INFO, f"Saved local step {handle.step}: {times}")
 
     def _clear_up(self) -> None:
         """Collective. Remove all but the local steps that are newer than the root's latest."""

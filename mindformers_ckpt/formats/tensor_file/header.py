@@ -31,7 +31,7 @@ Length = Annotated[int, Meta(ge=0, lt=1 << 48)]
 StoredShape = Annotated[tuple[Length, ...], Meta(max_length=MAX_DIMS)]
 
 
-class Entry(Struct, frozen=True, gc=False):
+class HeaderEntry(Struct, frozen=True, gc=False):
     dtype: str  # safetensors' code
     shape: StoredShape
     data_offsets: tuple[int, int]
@@ -42,14 +42,14 @@ class FileLayout:
 
     def __init__(self, tensors: Iterable[tuple[str, str, Shape]]) -> None:
         """Takes (name, dtype, shape) in file order, widest dtype first."""
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, HeaderEntry] = {}
         self.sizes: list[int] = []
         self.data_bytes = 0
         size_of = cache(count_bytes)  # tensors that are alike share one number, which counts when they are small
         for name, dtype, shape in tensors:
             self.sizes.append(size := size_of(dtype, shape))
             start, self.data_bytes = self.data_bytes, self.data_bytes + size
-            self.entries[name] = Entry(DTYPES[dtype].safetensors, shape, (start, self.data_bytes))
+            self.entries[name] = HeaderEntry(DTYPES[dtype].safetensors, shape, (start, self.data_bytes))
         self.starts = [entry.data_offsets[0] for entry in self.entries.values()]
         counts = np.array([*map(cache(checksums.block_count), self.sizes)], np.int64)
         self._first_blocks = np.concatenate(([0], counts.cumsum()))
@@ -103,7 +103,7 @@ class FileLayout:
 
 @dataclass(frozen=True)
 class Header:
-    entries: dict[str, Entry]
+    entries: dict[str, HeaderEntry]
     metadata: dict[str, str]
     sums: dict[str, str]  # hex; empty for files that others wrote
     data_start: int
@@ -113,7 +113,7 @@ class Header:
 
 
 _decode_table = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_decode_entry = msgspec.json.Decoder(Entry).decode
+_decode_entry = msgspec.json.Decoder(HeaderEntry).decode
 JSON_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
@@ -152,7 +152,7 @@ def read_header(file: RangeReader, path: Location, digest: str | None) -> Header
 _CODE_BYTES = {code: ITEMSIZE[name] for code, name in FROM_SAFETENSORS.items()}
 
 
-def _check_extents(entries: dict[str, Entry], data_bytes: int, path: Location) -> None:
+def _check_extents(entries: dict[str, HeaderEntry], data_bytes: int, path: Location) -> None:
     end = 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
         if entry.dtype not in _CODE_BYTES:

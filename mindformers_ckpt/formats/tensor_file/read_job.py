@@ -8,7 +8,7 @@ import numpy as np
 from mindformers_ckpt import interrupts
 from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.layout.reads import ReadItem
-from mindformers_ckpt.store.buffers import Scratch
+from mindformers_ckpt.store.buffers import ReadBuffers
 from mindformers_ckpt.threads import run_all, thread_count
 
 _byte_bounds = getattr(np, "byte_bounds", None) or vars(np.lib)["array_utils"].byte_bounds  # NumPy 2 has moved it
@@ -20,7 +20,7 @@ class ReadJob:
     def __init__(self, requests: int, items: Iterable[Sequence[ReadItem]] = (), *, shared: bool = False) -> None:
         self._requests = requests  # how many the store wants in flight
         self.shared = shared  # other processes read the same bytes, so they are worth a place in the page cache
-        self.scratch = Scratch()
+        self.scratch = ReadBuffers()
         self.needs_disk = False  # for some task so far
         self._items = items
 
