@@ -71,6 +71,9 @@ class Transfer(Protocol):
     def copy_in(self, tensors: Sequence[Any], arrays: Sequence[Array]) -> None:
         """Overwrite each tensor with an array of its shape and dtype. The arrays are free on return."""
 
+    def has_values(self, tensor: Any) -> bool:
+        """False if reading the tensor would run its initializer, and so draw random numbers."""
+
     def takes_ranges(self, tensor: Any) -> bool:
         """Whether a tensor that has no `alias` can be overwritten a part at a time."""
 

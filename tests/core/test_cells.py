@@ -257,3 +257,17 @@ def test_parameters_that_mindspore_has_mapped_from_a_file(root, tmp_path, dtype)
     load_checkpoint(root, stage)
     assert raw_bytes(stage.p0) == raw_bytes(ones)
     assert Path(path).read_bytes() == original
+
+
+@pytest.mark.parametrize("options", [{}, {"overlap": True}, {"local": "memory"}], ids=["plain", "overlap", "local"])
+def test_starting_a_fresh_run_runs_no_initializer(root, tmp_path, monkeypatch, options):
+    """Initializers draw in the order of first use, so running them early would change the weights."""
+    monkeypatch.chdir(tmp_path)
+    with nn.utils.no_init_parameters():
+        cell = nn.Dense(512, 64)
+    assert cell.weight.init is not None
+    moments = {"adam_m.weight": np.zeros((64, 512), "f4")}
+    with Checkpointer(root, **options) as ckpt:
+        assert ckpt.resume(cell, moments) is None
+        ckpt.prepare(cell, moments)
+    assert cell.weight.init is not None

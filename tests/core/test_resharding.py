@@ -136,7 +136,7 @@ def test_every_dtype_keeps_its_bytes(root, blocking):
         for shape in [(), (0,), (3, 5)]:
             values = [np.nan, -0.0, 1.5, 0, 96] if "float" in dtype.name or dtype.kind == "c" else [1, 0, 127]
             arrays[f"{dtype.name}{shape}"] = np.resize(np.array(values), shape).astype(dtype)
-    with Checkpointer(root) as ckpt:
+    with Checkpointer(root, allow_non_finite="*") as ckpt:
         ckpt.save(1, {name: tensor(array) for name, array in arrays.items()}, blocking=blocking)
         target = {name: tensor(np.full_like(array, 1)) for name, array in arrays.items()}
         ckpt.resume(target)

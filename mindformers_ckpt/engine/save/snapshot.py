@@ -78,6 +78,8 @@ class Snapshot:
     def rehearse(self, state: LocalState, *, overlap: bool) -> None:
         """Copy once for nothing, so that the first save finds its pages, streams and kernels ready."""
         run_all(partial(self._images[file][start : end : mmap.PAGESIZE].fill, 0) for file, start, end in self._chunks)
+        if not all(map(state.transfer.has_values, state.tensors)):
+            return  # the job would start from other weights if we drew them, in our order
         try:
             (self.start if overlap else self.take)(state)
             if unfinished := self._unfinished:

@@ -67,6 +67,9 @@ class HostTransfer:
         if remote:
             self.copy_to_device(remote)
 
+    def has_values(self, tensor: Any) -> bool:
+        return True
+
     def takes_ranges(self, tensor: Any) -> bool:
         return bool(tensor.is_contiguous())
 

@@ -86,9 +86,12 @@ class MindSporeTransfer(HostTransfer):
                 others.append((_initialised(tensor), array))
         super().copy_in([tensor for tensor, _ in others], [array for _, array in others])
 
+    def has_values(self, tensor: Any) -> bool:
+        return getattr(tensor, "init", None) is None
+
     def takes_ranges(self, tensor: Any) -> bool:
         # On the CPU, `copy_` silently does nothing to a part. `copy_in` gives a tensor its storage if it has none.
-        return getattr(tensor, "init", None) is None and tensor.device != "CPU" and super().takes_ranges(tensor)
+        return self.has_values(tensor) and tensor.device != "CPU" and super().takes_ranges(tensor)
 
     def copy_to_device(self, ranges: Sequence[Range]) -> None:
         device_copies.copy_to_device(ranges)
