@@ -1,0 +1,82 @@
+"""The commands that change a root."""
+
+from collections.abc import Callable
+from typing import Annotated
+
+from typer import Argument, Option
+
+from mindformers_ckpt.cli import options as o
+from mindformers_ckpt.cli.options import ExitCode
+from mindformers_ckpt.cli.terminal import print_json, progress_bar
+from mindformers_ckpt.errors import InvalidArgumentError
+
+
+def prune(
+    root: o.Root,
+    keep_last: Annotated[int | None, Option(metavar="N", help="Keep the newest N steps.")] = None,
+    keep_every: Annotated[int | None, Option(metavar="N", help="Keep the multiples of N.")] = None,
+    keep_step: Annotated[list[int] | None, Option(metavar="STEP", help="Keep this step. Repeatable.")] = None,
+    keep_lowest: Annotated[
+        list[str] | None, Option(metavar="METRIC[=N]", help="Keep the N steps where it is lowest.")
+    ] = None,
+    keep_highest: Annotated[
+        list[str] | None, Option(metavar="METRIC[=N]", help="Likewise, where it is highest.")
+    ] = None,
+    yes: Annotated[bool, Option("--yes", help="Delete. Without it, only the plan is shown.")] = False,
+    as_json: o.Json = False,
+) -> ExitCode:
+    """Remove old steps and the leftovers of failed saves.
+
+    A step stays if any option keeps it. So do pinned steps, bases, other runs' steps and the newest intact one,
+    which is verified first. With no --keep option only leftovers go.
+
+    \b
+    Example:
+      mfckpt prune out/ckpt --keep-last 3 --keep-lowest loss --yes
+    """
+    from mindformers_ckpt import offline
+    from mindformers_ckpt.cli.findings import show_pruning
+    from mindformers_ckpt.root.retention import KeepBest, KeepEvery, KeepPolicy, KeepSteps
+
+    keep: list[KeepPolicy] = [KeepBest(*_metric_and_count(words), "min") for words in keep_lowest or ()]
+    keep += [KeepBest(*_metric_and_count(words), "max") for words in keep_highest or ()]
+    keep += [] if keep_every is None else [KeepEvery(keep_every)]
+    keep += [KeepSteps(keep_step)] if keep_step else []
+    with progress_bar("Verifying") as progress:
+        done = offline.prune(root, keep_last=keep_last, keep=keep, delete=yes, progress=progress)
+    (print_json if as_json else show_pruning)(done)
+    return ExitCode.FAILED if done.stuck else ExitCode.OK
+
+
+def rollback(
+    root: Annotated[str, Argument(metavar="ROOT", help="A root, or the folder of the step to go back to.")],
+    step: Annotated[int | None, Argument(metavar="STEP", help="By default, the one that a resume would take.")] = None,
+    quick: o.Quick = False,
+    as_json: o.Json = False,
+) -> ExitCode:
+    """Point "latest" at an intact step, or mend the tracker.
+
+    The step is verified first, and no step is removed.
+
+    \b
+    Example:
+      mfckpt rollback out/ckpt 2000
+    """
+    from mindformers_ckpt import offline
+    from mindformers_ckpt.cli.findings import show_rollback
+
+    with progress_bar("Verifying") as progress:
+        done = offline.rollback(root, step, quick=quick, progress=progress)
+    (print_json if as_json else show_rollback)(done)
+    return ExitCode.OK
+
+
+def _metric_and_count(words: str) -> tuple[str, int]:
+    metric, equals, count = words.rpartition("=")
+    try:
+        return (metric, int(count)) if equals else (words, 1)
+    except ValueError:
+        raise InvalidArgumentError(f"expected a metric and a count, such as loss=2, not {words!r}") from None
+
+
+COMMANDS: dict[str, Callable[..., ExitCode]] = {"prune": prune, "rollback": rollback}
