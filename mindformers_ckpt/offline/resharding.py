@@ -101,7 +101,7 @@ def reshard(
     folder = None if out is None else locate(out, storage_options=source.location.storage_options, store=store)
     if folder:
         check_output(folder, folders_of(source))
-    contents, problems, notes = _plan(source, target, options, float_dtype(dtype))
+    contents, problems, notes = plan_rewrite(source, target, options, float_dtype(dtype))
     source.check_files(optimizer=not weights_only)
     if folder and not dry_run:
         if problems:
@@ -147,7 +147,7 @@ def import_hf(
     return reshard(hf_dir, out, layout=layout, dtype=dtype, rules=rules, progress=progress)
 
 
-def _plan(
+def plan_rewrite(
     source: Source, target: TargetLayout, options: LoadOptions, dtype: str | None
 ) -> tuple[Contents, list[str], list[str]]:
     # Only a last stage that is not also the first holds a tied head of its own.
