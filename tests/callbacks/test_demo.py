@@ -34,7 +34,8 @@ def test_the_demo_shows_equal_losses_and_leaves_nothing(tmp_path):
     output, _ = demo.communicate()
     assert demo.returncode == 0, output
     rows = [line.split() for line in output.splitlines() if line.endswith("   equal")]
-    assert [len(row) for row in rows] == [4] * 4 + [5] * 6
+    assert [len(row) for row in rows] in ([4] * 12, [4] * 7 + [5] + [4] * 4)  # step 8 may be taken twice
+    assert "local tier" in output
     assert all(len(set(row[1:-1])) == 1 for row in rows)
     assert float(rows[-1][1]) < float(rows[0][1])
     assert not processes_of(tmp_path) and not list(tmp_path.iterdir())
@@ -53,9 +54,14 @@ def test_an_interrupted_demo_leaves_nothing(tmp_path):
 
 def test_the_demos_verdict_can_fail():
     compare = runpy.run_path(str(DEMO))["compare"]
-    unbroken = {step: 1 / step for step in range(1, 11)}
-    stopped, resumed = ({step: unbroken[step] for step in steps} for steps in (range(1, 5), range(5, 11)))
-    assert compare(unbroken, stopped, {"resumed": resumed})
-    assert not compare(unbroken, stopped, {"off by a bit": {**resumed, 10: 0.1 + 2e-17}})
-    assert not compare(unbroken, stopped, {"started afresh": unbroken})
-    assert not compare({}, {}, {"nothing ran": {}})
+    unbroken = {step: 1 / step for step in range(1, 13)}
+
+    def steps(first, last):
+        return {step: unbroken[step] for step in range(first, last + 1)}
+
+    before = unbroken, steps(1, 4), steps(5, 8)
+    assert compare(*before, steps(9, 12)) and compare(*before, steps(8, 12))
+    assert not compare(*before, {**steps(9, 12), 10: 0.1 + 2e-17})
+    assert not compare(*before, steps(5, 12)), "that is a restart from the disk"
+    assert not compare(*before, steps(10, 12)) and not compare(*before, unbroken)
+    assert not compare({}, {}, {}, {})
