@@ -1,4 +1,7 @@
-"""Runs a page's `python` and `sh` blocks in order, in the current folder."""
+"""Runs a page's `python` and `sh` blocks in order, in the current folder.
+
+A Python block whose first line is a comment with a file's name is saved under that name instead.
+"""
 
 import re
 import subprocess
@@ -6,22 +9,32 @@ import sys
 from pathlib import Path
 
 BLOCK = re.compile(r"^(<!-- not run: [^\n]+ -->\n)?```(python|sh)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+FILE_NAME = re.compile(r"# (\w+\.py)\n")
 
 
-def run(page):
+def small_job():
+    """The names that reference pages take for granted. A recipe has to define all that it uses."""
     from tests.support.training import build, train_step  # MindSpore, which not every reader of BLOCK has
 
     stages, optimizer = build([1, 1])
-    namespace = {"stages": stages, "optimizer": optimizer, "train_step": lambda: train_step(stages, optimizer)}
+    return {"stages": stages, "optimizer": optimizer, "train_step": lambda: train_step(stages, optimizer)}
+
+
+def run(page):
     text = page.read_text()
+    stands_alone = page.parent.name == "recipes" or "\nimport torch" in text
+    namespace = {"__name__": "__main__"} if stands_alone else small_job()
+    sys.path.insert(0, "")
     for block in BLOCK.finditer(text):
         excuse, language, code = block.groups()
-        if language == "python":
-            compiled = compile("\n" * text.count("\n", 0, block.start(3)) + code, str(page), "exec")
-            if not excuse:
-                exec(compiled, namespace)
-        else:
+        if language == "sh":
             subprocess.run(["bash", "-n" if excuse else "-e", "-c", code], check=True)
+            continue
+        compiled = compile("\n" * text.count("\n", 0, block.start(3)) + code, str(page), "exec")
+        if name := FILE_NAME.match(code):
+            Path(name[1]).write_text(code)
+        elif not excuse:
+            exec(compiled, namespace)
 
 
 if __name__ == "__main__":

@@ -1,29 +1,39 @@
+import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.project.run_page import BLOCK
+from tests.support.environments import PEERS_PYTHON
 from tests.support.processes import REPO, environment
+from tests.support.servers import variables
 
-RUN_WITH_PYTORCH = {"pytorch.md"}  # by tests/pytorch, in the environment that has it
-PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
+PAGES = [REPO / "README.md", *sorted((REPO / "docs").rglob("*.md"))]
+
+
+def name_of(page):
+    return str(page.relative_to(REPO))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES if BLOCK.search(page.read_text()) and page.name not in RUN_WITH_PYTORCH],
-    ids=lambda page: page.name,
-)
-def test_every_snippet_runs(page, tmp_path):
-    command = [sys.executable, "-m", "tests.project.run_page", page]
-    result = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True, timeout=400)
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=name_of)
+def test_every_snippet_runs(page, tmp_path, servers):
+    text = page.read_text()
+    python = PEERS_PYTHON if re.search("^import torch", text, re.MULTILINE) else Path(sys.executable)
+    settings = {"PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}", "GLOO_SOCKET_IFNAME": "lo"}
+    if page.name == "bucket.md":
+        settings |= variables(servers("minio").endpoint)
+    command = [python, "-m", "tests.project.run_page", page]
+    result = subprocess.run(
+        command, cwd=tmp_path, env=environment(**settings), capture_output=True, text=True, timeout=400
+    )
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page

@@ -27,9 +27,8 @@ from mindformers_ckpt import (
 )
 from mindformers_ckpt.callbacks import CallbackHandler, CheckpointCallback, LossCallback, TrainerState
 from mindformers_ckpt.engine.save.saver import Saver
-from tests.project.run_page import BLOCK
 from tests.pytorch.models import assert_same, network, resume, save, train
-from tests.support.processes import REPO, environment
+from tests.support.processes import environment
 from tests.support.ranks import run_ranks
 
 
@@ -228,11 +227,3 @@ def test_the_callback_steps_a_scheduler_whose_state_it_cannot_load(tmp_path, sav
     callback.close()
     assert (scheduler.last_epoch, optimizer.param_groups[0]["lr"]) == (3, 0.0625)
     assert optimizer.state[model.weight]["step"] == 3
-
-
-def test_the_snippets_of_the_guide_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks = BLOCK.findall((REPO / "docs" / "pytorch.md").read_text())
-    programs = [code for excuse, language, code in blocks if language == "python" and not excuse]
-    assert programs
-    exec("\n".join(programs), {})
