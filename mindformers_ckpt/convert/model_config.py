@@ -11,8 +11,31 @@ from mindformers_ckpt.errors import MismatchError
 from mindformers_ckpt.store.location import Location
 
 MAX_COUNT = 1 << 16  # of layers, or of experts
+TEXT_CONFIG = "text_config"
+_TIED = "tie_word_embeddings"
 
 Defaults = Mapping[str, Callable[["ModelConfig"], Any]]
+
+
+def text_values(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The language model's keys. A model that also takes images or sound has them in its `text_config`."""
+    if not is_nested(config):
+        return dict(config)
+    inner = {key: value for key, value in config[TEXT_CONFIG].items() if value is not None or key not in config}
+    # Either level may tie the head, and the other is then left at its default.
+    return {**config, **inner, **({_TIED: config[_TIED]} if config.get(_TIED) is True else {})}
+
+
+def is_nested(config: Mapping[str, Any]) -> bool:
+    return isinstance(config.get(TEXT_CONFIG), dict)
+
+
+def with_values(config: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """The config with these keys of the language model replaced, at each level from which they are read."""
+    if not is_nested(config):
+        return {**config, **values}
+    outer = {key: value for key, value in values.items() if key == _TIED or (key in config and key != "model_type")}
+    return {**config, **outer, TEXT_CONFIG: {**config[TEXT_CONFIG], **values}}
 
 
 class ModelConfig:
@@ -43,7 +66,7 @@ class ModelConfig:
         if not isinstance(which, str | int):
             return which
         if isinstance(which, str) and isinstance(self.get(which), list | tuple):
-            return list(self._read(which, list[int]))
+            return list(self.read(which, list[int]))
         if (count := self.size(which, least=0)) > MAX_COUNT:
             raise MismatchError(
                 f"by {self.path}, {which} is {count}, which is above the limit of {MAX_COUNT}", file=self.path
@@ -54,17 +77,17 @@ class ModelConfig:
         if condition is None:
             return True
         key = condition.removeprefix("not ").strip()
-        return bool(self._read(key, bool | int | None)) != condition.startswith("not ")
+        return bool(self.read(key, bool | int | None)) != condition.startswith("not ")
 
     def _number(self, factor: str) -> int:
         if factor.isdecimal():
             return int(factor)
         if self.get(factor) is None:
             raise MismatchError(f"the rules need {factor!r}, which {self.path} lacks", file=self.path)
-        number: int = self._read(factor, int)
+        number: int = self.read(factor, int)
         return number
 
-    def _read(self, key: str, kind: Any) -> Any:
+    def read(self, key: str, kind: Any) -> Any:
         try:
             return msgspec.convert(self.get(key), kind, strict=False)
         except msgspec.ValidationError as error:

@@ -7,10 +7,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from mindformers_ckpt.convert.families import FAMILIES
-from mindformers_ckpt.convert.families.common import DEFAULTS, Family
+from mindformers_ckpt.convert.families import FAMILIES, family_named
+from mindformers_ckpt.convert.families.common import DEFAULTS, DERIVED, Family
 from mindformers_ckpt.convert.links import Link
-from mindformers_ckpt.convert.model_config import ModelConfig
+from mindformers_ckpt.convert.model_config import ModelConfig, is_nested, text_values, with_values
 from mindformers_ckpt.convert.rules import EXPERT, LAYER, Conversion, Rule, listed
 from mindformers_ckpt.errors import (
     InvalidArgumentError,
@@ -27,15 +27,20 @@ logger = logging.getLogger("mindformers_ckpt")
 MAX_TENSORS = 1 << 20
 NOT_WEIGHTS = OPTIONAL_SCRATCH | {"inv_freq"}  # counters, and values that a model works out from its config
 _NO_FAMILY = Family([], DEFAULTS)
+# What lies beside the language model in a model that has a `text_config`: its encoders and their projections.
+_TOWERS = ("vision_*", "visual.*", "audio_*", "multi_modal_projector.*", "mm_projector.*", "image_newline")
+_TOWERS += tuple(f"model.{pattern}" for pattern in _TOWERS)
 
 
 class Table:
     def __init__(self, conversion: Conversion, config_path: Location, config: Mapping[str, Any]) -> None:
         self.conversion = conversion
-        values = {**config, **conversion.config}
+        values = text_values(with_values(config, conversion.config))
         family = _family(conversion, values.get("model_type"), config_path)
         self.config = ModelConfig(config_path, values, family.defaults)
         self.has_family = family is not _NO_FAMILY
+        self.family = family if self.has_family else family_named(values.get("model_type")) or family
+        self.has_towers = self.has_family and is_nested(config)
         self._tensor_count = 0
         own = [link for rule in conversion.rules for link in self._spell_out(rule)]
         self._own_names = {link.name for link in own if not link.rule.copy}
@@ -50,11 +55,15 @@ class Table:
         _refuse_repeats(name for link in self.links for name in link.hf_names)
 
     def is_skipped(self, name: str) -> bool:
-        return matches(name, self.conversion.skip)
+        return matches(name.partition(DERIVED)[0], self.conversion.skip)
+
+    def is_in_tower(self, name: str) -> bool:
+        """Whether the tensor belongs to an encoder beside the language model. Such a tensor keeps its name."""
+        return self.has_towers and matches(name, _TOWERS)
 
     def mentions(self, name: str) -> bool:
         """For one of the model's tensors."""
-        return name in self._own_names or self.is_skipped(name) or matches(name, self.conversion.keep)
+        return name in self._own_names or self.is_skipped(name) or self._keeps(name)
 
     def select(
         self, path: Location, stored: Iterable[str], needs: Callable[[Link], list[str]], copies: Container[str] = ()
@@ -73,8 +82,8 @@ class Table:
         ]
         used = {name for link in chosen for name in needs(link)}
         left = [name for name in stored if name in available and name not in used and name not in copies]
-        kept = [name for name in left if matches(name, self.conversion.keep)]
-        uncovered = [name for name in left if not matches(name, self.conversion.keep) and leaf(name) not in NOT_WEIGHTS]
+        kept = [name for name in left if self._keeps(name)]
+        uncovered = [name for name in left if not self._keeps(name) and leaf(name) not in NOT_WEIGHTS]
         problems = []
         if lacking := sorted(used - available):
             problems.append(f"it lacks {some_of(lacking)}")
@@ -90,6 +99,9 @@ class Table:
         _refuse_repeats(link.name for link in chosen if not link.rule.copy)
         _refuse_repeats(name for link in chosen for name in link.hf_names)
         return chosen
+
+    def _keeps(self, name: str) -> bool:
+        return matches(name, self.conversion.keep) or self.is_in_tower(name)
 
     def _spell_out(self, rule: Rule) -> Iterator[Link]:
         config, parts = self.config, listed(rule.hf)
@@ -125,9 +137,8 @@ def respellings(name: str, prefixes: Mapping[str, str]) -> Iterator[str]:
 
 
 def _family(conversion: Conversion, model_type: object, config_path: Location) -> Family:
-    name = str(conversion.family or model_type).strip().lower().replace("-", "_")
-    if name in FAMILIES:
-        return FAMILIES[name]
+    if family := family_named(conversion.family or model_type):
+        return family
     if conversion.family is None and not conversion.rules and not conversion.keep:
         problem = f"has the unknown model_type {model_type!r}" if model_type else "is missing, or has no model_type"
         raise UnsupportedFormatError(
@@ -135,7 +146,7 @@ def _family(conversion: Conversion, model_type: object, config_path: Location) -
             "`family`, or that list your own.",
             file=config_path,
         )
-    if conversion.family and name != "none":
+    if conversion.family and conversion.family.strip().lower() != "none":
         raise InvalidArgumentError(unknown_name("family", conversion.family, [*FAMILIES, "none"]))
     return _NO_FAMILY
 
@@ -148,7 +159,7 @@ def _restyled(rule: Rule, conversion: Conversion) -> Rule:
         rule,
         name=next(respellings(rule.name, conversion.prefixes), rule.name),
         tied_to=rule.tied_to and next(respellings(rule.tied_to, conversion.prefixes), rule.tied_to),
-        hf=parts[::-1] if conversion.up_first and ".gate_proj." in parts[0] else parts,
+        hf=parts[::-1] if conversion.up_first and (".gate_proj." in parts[0] or ".w1." in parts[0]) else parts,
         fuse="blocks" if in_blocks.get(rule.fuse) else rule.fuse,
     )
 

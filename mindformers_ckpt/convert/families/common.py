@@ -12,11 +12,25 @@ from mindformers_ckpt.convert.rules import Rule, listed
 class Family(NamedTuple):
     rules: list[Rule]
     defaults: Defaults
+    # Replacements, in order, that turn a name in a published folder into the one that transformers has in memory.
+    # A `^` stands for the start of the name.
+    in_memory: tuple[tuple[str, str], ...] = ()
+
+    def name_in_memory(self, name: str) -> str:
+        name = f"^{name}"
+        for old, new in self.in_memory:
+            name = name.replace(old, new)
+        return name[1:]
 
 
 EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 HF_HEAD = "lm_head.weight"
 HF_LAYER = "model.layers.{layer}."
+# After this mark, a rule's Hugging Face name says how its tensor is derived from the stored one. See `forms.py`.
+DERIVED = "|"
+MLP_PARTS = ("gate_proj", "up_proj", "down_proj")
+NUMBERED_MLP_PARTS = ("w1", "w3", "w2")
+NUMBERED_TO_NAMED = tuple((f".{old}.", f".{new}.") for old, new in zip(NUMBERED_MLP_PARTS, MLP_PARTS, strict=True))
 
 DEFAULTS: Defaults = {
     "head_dim": lambda config: config.size("hidden_size") // config.size("num_attention_heads"),
@@ -72,15 +86,17 @@ def gated_mlp(prefix: str, width: str, kind: str = "weight", when: str | None = 
     return under(prefix, prefix, rules, when=when)
 
 
-def routed_experts(count: str) -> list[Rule]:
-    gate_up = ("{expert}.gate_proj.weight", "{expert}.up_proj.weight")
+def routed_experts(
+    count: str, width: str = "moe_intermediate_size", hf_block: str = "mlp.", parts: tuple[str, ...] = MLP_PARTS
+) -> list[Rule]:
+    gate, up, down = (f"{{expert}}.{part}.weight" for part in parts)
     stacks = [
-        Rule("weight1", gate_up, ("moe_intermediate_size", "moe_intermediate_size"), columns="hidden_size"),
-        Rule("weight2", "{expert}.down_proj.weight", "hidden_size", columns="moe_intermediate_size"),
+        Rule("weight1", (gate, up), (width, width), columns="hidden_size"),
+        Rule("weight2", down, "hidden_size", columns=width),
     ]
     return [
-        Rule("mlp.router.weight", "mlp.gate.weight", count, columns="hidden_size"),
-        *under("mlp.experts.", "mlp.experts.", stacks, transpose=True, experts=count),
+        Rule("mlp.router.weight", f"{hf_block}gate.weight", count, columns="hidden_size"),
+        *under("mlp.experts.", f"{hf_block}experts.", stacks, transpose=True, experts=count),
     ]
 
 

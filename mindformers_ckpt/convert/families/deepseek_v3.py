@@ -1,4 +1,4 @@
-"""DeepSeek-V3: latent attention, shared experts, and MTP layers that Hugging Face numbers after the others."""
+"""DeepSeek-V3 and Kimi-K2: latent attention, shared experts, and MTP layers that are numbered after the others."""
 
 from msgspec.structs import replace
 
@@ -20,7 +20,7 @@ from mindformers_ckpt.convert.families.common import (
     vector,
     vocabulary,
 )
-from mindformers_ckpt.convert.model_config import ModelConfig
+from mindformers_ckpt.convert.model_config import Defaults, ModelConfig
 from mindformers_ckpt.convert.rules import Rule
 
 _QUERIES = "num_attention_heads * qk_nope_head_dim + num_attention_heads * qk_rope_head_dim"
@@ -38,7 +38,7 @@ def _with_queries(hf: str, rows: str, heads: int | str, when: str) -> Rule:
 _DOWN = _with_queries("q_a_proj.weight", "q_lora_rank", 0, when="q_lora_rank")
 _UP = Rule("linear_qb.weight", "q_b_proj.weight", _QUERIES, when="q_lora_rank", columns="q_lora_rank")
 _DOWN_BIASES = ("q_a_proj.bias", "kv_a_proj_with_mqa.bias")
-_ATTENTION = attention(
+LATENT_ATTENTION = attention(
     _DOWN,
     replace(_DOWN, name="linear_qkv.bias", hf=_DOWN_BIASES, columns=(), when="attention_bias"),
     _with_queries("q_proj.weight", _QUERIES, "num_attention_heads", when="not q_lora_rank"),
@@ -59,7 +59,6 @@ _MTP_LAYER = [
     vector("hnorm.weight", "hnorm.weight", "hidden_size"),
     Rule("eh_proj.weight", "eh_proj.weight", "hidden_size", columns="2 * hidden_size"),
     vector("final_layernorm.weight", "shared_head.norm.weight", "hidden_size"),
-    *under("transformer_layer.", "", NORMS + _ATTENTION + _MOE),
 ]
 _MTP_COPIES = [
     vocabulary(EMBEDDING, "embed_tokens.weight", copy=True),
@@ -70,6 +69,8 @@ _IN_MTP = {"layers": "num_nextn_predict_layers", "hf_first_layer": "num_hidden_l
 
 
 def _layers(config: ModelConfig, *, sparse: bool) -> list[int]:
+    if kinds := config.read("mlp_layer_types", list[str] | None):  # as transformers writes it for V3.2
+        return [n for n, kind in enumerate(kinds) if (kind == "sparse") == sparse]
     first = config.size("first_k_dense_replace", least=0)
     step = config.size("moe_layer_freq") if config.get("auto_map") else 1  # only a folder's own code reads this key
     return [n for n in config.numbers("num_hidden_layers") if (n >= first and n % step == 0) == sparse]
@@ -81,22 +82,28 @@ def _rotary_rows_in_halves(config: ModelConfig) -> int:
     return 0 if is_paired else config.size("qk_rope_head_dim")
 
 
-DEEPSEEK_V3 = Family(
-    [
+def deepseek_rules(attention_rules: list[Rule]) -> list[Rule]:
+    """The table of a model that has DeepSeek-V3's MLPs, experts and MTP layers around this attention."""
+    mtp_layer = _MTP_LAYER + under("transformer_layer.", "", NORMS + attention_rules + _MOE)
+    return [
         *OUTER,
-        *in_layers(NORMS + _ATTENTION),
+        *in_layers(NORMS + attention_rules),
         *in_layers(MLP, "dense_layers"),
         *in_layers(_MOE, "moe_layers"),
-        *under("mtp.layers.{layer}.", HF_LAYER, _MTP_LAYER, **_IN_MTP),
+        *under("mtp.layers.{layer}.", HF_LAYER, mtp_layer, **_IN_MTP),
         *under("", HF_LAYER, _MTP_COPIES, **_IN_MTP),
-    ],
-    {
-        **unless_stated("q_lora_rank", 1536),
-        **unless_stated("n_shared_experts", 1),
-        "moe_layer_freq": lambda _: 1,
-        "rotary_rows_in_halves": _rotary_rows_in_halves,
-        "num_nextn_predict_layers": lambda config: config.get("num_mtp_layers") or 0,
-        "dense_layers": lambda config: _layers(config, sparse=False),
-        "moe_layers": lambda config: _layers(config, sparse=True),
-    },
+    ]
+
+
+DEEPSEEK_DEFAULTS: Defaults = {
+    **unless_stated("n_shared_experts", 1),
+    "moe_layer_freq": lambda _: 1,
+    "num_nextn_predict_layers": lambda config: config.get("num_mtp_layers") or 0,
+    "dense_layers": lambda config: _layers(config, sparse=False),
+    "moe_layers": lambda config: _layers(config, sparse=True),
+}
+
+DEEPSEEK_V3 = Family(
+    deepseek_rules(LATENT_ATTENTION),
+    {**DEEPSEEK_DEFAULTS, **unless_stated("q_lora_rank", 1536), "rotary_rows_in_halves": _rotary_rows_in_halves},
 )
