@@ -22,7 +22,8 @@ class Decision(NamedTuple):
 
 
 class Triggers:
-    def __init__(self, options: CheckpointOptions, group: Group) -> None:
+    def __init__(self, options: CheckpointOptions, group: Group, first_step: int | None = None) -> None:
+        self._previous_step = self._step = first_step
         self.stop_requested = False
         self._options, self._group = options, group
         self._last_save = time.monotonic()
@@ -32,8 +33,9 @@ class Triggers:
 
     def decide(self, step: int, *, has_failed: bool) -> Decision:
         steps, seconds = self._options.save_interleaved_steps, self._options.save_interval_seconds
-        is_due = steps is not None and step % steps == 0
-        if self._group.size > 1 and not is_due and step % self._options.check_interval:
+        self._previous_step, self._step = self._step, step
+        is_due = self._has_reached_multiple(step, steps)
+        if self._group.size > 1 and not is_due and not self._has_reached_multiple(step, self._options.check_interval):
             return Decision()
         is_due |= seconds is not None and time.monotonic() - self._last_save >= seconds
         is_due |= time.monotonic() >= self._retry_at
@@ -41,8 +43,7 @@ class Triggers:
         return own if self._group.size == 1 else Decision(*gather(self._group, lambda: own, 3).any(axis=0).tolist())
 
     def is_due_locally(self, step: int) -> bool:
-        steps = self._options.local_interval_steps
-        return steps is not None and step % steps == 0
+        return self._has_reached_multiple(step, self._options.local_interval_steps)
 
     def note_save(self) -> None:
         self._last_save, self._retry_at = time.monotonic(), math.inf
@@ -65,6 +66,11 @@ class Triggers:
             if not isinstance(getattr(self._previous_handler, "__self__", None), Triggers):
                 signal.signal(signal.SIGTERM, self._previous_handler)
             self._previous_handler = None
+
+    def _has_reached_multiple(self, step: int, interval: int | None) -> bool:
+        """A loop that takes several steps in one call may pass the multiple without stopping at it."""
+        previous = step if self._previous_step is None else self._previous_step
+        return interval is not None and (step % interval == 0 or step // interval > previous // interval)
 
     def _on_sigterm(self, number: int, _frame: FrameType | None) -> None:
         if os.getpid() != self._process:  # a forked data worker, which its parent must be able to end

@@ -6,10 +6,11 @@ from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from mindformers_ckpt.engine.conventions import Conventions
+from mindformers_ckpt.engine.load.options import LoadOptions
 from mindformers_ckpt.engine.load.report import LoadReport
-from mindformers_ckpt.formats.source import TensorInfo
+from mindformers_ckpt.formats.source import Source, TensorInfo
 from mindformers_ckpt.layout.dtypes import Array
-from mindformers_ckpt.layout.shard import Shard
+from mindformers_ckpt.layout.shard import OPTIMIZER, Shard
 
 RANGE_ALIGNMENT = 16  # a multiple of every element's size
 
@@ -123,6 +124,7 @@ class StoredState(NamedTuple):
 
     tensors: Mapping[str, TensorInfo]
     is_from_other_runtime: bool
+    selects: Callable[[str], bool] = lambda _: True  # whether `include` and `exclude` let a name through
 
 
 @dataclass
@@ -140,13 +142,25 @@ class LocalState:
     detached: Container[str] = ()  # tensors such as those of a `state_dict`, which may be trained without saying so
     rate_origins: dict[str, RateOrigin] = field(default_factory=dict)  # for a load: the rates that a job configures
     after_load: Callable[[LoadReport], None] = lambda _: None  # called once the tensors are filled
-    # Where optimizers create their state at their first step: the same state, with room for what a step holds.
+    # The same state, described to suit what a step holds. It is set if optimizers create their state at their first
+    # step, or if a shard `adapts`.
     fitted_to: "Callable[[StoredState], LocalState] | None" = None
     belongs_to_framework: Callable[[Any], bool] = lambda _: False  # then another framework's state does not fit it
 
     @cached_property
     def indexes(self) -> dict[str, int]:
         return {shard.name: index for index, shard in enumerate(self.shards)}
+
+    def fitted(self, source: Source, options: LoadOptions) -> "LocalState":
+        """This state with room for all that the step holds, and under the names that the step has for it."""
+        if self.fitted_to is None:
+            return self
+        tensors = {
+            options.renamed(name): info
+            for name, info in source.tensors.items()
+            if not (options.weights_only and info.role == OPTIMIZER)
+        }
+        return self.fitted_to(StoredState(tensors, source.runtime != self.runtime, options.selects))
 
     def read(self, index: int) -> Array:
         return self.values_of(self.tensors[index])

@@ -46,10 +46,11 @@ class GlobalTensor(Struct, frozen=True, array_like=True, gc=False):
         return self.scratch or self.unequal
 
 
-class JobLayout(Struct, frozen=True):
+class JobLayout(Struct, frozen=True, omit_defaults=True):
     world_size: int
     layouts: tuple[Layout, ...]
     tensors: tuple[GlobalTensor, ...]
+    adapts: bool = False  # only at a load: the ranks describe themselves again once they have seen the step
 
     def with_unequal(self, names: Collection[str]) -> "JobLayout":
         tensors = (msgspec.structs.replace(t, unequal=True) if t.name in names else t for t in self.tensors)
@@ -64,12 +65,14 @@ class JobLayout(Struct, frozen=True):
 class _Table(Struct, array_like=True):
     cuts: list[tuple[Sharding, int] | None]  # with the number of the blob that holds the rank list
     tensors: list[GlobalTensor]  # here `layouts` holds one index into `cuts`
+    adapts: bool
 
 
 _Claim = tuple[int, int]  # a table's blob, and one of its cuts
 
 
 def describe(shards: Iterable[Shard]) -> list[bytes]:
+    shards = list(shards)
     cuts: dict[Placement | None, tuple[int]] = {}
     tensors = [
         GlobalTensor(
@@ -86,7 +89,7 @@ def describe(shards: Iterable[Shard]) -> list[bytes]:
     ]
     meshes: dict[Shape, int] = {}
     numbered = [(cut.sharding, meshes.setdefault(cut.ranks, len(meshes) + 1)) if cut else None for cut in cuts]
-    table = _Table(numbered, tensors)
+    table = _Table(numbered, tensors, any(shard.adapts for shard in shards))
     return [msgspec.msgpack.encode(blob) for blob in (table, *meshes)]
 
 
@@ -128,7 +131,8 @@ class _Merger:
             tensors.append(
                 msgspec.structs.replace(first, dtype=intern(first.dtype), shape=shape, layouts=resolved[claim])
             )
-        return JobLayout(len(self._blobs_by_rank), tuple(self._layouts), tuple(tensors))
+        adapts = any(table.adapts for table in self._tables.values())
+        return JobLayout(len(self._blobs_by_rank), tuple(self._layouts), tuple(tensors), adapts)
 
     def _check_same(self, first: GlobalTensor, first_table: int, other: GlobalTensor, other_table: int) -> None:
         for field in ("shape", "dtype", "role", "packing", "scratch"):

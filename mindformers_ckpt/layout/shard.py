@@ -24,3 +24,4 @@ class Shard(Struct, frozen=True, gc=False):
     scratch: bool = False  # copies may differ between ranks without a warning
     buffer: bool = False  # not a Parameter, so MindFormers would not have saved it
     trainable: bool = False
+    adapts: bool = False  # at a load, its name or its shape depends on what the step holds

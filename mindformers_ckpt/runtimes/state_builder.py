@@ -46,7 +46,7 @@ class StateBuilder:
         stored: StoredState | None = None,
     ) -> LocalState:
         runtime = runtime_of(stages, optimizer)
-        for value in extra.values() if isinstance(extra, Mapping) else ():
+        for value in extra.values() if for_load and isinstance(extra, Mapping) else ():
             for holder in value if isinstance(value, list | tuple) else [value]:
                 runtime.note_configuration(holder)
         collected = runtime.collect(stages, optimizer, for_load=for_load, stored=stored)

@@ -15,7 +15,11 @@ from mindformers_ckpt.runtimes.host.transfer import HostTransfer, Range, Watched
 from mindformers_ckpt.runtimes.mindspore import device_copies, optimizers, pinned_memory
 from mindformers_ckpt.runtimes.mindspore.device_overlap import SideStreamCopy
 
-_NUMPY_DTYPES = {getattr(ms, name.replace("bool", "bool_")): dtype.numpy for name, dtype in DTYPES.items()}
+_NUMPY_DTYPES = {
+    getattr(ms, name.replace("bool", "bool_")): dtype.numpy
+    for name, dtype in DTYPES.items()
+    if name != "float8_e8m0fnu"  # which MindSpore lacks
+}
 _FLOAT8 = {"float8_e4m3fn": ms.float8_e4m3fn, "float8_e5m2": ms.float8_e5m2}
 
 
