@@ -15,7 +15,8 @@ def open_checkpoint(
     """Open a checkpoint with no model. Only its index is read until a tensor is asked for.
 
     Args:
-        path: A step, a root for its latest healthy step, or a Hugging Face folder.
+        path: A step, a root for its latest healthy step, a Hugging Face folder, or a checkpoint that MindSpore
+            wrote: a `.ckpt` or `.safetensors` file, a folder of `rank_N` folders, or unified safetensors.
         with_base: Add a trainable-only step's frozen weights. A path says where its base is now.
         storage_options: How to reach a bucket.
 

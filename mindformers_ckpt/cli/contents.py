@@ -23,7 +23,7 @@ from mindformers_ckpt.offline.resharding import Resharding
 from mindformers_ckpt.offline.stages import Stage, as_ranges
 from mindformers_ckpt.offline.survey import SavedLayout
 
-_FORMATS = {"mindformers": "MindFormers", "huggingface": "Hugging Face"}
+_FORMATS = {"mindformers": "MindFormers", "mindspore": "MindSpore", "huggingface": "Hugging Face"}
 _STATE_STYLES = {"complete": "green", "unfinished": "yellow"}
 _RANKS_SHOWN = 16
 _BAR_WIDTH = 20

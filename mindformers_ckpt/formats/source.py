@@ -45,7 +45,7 @@ class Source(ABC):
         (2, 4)
     """
 
-    format: str  # "mindformers_ckpt", "mindformers" or "huggingface"
+    format: str  # "mindformers_ckpt", "mindformers", "mindspore" or "huggingface"
     location: Location
     tensors: Mapping[str, TensorInfo]
     step: int | None = None
@@ -61,16 +61,26 @@ class Source(ABC):
 
     @property
     def path(self) -> PublicPath:
-        """The folder that is read."""
+        """The folder that is read, or the file."""
         return self.location.public
 
     @abstractmethod
     def check_files(self, *, optimizer: bool = True, part: int = 0, parts: int = 1) -> None:
-        """Check the header and size of every file, or of one share of them, without reading data."""
+        """Check the header and size of every file, or of one share of them.
+
+        No data is read, except from a file whose one checksum covers all of it.
+        """
 
     def extra_blobs(self, rank: int | None = None, wanted: Callable[[str], bool] = lambda _: True) -> dict[str, bytes]:
         """The `wanted` keys of the encoded `extra`, as `rank` saved them; by default as the lowest rank did."""
         return {}
+
+    def why_copies_differ(self, name: str) -> str:
+        """Why a tensor in `differing` cannot be loaded on another layout, and what to do."""
+        return (
+            f"the saved copies of {name!r} differ between ranks, so it loads only on the layout that saved it "
+            "(or leave it out with `exclude`)"
+        )
 
     def random_state_blob(self, rank: int) -> bytes | None:
         return None

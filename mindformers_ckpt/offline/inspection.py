@@ -17,7 +17,7 @@ from mindformers_ckpt.layout.shard import Role
 from mindformers_ckpt.offline import arrays
 from mindformers_ckpt.offline.selection import differing_copies, nothing_selected, open_stored, select
 from mindformers_ckpt.offline.streaming import Meter, OnProgress, Origin, stream
-from mindformers_ckpt.offline.survey import SavedLayout, bytes_by_rank, survey
+from mindformers_ckpt.offline.survey import SavedLayout, bytes_by_rank, survey_opened
 from mindformers_ckpt.store.location import PathLike, PublicPath, locate
 from mindformers_ckpt.store.urls import StorageOptions
 
@@ -96,7 +96,7 @@ def inspect(
         raise nothing_selected(source)
     if stats:
         _measure(source, rows, progress)
-    found = survey(source.location)
+    found = survey_opened(source)
     manifest = source.manifest if isinstance(source, NativeCheckpoint) else None
     base = manifest.summary.progress.base if manifest else None
     return Inspection(
@@ -106,7 +106,7 @@ def inspect(
         source.consumed_samples,
         source.global_batch_size,
         base.path if base else None,
-        list(manifest.files.extra) if manifest else [],
+        list(manifest.files.extra if manifest else source.extra_blobs()),
         found.layout,
         bytes_by_rank(source.location, found),
         found.missing,

@@ -10,14 +10,16 @@ from msgspec import Struct
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.mindformers.ranks import read_saved_ranks
 from mindformers_ckpt.formats.mindformers.reader import MindFormersCheckpoint
+from mindformers_ckpt.formats.mindspore.reader import MindSporeCheckpoint
 from mindformers_ckpt.formats.native.manifest import Manifest, read_manifest
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
+from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.layout.merge import JobLayout
 from mindformers_ckpt.layout.shard import MODEL
 from mindformers_ckpt.offline.stages import Stage, find_stages, holders_of
 from mindformers_ckpt.root.catalog import is_native
-from mindformers_ckpt.root.opening import list_existing, open_folder
+from mindformers_ckpt.root.opening import is_mindspore, list_existing, open_folder
 from mindformers_ckpt.store.location import Location
 
 
@@ -38,6 +40,7 @@ class Survey(NamedTuple):
     files: dict[str, StoredFile]  # those that should be there
     listing: list[str]  # those that are
     lacks_optimizer: bool = False
+    source: MindSporeCheckpoint | None = None  # whose step and optimizer no file's name shows
 
     @property
     def missing(self) -> list[str]:
@@ -48,6 +51,8 @@ def survey(folder: Location) -> Survey:
     listing = list_existing(folder)
     if is_native(listing):
         return _survey_native(read_manifest(folder), listing)
+    if is_mindspore(folder, listing):
+        return survey_opened(open_folder(folder))
     # MindFormers cannot resume a step without it.
     files = {paths.COMMON: StoredFile(None, None)} if paths.step_of(folder.name) is not None else {}
     if paths.METADATA in listing:
@@ -62,6 +67,18 @@ def survey(folder: Location) -> Survey:
     stages = find_stages({name: frozenset([0]) for name, info in source.tensors.items() if info.role == MODEL})
     files |= dict.fromkeys(source.file_names(), StoredFile(0, None))
     return Survey(source.format, SavedLayout(1, stages, ()), files, listing)
+
+
+def survey_opened(source: Source) -> Survey:
+    """Opening MindSpore's files takes long, and has found out all that there is to know."""
+    if not isinstance(source, MindSporeCheckpoint):
+        return survey(source.location)
+    holders = {name: source.placed[name].holders for name, info in source.tensors.items() if info.role == MODEL}
+    layout = SavedLayout(1 + max(source.writers.values()), find_stages(holders), _commonest(source.meshes))
+    folder = source.files.folder
+    sizes = folder.store.each(lambda name: tree_bytes(folder / name), source.writers)
+    files = {name: StoredFile(rank, size) for (name, rank), size in zip(source.writers.items(), sizes, strict=True)}
+    return Survey(source.format, layout, files, list(files), source=source)
 
 
 def describe_job(job: JobLayout) -> SavedLayout:

@@ -20,15 +20,18 @@ from mindformers_ckpt.errors import (
 )
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.identity import StepIdentity, moving_on
+from mindformers_ckpt.formats.mindspore.files import MindSporeFiles
+from mindformers_ckpt.formats.mindspore.reader import MindSporeCheckpoint
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.formats.source import FileSource
 from mindformers_ckpt.formats.tensor_file import checksums
+from mindformers_ckpt.formats.tensor_file.header import Header
 from mindformers_ckpt.formats.tensor_file.tensor_reader import TensorFiles
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.offline.maintenance import is_hidden, lasting_catalog
 from mindformers_ckpt.offline.selection import differing_copies
 from mindformers_ckpt.offline.streaming import Meter, OnProgress
-from mindformers_ckpt.offline.survey import bytes_by_rank, survey
+from mindformers_ckpt.offline.survey import Survey, bytes_by_rank, survey_opened
 from mindformers_ckpt.root.bases import check_copy, copy_name
 from mindformers_ckpt.root.catalog import Entry, is_root
 from mindformers_ckpt.root.opening import list_existing, open_folder
@@ -147,7 +150,7 @@ class _Check:
         return self._found
 
     def _check(self, source: FileSource) -> None:
-        verdict, found = self._found, survey(self._folder)
+        verdict, found = self._found, survey_opened(source)
         verdict.step, verdict.format, verdict.tensors = source.step, source.format, len(source.tensors)
         verdict.files, verdict.divergence = len(found.files), source.divergence
         verdict.damage += [Damage(f"{self._folder / name} is missing", name) for name in found.missing]
@@ -158,6 +161,9 @@ class _Check:
             verdict.unchecked.append("the optimizer: its files are listed but none is there, as after no_save_optim")
         if self._quick:
             verdict.unchecked.append("the values: a quick check reads only headers and sizes")
+        if isinstance(source, MindSporeCheckpoint):
+            self._read_all(self._mindspore_reads(source, found), found)
+            return
         if isinstance(source, NativeCheckpoint):
             self._check_sidecars(source, present)
             self._check_base(source)
@@ -170,12 +176,28 @@ class _Check:
         verdict.damage += [Damage(f"the index needs {name}, but does not list it", name) for name in unlisted]
         names = [name for name in sorted(present) if found.files[name].rank is not None]
         reads = (read for name in names for read in self._reads(name, digests.get(name), expected[name]))
+        self._read_all(reads, found)
+
+    def _read_all(self, reads: Iterable[_Read], found: Survey) -> None:
+        verdict = self._found
         meter, indexed = Meter(self._progress, sum(bytes_by_rank(self._folder, found))), verdict.bytes_read
         threads = thread_count(self._folder.store.limits.requests // 2)
         for nbytes, damage in run_ahead(reads, threads=threads, ahead=2 * threads):
             verdict.bytes_read += nbytes
             verdict.damage += damage
             meter.reach(verdict.bytes_read - indexed)
+
+    def _mindspore_reads(self, source: MindSporeCheckpoint, found: Survey) -> Iterator[_Read]:
+        """Opening has checked how the files fit together."""
+        self._found.path = source.path
+        self._found.unchecked += [source.why_copies_differ(name) for name in sorted(source.differing)[:1]]
+        if any(source.files.index(file).crc is None for file in source.writers):
+            self._found.unchecked.append("the values: files saved without crc_check=True have no checksums")
+        for file in () if self._quick else source.writers:
+            if (index := source.files.index(file)).crc:
+                yield partial(_read_crc, source.files, file, found.files[file].nbytes or 0)
+            else:
+                yield from _in_tasks(source.files, file, index)
 
     def _reads(self, file: str, digest: str | None, expected: Iterable[_Piece]) -> Iterator[_Read]:
         """First checks the header, and that each piece that the index places in this file is there."""
@@ -190,10 +212,7 @@ class _Check:
                 if (name, dtype, shape) not in pieces
             ]
             if not self._quick:
-                extents = sorted((entry.data_offsets, name) for name, entry in header.entries.items())
-                sizes = {name: end - start for (start, end), name in extents}
-                for batch in in_batches(sizes.items(), _TASK_BYTES):
-                    yield partial(_read, reader, file, {name: sizes[name] for name in batch})
+                yield from _in_tasks(reader, file, header)
 
     def _check_sidecars(self, source: NativeCheckpoint, present: set[str]) -> None:
         for name, record in source.manifest.files.sidecars.items():
@@ -227,6 +246,21 @@ class _Check:
             yield
         except DamagedCheckpointError as error:
             self._found.damage.append(Damage(str(error), file))
+
+
+def _in_tasks(reader: TensorFiles, file: str, header: Header) -> Iterator[_Read]:
+    extents = sorted((entry.data_offsets, name) for name, entry in header.entries.items())
+    sizes = {name: end - start for (start, end), name in extents}
+    for batch in in_batches(sizes.items(), _TASK_BYTES):
+        yield partial(_read, reader, file, {name: sizes[name] for name in batch})
+
+
+def _read_crc(files: MindSporeFiles, file: str, nbytes: int) -> tuple[int, list[Damage]]:
+    try:
+        files.check_crc(file)
+    except DamagedCheckpointError as error:
+        return nbytes, [Damage(str(error), file)]
+    return nbytes, []
 
 
 def _read(reader: TensorFiles, file: str, sizes: dict[str, int]) -> tuple[int, list[Damage]]:

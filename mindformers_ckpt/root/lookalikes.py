@@ -1,4 +1,4 @@
-"""Recognising checkpoints that we cannot read, so that a job never starts from scratch beside one."""
+"""Recognising checkpoints that are not steps of a root, so that a job never starts from scratch beside one."""
 
 import re
 from collections import deque
@@ -6,6 +6,8 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.mindspore.saves import rank_of, saved_files
+from mindformers_ckpt.formats.mindspore.strategy import is_strategy_file
 from mindformers_ckpt.store.interface import DeniedError, NotFoundError
 from mindformers_ckpt.store.location import Location
 
@@ -26,8 +28,9 @@ _LOG = re.compile(r".*\.(log|txt|jsonl|csv|png)(\.\w+)*|events\.out\..*", re.IGN
 
 def find_lookalike(root: Location, ignored: Collection[Location] = ()) -> Location | None:
     """Something under a folder with no step of ours that looks like a checkpoint. Logs and configs do not."""
-    skipped = {path.resolve() for path in ignored}
-    waiting = deque([(root, 0)])
+    # One rank's file stands for those of all the ranks.
+    skipped = {(_job_of(path) or path).resolve() for path in ignored}
+    waiting, strategy_file = deque([(root, 0)]), None
     for _ in range(_MOST_FOLDERS):
         if not waiting:
             break
@@ -38,8 +41,23 @@ def find_lookalike(root: Location, ignored: Collection[Location] = ()) -> Locati
                 if name == paths.WORK or _BASE_COPY.fullmatch(name) or (_LOG.fullmatch(name) and name != paths.TRACKER):
                     continue
                 if not path.is_folder():
-                    if _FILE.fullmatch(name) or (depth and _STEP_FOLDER.fullmatch(folder.name)):
-                        return path
+                    looks_alike = _FILE.fullmatch(name) or (depth and _STEP_FOLDER.fullmatch(folder.name))
+                    if looks_alike and path.resolve() not in skipped:
+                        if not is_strategy_file(name):
+                            return path
+                        strategy_file = path  # it is better to name the checkpoint that this belongs to
                 elif depth < _DEEPEST and path.resolve() not in skipped:
                     waiting.append((path, depth + 1))
-    return None
+    return strategy_file
+
+
+def readable_part(lookalike: Location) -> Location | None:
+    """The path to give to a load, if the file is of a kind that can be read."""
+    if paths.any_step_of(lookalike.parent.name) is not None or lookalike.name == paths.TRACKER:
+        return lookalike.parent
+    return (_job_of(lookalike) or lookalike.parent) if saved_files([lookalike.name]) else None
+
+
+def _job_of(path: Location) -> Location | None:
+    """The folder that holds the rank folders, for one of them or a file in one."""
+    return next((folder.parent for folder in (path, path.parent) if rank_of(folder.name) is not None), None)

@@ -1,5 +1,6 @@
 """From a path to the reader of its format."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 from mindformers_ckpt.errors import CheckpointNotFoundError, DamagedCheckpointError
@@ -7,20 +8,33 @@ from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.huggingface import HuggingFaceFolder, is_huggingface
 from mindformers_ckpt.formats.identity import StepIdentity, is_unfinished, moving_on
 from mindformers_ckpt.formats.mindformers.reader import MindFormersCheckpoint
+from mindformers_ckpt.formats.mindspore import opening as mindspore_files
+from mindformers_ckpt.formats.mindspore.files import is_tensor_file
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.formats.source import FileSource
 from mindformers_ckpt.root.catalog import is_native, is_root, read_catalog, read_latest
-from mindformers_ckpt.store.interface import (
-    NotFoundError,
-)
+from mindformers_ckpt.root.lookalikes import find_lookalike, readable_part
+from mindformers_ckpt.store.interface import NotFoundError
 from mindformers_ckpt.store.location import Location
 
 
 def list_existing(path: Location) -> list[str]:
+    """The names in a folder. A checkpoint that is a single file lists itself, as with `ls`."""
     with suppress(NotFoundError):
         return list(path.list())
-    problem = "is not a folder" if path.exists() and not path.is_folder() else "does not exist"
+    if (is_file := _is_file(path)) and is_tensor_file(path.name):
+        return [path.name]
+    problem = "is not a folder, nor a .ckpt or .safetensors file" if is_file else "does not exist"
     raise CheckpointNotFoundError(f"{path} {problem}; give a checkpoint root or one of its steps", file=path)
+
+
+def is_mindspore(path: Location, listing: Sequence[str]) -> bool:
+    """Whether this is one of MindSpore's own checkpoints: a file, a folder of them, or rank folders."""
+    if is_native(listing):
+        return False
+    if mindspore_files.is_unified(listing) or (listing == [path.name] and _is_file(path)):
+        return True
+    return not is_huggingface(listing) and mindspore_files.holds_mindspore_files(path, listing)
 
 
 def find_step(path: Location) -> Location:
@@ -65,6 +79,8 @@ def open_folder(folder: Location) -> FileSource:
         _refuse_unfinished(folder)
     if is_native(listing):
         return NativeCheckpoint(folder)
+    if is_mindspore(folder, listing):
+        return mindspore_files.open_file(folder) if _is_file(folder) else mindspore_files.open_folder(folder, listing)
     if is_huggingface(listing):
         return HuggingFaceFolder(folder, listing)
     if paths.METADATA in listing or any(name.endswith(".safetensors") for name in listing):
@@ -75,7 +91,15 @@ def open_folder(folder: Location) -> FileSource:
         raise CheckpointNotFoundError(
             f"{folder} is a Hugging Face cache; give one of the folders in its `snapshots`", file=folder
         )
-    raise CheckpointNotFoundError(f"{folder} holds no checkpoint: no steps and no safetensors files", file=folder)
+    inner = (lookalike := find_lookalike(folder)) and readable_part(lookalike)
+    advice = f". It may be {inner} that you mean" if inner and inner != folder else ""
+    raise CheckpointNotFoundError(
+        f"{folder} holds no checkpoint: no steps, and no safetensors or .ckpt files{advice}", file=folder
+    )
+
+
+def _is_file(path: Location) -> bool:
+    return (info := path.stat()) is not None and not info.is_folder
 
 
 def _refuse_unfinished(folder: Location) -> None:

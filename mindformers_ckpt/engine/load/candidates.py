@@ -9,8 +9,8 @@ from mindformers_ckpt.engine.visibility import SeenFiles, seen_files
 from mindformers_ckpt.errors import DamagedCheckpointError, DivergedError, UnsupportedFormatError
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.root.catalog import Catalog, Entry, is_root, read_catalog, read_entry, read_latest
-from mindformers_ckpt.root.lookalikes import find_lookalike
-from mindformers_ckpt.root.opening import find_step, list_existing
+from mindformers_ckpt.root.lookalikes import find_lookalike, readable_part
+from mindformers_ckpt.root.opening import find_step, is_mindspore, list_existing
 from mindformers_ckpt.store.location import Location
 
 _LATER_STEPS_READ = 4
@@ -46,12 +46,18 @@ def with_fallbacks(path: Location, *, may_be_empty: bool, ignored: Collection[Lo
     listing = list_existing(path)
     if is_root(listing):
         return all_fallbacks(path)
-    if not may_be_empty or any(name.endswith(".safetensors") for name in listing):
+    if not may_be_empty or (any(name.endswith(".safetensors") for name in listing) and not is_mindspore(path, listing)):
         return Candidates(["."], seen_files(path))
     if lookalike := find_lookalike(path, ignored):
+        advice = "Give the folder of that checkpoint to load it, or move it away to start fresh."
+        if readable := readable_part(lookalike):
+            advice = (
+                f"To carry on from it, save to a new folder and pass path={str(readable)!r} to `resume`, or make that "
+                "the callback's load_path. To start fresh, move it away."
+            )
         raise UnsupportedFormatError(
             f"{path} holds no step that can be resumed, but {lookalike} looks like a checkpoint, so the job does not "
-            "start from scratch. Give the folder of that checkpoint to load it, or move it away to start fresh.",
+            f"start from scratch. {advice}",
             file=path,
         )
     return Candidates([])

@@ -1,0 +1,1 @@
+"""Reading the files that MindSpore itself writes, without importing it."""

@@ -1,0 +1,165 @@
+"""Working out the global tensors from the files of a job's ranks. What the files do not settle is refused."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+from mindformers_ckpt.errors import DamagedCheckpointError, LayoutError, some_of
+from mindformers_ckpt.formats.mindspore import names
+from mindformers_ckpt.formats.mindspore.files import MindSporeFiles
+from mindformers_ckpt.formats.mindspore.saves import missing_ranks
+from mindformers_ckpt.formats.mindspore.strategy import FOLDER, Cut, Strategy
+from mindformers_ckpt.formats.source import TensorInfo
+from mindformers_ckpt.layout.box import Grid
+from mindformers_ckpt.layout.names import SCRATCH, leaf
+from mindformers_ckpt.layout.shard import MODEL
+
+_WITNESSES = 3  # of each layout, the weights whose replicas are compared
+_COPY_OUT = "copy one rank's file out of its rank folder, and give the copy"
+
+
+class Placed(NamedTuple):
+    """One global tensor."""
+
+    info: TensorInfo
+    grid: Grid | None  # None if it is stored whole
+    files: list[str]  # of each piece
+    holders: frozenset[int] = frozenset([0])
+    differs: bool = False  # between ranks, with no strategy to say how
+
+
+class Merger:
+    """`by_rank` names each rank's file."""
+
+    def __init__(self, files: MindSporeFiles, by_rank: Sequence[str], strategy: Strategy | None) -> None:
+        self._files, self._by_rank, self._job = files, by_rank, files.folder
+        self._strategy = strategy if strategy and strategy.cuts else None
+        self._holders: dict[str, list[int]] = defaultdict(list)
+        self._replicas: dict[str, list[list[str]]] = {}  # of each tensor that the strategy lists, by piece
+
+    def merge(self) -> dict[str, Placed]:
+        strategy = self._strategy
+        if strategy:
+            self._check_ranks(strategy)
+        self._files.read_headers(self._by_rank)
+        for rank, file in enumerate(self._by_rank):
+            for name in self._files.index(file).tensors:
+                if not names.is_gradient_sum(name):
+                    self._holders[name].append(rank)
+        self._check_steps()
+        placed = {}
+        for name in self._holders:
+            if found := self._listed(name, strategy) if strategy and name in strategy.cuts else self._unlisted(name):
+                placed[name] = found
+        if strategy:
+            self._check_that_pieces_differ(strategy)
+            self._check_that_replicas_agree(strategy)
+        return placed
+
+    def _check_ranks(self, strategy: Strategy) -> None:
+        size, found = strategy.stage_size, len(self._by_rank)
+        stages = max(max(strategy.stages) + 1, -(-found // size))
+        if found < stages * size and (len(strategy.stages) == stages or max(strategy.stages) * size >= found):
+            absent = [f"rank_{rank}" for rank in range(found, min(stages * size, found + (1 << 16)))]
+            reason = f", although the strategy files in {strategy.folder} are for {stages * size} ranks"
+            raise missing_ranks(self._job, absent, reason)
+        if absent_stages := [stage for stage in range(stages) if stage not in strategy.stages]:
+            raise LayoutError(
+                f"{self._job} has {found} ranks, but the strategy files in {strategy.folder} say nothing of those from "
+                f"rank {absent_stages[0] * size}. Put the files of every pipeline stage there, and only those of the "
+                "job that saved the checkpoint.",
+                file=strategy.folder,
+            )
+
+    def _check_steps(self) -> None:
+        for name in names.STEP_NAMES:
+            files = [self._by_rank[rank] for rank in self._holders.get(name, ())]
+            samples = self._files.samples(name, files) if len(files) > 1 else []
+            if other := next((file for file, own in zip(files, samples, strict=False) if own != samples[0]), None):
+                raise DamagedCheckpointError(
+                    f"{self._job / other} is from another step than {self._job / files[0]}: their {name!r} differ. Put "
+                    "the right file in its place, or give a file of a save that every rank has.",
+                    file=self._job / other,
+                )
+
+    def _listed(self, name: str, strategy: Strategy) -> Placed | None:
+        """A weight that stages share is taken from the first. Other stages may hold copies that were never trained."""
+        size = strategy.stage_size
+        stage = min({rank // size for rank in self._holders[name]} & strategy.cuts[name].keys(), default=None)
+        if stage is None:
+            return None
+        ranks = [rank for rank in self._holders[name] if rank // size == stage]
+        info = self._local(name, ranks[0])
+        fragments, of_rank = strategy.pieces(name, stage, len(info.shape))
+        self._replicas[name] = replicas = [[] for _ in range(prod(fragments))]
+        for rank in ranks:
+            if self._local(name, rank) != info:
+                problem = f"{name!r} has other shapes on ranks {ranks[0]} and {rank}"
+                raise self._foreign_strategy(strategy, problem, name)
+            replicas[of_rank[rank % size]].append(self._by_rank[rank])
+        if not all(replicas):
+            rank = stage * size + of_rank.index(replicas.index([]))
+            raise self._foreign_strategy(strategy, f"no file has rank {rank}'s piece of {name!r}", name)
+        cuts = zip(info.shape, fragments, strict=True)
+        grid = Grid(tuple(tuple(length * piece for piece in range(count + 1)) for length, count in cuts))
+        whole = TensorInfo(info.dtype, tuple(edges[-1] for edges in grid.edges))
+        holders = frozenset(rank for own in strategy.cuts[name] for rank in range(own * size, (own + 1) * size))
+        return Placed(whole, grid if len(replicas) > 1 else None, [files[0] for files in replicas], holders)
+
+    def _unlisted(self, name: str) -> Placed:
+        """Such a tensor is known to be whole only if every rank that holds it has the same values."""
+        ranks = self._holders[name]
+        files, info = [self._by_rank[rank] for rank in ranks], self._local(name, ranks[0])
+        differs = any(self._local(name, rank) != info for rank in ranks)
+        if len(files) > 1 and not differs and leaf(name) not in SCRATCH and name not in names.RECORDS:
+            differs = len(set(self._files.samples(name, files))) > 1
+        if differs and self._strategy is None:
+            raise LayoutError(
+                f"{name!r} differs between the ranks in {self._job}, and no strategy file says how it was cut. Put the "
+                f"job's strategy files in {self._job / FOLDER}; MindFormers writes them to `{FOLDER}` in its "
+                f"output_dir. If every rank holds whole tensors, {_COPY_OUT}.",
+                file=self._job,
+                tensor=name,
+            )
+        return Placed(info, None, files[:1], frozenset(ranks), differs)
+
+    def _check_that_pieces_differ(self, strategy: Strategy) -> None:
+        """With `integrated_save=True`, MindSpore writes a strategy file, and yet gives each rank whole tensors."""
+        cut = {name: replicas for name, replicas in self._replicas.items() if len(replicas) > 1}
+        for name, replicas in cut.items():
+            if len(set(self._files.samples(name, [files[0] for files in replicas]))) > 1:
+                return
+        if cut:
+            raise LayoutError(
+                f"the strategy files in {strategy.folder} cut {some_of(list(cut), 3)}, but all ranks in {self._job} "
+                f"hold the same values. If they hold whole tensors, as after integrated_save=True, {_COPY_OUT}.",
+                file=self._job,
+            )
+
+    def _check_that_replicas_agree(self, strategy: Strategy) -> None:
+        """A later job in the same folder overwrites the strategy files, and nothing ties them to a checkpoint."""
+        alike: dict[Cut, list[str]] = defaultdict(list)
+        for name in self._replicas:
+            is_matrix = len(self._local(name, self._holders[name][0]).shape) > 1
+            if is_matrix and names.role_of(name, self._holders) == MODEL and leaf(name) not in SCRATCH:
+                alike[next(iter(strategy.cuts[name].values()))].append(name)
+        for group in alike.values():
+            witnesses = group[:_WITNESSES]
+            if all(self._replicas_differ(name) for name in witnesses):
+                problem = f"{witnesses[0]!r} differs between ranks that should hold the same piece"
+                raise self._foreign_strategy(strategy, problem, witnesses[0])
+
+    def _replicas_differ(self, name: str) -> bool:
+        return any(len(files) > 1 and len(set(self._files.samples(name, files))) > 1 for files in self._replicas[name])
+
+    def _local(self, name: str, rank: int) -> TensorInfo:
+        return self._files.index(self._by_rank[rank]).tensors[name]
+
+    def _foreign_strategy(self, strategy: Strategy, problem: str, name: str) -> LayoutError:
+        return LayoutError(
+            f"the strategy files in {strategy.folder} do not fit {self._job}: {problem}. A later job may have "
+            f"overwritten them; put those of the job that saved the checkpoint in {self._job / FOLDER}.",
+            file=strategy.folder,
+            tensor=name,
+        )

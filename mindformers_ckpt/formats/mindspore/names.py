@@ -1,0 +1,37 @@
+"""MindSpore puts weights, optimizer state and the loop's records in one file. Only their names tell them apart."""
+
+import re
+from collections.abc import Container
+
+from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Role
+
+STEP_NAMES = ("step_num", "global_step")  # the first counts the steps whose update was skipped too
+BATCH_SIZE = "global_batch_size"
+
+# What the callbacks append to a file, and the state of the cell that scales the loss.
+RECORDS = frozenset(
+    {"epoch_num", "step_num", "loss_scale", BATCH_SIZE, "random_op"}
+    | {"scale_sense", "current_iterator_step", "last_overflow_iterator_step"}
+    | {"scale_window", "list_index", "scale_window_up_count", "scale_window_down_count"}
+)
+
+# Of the optimizers of MindSpore and MindFormers: what comes before a weight's name, and what stands alone.
+_STATE_OF_WEIGHT = re.compile(
+    r"(accum(_update)?|adam_[mv]|ax_?|exp_avg(_sq)?|exp_inf|fp32_params?|lamb_[mv]|linear|main_param|max_exp_avg_sq"
+    r"|mean_(grad|square)|moment[12s]?|muon_m|pma_weight_\w+|prev|stat|step_size|vhat)\."
+    r"|exp_avg_((sq|insta)_(row|col)|sq)_"
+)
+_STATE = re.compile(
+    r"global_step|learning_rate(_group_\d+)?|beta[12]_power|momentum|afactor_step|(state_)?step"
+    r"|(adam_[mv]|muon_m)\..*"
+)
+
+
+def role_of(name: str, names: Container[str]) -> Role:
+    prefix = _STATE_OF_WEIGHT.match(name)
+    return OPTIMIZER if _STATE.fullmatch(name) or (prefix and name[prefix.end() :] in names) else MODEL
+
+
+def is_gradient_sum(name: str) -> bool:
+    """These add up micro-batches within a step, so nothing is lost without them."""
+    return name.startswith("accu_grads.")
