@@ -92,7 +92,7 @@ class Merger:
         ranks = [rank for rank in self._holders[name] if rank // size == stage]
         info = self._local(name, ranks[0])
         fragments, of_rank = strategy.pieces(name, stage, len(info.shape))
-        self._replicas[name] = replicas = [[] for _ in range(prod(fragments))]
+        replicas = self._replicas.setdefault(name, [[] for _ in range(prod(fragments))])
         for rank in ranks:
             if self._local(name, rank) != info:
                 problem = f"{name!r} has other shapes on ranks {ranks[0]} and {rank}"

@@ -70,6 +70,16 @@ def open_file(path: Location) -> MindSporeCheckpoint:
     return MindSporeCheckpoint(path, files, {path.name: 0}, Merger(files, [path.name], None).merge())
 
 
+def list_saves(path: Location, listing: Sequence[str]) -> list[Location]:
+    """A path to each save, finished or not, that a folder holds. Any other checkpoint is its own one save."""
+    if is_unified(listing) or not path.is_folder():
+        return [path]
+    if not saved_files(listing) and "rank_0" in listing:
+        with reading():
+            listing = (path := path / "rank_0").list()
+    return [path / name for name in saved_files(listing)] or [path]
+
+
 def _rank_folders(job: Location) -> RankFolders:
     with reading():
         return RankFolders(job, job.list())

@@ -105,6 +105,6 @@ def as_span(field: Field) -> range:
 
 def only(fields: dict[int, list[Field]], number: int, what: str) -> Field:
     """A field that a message must have exactly once."""
-    if len(found := fields.get(number, ())) != 1:
+    if len(found := fields.get(number, [])) != 1:
         raise MalformedError(f"a record has {len(found)} {what}s, where one is expected")
     return found[0]
