@@ -1,4 +1,4 @@
-"""The one table of element types: those that the frameworks share and safetensors can hold.
+"""The one table of element types: those that safetensors can hold. MindSpore has all of them but E8M0.
 
 Everywhere else a dtype is its NumPy name, such as "bfloat16".
 """
@@ -37,6 +37,8 @@ DTYPES = {
         (np.uint64, "U64", "UInt64"),
         (ml_dtypes.float8_e4m3fn, "F8_E4M3", "Float8E4M3FN"),
         (ml_dtypes.float8_e5m2, "F8_E5M2", "Float8E5M2"),
+        # The exponents that scale quantised blocks. They have no sign and no zero, so they do not count as floats.
+        (ml_dtypes.float8_e8m0fnu, "F8_E8M0", "E8M0"),
         (ml_dtypes.bfloat16, "BF16", "BFloat16"),
         (np.float16, "F16", "Float16"),
         (np.float32, "F32", "Float32"),

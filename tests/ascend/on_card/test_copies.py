@@ -22,7 +22,8 @@ def save(root, weights, manner):
 
 
 def every_kind(seed):
-    return {f"{dtype}.{kind}": noise(shape, dtype, seed) for dtype in DTYPES for kind, shape in SHAPES.items()}
+    dtypes = [dtype for dtype in DTYPES if dtype != "float8_e8m0fnu"]  # which MindSpore lacks
+    return {f"{dtype}.{kind}": noise(shape, dtype, seed) for dtype in dtypes for kind, shape in SHAPES.items()}
 
 
 def uploaded(arrays):
