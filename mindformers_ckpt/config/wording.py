@@ -8,6 +8,7 @@ CALLBACK_NAMES = {
     "strict=False": "load_strict=False",
     "weights_only=True": "no_load_optim=True",
     "exclude=": "load_exclude=",
+    "rename=": "load_rename=",
     "`exclude`": "`load_exclude`",
     "`rename`": "`load_rename`",
     "`base`": "`base_load_path`",
@@ -25,7 +26,7 @@ COMMAND_NAMES = {
     "`include`": "--include",
     "`exclude`": "--exclude",
     "`rename`": "--rename",
-    "`config` of `rules`": "`config` of --rules",
+    "`rules`": "--rules",
 }
 
 

@@ -20,6 +20,7 @@ from mindformers_ckpt.errors import (
     unknown_name,
 )
 from mindformers_ckpt.layout.names import OPTIONAL_SCRATCH, leaf
+from mindformers_ckpt.layout.prefixes import prefix_change
 from mindformers_ckpt.store.location import Location
 
 logger = logging.getLogger("mindformers_ckpt")
@@ -89,6 +90,8 @@ class Table:
             problems.append(f"it lacks {some_of(lacking)}")
         if uncovered:
             problems.append(f"no rule covers {some_of(uncovered)} (see `rules`, with its `keep` and `skip`)")
+        if change := prefix_change(lacking, uncovered):
+            problems.append(self._prefix_advice(lacking, *change))
         if problems:
             raise MismatchError(
                 f"{path} does not fit the model in {self.config.path}: {'; '.join(problems)}", file=path
@@ -99,6 +102,16 @@ class Table:
         _refuse_repeats(link.name for link in chosen if not link.rule.copy)
         _refuse_repeats(name for link in chosen for name in link.hf_names)
         return chosen
+
+    def _prefix_advice(self, lacking: list[str], stored: str, in_table: str) -> str:
+        if {link.name for link in self.links}.isdisjoint(lacking):
+            option = f"hf_aliases={self.conversion.hf_aliases | {stored: in_table}!r}"
+        else:
+            # Each prefix of the family's table is respelled once, so those that are already changed need it too.
+            changed = self.conversion.prefixes.items()
+            earlier = {old: next(respellings(new, {in_table: stored}), new) for old, new in changed}
+            option = f"prefixes={ ({in_table: stored} | earlier)!r}"
+        return f"if they are the same tensors under another prefix, pass `rules` with {option}"
 
     def _keeps(self, name: str) -> bool:
         return matches(name, self.conversion.keep) or self.is_in_tower(name)

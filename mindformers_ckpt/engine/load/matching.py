@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from mindformers_ckpt.engine.load.options import LoadOptions
 from mindformers_ckpt.engine.load.report import LoadReport
+from mindformers_ckpt.engine.load.suggestions import suggest_rename
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.errors import MismatchError, some_of
 from mindformers_ckpt.formats.source import Source, TensorInfo
@@ -58,6 +59,8 @@ class _Matcher:
         self._job_names = {tensor.name for tensor in job.tensors}
         self._matches: dict[str, Match] = {}
         self._problems: list[tuple[str | None, str]] = []  # the tensor at fault, and what is wrong
+        self._lacking: list[str] = []
+        self._shows_unused = False
         self._report = LoadReport(
             source.path, source.step, source.step, source.consumed_samples, source.global_batch_size
         )
@@ -88,13 +91,26 @@ class _Matcher:
         self._note_missing([tensor for tensor in absent if tensor.name not in self._matches])
         self._note_unexpected(any(tensor.role == OPTIMIZER for tensor in wanted), whole_model)
         if not self._problems and not self._matches:
-            self._problems.append((None, "none of its tensors is among those asked for"))
+            self._lacking = [tensor.name for tensor in wanted]
+            asked = f", which are {some_of(self._lacking)}" * bool(wanted)
+            self._problems.append((None, f"none of its tensors is among those asked for{asked}"))
         if self._problems:
             more = len(self._problems) - _PROBLEMS_SHOWN
             lines = [text for _, text in self._problems[:_PROBLEMS_SHOWN]] + [f"and {more} more"] * (more > 0)
-            message = f"{self._source.path} does not fit, and nothing was loaded: " + "; ".join(lines)
+            message = f"{self._source.path} does not fit, and nothing was loaded: " + "; ".join(lines + self._hints())
             raise MismatchError(message, file=self._source.path, tensor=self._problems[0][0])
         return self._matches, report
+
+    def _hints(self) -> list[str]:
+        """The stored names that might be the lacking ones, and the rename that would make them so."""
+        unused = [name for name in self._stored_names if name not in self._job_names]
+        if not unused or (self._matches and not self._lacking):
+            return []
+        hints = [] if self._shows_unused else [f"it has {some_of(unused)}"]
+        stored = {name: (info.role, info.plain_shape) for name, info in self._source.tensors.items()}
+        job = {t.name: (t.role, t.packing.plain_shape(t.shape) if t.packing else t.shape) for t in self._job.tensors}
+        advice = suggest_rename(stored, job, self._lacking, self._options.rename)
+        return [*hints, advice] if advice else hints
 
     def _refuse(self, name: str, problem: str) -> None:
         self._problems.append((name, problem))
@@ -230,7 +246,8 @@ class _Matcher:
                 needed[0].name, "it holds no optimizer state (pass weights_only=True, or give a step that does)"
             )
         else:
-            lacking = some_of([tensor.name for tensor in needed])
+            self._lacking = [tensor.name for tensor in needed]
+            lacking = some_of(self._lacking)
             self._refuse(needed[0].name, f"it lacks {lacking} (see `rename`, `exclude` and strict=False)")
 
     def _note_unexpected(self, wants_optimizer: bool, whole_model: bool) -> None:
@@ -249,9 +266,8 @@ class _Matcher:
                 self._report.unexpected.append(name)
         refused = [name for name in self._report.unexpected if not self._may_be_unused(name)]
         if refused and whole_model and self._options.strict:
-            self._refuse(
-                refused[0], f"no rank has a place for {some_of(refused)} (see `rename`, `exclude` and strict=False)"
-            )
+            self._shows_unused, unused = True, some_of(refused)
+            self._refuse(refused[0], f"no rank has a place for {unused} (see `rename`, `exclude` and strict=False)")
 
     def _is_optional(self, name: str) -> bool:
         is_spare = bool(self._report.other_runtime) and self._conventions.is_spare(name)
