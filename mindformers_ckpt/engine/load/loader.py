@@ -10,7 +10,7 @@ import xxhash
 
 from mindformers_ckpt.arguments import whole_number
 from mindformers_ckpt.convert.recorded import import_notes
-from mindformers_ckpt.engine.collectives import agree, from_first_rank, share_with, together
+from mindformers_ckpt.engine.collectives import agree, from_first_rank, share, together
 from mindformers_ckpt.engine.extra import restore_random_state
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.half_loaded import note_half_loaded, note_loaded
@@ -22,7 +22,7 @@ from mindformers_ckpt.engine.load.rates import Rates, align_counters
 from mindformers_ckpt.engine.load.report import LoadReport, log_surprises
 from mindformers_ckpt.engine.load.restoring import plan_extra
 from mindformers_ckpt.engine.load.sources import native_part, open_source
-from mindformers_ckpt.engine.state import LocalState, StoredState
+from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.engine.visibility import SeenFiles, await_files, seen_files
 from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, some_of
 from mindformers_ckpt.formats.identity import StepIdentity
@@ -83,8 +83,8 @@ class Loader:
     def __init__(self, group: Group, request: LoadRequest, job: JobLayout) -> None:
         self.group, self.request = group, request
         self._job, self._options = job, request.options
-        self._rates = Rates(request.state)
-        self._state = self._rates.state_with_stand_ins()
+        self._adapts = job.adapts or request.state.fitted_to is not None  # the same on all ranks
+        self._use(request.state)
 
     def check(self, folder: Location, seen: SeenFiles | None, overwritten: set[str]) -> Checked:
         """`seen` is what rank 0 saw of the step, if that is known. The step has to cover the `overwritten` tensors."""
@@ -95,10 +95,9 @@ class Loader:
             await_files(folder, first_rank_saw)
             return self._open(folder)
 
-        if self.request.state.fitted_to:
-            self._state = self.request.state  # frees the room that was made for a step that then failed
-            self._state, described = share_with(self.group, lambda: self._fitted_to(opened()))
-            self._job = merge(*described)
+        if self._adapts:
+            self._use(self.request.state)  # frees the room that was made for a step that then failed
+            self._job = merge(*share(self.group, lambda: self._fit_to(opened())))
 
         def check_here() -> tuple[Checked, list[int]]:
             checked = self._check(opened())
@@ -132,13 +131,14 @@ class Loader:
         continues_run = not options.weights_only and (request.resuming or state.has_optimizer)
         return Loaded(checked.report, checked.notes, continues_run, native.manifest.summary if native else None)
 
-    def _fitted_to(self, source: Source) -> tuple[LocalState, list[bytes]]:
-        """The state with room for all that the step holds, which an optimizer lacks until it has stepped."""
-        state, options = self.request.state, self._options
-        if state.fitted_to and not options.weights_only:
-            tensors = {options.renamed(name): info for name, info in source.tensors.items()}
-            state = state.fitted_to(StoredState(tensors, source.runtime != state.runtime))
-        return state, describe(state.shards)
+    def _use(self, state: LocalState) -> None:
+        self._rates = Rates(state)
+        self._state = self._rates.state_with_stand_ins()
+
+    def _fit_to(self, source: Source) -> list[bytes]:
+        """Describe the state again, with room for all that the step holds and under the names that it has there."""
+        self._use(self.request.state.fitted(source, self._options))
+        return describe(self._state.shards)
 
     def _open(self, folder: Location) -> Source:
         packings = {tensor.name: tensor.packing for tensor in self._job.tensors}
