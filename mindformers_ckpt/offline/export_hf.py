@@ -20,7 +20,7 @@ from mindformers_ckpt.offline.hf_adapters import (
     untrained_aliases,
 )
 from mindformers_ckpt.offline.hf_files import copy_assets, updated_config, write_weights
-from mindformers_ckpt.offline.output import check_output, folders_of, new_folder
+from mindformers_ckpt.offline.output import check_output, folders_of, for_others, new_folder
 from mindformers_ckpt.offline.streaming import OnProgress
 from mindformers_ckpt.store.interface import Store
 from mindformers_ckpt.store.location import PathLike, PublicPath, locate
@@ -101,7 +101,7 @@ def export_hf(
     source.check_ties(untrained_aliases(stored).difference(original_names.values()), merged)
 
     new_config = updated_config({**config, **conversion.config}, tensors)
-    with new_folder(out, ()) as folder:
+    with new_folder(for_others(out), ()) as folder:
         copy_assets(config_from, folder, None if new_config == config else new_config)
         write_weights(folder, source, tensors, max_shard_bytes, progress)
     return out.public

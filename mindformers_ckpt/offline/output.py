@@ -37,6 +37,11 @@ def new_folder(out: Location, sources: Iterable[Location]) -> Iterator[Location]
         raise StorageError(f"cannot write {out}: {error}. Nothing was left there.", file=out) from error
 
 
+def for_others(out: Location) -> Location:
+    """An export is made for a server to read, which often runs as another user."""
+    return Location(out.store.for_others(), out.key, out.plain_store, out.storage_options)
+
+
 def check_output(out: Location, sources: Iterable[Location]) -> Location:
     """Returns `out` with its links followed."""
     for source in sources:

@@ -195,6 +195,10 @@ class Store(ABC):
     def rename(self, key: str, target: str) -> None:
         raise StorageError(f"{self.url(key)} cannot be renamed", file=self.url(key))
 
+    def for_others(self) -> "Store":
+        """The same store, in which only the umask limits who may read what is written. Checkpoints are more private."""
+        return self
+
     def resolve(self, key: str) -> str:
         """The key with its links followed."""
         return key

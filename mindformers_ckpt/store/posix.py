@@ -1,5 +1,6 @@
 """A local or shared file system as a store. Large transfers bypass the page cache, which is twice as fast."""
 
+import copy
 import errno
 import os
 import re
@@ -68,6 +69,12 @@ class PosixStore(Store):
 
     def url(self, key: str) -> str:
         return f"/{key}"
+
+    def for_others(self) -> "PosixStore":
+        store, calls = copy.copy(self), copy.copy(self.calls)
+        calls.file_mode, calls.folder_mode = 0o666, 0o777
+        vars(store)["calls"] = calls
+        return store
 
     def open(self, key: str) -> RangeReader:
         return _CachedReader(self.calls, Path("/", key))

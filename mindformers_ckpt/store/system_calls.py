@@ -46,12 +46,12 @@ os.register_at_fork(
 class File:
     _descriptor = -1
 
-    def __init__(self, path: Path, flags: int) -> None:
+    def __init__(self, path: Path, flags: int, mode: int = _FILE_MODE) -> None:
         self._mapping: tuple[int, Array] | None = None  # with its address
         self.is_direct = False
         with _no_fork:
             _open_files.add(self)
-            self._descriptor = os.open(path, flags, _FILE_MODE)
+            self._descriptor = os.open(path, flags, mode)
 
     @property
     def is_open(self) -> bool:
@@ -153,6 +153,8 @@ class File:
 
 
 class SystemCalls:
+    file_mode, folder_mode = _FILE_MODE, _FOLDER_MODE
+
     def open(self, path: Path) -> File:
         # Non-blocking, so that a named pipe in a checkpoint cannot hang the reader.
         file = File(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -163,13 +165,13 @@ class SystemCalls:
 
     def create(self, path: Path, *, exclusive: bool = True) -> File:
         """Open for writing. An existing file is an error if `exclusive`, and is never truncated."""
-        return File(path, os.O_RDWR | os.O_CREAT | (os.O_EXCL if exclusive else 0))
+        return File(path, os.O_RDWR | os.O_CREAT | (os.O_EXCL if exclusive else 0), self.file_mode)
 
     def list_folder(self, path: Path) -> list[str]:
         return os.listdir(path)
 
     def make_folder(self, path: Path) -> None:
-        os.mkdir(path, _FOLDER_MODE)
+        os.mkdir(path, self.folder_mode)
 
     def sync_folder(self, path: Path) -> None:
         with closing(File(path, os.O_RDONLY | os.O_DIRECTORY)) as folder:

@@ -1,6 +1,7 @@
 """What an export holds, and that it appears whole or not at all."""
 
 import json
+import os
 import sys
 
 import ml_dtypes
@@ -192,6 +193,21 @@ def test_bad_arguments_change_nothing(hf, saved, out):
             export_hf(saved, taken, config_from=hf)
     assert_no_output(out)
     assert_same(arrays(hf), llama_weights())
+
+
+@pytest.mark.parametrize("umask", [0o022, 0o002, 0o077])
+def test_permissions_follow_the_umask_and_checkpoints_stay_private(hf, root, tmp_path, umask):
+    (hf / "additional_chat_templates").mkdir()
+    (hf / "additional_chat_templates/tools.jinja").touch(0o600)
+    before = os.umask(umask)
+    try:
+        export_hf(save(root, imported(hf)), tmp_path / "new/out", config_from=hf, max_shard_bytes=4000)
+        save(tmp_path / "later", imported(hf))
+    finally:
+        os.umask(before)
+    for path in [tmp_path / "new", *(tmp_path / "new").rglob("*")]:
+        assert path.stat().st_mode & 0o777 == (0o777 if path.is_dir() else 0o666) & ~umask, path
+    assert not any(path.stat().st_mode & 0o007 for path in (tmp_path / "later").rglob("*"))
 
 
 def test_damage_and_a_full_disk_leave_nothing(hf, saved, out):
