@@ -42,6 +42,8 @@ from .model_types import PipelineStage as PipelineStage
 from .model_types import Stages as Stages
 from .model_types import Tensor as Tensor
 from .offline.export_hf import export_hf as export_hf
+from .offline.following import follow as follow
+from .offline.following import hold as hold
 from .reader import get_checkpoint_path as get_checkpoint_path
 from .reader import open_checkpoint as open_checkpoint
 from .root.retention import KeepBest as KeepBest

@@ -1,6 +1,7 @@
 """Checks of callers' arguments, which fail with the argument's name."""
 
 import inspect
+import numbers
 import operator
 from collections.abc import Callable
 from functools import wraps
@@ -20,6 +21,12 @@ def whole_number(name: str, value: Any, least: int = 0) -> int:
     except TypeError:
         pass
     raise InvalidArgumentError(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+
+def seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) >= 0:
+        raise InvalidArgumentError(f"{name} must be a number of seconds, not {value!r}")
+    return float(value)
 
 
 def as_list(name: str, given: Any, kind: Any) -> list[Any]:

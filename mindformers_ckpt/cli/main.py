@@ -11,9 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from mindformers_ckpt import errors
-from mindformers_ckpt.cli import read_commands as looking
-from mindformers_ckpt.cli import terminal
-from mindformers_ckpt.cli import write_commands as changing
+from mindformers_ckpt.cli import read_commands, root_commands, terminal, write_commands
 from mindformers_ckpt.cli.options import ExitCode
 from mindformers_ckpt.config.wording import COMMAND_NAMES, reworded
 
@@ -31,7 +29,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _name, _command in (looking.COMMANDS | changing.COMMANDS).items():
+for _name, _command in (read_commands.COMMANDS | write_commands.COMMANDS | root_commands.COMMANDS).items():
     app.command(_name)(_command)
 
 

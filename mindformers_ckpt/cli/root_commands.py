@@ -1,14 +1,19 @@
 """The commands that change a root."""
 
 from collections.abc import Callable
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from mindformers_ckpt.cli import options as o
 from mindformers_ckpt.cli.options import ExitCode
-from mindformers_ckpt.cli.terminal import print_json, progress_bar
+from mindformers_ckpt.cli.terminal import print_json, progress_bar, say
 from mindformers_ckpt.errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from mindformers_ckpt.offline import Pin
+
+_Step = Annotated[str, Argument(metavar="STEP", help="A step's folder, or a root that is followed by a number.")]
 
 
 def prune(
@@ -71,6 +76,48 @@ def rollback(
     return ExitCode.OK
 
 
+def pin(
+    path: _Step,
+    step: Annotated[int | None, Argument(metavar="NUMBER", help="By default, the latest.")] = None,
+    as_json: o.Json = False,
+) -> ExitCode:
+    """Keep a step whatever any policy says. A job may be running.
+
+    \b
+    Example:
+      mfckpt pin out/ckpt/iteration_00002000
+      mfckpt pin out/ckpt 2000
+    """
+    from mindformers_ckpt import offline
+
+    (print_json if as_json else _show_pin)(offline.pin(path, step))
+    return ExitCode.OK
+
+
+def unpin(
+    path: _Step,
+    step: Annotated[int | None, Argument(metavar="NUMBER", help="The step in that root.")] = None,
+    as_json: o.Json = False,
+) -> ExitCode:
+    """Take back a pin, so that the step may be pruned again.
+
+    \b
+    Example:
+      mfckpt unpin out/ckpt 2000
+    """
+    from mindformers_ckpt import offline
+
+    (print_json if as_json else _show_pin)(offline.unpin(path, step))
+    return ExitCode.OK
+
+
+def _show_pin(done: "Pin") -> None:
+    if done.changed:
+        say(("Pinned " if done.pinned else "Unpinned ", "bold green"), f"step {done.step} in {done.path}")
+    else:
+        say(f"Step {done.step} in {done.path} was {'pinned already' if done.pinned else 'not pinned'}")
+
+
 def _metric_and_count(words: str) -> tuple[str, int]:
     metric, equals, count = words.rpartition("=")
     try:
@@ -79,4 +126,4 @@ def _metric_and_count(words: str) -> tuple[str, int]:
         raise InvalidArgumentError(f"expected a metric and a count, such as loss=2, not {words!r}") from None
 
 
-COMMANDS: dict[str, Callable[..., ExitCode]] = {"prune": prune, "rollback": rollback}
+COMMANDS: dict[str, Callable[..., ExitCode]] = {"prune": prune, "rollback": rollback, "pin": pin, "unpin": unpin}

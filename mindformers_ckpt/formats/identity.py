@@ -37,8 +37,8 @@ class StepIdentity:
 
     def __init__(self, folder: Location) -> None:
         self._folder = folder
-        self._opening = self._manifest_opening()
-        self.has_manifest = bool(self._opening)
+        self.opening = self._manifest_opening()
+        self.has_manifest = bool(self.opening)
 
     @contextmanager
     def unless_pruned(self) -> Iterator[None]:
@@ -52,7 +52,7 @@ class StepIdentity:
             raise
 
     def is_same(self, other: "StepIdentity") -> bool:
-        return self.has_manifest and self._opening == other._opening
+        return self.has_manifest and self.opening == other.opening
 
     def pruned(self) -> CheckpointPrunedError:
         return CheckpointPrunedError(
@@ -66,7 +66,7 @@ class StepIdentity:
             # While a step is replaced its folder is away for a moment, so the manifest gets a second look.
             if not (opening := self._manifest_opening()) and (is_unfinished(self._folder) or not self._folder.exists()):
                 return True
-            return (opening or self._manifest_opening()) not in (b"", self._opening)
+            return (opening or self._manifest_opening()) not in (b"", self.opening)
         return False
 
     def _manifest_opening(self) -> bytes:

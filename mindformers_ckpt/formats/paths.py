@@ -13,6 +13,7 @@ LOCAL_LINE = ".local.json"  # says which steps in the hosts' local folders carry
 REPLACED = ".replaced-"  # before the name of a step that is being saved again
 TRASH = ".trash-"  # in the work folder, or in the root if a full disk has no room for that folder
 SUMMARIES = ".summaries"  # a cache, in roots with many steps
+HOLDS = ".holds"  # the pins that were made after a save, and the holds of readers
 USED_BY = "used_by"  # in a step that is the base of other roots' steps
 MANIFEST = "manifest.json"
 METADATA = "metadata.json"

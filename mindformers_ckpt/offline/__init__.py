@@ -5,6 +5,7 @@ from mindformers_ckpt.offline.export_hf import export_hf
 from mindformers_ckpt.offline.inspection import Inspection, inspect
 from mindformers_ckpt.offline.listing import Listing, list_steps
 from mindformers_ckpt.offline.local_steps import LocalRun, clear_local, list_local
+from mindformers_ckpt.offline.pinning import Pin, pin, unpin
 from mindformers_ckpt.offline.pruning import Pruning, prune
 from mindformers_ckpt.offline.resharding import Resharding, import_hf, reshard
 from mindformers_ckpt.offline.target import LayoutRule, TargetLayout
@@ -17,6 +18,7 @@ __all__ = [
     "LayoutRule",
     "Listing",
     "LocalRun",
+    "Pin",
     "Pruning",
     "Resharding",
     "Rollback",
@@ -29,8 +31,10 @@ __all__ = [
     "inspect",
     "list_local",
     "list_steps",
+    "pin",
     "prune",
     "reshard",
     "rollback",
+    "unpin",
     "verify",
 ]

@@ -1,11 +1,12 @@
-"""Changing a root by hand. Each change takes the root's lock, so it is refused while a job runs there."""
+"""What the commands that change a root have in common: finding the root and its steps, and taking its lock."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
-from mindformers_ckpt.errors import CheckpointNotFoundError, DamagedCheckpointError, InvalidArgumentError
+from mindformers_ckpt.arguments import whole_number
+from mindformers_ckpt.errors import CheckpointNotFoundError, DamagedCheckpointError, InvalidArgumentError, some_of
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.identity import is_unfinished
 from mindformers_ckpt.root import commit
@@ -30,6 +31,21 @@ def existing_root(path: PathLike) -> Location:
     raise CheckpointNotFoundError(
         f"{root} is not a checkpoint root: it has no tracker and no iteration_* folder", file=root
     )
+
+
+def root_and_step(path: Location, step: int | None) -> tuple[Location, int | None]:
+    """For commands that take either a root and a number, or a step's own folder."""
+    step = None if step is None else whole_number("step", step)
+    if (named := paths.any_step_of(path.name)) is None:
+        return path, step
+    if step not in (None, named):
+        raise InvalidArgumentError(f"{path} is step {named}, not {step}; give its root, or leave the step out")
+    return path.parent, named
+
+
+def no_such_step(catalog: Catalog, step: int | None) -> CheckpointNotFoundError:
+    others = f" {step}, only {some_of(list(catalog.entries))}" if catalog.entries else ""
+    return CheckpointNotFoundError(f"{catalog.root} has no step{others}", step=step, file=catalog.root)
 
 
 def is_hidden(folder: Location) -> bool:

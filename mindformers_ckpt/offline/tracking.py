@@ -2,7 +2,6 @@
 
 from msgspec import Struct
 
-from mindformers_ckpt.arguments import whole_number
 from mindformers_ckpt.errors import (
     CheckpointNotFoundError,
     DamagedCheckpointError,
@@ -11,7 +10,7 @@ from mindformers_ckpt.errors import (
     some_of,
 )
 from mindformers_ckpt.formats import paths
-from mindformers_ckpt.offline.maintenance import existing_root, locked
+from mindformers_ckpt.offline.maintenance import existing_root, locked, no_such_step, root_and_step
 from mindformers_ckpt.offline.streaming import OnProgress
 from mindformers_ckpt.offline.verification import verify_entry
 from mindformers_ckpt.root import commit
@@ -53,18 +52,16 @@ def rollback(
         >>> offline.rollback("saved", 1).later_steps
         [2]
     """
-    path = locate(root, storage_options=storage_options)
-    if (named := paths.step_of(path.name)) is not None:
-        if step not in (None, named):
-            raise InvalidArgumentError(f"{path} is step {named}, not {step}; give its root, or leave the step out")
-        path, step = path.parent, named
+    if paths.kept_step_of((where := locate(root, storage_options=storage_options)).name) is not None:
+        raise InvalidArgumentError(f"the tracker cannot name {where}, which is kept aside; resume once with that path")
+    path, step = root_and_step(where, step)
     with locked(existing_root(path)) as confirm:
         commit.fence(path, confirm)
         commit.clear_leftovers(path, confirm=confirm)
         commit.settle_replaced_steps(path, confirm)
         catalog = read_catalog(path)
         skipped: dict[int, str] = {}
-        for entry in _candidates(catalog, None if step is None else whole_number("step", step)):
+        for entry in _candidates(catalog, step):
             verdict = verify_entry(entry, quick=quick, progress=progress)
             if verdict.fatal:
                 skipped[entry.step] = verdict.fatal[0].message
@@ -89,9 +86,7 @@ def _candidates(catalog: Catalog, step: int | None) -> list[Entry]:
         raise CheckpointNotFoundError(f"{catalog.root} holds no step", file=catalog.root)
     if step is not None:
         if step not in catalog.entries:
-            raise CheckpointNotFoundError(
-                f"{catalog.root} has no step {step}, only {some_of(list(catalog.entries))}", file=catalog.root
-            )
+            raise no_such_step(catalog, step)
         if divergence := catalog.entries[step].divergence:
             raise DivergedError(
                 f"in step {step} of {catalog.root}, {divergence}, so a resume would pass over it. Choose a healthy "

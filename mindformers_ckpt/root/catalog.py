@@ -11,6 +11,7 @@ from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.identity import StepIdentity
 from mindformers_ckpt.formats.native.manifest import Lineage, Summary, read_summary
 from mindformers_ckpt.formats.tensor_file.header import JSON_ERRORS
+from mindformers_ckpt.root.holds import Holds, read_holds
 from mindformers_ckpt.store.interface import reading
 from mindformers_ckpt.store.location import Location
 
@@ -52,6 +53,7 @@ class Catalog:
     tracked_step: int | None  # None if the tracker is missing or unreadable
     branch: Lineage | None = None  # of the first commit after the last fork
     kept_aside: list[Entry] = field(default_factory=list)
+    holds: Holds = field(default_factory=Holds)
 
     @property
     def all_entries(self) -> list[Entry]:
@@ -68,6 +70,9 @@ class Catalog:
     @property
     def summaries(self) -> list[Summary]:
         return [entry.summary for entry in self.all_entries if entry.summary]
+
+    def is_pinned(self, entry: Entry) -> bool:
+        return self.holds.is_pinned(entry.step, entry.summary)
 
     def after_commit(self, entry: Entry, tracked_step: int | None, replaced_as: str | None) -> "Catalog":
         """As it will be once `entry` is committed, and the step in its folder is renamed, or else deleted."""
@@ -167,6 +172,7 @@ def read_catalog(root: Location, known: Mapping[str, Entry] | None = None) -> Ca
         tracked_step,
         read_branch(root) if paths.BRANCH in listing else None,
         [entry for entry in kept_aside if not _has_vanished(entry)],
+        read_holds(root) if paths.HOLDS in listing else Holds(),
     )
 
 

@@ -13,11 +13,17 @@ from mindformers_ckpt.errors import RootInUseError, StorageError
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.identity import StepIdentity, is_unfinished
 from mindformers_ckpt.root import in_place
+from mindformers_ckpt.root.catalog import read_entry
 from mindformers_ckpt.root.dependents import has_dependents
+from mindformers_ckpt.root.holds import delete_notes, read_holds
 from mindformers_ckpt.root.in_place import Confirm, unguarded
-from mindformers_ckpt.store.interface import NotFoundError
+from mindformers_ckpt.store.interface import FullError, NotFoundError
 from mindformers_ckpt.store.location import Location
 from mindformers_ckpt.store.lock import LOCK_FILES, RootLock
+
+
+class SparedError(StorageError):
+    """Another process has come to need a step since it was chosen for removal."""
 
 
 class Placing(NamedTuple):
@@ -156,26 +162,57 @@ def unused_kept_name(root: Location, sequence: int, step: int) -> str:
 
 
 def remove_steps(root: Location, folders: Iterable[Location], confirm: Confirm) -> dict[Location, StorageError]:
-    """Out of sight first, so that no step is ever half deleted. Returns those that are stuck, and why."""
+    """Out of sight first, so that no step is ever half deleted. Returns those that are stuck or spared, and why."""
     stuck: dict[Location, StorageError] = {}
     trash: dict[Location, Location] = {}
     for folder in folders:
         try:
-            if not root.store.renames:
-                with in_place.changing(root, confirm) as change, change.removing(folder):
-                    if not has_dependents(folder):
-                        change.erase(folder)
+            if root.store.renames:
+                trash[_move_to_trash(root, folder)] = folder
                 continue
-            name = paths.TRASH + secrets.token_hex(4)
-            hidden = root / paths.WORK / name if (root / paths.WORK).exists() else root / name
-            folder.rename(hidden)
-            if has_dependents(hidden):  # the note has arrived since the step was chosen
-                hidden.rename(folder)
-            else:
-                trash[hidden] = folder
+            with in_place.changing(root, confirm) as change, change.removing(folder):
+                try:
+                    notes = _unless_wanted(root, folder, change.marker)
+                except SparedError as error:
+                    stuck[folder] = error
+                else:
+                    change.erase(folder)
+                    delete_notes(notes)
         except StorageError as error:
             stuck[folder] = error
     return stuck | {trash[hidden]: error for hidden, error in discard(root, list(trash), confirm).items()}
+
+
+def _move_to_trash(root: Location, folder: Location) -> Location:
+    token = secrets.token_hex(4)
+    hidden = (root / paths.WORK if (root / paths.WORK).exists() else root) / (paths.TRASH + token)
+    intent = in_place.RootChange(root, token, unguarded).intent(in_place.REMOVING, folder)
+    try:
+        with suppress(FullError, NotFoundError):  # a disk with no room for this has none for a note either
+            intent.put(b"", only_if_absent=True)
+        notes = _unless_wanted(root, folder, intent)
+        folder.rename(hidden)
+    finally:
+        delete_notes([intent])
+    if has_dependents(hidden):  # an earlier release leaves that note without looking for intents
+        hidden.rename(folder)
+        raise SparedError(f"{folder} is the base of another root's steps", file=folder)
+    delete_notes(notes)
+    return hidden
+
+
+def _unless_wanted(root: Location, folder: Location, just_written: Location) -> list[Location]:
+    """The last look at a step whose removal has been announced. Returns the notes that are to go with it."""
+    if has_dependents(folder):
+        raise SparedError(f"{folder} is the base of another root's steps", file=folder)
+    holds, step = read_holds(root), paths.any_step_of(folder.name.removeprefix(paths.REPLACED))
+    if not holds.notes or step is None:
+        return []
+    if isinstance((entry := read_entry(step, folder)).problem, StorageError):
+        raise entry.problem
+    if holds.keep(step, entry.summary, just_written):
+        raise SparedError(f"{folder} has been pinned, or is held by a reader", file=folder)
+    return holds.about(step, entry.summary)
 
 
 def discard(root: Location, trash: Sequence[Location], confirm: Confirm) -> dict[Location, StorageError]:

@@ -132,11 +132,15 @@ def folder_of(intent: Location) -> Location | None:
     return intent.parent.parent / rest[1] if verb in (MAKING, REMOVING) and len(rest) == 2 else None
 
 
-def is_being_removed(folder: Location) -> bool:
+def being_removed(root: Location) -> list[Location]:
     with suppress(NotFoundError):
-        work = folder.parent / paths.WORK
-        return any(name.startswith(REMOVING) and folder_of(work / name) == folder for name in work.list())
-    return False
+        intents = (root / paths.WORK / name for name in (root / paths.WORK).list() if name.startswith(REMOVING))
+        return [folder for intent in intents if (folder := folder_of(intent))]
+    return []
+
+
+def is_being_removed(folder: Location) -> bool:
+    return folder in being_removed(folder.parent)
 
 
 def awaits_copy(folder: Location) -> bool:

@@ -54,7 +54,8 @@ def _is_superseded(old: Entry, new: Summary, catalog: Catalog, policies: Sequenc
         (None in samples or samples[0] == samples[1])
         and summary.weights_digest == new.weights_digest
         and (new.has_optimizer or not summary.has_optimizer)
-        and (new.progress.pinned or not summary.progress.pinned)
+        and (new.progress.pinned or not catalog.is_pinned(old))
+        and not catalog.holds.keep(old.step, summary)
         and not is_wanted_for_itself(summary, history, policies)
     )
 

@@ -126,7 +126,7 @@ def steps_to_prune(catalog: Catalog, latest: Entry, policies: Sequence[KeepPolic
     line = [latest.summary, *(entry.summary for entry in catalog.ancestors(latest) if entry.summary)]
     healthy_run, healthy_line = ([s for s in history if not s.divergence] for history in (run, line))
 
-    kept = [latest.summary, *healthy_line[:1], *(summary for summary in run if summary.progress.pinned)]
+    kept = [latest.summary, *healthy_line[:1], *_pinned(catalog, run)]
     kept += [summary for summary in healthy_line or line if summary.has_optimizer][:1]
     # Asking about both makes steps left behind by a rollback age out, without displacing a fallback.
     kept += _selected(policies, healthy_line or line) + _selected(policies, healthy_run)
@@ -140,7 +140,7 @@ def steps_to_prune(catalog: Catalog, latest: Entry, policies: Sequence[KeepPolic
         for entry in catalog.all_entries
         if entry.summary and id(entry.summary) not in identities and entry.summary.weights_digest not in bases
     ]
-    return sorted(doomed, key=lambda entry: entry.sequence)
+    return sorted((e for e in doomed if not catalog.holds.keep(e.step, e.summary)), key=lambda entry: entry.sequence)
 
 
 def still_in_question(catalog: Catalog, latest: Entry, policies: Sequence[KeepPolicy]) -> list[Entry] | None:
@@ -158,7 +158,7 @@ def still_in_question(catalog: Catalog, latest: Entry, policies: Sequence[KeepPo
     line = [s for s in healthy if s is latest.summary or latest.summary.lineage.descends_from(s.lineage)]
     by_number = [policy for policy in policies if isinstance(policy, KeepEvery | KeepSteps)]
     moving = [policy for policy in policies if policy not in by_number]
-    lasting = {*map(id, _selected(by_number, healthy)), *(id(summary) for summary in run if summary.progress.pinned)}
+    lasting = {*map(id, _selected(by_number, healthy)), *map(id, _pinned(catalog, run))}
     needed = [summary for summary in run if id(summary) not in lasting]
     needed += [latest.summary, *_selected(moving, line), *_selected(moving, healthy)]
     needed += [summary for summary in line if summary.has_optimizer][:1]
@@ -172,6 +172,10 @@ def is_wanted_for_itself(summary: Summary, history: Sequence[Summary], policies:
     """Whether a policy keeps a step for something that another step of its number would not have."""
     particular = [policy for policy in policies if not isinstance(policy, KeepLast | KeepEvery | KeepSteps)]
     return summary in _selected(particular, history)
+
+
+def _pinned(catalog: Catalog, history: Sequence[Summary]) -> list[Summary]:
+    return [summary for summary in history if catalog.holds.is_pinned(summary.progress.step, summary)]
 
 
 def _selected(policies: Sequence[KeepPolicy], history: Sequence[Summary]) -> list[Summary]:

@@ -48,15 +48,23 @@ def _start_of(pid: int) -> bytes:
     return b"" if state == b"Z" else fields[18]
 
 
-def _has_ended(claim: bytes) -> bool:
-    """Whether a holder on this kernel is known to be dead. One in another container cannot be seen."""
-    if not (found := re.search(rb"\npid (\d+) of (\d+) since (\d+)", claim)) or int(found[2]) != _namespace():
-        return False
+def own_claim() -> bytes:
+    """A line that names this process for a person, then what `is_alive` needs. No two are the same."""
+    name = f"process {os.getpid()} on {socket.gethostname()}\n{secrets.token_hex(8)}"
+    return name.encode() + _this_process() + _KERNEL + this_kernel()
+
+
+def is_alive(claim: bytes) -> bool | None:
+    """Whether the process that made a claim still runs, or None if it is on another host or in another container."""
+    found = re.search(rb"\npid (\d{1,9}) of (\d+) since (\d+)", claim)
+    if not found or int(found[2]) != _namespace() or _KERNEL + this_kernel() not in claim:
+        return None
     try:
-        os.kill(int(found[1]), 0)
-        return _start_of(int(found[1])) != found[3]
+        with suppress(PermissionError):  # another user's
+            os.kill(int(found[1]), 0)
+        return _start_of(int(found[1])) == found[3]
     except OSError as error:
-        return isinstance(error, ProcessLookupError)
+        return False if isinstance(error, ProcessLookupError) else None
 
 
 class RootLock:
@@ -72,8 +80,7 @@ class RootLock:
         self._lock, self._lease, self._renewal = (work / name for name in LOCK_FILES)
         self._calls = work.store.calls if isinstance(work.store, PosixStore) else None
         self._kernel = _KERNEL + this_kernel()
-        name = f"process {os.getpid()} on {socket.gethostname()}\n{secrets.token_hex(8)}"
-        self._holder = name.encode() + _this_process() + self._kernel
+        self._holder = own_claim()
         self._file: File | None = None
         self._has_lease = False
         self._renewing: tuple[Pool, threading.Event] | None = None
@@ -140,7 +147,7 @@ class RootLock:
                 raise self._in_use(self._lock)
 
     def _take_lease(self) -> None:
-        if self._kernel in (claim := self._read(self._lease)) and _has_ended(claim):
+        if is_alive(claim := self._read(self._lease)) is False:
             self._lease.delete()
         elif claim or self._lease.exists():
             self._outlast(self._lease)

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -22,6 +22,7 @@ from mindformers_ckpt.root import commit
 from mindformers_ckpt.root.catalog import Catalog, Entry, read_entry, read_latest, record_branch
 from mindformers_ckpt.root.dependents import without_bases
 from mindformers_ckpt.root.history import History
+from mindformers_ckpt.root.holds import Holds, read_holds
 from mindformers_ckpt.root.opening import list_existing
 from mindformers_ckpt.root.replacing import check_replaceable, place
 from mindformers_ckpt.root.retention import KeepBest, KeepPolicy, steps_to_prune, still_in_question
@@ -29,6 +30,15 @@ from mindformers_ckpt.store.interface import FullError
 from mindformers_ckpt.store.location import Location
 from mindformers_ckpt.store.lock import RootLock
 from mindformers_ckpt.threads import BackgroundLog
+
+
+class _InQuestion(NamedTuple):
+    """The steps that the next pruning has to know of, as long as the first three fields stay true."""
+
+    parent: Lineage
+    policies: Sequence[KeepPolicy]
+    pins: frozenset[str]
+    entries: list[Entry]
 
 
 class Committer:
@@ -45,7 +55,7 @@ class Committer:
         self._sequence, self._last_attempt = 0, ""
         self._known_attempts: set[str] = set()  # this job's, and the root's latest when it came; empty until then
         self._has_claim = self._was_overtaken = False
-        self._in_question: tuple[Lineage, Sequence[KeepPolicy], list[Entry]] | None = None  # after that commit
+        self._in_question: _InQuestion | None = None
         self._is_tidy = False  # nothing has gone wrong in the root since it was last put in order
         self._index: tuple[tuple[Assignment, str | None, bool], IndexWriter] | None = None
         self._warned: set[object] = set()
@@ -194,13 +204,15 @@ class Committer:
             )
         self._known_attempts.add(own.attempt.id)
         was_tidy, self._is_tidy, known = self._is_tidy, False, self._in_question
-        is_steady = was_tidy and known is not None and known[:2] == (self.parent, settings.keep)
+        holds = read_holds(self._root) if settings.keep else Holds()
+        is_steady = was_tidy and known is not None and known[:3] == (self.parent, settings.keep, holds.pins)
         if known and is_steady and not (self._root / paths.step_folder(progress.step)).exists():
-            entries = [read_entry(e.step, e.folder) if settings.keep else e for e in known[2]]
+            entries = [read_entry(e.step, e.folder) if settings.keep else e for e in known.entries]
             entries = [entry for entry in entries if entry.summary]
             if last := next((e for e in entries if e.summary and e.summary.lineage == self.parent), None):
                 in_place = {entry.step: entry for entry in entries if not entry.is_kept_aside}
-                return Catalog(self._root, in_place, True, last.step, None, [e for e in entries if e.is_kept_aside])
+                kept_aside = [entry for entry in entries if entry.is_kept_aside]
+                return Catalog(self._root, in_place, True, last.step, None, kept_aside, holds)
         self._history.read_again(paths.step_folder(progress.step))
         catalog = self._history.catalog()
         check_replaceable(catalog, progress, self.parent.run_id, own.plan.assignment)
@@ -247,10 +259,12 @@ class Committer:
             if isinstance(policy, KeepBest) and not policy.applies_to(catalog.summaries):
                 self._say(logging.WARNING, f"No step has the metric {policy.metric!r} yet, so nothing is pruned")
         gone = self._prune(catalog, latest, policies)
-        entries = None if latest.divergence else still_in_question(catalog, latest, policies)
-        self._in_question = (
-            None if entries is None else (self.parent, policies, [e for e in entries if e.folder not in gone])
-        )
+        # A step that was to be replaced may have been kept aside after all, for a note that came late.
+        is_unsure = latest.divergence or (latest.step in before.entries and not placing.keep_replaced_as)
+        self._in_question = None
+        if not is_unsure and (entries := still_in_question(catalog, latest, policies)) is not None:
+            pins = catalog.holds.pins if policies else frozenset()
+            self._in_question = _InQuestion(self.parent, policies, pins, [e for e in entries if e.folder not in gone])
         if placing.keep_replaced_as and (kept := self._root / placing.keep_replaced_as).exists():
             self._say(logging.WARNING, f"Step {latest.step} has come round again; the earlier one is now {kept}")
         self._is_tidy = True
@@ -266,7 +280,7 @@ class Committer:
         for folder in folders:
             self._history.read_again(folder.name)
         for folder, error in stuck.items():
-            if folder not in self._warned:
+            if folder not in self._warned and not isinstance(error, commit.SparedError):
                 self._warned.add(folder)
                 self._say(logging.WARNING, f"{folder} is no longer wanted, but cannot be removed: {error}")
         return set(folders) - stuck.keys()

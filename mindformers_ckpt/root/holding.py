@@ -1,0 +1,94 @@
+"""Pinning and holding a step beside the job that prunes its root, without a race.
+
+    the job           records its intent to remove a folder, then reads the notes, and spares a step that has one
+    any other process leaves its note, then waits while such an intent stands, and checks that the step is still there
+
+Each writes before it reads, so at least one sees the other. That needs neither a lock nor a conditional put.
+"""
+
+import logging
+import os
+import secrets
+import threading
+
+from mindformers_ckpt import interrupts
+from mindformers_ckpt.errors import CheckpointPrunedError, StorageError
+from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.identity import is_unfinished
+from mindformers_ckpt.root import holds, in_place
+from mindformers_ckpt.root.bases import locate_base
+from mindformers_ckpt.root.catalog import Entry, read_entry
+from mindformers_ckpt.store.lock import own_claim
+from mindformers_ckpt.store.waiting import polls
+from mindformers_ckpt.threads import Pool
+
+logger = logging.getLogger("mindformers_ckpt")
+
+PATIENCE = 30.0  # seconds to wait for a removal to end, or for a step that is being moved
+
+
+class Hold:
+    """Keeps a step for as long as this process lives and wants it. Call `take`, and always `release`."""
+
+    def __init__(self, entry: Entry) -> None:
+        self._entry, self._process, self._claim = entry, os.getpid(), own_claim()
+        name = f"{holds.HELD}~{holds.step_key(entry.step, entry.summary)}~{secrets.token_hex(8)}"
+        self._note = entry.folder.parent / paths.HOLDS / name
+        self._renewing, self._stop = Pool("hold"), threading.Event()
+
+    def take(self) -> None:
+        """Leave the note. `await_safety` then tells whether it came in time."""
+        self._note.parent.make_folder()
+        self._note.put(self._claim, durable=False)
+        if self._renewing.grow(1):
+            self._renewing.submit(self._renew)
+
+    def release(self) -> None:
+        if os.getpid() == self._process:  # a data loader's worker must not end its parent's hold
+            self._stop.set()
+            self._renewing.close()
+            holds.delete_notes([self._note])
+
+    def _renew(self) -> None:
+        while not self._stop.wait(holds.HOLD_SECONDS / 10):
+            try:
+                self._note.put(self._claim, durable=False)
+            except StorageError as error:
+                logger.warning("The hold on step %s could not be renewed: %s", self._entry.step, error)
+
+
+def await_safety(entry: Entry) -> Entry:
+    """After a note was left: return the step once no removal can have missed the note.
+
+    Raises:
+        CheckpointPrunedError: The note came too late.
+    """
+    root, record = entry.folder.parent, entry.summary.progress.base if entry.summary else None
+    is_in_root = record is not None and (base := locate_base(root, record, None)).parent.resolve() == root.resolve()
+    names = (paths.step_folder(entry.step), *([base.name] if is_in_root else []))
+    for _ in polls(PATIENCE):
+        interrupts.allow()
+        if not any(folder.name.endswith(names) for folder in in_place.being_removed(root)):
+            if (found := whereabouts(entry)) and not (is_in_root and not base.exists()):
+                return found
+            problem = "has been pruned or replaced" if found is None else f"has lost its base, {base}"
+            break
+    else:
+        problem = "is being removed or replaced. If its job has died, `mfckpt prune ROOT --yes` clears that up"
+    raise CheckpointPrunedError(f"step {entry.step} of {root} {problem}", step=entry.step, file=entry.folder)
+
+
+def whereabouts(entry: Entry) -> Entry | None:
+    """The step where it is now, which differs if its number has been saved again, or None if it is gone."""
+    root, key, listed = entry.folder.parent, holds.step_key(entry.step, entry.summary), None
+    names = [entry.folder.name]
+    while names != listed:  # until nothing has moved between two listings
+        for name in names:
+            found = read_entry(entry.step, root / name)
+            if isinstance(found.problem, StorageError):
+                raise found.problem
+            is_same = not found.problem and holds.step_key(found.step, found.summary) == key
+            if is_same and not is_unfinished(found.folder):
+                return found
+        listed, names = names, sorted(name for name in root.list() if name.endswith(paths.step_folder(entry.step)))
+    return None
