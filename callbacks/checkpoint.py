@@ -232,7 +232,7 @@ class CheckpointCallback(TrainerCallback):
             loop.begin(state, self.loaded)
             if self.checkpointer:
                 self._prepare(self.checkpointer, stages, optimizer, loop.extra())
-                self._triggers = Triggers(options, group)
+                self._triggers = Triggers(options, group, state.global_step)
                 self._triggers.listen()
             self._loop = loop
             if self.checkpointer and self._triggers:  # last, so that a start that was cut short never leads to a save

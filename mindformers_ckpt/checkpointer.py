@@ -276,7 +276,7 @@ class Checkpointer:
                 raise InvalidArgumentError("local_only needs a Checkpointer with `local`")
             if local_only and pin:
                 raise InvalidArgumentError("a local step is soon overwritten, so local_only does not go with pin")
-            return request, self._state(stages, optimizer)
+            return request, self._state(stages, optimizer, request.extra)
 
         return self.tier.save_locally(collect) if self.tier and local_only else self.saver.save(collect)
 
@@ -298,7 +298,7 @@ class Checkpointer:
 
         def collect() -> tuple[SaveRequest, LocalState]:
             request = SaveRequest(0, extra=extra or {}, trainable_only=trainable_only, blocking=blocking)
-            return request, self._state(stages, optimizer)
+            return request, self._state(stages, optimizer, request.extra)
 
         self.saver.prepare(collect)
 
@@ -348,8 +348,8 @@ class Checkpointer:
         self._fence.remove()
         self._safeguard.dismiss()
 
-    def _state(self, stages: Stages, optimizer: Optimizers | None) -> LocalState:
-        state = self.builder.state(stages, optimizer)
+    def _state(self, stages: Stages, optimizer: Optimizers | None, extra: Mapping[str, object]) -> LocalState:
+        state = self.builder.state(stages, optimizer, extra=extra)
         if self.saver.settings.overlap:
             self._fence.guard(optimizer)
         return state

@@ -16,12 +16,13 @@ from mindformers_ckpt.errors import (
 )
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.identity import StepIdentity, is_unfinished, moving_on
+from mindformers_ckpt.formats.mindspore.opening import list_saves
 from mindformers_ckpt.formats.native.manifest import Summary, read_summary
 from mindformers_ckpt.offline.maintenance import is_hidden, lasting_catalog
 from mindformers_ckpt.offline.survey import SavedLayout, bytes_by_rank, survey, tree_bytes
 from mindformers_ckpt.root import commit, in_place
 from mindformers_ckpt.root.catalog import Entry, is_native, is_root
-from mindformers_ckpt.root.opening import list_existing
+from mindformers_ckpt.root.opening import is_mindspore, list_existing, open_folder
 from mindformers_ckpt.store.location import Location, PathLike, PublicPath, locate
 from mindformers_ckpt.store.urls import StorageOptions
 
@@ -66,11 +67,25 @@ def list_steps(path: PathLike, *, storage_options: StorageOptions | None = None)
     """
     path = locate(path, storage_options=storage_options)
     listing = list_existing(path)
+    if not is_root(listing) and is_mindspore(path, listing):
+        return _list_mindspore_saves(path, listing)
     if not is_root(listing) and listing and paths.WORK not in listing:
         only = _describe(path, paths.step_of(path.name), None)
         only.on_resume_path = True
         return Listing(path.public, [only], only if only.state == "complete" else None)
     return moving_on(lambda: _list_root(path))
+
+
+def _list_mindspore_saves(path: Location, listing: list[str]) -> Listing:
+    steps = [_describe(save, None, None) for save in list_saves(path, listing)]
+    try:
+        latest = steps[0].path if len(steps) == 1 else open_folder(path).path
+    except CheckpointError as error:
+        return Listing(path.public, steps, None, str(error))
+    resume = next((info for info in steps if info.path == latest and info.state == "complete"), None)
+    for info in steps:
+        info.on_resume_path = info is resume
+    return Listing(path.public, steps, resume)
 
 
 def _list_root(path: Location) -> Listing:
@@ -123,6 +138,8 @@ def _describe(folder: Location, step: int | None, summary: Summary | None) -> St
         return info
     info.format, info.layout, info.nbytes = found.format, found.layout, sum(bytes_by_rank(folder, found))
     info.has_optimizer = any(map(paths.is_optimizer_file, found.files))
+    if source := found.source:
+        info.step, info.path, info.has_optimizer = source.step, source.path, source.has_optimizer
     info.trainable_only = paths.ADAPTER_CONFIG in found.listing
     # We never read MindFormers' two files of our own steps, and can do without its common.json.
     if missing := [name for name in found.missing if found.files[name].rank is not None]:
