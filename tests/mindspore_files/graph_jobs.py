@@ -77,7 +77,8 @@ def network(job):
     return Network()
 
 
-def run_rank(job, output, rank):
+def run_rank(job, output, rank, lists_frozen):
+    """With `lists_frozen`, this only compiles, for a second set of strategy files."""
     sys.modules["hccl"] = SimpleNamespace(sys_version=SimpleNamespace(__sys_version__="0.0"))  # a part of CANN
     import mindspore as ms
     from mindformers.core.callback.callback import CheckpointMonitor
@@ -94,7 +95,10 @@ def run_rank(job, output, rank):
             "parallel_optimizer_threshold": 0,
             "optimizer_weight_shard_size": job.optimizer_shards,
         },
-        strategy_ckpt_config={"save_file": f"{output}/strategy/ckpt_strategy_rank_{rank}.{job.strategy_format}"},
+        strategy_ckpt_config={
+            "save_file": f"{output}/{'full_' * lists_frozen}strategy/ckpt_strategy_rank_{rank}.{job.strategy_format}",
+            "only_trainable_params": not lists_frozen,
+        },
     )
     model = network(job)
     for weight in model.get_parameters():
@@ -107,6 +111,8 @@ def run_rank(job, output, rank):
     if job.stages > 1:
         trainer = nn.wrap.cell_wrapper._TrainGradAccuStepCell(wrapped, optimizer)
     trainer.set_train().compile(ms.Tensor(np.ones((BATCH_SIZE, 8), "float32")))
+    if lists_frozen:
+        return
     monitor = CheckpointMonitor(
         "toy",
         output,
@@ -130,13 +136,14 @@ def main(kinds):
         for kind in kinds:
             job = KINDS[kind]
             shutil.rmtree(JOBS / kind, ignore_errors=True)
-            for rank in range(size := job.data * job.tensor * job.stages):
-                own = environment(**variables, RANK_SIZE=str(size), RANK_ID=str(rank), GRAPH_JOB=kind)
+            size = job.data * job.tensor * job.stages
+            for rank, full in [*((rank, "") for rank in range(size)), *[(0, "1")] * bool(job.frozen)]:
+                own = environment(**variables, RANK_SIZE=str(size), RANK_ID=str(rank), GRAPH_JOB=kind, FULL=full)
                 subprocess.run([sys.executable, "-m", __spec__.name], cwd=scratch, env=own, check=True)
 
 
 if __name__ == "__main__":
     if kind := os.environ.get("GRAPH_JOB"):
-        run_rank(KINDS[kind], str(JOBS / kind), int(os.environ["RANK_ID"]))
+        run_rank(KINDS[kind], str(JOBS / kind), int(os.environ["RANK_ID"]), bool(os.environ["FULL"]))
     else:
         main(sys.argv[1:] or KINDS)
