@@ -105,7 +105,7 @@ def test_as_the_base_of_trainable_only_steps(job, root, tmp_path, is_one_file):
         assert ckpt.resume(first) is None
         ckpt.resume(first, path=base, weights_only=True)
         first.trainable_params()[0].set_data(ms.Tensor([1.0, 2.0]))
-        ckpt.save(1, first)
+        ckpt.save(1, first, trainable_only=True)
     assert open_checkpoint(root).names() == ["blocks.0.lora_a"]
     Checkpointer(root).resume(second)
     held = {weight.name: weight.asnumpy() for weight in second.get_parameters()}

@@ -59,7 +59,7 @@ def write_strategy(path, layouts):
     for name, (mesh, tensor_map, fields) in layouts.items():
         layout = message.parallel_layout_item.add(param_name=name).parallel_layouts
         layout.dev_matrix.add(dim=mesh), layout.tensor_map.add(dim=tensor_map), layout.param_split_shape.add()
-        for field, value in ({"field": 0} | fields).items():
+        for field, value in ({"field": 0, "opt_weight_shard_step": 0, "opt_weight_shard_size": 0} | fields).items():
             setattr(layout, field, value)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(message.SerializeToString())
@@ -106,7 +106,9 @@ def test_unified_safetensors_agrees_and_its_output_is_read(job, tmp_path):
         ms.merge_pipeline_strategys(sys.argv[1], sys.argv[2])
         ms.unified_safetensors(sys.argv[3], sys.argv[2], sys.argv[4], merge_with_redundancy=False)
     """
-    subprocess.run([sys.executable, "-c", program, merged.parent, merged, folder, unified], env=environment(), check=True)
+    subprocess.run(
+        [sys.executable, "-c", program, merged.parent, merged, folder, unified], env=environment(), check=True
+    )
     theirs, ours = load_file(unified / "part0.safetensors"), open_checkpoint(folder)
     assert theirs.keys() == WEIGHTS.keys() | MOMENTS.keys()
     np.testing.assert_equal({name: ours.read(name) for name in theirs}, theirs)
@@ -163,7 +165,7 @@ def test_a_frozen_shard_that_the_strategy_leaves_out_is_not_taken_for_whole(job,
     folder, model = job("tp2_frozen"), {name: np.zeros(shape, "float32") for name, shape in WEIGHTS.items()}
     with pytest.raises(LayoutError, match="only_trainable_params=False"):
         offline.reshard(folder, tmp_path / "out")
-    with pytest.raises(MismatchError, match="'blocks.0.up'.*differ"):
+    with pytest.raises(MismatchError, match=r"'blocks.0.up'.*differ"):
         load_checkpoint(folder, model)
     load_checkpoint(folder, model, exclude="blocks.0.up")
     np.testing.assert_array_equal(model["blocks.1.up"], values("blocks.1.up", 4))
@@ -179,7 +181,10 @@ def test_a_rank_that_did_not_finish_the_last_save(job, has_meta, rank):
     (folder / f"rank_{rank}" / "meta.json").write_text(json.dumps({"last_ckpt_file": f"toy_rank_{rank}-1_2.ckpt"}))
     for meta in () if has_meta else folder.glob("*/meta.json"):
         meta.unlink()
-    for path, cause in {folder: "disagree on the latest", folder / "rank_1/toy_rank_1-2_2.ckpt": f"rank_{rank}"}.items():
+    for path, cause in {
+        folder: "disagree on the latest",
+        folder / "rank_1/toy_rank_1-2_2.ckpt": f"rank_{rank}",
+    }.items():
         assert_is_step(refusal(path, DamagedCheckpointError, cause).rpartition(" give ")[2], 2)
 
 
@@ -242,4 +247,6 @@ def test_a_split_by_field_is_refused(tmp_path):
 
 
 def test_the_output_folder_points_to_its_checkpoint():
-    assert f"{JOBS / PIPELINE / 'checkpoint'} that you mean" in refusal(JOBS / PIPELINE, CheckpointError, "no checkpoint")
+    assert f"{JOBS / PIPELINE / 'checkpoint'} that you mean" in refusal(
+        JOBS / PIPELINE, CheckpointError, "no checkpoint"
+    )

@@ -58,7 +58,7 @@ def index_ckpt(file: RangeReader, path: Location) -> FileIndex:
     trailer, crc = file.read(max(0, size - trailer_bytes), trailer_bytes), None
     if len(trailer) == trailer_bytes and trailer.startswith(_CRC_MARK):
         size -= trailer_bytes
-        crc = StoredCrc(int.from_bytes(trailer[len(_CRC_MARK) :], "big"), [range(size)])
+        crc = StoredCrc(int.from_bytes(trailer[len(_CRC_MARK) :], "big"), [range(size)], {})
     messages = Messages(file.read, size, window=path.store.limits.read_bytes // 256)
     opening = messages.bytes_at(0, min(size, 32))
     for magic, problem in _OTHER_KINDS.items():

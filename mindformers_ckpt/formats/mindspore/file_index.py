@@ -13,6 +13,7 @@ class StoredCrc(NamedTuple):
 
     value: int
     covers: list[bytes | range]
+    zero_runs: dict[range, int]  # the ranges for which MindSpore hashes that many zeros instead
 
 
 @dataclass(frozen=True)

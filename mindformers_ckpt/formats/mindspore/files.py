@@ -1,9 +1,9 @@
 """The tensor files of a MindSpore checkpoint, which may be `.ckpt` or safetensors, and may lie in rank folders."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from mindformers_ckpt.formats.tensor_file.tensor_reader import TensorFiles
 from mindformers_ckpt.layout.box import Box
 from mindformers_ckpt.layout.dtypes import DTYPES, Array
 from mindformers_ckpt.layout.reads import ReadItem
+from mindformers_ckpt.store.buffers import in_batches
 from mindformers_ckpt.store.interface import RangeReader, reading
 from mindformers_ckpt.store.location import Location
 from mindformers_ckpt.threads import run_ahead, thread_count
@@ -25,6 +26,8 @@ CKPT, SAFETENSORS = ".ckpt", ".safetensors"
 _CRC_KEY = "crc_num"
 _PACKED_INTEGERS = "Int4"  # the metadata's note on a tensor whose bytes each hold two values
 _SAMPLE_ELEMENTS = 1024
+_SAMPLES_AT_ONCE = 1024
+_MOST_ZEROS = 1 << 33
 
 
 def is_tensor_file(name: str) -> bool:
@@ -53,28 +56,28 @@ class MindSporeFiles(TensorFiles):
             [(file, name, Box.whole(self.index(file).tensors[name].shape)) for file, name in wanted]
         )
 
-    def samples(self, name: str, files: Sequence[str]) -> list[bytes]:
-        """What tells the files' copies of a tensor apart: all of a small one, else its start, middle and end."""
-        boxes = [_sample_boxes(self.index(file).tensors[name]) for file in files]
-        arrays = iter(self._read_boxes([(f, name, box) for f, own in zip(files, boxes, strict=True) for box in own]))
-        return [b"".join(next(arrays).tobytes() for _ in own) for own in boxes]
+    def unequal(self, copies: Iterable[tuple[str, Sequence[str]]]) -> Iterator[str]:
+        """Of some names, each with its files, those whose values differ between the files.
+
+        All of a small tensor is compared, and the start, the middle and the end of a larger one.
+        """
+        groups = [(name, files) for name, files in copies if len(files) > 1]
+        for batch in in_batches(((group, len(group[1])) for group in groups), _SAMPLES_AT_ONCE):
+            boxes = [_sample_boxes(self.index(files[0]).tensors[name]) for name, files in batch]
+            pairs = list(zip(batch, boxes, strict=True))
+            arrays = iter(self._read_boxes([(f, name, box) for (name, fs), own in pairs for f in fs for box in own]))
+            for (name, files), own in pairs:
+                if len({b"".join(next(arrays).tobytes() for _ in own) for _ in files}) > 1:
+                    yield name
 
     def check_crc(self, file: str) -> None:
         """Read the whole of a file that has a checksum, and raise unless it matches."""
         if (crc := self.index(file).crc) is None:
             return
-        path, value = self.folder / file, 0
-        step = path.store.limits.read_bytes
-        with reading(), closing(path.open()) as opened:
-
-            def fetch(part: bytes | range) -> bytes | bytearray:
-                return opened.read(part.start, len(part)) if isinstance(part, range) else part
-
-            tasks = (partial(fetch, part[at : at + step]) for part in crc.covers for at in range(0, len(part), step))
-            threads = thread_count(path.store.limits.requests // 2)
-            for chunk in run_ahead(tasks, threads=threads, ahead=threads):
-                value = zlib.crc32(chunk, value)
-        if value != crc.value:
+        path = self.folder / file
+        if _crc_of(path, crc) != crc.value and not (
+            crc.zero_runs and _crc_of(path, crc._replace(zero_runs={})) == crc.value
+        ):
             raise DamagedCheckpointError(f"{path} is damaged: its CRC does not match", file=path)
 
     def _read_boxes(self, wanted: Sequence[tuple[str, str, Box]]) -> list[Array]:
@@ -108,11 +111,33 @@ def _index_safetensors(file: RangeReader, path: Location) -> FileIndex:
     if (stated := header.metadata.get(_CRC_KEY)) is not None:
         if not (stated.isascii() and stated.isdigit() and len(stated) <= 10):
             raise DamagedCheckpointError(f"the header of {path} is damaged: its CRC is not a number", file=path)
-        crc = StoredCrc(int(stated), [])
+        crc = StoredCrc(int(stated), [], {})
         for name, entry in sorted(header.entries.items()):
-            crc.covers.extend((name.encode(), range(*(header.data_start + at for at in entry.data_offsets))))
+            data = range(*(header.data_start + at for at in entry.data_offsets))
+            crc.covers.extend((name.encode(), data))
+            # MindSpore hashes `bytes(array)`, and for an integer scalar Python makes that a run of zeros.
+            is_integer = not entry.shape and DTYPES[header.dtype(name)].numpy.kind in "iu"
+            if is_integer and (count := int.from_bytes(file.read(data.start, len(data)), "little")) < _MOST_ZEROS:
+                crc.zero_runs[data] = count
     tensors = {name: TensorInfo(header.dtype(name), entry.shape) for name, entry in header.entries.items()}
     return FileIndex(header.entries, header.metadata, {}, header.data_start, tensors, {}, {}, crc)
+
+
+def _crc_of(path: Location, crc: StoredCrc) -> int:
+    step, threads = path.store.limits.read_bytes, thread_count(path.store.limits.requests // 2)
+
+    def chunks(file: RangeReader) -> Iterator[Callable[[], bytes | bytearray]]:
+        for part in crc.covers:
+            if isinstance(part, bytes):
+                yield partial(bytes, part)
+            elif (zeros := crc.zero_runs.get(part)) is not None:
+                yield from (partial(bytes, min(step, zeros - at)) for at in range(0, zeros, step))
+            else:
+                yield from (partial(file.read, at, min(step, part.stop - at)) for at in part[::step])
+
+    with reading(), closing(path.open()) as file:
+        fetched = run_ahead(chunks(file), threads=threads, ahead=threads)
+        return reduce(lambda value, chunk: zlib.crc32(chunk, value), fetched, 0)
 
 
 def _by_part(items: Iterable[ReadItem], index: FileIndex) -> Iterator[ReadItem]:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from mindformers_ckpt.errors import DamagedCheckpointError, LayoutError, some_of
 from mindformers_ckpt.formats.mindspore import names
 from mindformers_ckpt.formats.mindspore.files import MindSporeFiles
@@ -12,7 +14,6 @@ from mindformers_ckpt.formats.mindspore.saves import missing_ranks
 from mindformers_ckpt.formats.mindspore.strategy import FOLDER, Cut, Strategy
 from mindformers_ckpt.formats.source import TensorInfo
 from mindformers_ckpt.layout.box import Grid
-from mindformers_ckpt.layout.names import SCRATCH, leaf
 from mindformers_ckpt.layout.shard import MODEL
 
 _WITNESSES = 3  # of each layout, the weights whose replicas are compared
@@ -48,14 +49,13 @@ class Merger:
                 if not names.is_gradient_sum(name):
                     self._holders[name].append(rank)
         self._check_steps()
-        placed = {}
-        for name in self._holders:
-            if found := self._listed(name, strategy) if strategy and name in strategy.cuts else self._unlisted(name):
-                placed[name] = found
+        listed = strategy.cuts if strategy else {}
+        placed = self._unlisted([name for name in self._holders if name not in listed])
         if strategy:
+            placed |= {n: found for n in self._holders if n in listed and (found := self._listed(n, strategy))}
             self._check_that_pieces_differ(strategy)
             self._check_that_replicas_agree(strategy)
-        return placed
+        return {name: placed[name] for name in self._holders if name in placed}
 
     def _check_ranks(self, strategy: Strategy) -> None:
         size, found = strategy.stage_size, len(self._by_rank)
@@ -75,8 +75,10 @@ class Merger:
     def _check_steps(self) -> None:
         for name in names.STEP_NAMES:
             files = [self._by_rank[rank] for rank in self._holders.get(name, ())]
-            samples = self._files.samples(name, files) if len(files) > 1 else []
-            if other := next((file for file, own in zip(files, samples, strict=False) if own != samples[0]), None):
+            if len(files) < 2 or self._local(name, self._holders[name][0]).shape not in ((), (1,)):
+                continue
+            steps = [array.tolist() for array in self._files.read_whole((file, name) for file in files)]
+            if other := next((file for file, step in zip(files, steps, strict=True) if step != steps[0]), None):
                 raise DamagedCheckpointError(
                     f"{self._job / other} is from another step than {self._job / files[0]}: their {name!r} differ. Put "
                     "the right file in its place, or give a file of a save that every rank has.",
@@ -104,17 +106,20 @@ class Merger:
         cuts = zip(info.shape, fragments, strict=True)
         grid = Grid(tuple(tuple(length * piece for piece in range(count + 1)) for length, count in cuts))
         whole = TensorInfo(info.dtype, tuple(edges[-1] for edges in grid.edges))
+        if (stated := strategy.cuts[name][stage].tensor_shape) and stated != whole.shape:
+            problem = f"the pieces of {name!r} add up to {whole.shape}, not to {stated}"
+            raise self._foreign_strategy(strategy, problem, name)
         holders = frozenset(rank for own in strategy.cuts[name] for rank in range(own * size, (own + 1) * size))
         return Placed(whole, grid if len(replicas) > 1 else None, [files[0] for files in replicas], holders)
 
-    def _unlisted(self, name: str) -> Placed:
+    def _unlisted(self, unlisted: list[str]) -> dict[str, Placed]:
         """Such a tensor is known to be whole only if every rank that holds it has the same values."""
-        ranks = self._holders[name]
-        files, info = [self._by_rank[rank] for rank in ranks], self._local(name, ranks[0])
-        differs = any(self._local(name, rank) != info for rank in ranks)
-        if len(files) > 1 and not differs and leaf(name) not in SCRATCH and name not in names.RECORDS:
-            differs = len(set(self._files.samples(name, files))) > 1
-        if differs and self._strategy is None:
+        files = {name: [self._by_rank[rank] for rank in self._holders[name]] for name in unlisted}
+        infos = {name: [self._local(name, rank) for rank in self._holders[name]] for name in unlisted}
+        differing = {name for name in unlisted if len(set(infos[name])) > 1}
+        compared = (name for name in unlisted if name not in differing and not names.may_differ(name))
+        differing.update(self._files.unequal((name, files[name]) for name in compared))
+        if self._strategy is None and (name := next((name for name in unlisted if name in differing), "")):
             raise LayoutError(
                 f"{name!r} differs between the ranks in {self._job}, and no strategy file says how it was cut. Put the "
                 f"job's strategy files in {self._job / FOLDER}; MindFormers writes them to `{FOLDER}` in its "
@@ -122,15 +127,16 @@ class Merger:
                 file=self._job,
                 tensor=name,
             )
-        return Placed(info, None, files[:1], frozenset(ranks), differs)
+        return {
+            name: Placed(infos[name][0], None, files[name][:1], frozenset(self._holders[name]), name in differing)
+            for name in unlisted
+        }
 
     def _check_that_pieces_differ(self, strategy: Strategy) -> None:
         """With `integrated_save=True`, MindSpore writes a strategy file, and yet gives each rank whole tensors."""
         cut = {name: replicas for name, replicas in self._replicas.items() if len(replicas) > 1}
-        for name, replicas in cut.items():
-            if len(set(self._files.samples(name, [files[0] for files in replicas]))) > 1:
-                return
-        if cut:
+        pieces = ((name, [files[0] for files in replicas]) for name, replicas in cut.items())
+        if cut and not any(self._files.unequal(pieces)):
             raise LayoutError(
                 f"the strategy files in {strategy.folder} cut {some_of(list(cut), 3)}, but all ranks in {self._job} "
                 f"hold the same values. If they hold whole tensors, as after integrated_save=True, {_COPY_OUT}.",
@@ -142,8 +148,8 @@ class Merger:
         alike: dict[Cut, list[str]] = defaultdict(list)
         for name in self._replicas:
             is_matrix = len(self._local(name, self._holders[name][0]).shape) > 1
-            if is_matrix and names.role_of(name, self._holders) == MODEL and leaf(name) not in SCRATCH:
-                alike[next(iter(strategy.cuts[name].values()))].append(name)
+            if is_matrix and names.role_of(name, self._holders) == MODEL and not names.may_differ(name):
+                alike[replace(next(iter(strategy.cuts[name].values())), tensor_shape=())].append(name)
         for group in alike.values():
             witnesses = group[:_WITNESSES]
             if all(self._replicas_differ(name) for name in witnesses):
@@ -151,7 +157,7 @@ class Merger:
                 raise self._foreign_strategy(strategy, problem, witnesses[0])
 
     def _replicas_differ(self, name: str) -> bool:
-        return any(len(files) > 1 and len(set(self._files.samples(name, files))) > 1 for files in self._replicas[name])
+        return any(self._files.unequal((name, files) for files in self._replicas[name]))
 
     def _local(self, name: str, rank: int) -> TensorInfo:
         return self._files.index(self._by_rank[rank]).tensors[name]
@@ -159,7 +165,8 @@ class Merger:
     def _foreign_strategy(self, strategy: Strategy, problem: str, name: str) -> LayoutError:
         return LayoutError(
             f"the strategy files in {strategy.folder} do not fit {self._job}: {problem}. A later job may have "
-            f"overwritten them; put those of the job that saved the checkpoint in {self._job / FOLDER}.",
+            f"overwritten them; put those of the job that saved the checkpoint in {self._job / FOLDER}. If every "
+            f"rank holds whole tensors, {_COPY_OUT}.",
             file=strategy.folder,
             tensor=name,
         )

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Container
 
+from mindformers_ckpt.layout.names import SCRATCH, leaf
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Role
 
 STEP_NAMES = ("step_num", "global_step")  # the first counts the steps whose update was skipped too
@@ -30,6 +31,11 @@ _STATE = re.compile(
 def role_of(name: str, names: Container[str]) -> Role:
     prefix = _STATE_OF_WEIGHT.match(name)
     return OPTIMIZER if _STATE.fullmatch(name) or (prefix and name[prefix.end() :] in names) else MODEL
+
+
+def may_differ(name: str) -> bool:
+    """Whether each rank may have its own values of a tensor that is not cut. The lowest rank's are taken."""
+    return name in RECORDS or leaf(name) in SCRATCH
 
 
 def is_gradient_sum(name: str) -> bool:

@@ -35,6 +35,7 @@ class Cut(Struct, frozen=True):
     opt_weight_shard_size: int = 0  # how many replicas share the first dim out between them; -1 is all of them
     field: int = 0
     indices_offset: Shape = ()
+    tensor_shape: Shape = ()  # only JSON files state it
 
 
 class Pieces(NamedTuple):
