@@ -41,6 +41,7 @@ from .model_types import Optimizers as Optimizers
 from .model_types import PipelineStage as PipelineStage
 from .model_types import Stages as Stages
 from .model_types import Tensor as Tensor
+from .offline.export_adapter import export_adapter as export_adapter
 from .offline.export_hf import export_hf as export_hf
 from .offline.following import follow as follow
 from .offline.following import hold as hold

@@ -75,6 +75,7 @@ def import_hf(
     ep: o.Ep = None,
     interleave: o.Interleave = None,
     dtype: o.Dtype = None,
+    base: Annotated[str | None, Option(metavar="HF_DIR", help="The model to merge a PEFT adapter into.")] = None,
     rules: o.Rules = None,
     as_json: o.Json = False,
 ) -> ExitCode:
@@ -89,7 +90,9 @@ def import_hf(
 
     target = o.read_layout(layout, pp=pp, tp=tp, fsdp=fsdp, ep=ep, interleave=interleave)
     with progress_bar("Writing") as progress:
-        done = offline.import_hf(hf_dir, out, rules=o.read_rules(rules), layout=target, dtype=dtype, progress=progress)
+        done = offline.import_hf(
+            hf_dir, out, base=base, rules=o.read_rules(rules), layout=target, dtype=dtype, progress=progress
+        )
     (print_json if as_json else show_resharding)(done)
     return ExitCode.OK
 
@@ -127,6 +130,42 @@ def export_hf(
             rules=o.read_rules(rules),
             progress=progress,
         )
+    return _report(folder, as_json)
+
+
+def export_adapter(
+    checkpoint: o.Checkpoint,
+    out: o.Out,
+    config_from: Annotated[str, Option(metavar="HF_DIR", help="The model that the adapter is for.")],
+    lora_alpha: Annotated[float | None, Option(metavar="X", help="If the checkpoint does not record it.")] = None,
+    dtype: o.Dtype = None,
+    base: o.Base = None,
+    rules: o.Rules = None,
+    as_json: o.Json = False,
+) -> ExitCode:
+    """Write a checkpoint's LoRA adapters as a PEFT folder.
+
+    \b
+    Example:
+      mfckpt export-adapter out/ckpt adapter --config-from Qwen3-8B
+    """
+    from mindformers_ckpt import offline
+
+    with progress_bar("Writing") as progress:
+        folder = offline.export_adapter(
+            checkpoint,
+            out,
+            config_from=config_from,
+            lora_alpha=lora_alpha,
+            dtype=dtype,
+            base=base,
+            rules=o.read_rules(rules),
+            progress=progress,
+        )
+    return _report(folder, as_json)
+
+
+def _report(folder: object, as_json: bool) -> ExitCode:
     if as_json:
         print_json({"out": folder})
     else:
@@ -138,6 +177,7 @@ COMMANDS: dict[str, Callable[..., ExitCode]] = {
     "reshard": reshard,
     "import-hf": import_hf,
     "export-hf": export_hf,
+    "export-adapter": export_adapter,
     **root_commands.COMMANDS,
     "local": local,
 }

@@ -1,6 +1,6 @@
 """A checkpoint's weights, seen under Hugging Face's names and in its layouts."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -18,13 +18,15 @@ from mindformers_ckpt.layout.shard import MODEL
 
 
 class ToHuggingFace(View):
-    def __init__(self, inner: Source, table: Table) -> None:
+    def __init__(self, inner: Source, table: Table, links: Sequence[Link] | None = None) -> None:
+        """By default, `links` are all that the table has for these weights."""
         super().__init__(inner)
         self._config_path = table.config.path
         self._places: dict[str, tuple[Link, int, int]] = {}  # with the expert and the part
         self.tensors: dict[str, TensorInfo] = {}
-        weights = [name for name, info in inner.tensors.items() if info.role == MODEL]
-        links = table.select(self.location, weights, lambda link: [link.name])
+        if links is None:
+            weights = [name for name, info in inner.tensors.items() if info.role == MODEL]
+            links = table.select(self.location, weights, lambda link: [link.name])
         if differing := sorted(inner.differing.intersection(link.name for link in links)):
             raise MismatchError(
                 f"the copies of {some_of(differing)} in {self.path} differ between ranks, so there is no one model to "

@@ -1,58 +1,119 @@
 """A Hugging Face folder, seen under the model's names and in its layouts."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 from msgspec.structs import replace
 
-from mindformers_ckpt.convert.fp8 import dequantised
+from mindformers_ckpt.convert.adapter_links import factor, factor_links, unchanged
+from mindformers_ckpt.convert.families.common import HF_HEAD
+from mindformers_ckpt.convert.folder import unwrapped
+from mindformers_ckpt.convert.forms import standard_form
+from mindformers_ckpt.convert.leftovers import is_leftover, other_heads, unused_sections
 from mindformers_ckpt.convert.links import Link, fused_parts
-from mindformers_ckpt.convert.own_names import fitted_rules
+from mindformers_ckpt.convert.own_names import Fitting
+from mindformers_ckpt.convert.peft import PeftAdapter
 from mindformers_ckpt.convert.rules import Conversion
-from mindformers_ckpt.convert.table import Table, respellings
+from mindformers_ckpt.convert.table import NOT_WEIGHTS, Table, respellings
 from mindformers_ckpt.convert.view import View, are_equal
-from mindformers_ckpt.errors import MismatchError, UnsupportedFormatError
-from mindformers_ckpt.formats.huggingface import CONFIG, INDEX, WEIGHTS, WEIGHTS_FILE, HuggingFaceFolder, read_config
+from mindformers_ckpt.convert.wrappers import ModelNames, adapted_weight
+from mindformers_ckpt.errors import MismatchError, some_of
+from mindformers_ckpt.formats.huggingface import CONFIG, HuggingFaceFolder, read_config
 from mindformers_ckpt.formats.source import TensorInfo
 from mindformers_ckpt.layout.box import Box
-from mindformers_ckpt.layout.dtypes import Array
+from mindformers_ckpt.layout.dtypes import Array, is_lossless
+from mindformers_ckpt.layout.names import leaf
 from mindformers_ckpt.layout.packing import Packing
 from mindformers_ckpt.layout.reads import Request
 
 PackingOf = Callable[[str], Packing | None]
 
-BARE_MODEL = {"": "model."}  # saved without its head
-_PEFT_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+# Saved without its head, or within a module that calls it `model`, as Lightning's do.
+USUAL_ALIASES = {"": "model.", "model.": ""}
+_MERGE_INSTEAD = "Load it into a model with no adapters, which merges it into the weights."
 
 
 class FromHuggingFace(View):
-    """`packing_of` says how the model has marked a tensor, and `model_has` whether it has one of some name."""
+    """`packing_of` says how the model has marked a tensor. An `adapter` is merged unless the model has adapters.
+
+    Attributes:
+        conversion: The rules to record.
+        ties: For each tensor that only repeats another, that one.
+        unused: The parts of the folder that the model lacks altogether.
+    """
 
     def __init__(
         self,
         folder: HuggingFaceFolder,
         conversion: Conversion,
         packing_of: PackingOf | None = None,
-        model_has: Callable[[str], bool] = lambda _: False,
+        model: ModelNames | None = None,
+        adapter: PeftAdapter | None = None,
     ) -> None:
         config = read_config(folder.location)
-        _refuse_other_weights(folder, config)
-        conversion = fitted_rules(conversion, folder.location / CONFIG, config, folder.tensors, model_has)
-        table = Table(conversion, folder.location / CONFIG, config)
-        super().__init__(dequantised(folder, config))
-        self.conversion = conversion
-        self._config_path = table.config.path
-        self._stored_as = self._stored_names(table)
+        weights = unwrapped(folder, config, conversion, model)
+        self.adapter, self.is_merged = adapter, bool(adapter) and not (model and model.has_adapters)
+        if adapter:
+            weights = adapter.on_top_of(weights, config, merge=self.is_merged)
+        fitting = Fitting(conversion, folder.location, config, weights, model)
+        table = Table(fitting.rules, folder.location / CONFIG, config)
+        aliases = {} if fitting.is_own else {**USUAL_ALIASES, **conversion.hf_aliases}
+        super().__init__(standard_form(weights, table, aliases))
+        self.conversion, self._config_path = fitting.recorded, table.config.path
+        self._stored_as = self._stored_names(table, aliases)
         self._links: dict[str, Link] = {}
         self.tensors: dict[str, TensorInfo] = {}
-        links = table.select(self.location, self._stored_as, lambda link: link.hf_names, _copies(table))
+        leftovers = {name for name, info in self.inner.tensors.items() if is_leftover(name, info.shape, config)}
+        links = self._select(table, leftovers)
         for link in links:
             if not link.rule.copy:
                 self.tensors[link.name] = self._add(link, packing_of(link.name) if packing_of else None)
         self.ties = {link.name: link.tied_to for link in links if link.tied_to}
-        self.spare = frozenset(self.ties)
+        optional = leftovers | (self.inner.spare - weights.spare)
+        self.spare = frozenset(self.ties).union(link.name for link in links if link.hf[0][0] in optional)
         self.pairs_rotary_rows = any(link.rotary for link in links)
         self._duplicates = [link for link in links if link.rule.copy or link.tied_to]
+        self.unused: list[str] = []
+        if model:
+            self._compare_with(model)
+
+    def _select(self, table: Table, leftovers: set[str]) -> list[Link]:
+        """A family's model may lack its head, have another, or have adapters."""
+        stored, further = self._stored_as, []
+        if table.has_family:
+            known = {name for link in table.links for name in link.hf_names}
+            heads = [name for name in other_heads(stored, known) if not table.mentions(name) and name not in leftovers]
+            further = [unchanged(name, name) for name in heads]
+            further += factor_links(table.links, lambda link: any(factor(n, "a") in stored for n in link.hf[0]))
+            aside = {name for link in further for name in link.hf_names}
+            if lacking := sorted(aside.difference(stored)):
+                raise MismatchError(
+                    f"{self.path} lacks {some_of(lacking, 3)}, and the model has one adapter for all parts of a fused "
+                    f"layer. {_MERGE_INSTEAD}",
+                    file=self.path,
+                )
+            aside |= {n for n in leftovers - known if leaf(n) not in NOT_WEIGHTS and not table.mentions(n)}
+            stored = {name: spelling for name, spelling in stored.items() if name not in aside}
+
+        def needs(link: Link) -> list[str]:
+            return [] if table.has_family and link.hf_names == [HF_HEAD] and HF_HEAD not in stored else link.hf_names
+
+        return table.select(self.location, stored, needs, _copies(table)) + further
+
+    def _compare_with(self, model: ModelNames) -> None:
+        used = {name for name in self.tensors if model.has(name)}
+        self.spare |= {first for name, first in self.ties.items() if name in used}
+        unused = self.tensors.keys() - used - self.spare
+        if lost := sorted(name for name in unused if adapted_weight(name) in used and model.selects(name)):
+            raise MismatchError(
+                f"{self.path} has the adapters {some_of(lost, 3)}, for which the model has no place, so it would "
+                "compute something else. Give it adapters on the same layers"
+                + (", or none at all, which merges them." if self.adapter else ", or leave them out with `exclude`."),
+                file=self.path,
+                tensor=lost[0],
+            )
+        if model.is_at_hand:
+            sides = ([hf for name in side for hf in self._links[name].hf_names] for side in (unused, used))
+            self.unused = unused_sections(*sides)
 
     def check_duplicates(self) -> None:
         """Raise if a tensor that the model may do without differs from the one that it is said to repeat."""
@@ -65,6 +126,12 @@ class FromHuggingFace(View):
             # Under names that no model has, and unmarked, so that both have their rows in the rules' order.
             pair = {f"\0{n}": self._add(replace(one, name=f"\0{n}"), None) for n, one in enumerate((link, original))}
             if not are_equal(self, pair):
+                if adapted_weight(stored):
+                    raise MismatchError(
+                        f"{stored!r} and {first!r} in {self.path} differ, but the model has one adapter for all parts "
+                        f"of a fused layer. {_MERGE_INSTEAD}",
+                        file=self.path,
+                    )
                 untie = "Conversion(config={'tie_word_embeddings': False})"
                 keep = f"To keep both, pass {untie} as `rules`, and give the model a head. " * bool(link.tied_to)
                 raise MismatchError(
@@ -96,10 +163,10 @@ class FromHuggingFace(View):
                 rows = out[fused_start + first * step - low :: step][: last - first]
                 yield Request(self._stored_as[parts[part]], box.along(0, start + first, last - first), rows)
 
-    def _stored_names(self, table: Table) -> dict[str, str]:
+    def _stored_names(self, table: Table, aliases: Mapping[str, str]) -> dict[str, str]:
         """From the name in the rules to the name in the files."""
         known = {name for link in table.links for name in link.hf_names}
-        aliases = {**BARE_MODEL, **table.conversion.hf_aliases}
+        known |= {factor(name, which) for name in known for which in "ab"} if self.adapter else set()
         stored_as: dict[str, str] = {}
         for stored in self.inner.tensors:
             spellings = [] if table.is_skipped(stored) else [stored, *respellings(stored, aliases)]
@@ -125,13 +192,14 @@ class FromHuggingFace(View):
         # Rows that no rule states must be equal, or the way back would be unknown.
         rows = link.rows or first.shape[:1] * len(link.hf[0])
         columns = first.shape[1:] if link.columns is None else link.columns
+        dtype = _common_dtype({info.dtype for info in infos.values()}) or first.dtype
         for parts in link.hf:
             for part, name in enumerate(parts):
                 info, shape = infos[name], rows[part : part + 1] + columns
-                if (info.dtype, info.shape) != (first.dtype, shape):
+                if info.shape != shape or not is_lossless(info.dtype, dtype):
                     raise MismatchError(
                         f"{self._stored_as[name]!r} in {self.path} is {info.dtype} {info.shape}, but by "
-                        f"{self._config_path} and the rule for {link.name!r} it should be {first.dtype} {shape}",
+                        f"{self._config_path} and the rule for {link.name!r} it should be {dtype} {shape}",
                         file=self.path,
                         tensor=link.name,
                     )
@@ -142,24 +210,13 @@ class FromHuggingFace(View):
         shape = (len(link.hf), *shape) if link.is_stacked else shape
         is_packed = is_marked or link.padded_rows > sum(rows)
         packing = Packing(link.fused_dim(len(shape)), rows, (1,) * len(rows), 1) if is_packed else None
-        return TensorInfo(first.dtype, shape, packing=packing)
+        return TensorInfo(dtype, shape, packing=packing)
 
 
-def _refuse_other_weights(folder: HuggingFaceFolder, config: Mapping[str, Any]) -> None:
-    """In these cases transformers would load other values than those in the usual files."""
-    if (named := config.get(WEIGHTS_FILE)) not in (None, WEIGHTS, INDEX):
-        raise UnsupportedFormatError(
-            f"{folder.path / CONFIG} says that the weights are in {named!r}, but only {WEIGHTS} and {INDEX} are read. "
-            f"Rename that file, and remove {WEIGHTS_FILE!r} from the config.",
-            file=folder.path / CONFIG,
-        )
-    config_file, *weights = ((folder.location / name).exists() for name in _PEFT_FILES)
-    if config_file and any(weights):
-        raise UnsupportedFormatError(
-            f"{folder.path} also holds a PEFT adapter, which transformers would apply. Merge it with PEFT, or move "
-            f"{_PEFT_FILES[0]} away to load the weights without it.",
-            file=folder.path,
-        )
+def _common_dtype(dtypes: set[str]) -> str | None:
+    """The narrowest that holds the values of all of a tensor's parts."""
+    choices = [*sorted(dtypes), "float32"]
+    return next((wide for wide in choices if all(is_lossless(dtype, wide) for dtype in dtypes)), None)
 
 
 def _copies(table: Table) -> set[str]:

@@ -1,15 +1,16 @@
-"""A checkpoint with MindFormers' LoRA adapters, seen with each adapter added to its weight."""
+"""A checkpoint with LoRA adapters, seen with each adapter added to its weight."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from mindformers_ckpt.convert.links import fused_parts
 from mindformers_ckpt.convert.lora_options import LoraOptions
 from mindformers_ckpt.convert.view import SLAB_ELEMENTS, Derived, View, temporary
-from mindformers_ckpt.errors import MismatchError
+from mindformers_ckpt.convert.wrappers import adapted_weight, plain_name
+from mindformers_ckpt.errors import MismatchError, UnsupportedFormatError, some_of
 from mindformers_ckpt.formats.source import Source, TensorInfo
 from mindformers_ckpt.layout.box import Box
 from mindformers_ckpt.layout.copying import copy_values
@@ -18,39 +19,69 @@ from mindformers_ckpt.layout.packing import Packing
 from mindformers_ckpt.layout.reads import Request
 from mindformers_ckpt.layout.shard import MODEL
 
-_FACTOR = re.compile(r"(.+)([._])lora_[ab]")
+# These models' layers store their weights as (in, out), which PEFT calls `fan_in_fan_out`.
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+_CONV1D_LAYERS = (".c_attn.weight", ".q_attn.weight", ".c_proj.weight", ".c_fc.weight")
 
 
 def is_adapter(name: str) -> bool:
-    return _FACTOR.fullmatch(name) is not None
+    return adapted_weight(plain_name(name)) is not None
 
 
 def adapters(source: Source) -> dict[str, tuple[str, str]]:
-    """By weight, the factors whose product is added to it, left one first.
+    """By weight, the factors whose product is added to it, left one first. The names are plain ones.
 
     A linear layer `L.weight` gets `L.lora_b @ L.lora_a`. Experts `W` are stored transposed, and get
-    `W_lora_a @ W_lora_b`.
+    `W_lora_a @ W_lora_b`. An embedding gets the transpose of `L.lora_embedding_b @ L.lora_embedding_a`.
     """
     found: dict[str, tuple[str, str]] = {}
     for name, info in source.tensors.items():
-        if info.role == MODEL and (match := _FACTOR.fullmatch(name)):
+        if info.role == MODEL and (weight := adapted_weight(name)):
             a, b = name[:-1] + "a", name[:-1] + "b"
-            found.update({f"{match[1]}.weight": (b, a)} if match[2] == "." else {match[1]: (a, b)})
+            found[weight] = (a, b) if name.endswith("_lora_", 0, -1) else (b, a)
     return found
 
 
+def refuse_other_adapters(source: Source) -> None:
+    """Tensors such as DoRA's magnitudes show that a layer is not plain LoRA, even where no config says so."""
+    weights = (name for name, info in source.tensors.items() if info.role == MODEL)
+    if others := [name for name in weights if ".lora_" in name and not adapted_weight(name)]:
+        raise UnsupportedFormatError(
+            f"{source.path} has {some_of(others, 3)}, so its adapters are not a scaled product of two factors. Merge "
+            "them in the model, and save that.",
+            file=source.path,
+        )
+
+
+def is_transposed(weight: str, options: LoraOptions, config: Mapping[str, Any]) -> bool:
+    """Whether a linear layer's weight is stored as (in, out). PEFT goes by the layer, whatever its option says."""
+    if config.get("model_type") in _CONV1D_MODELS:
+        return f".{weight}".endswith(_CONV1D_LAYERS)
+    return bool(options.fan_in_fan_out)
+
+
 class MergedLora(View):
-    def __init__(self, inner: Source, options: LoraOptions) -> None:
+    """`known_as` gives the names that the patterns in `options` know weights by, where those are others."""
+
+    def __init__(
+        self, inner: Source, options: LoraOptions, config: Mapping[str, Any], known_as: Mapping[str, str] | None = None
+    ) -> None:
         super().__init__(inner)
+        refuse_other_adapters(inner)
         self._factors = adapters(inner)
+        self._transposed = {
+            name
+            for name, (left, _) in self._factors.items()
+            if left.endswith(".lora_embedding_b") or (left.endswith(".lora_b") and is_transposed(name, options, config))
+        }
         self.tensors: dict[str, TensorInfo] = {name: as_plain(info) for name, info in inner.tensors.items()}
         for name, factors in self._factors.items():
             self._check(name, *factors)
             for factor in factors:
                 del self.tensors[factor]
-        self._scales = options.scales(
-            {n: inner.tensors[left].plain_shape[-1] for n, (left, _) in self._factors.items()}
-        )
+        known = {name: (known_as or {}).get(name, name) for name in self._factors}
+        scales = options.scales({known[n]: inner.tensors[pair[0]].plain_shape[-1] for n, pair in self._factors.items()})
+        self._scales = {name: scales[known[name]] for name in self._factors}
         self.differing = inner.differing.union(n for n, pair in self._factors.items() if inner.differing & set(pair))
 
     def restate(self, request: Request) -> Iterator[Request | Derived]:
@@ -59,15 +90,13 @@ class MergedLora(View):
             return
         left, right = self._factors[request.name]
         rank = self.inner.tensors[left].plain_shape[-1]
+        is_turned = request.name in self._transposed
         for slab in request.box.slabs(SLAB_ELEMENTS):
             last = len(slab.shape) - 1
-            boxes: dict[str, Box] = {
-                request.name: slab,
-                left: slab.along(last, 0, rank),
-                right: slab.along(last - 1, 0, rank),
-            }
+            turned = Box(slab.offset[::-1], slab.shape[::-1]) if is_turned else slab
+            boxes = {request.name: slab, left: turned.along(last, 0, rank), right: turned.along(last - 1, 0, rank)}
             inputs = [temporary(name, box, np.float32) for name, box in boxes.items()]
-            yield Derived(inputs, partial(_merge, request.part(slab), self._scales[request.name]))
+            yield Derived(inputs, partial(_merge, request.part(slab), self._scales[request.name], is_turned))
 
     def _check(self, name: str, left: str, right: str) -> None:
         for needed in (name, left, right):
@@ -79,11 +108,13 @@ class MergedLora(View):
                     tensor=name,
                 )
         weight, first, second = (self.tensors[key] for key in (name, left, right))
-        shape, rank = weight.shape, first.shape[-1:]
+        shape, rank = weight.shape[:: -1 if name in self._transposed else 1], first.shape[-1:]
         expected = shape[:-1] + rank, shape[:-2] + rank + shape[-1:]
         if len(shape) < 2 or 0 in rank or (first.shape, second.shape) != expected:
             raise MismatchError(
-                f"{left!r} {first.shape} times {right!r} {second.shape} is not {name!r} {shape}", tensor=name
+                f"{left!r} {first.shape} times {right!r} {second.shape} is not {name!r} {shape}"
+                + ", as transposed for an embedding or by fan_in_fan_out" * (name in self._transposed),
+                tensor=name,
             )
         if fused_parts(weight.packing) != (fused_parts(first.packing) or fused_parts(second.packing)):
             raise MismatchError(
@@ -98,5 +129,6 @@ def as_plain(info: TensorInfo) -> TensorInfo:
     return TensorInfo(info.dtype, info.plain_shape, info.role, packing)
 
 
-def _merge(request: Request, scale: float, weight: Array, left: Array, right: Array) -> None:
-    copy_values(request.name, request.out, weight + (left @ right) * np.float32(scale))
+def _merge(request: Request, scale: float, is_turned: bool, weight: Array, left: Array, right: Array) -> None:
+    product = right.T @ left.T if is_turned else left @ right
+    copy_values(request.name, request.out, weight + product * np.float32(scale))

@@ -16,7 +16,7 @@ _T = TypeVar("_T")
 # With any of these, a layer does not compute its weight plus a scaled product of two factors.
 _UNMERGEABLE = frozenset(
     {
-        *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out", "layer_replication"),
+        *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "layer_replication"),
         *("alora_invocation_tokens", "arrow_config", "trainable_token_indices"),
     }
 )
@@ -43,14 +43,18 @@ class LoraOptions(Struct, frozen=True):
     lora_rank: int | None = None  # MindFormers' name
     r: int | None = None  # PEFT's name
     rank_pattern: dict[str, int] | None = None
+    fan_in_fan_out: bool | None = False
     pet_type: str | None = None
     peft_type: str | None = None
 
     def scales(self, ranks: Mapping[str, int]) -> dict[str, float]:
         """The scale of each weight's adapter, given the rank that its factors have."""
+        alphas = self.alphas(ranks)
+        return {name: alphas[name] / (math.sqrt(rank) if self.use_rslora else rank) for name, rank in ranks.items()}
+
+    def alphas(self, ranks: Mapping[str, int]) -> dict[str, float]:
         alphas = _by_pattern("alpha_pattern", self.alpha_pattern, ranks)
         stated_ranks = _by_pattern("rank_pattern", self.rank_pattern, ranks)
-        scales = {}
         for name, rank in ranks.items():
             if (stated := stated_ranks.get(name, self.lora_rank or self.r or rank)) != rank:
                 raise MismatchError(
@@ -62,11 +66,13 @@ class LoraOptions(Struct, frozen=True):
                 raise InvalidArgumentError(f"the checkpoint does not record the scale for {name!r}; pass lora_alpha")
             if not 0 < alpha < math.inf:
                 raise InvalidArgumentError(f"lora_alpha must be a positive number, not {alpha}")
-            scales[name] = alpha / (math.sqrt(rank) if self.use_rslora else rank)
-        return scales
+            alphas[name] = alpha
+        return alphas
 
 
-def read_lora_options(path: Location, recorded: Any, alpha: float | None) -> LoraOptions:
+def read_lora_options(
+    path: Location, recorded: Any, alpha: float | None, advice: str = "pass lora_alpha"
+) -> LoraOptions:
     """Refuse what cannot be merged. A caller who gives `alpha` answers for the options that are not known here."""
     try:
         config = msgspec.convert(recorded, dict[str, Any])
@@ -77,14 +83,14 @@ def read_lora_options(path: Location, recorded: Any, alpha: float | None) -> Lor
     methods = [kind for kind in (options.pet_type, options.peft_type) if kind and kind.lower() != "lora"]
     if unmergeable := sorted(in_use & _UNMERGEABLE) + methods:
         raise UnsupportedFormatError(
-            f"the lora_config of {path} has {some_of(unmergeable)}, so its adapters cannot be merged as a scaled "
-            "product. Merge them in the model, and save that.",
+            f"the lora_config of {path} has {some_of(unmergeable)}, so its adapters are not a scaled product of two "
+            "factors. Merge them in the model, and save that.",
             file=path,
         )
     if alpha is None and (unknown := sorted(in_use - _WITHOUT_EFFECT - set(options.__struct_fields__))):
         raise UnsupportedFormatError(
             f"the lora_config of {path} has {some_of(unknown)}, whose effect on a merge is not known. If it has none, "
-            "pass lora_alpha.",
+            f"{advice}.",
             file=path,
         )
     return options

@@ -1,58 +1,159 @@
-"""The rules for a model that has Hugging Face's own names, as one from `transformers` does.
+"""The rules for a model that has Hugging Face's own names, whatever its `model_type`.
 
-Almost every tensor passes unchanged. But a folder stores a tied head once, and its experts one by one, whereas
-`transformers` stacks them in memory.
+Almost every tensor passes unchanged. But a folder stores tied tensors once, and its experts one by one, whereas
+`transformers` stacks them in memory. The rules are worked out anew each time, in both directions.
 """
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
 
-from mindformers_ckpt.convert.families import FAMILIES
-from mindformers_ckpt.convert.families.common import HF_HEAD
-from mindformers_ckpt.convert.rules import EXPERT, LAYER, Conversion, Rule
-from mindformers_ckpt.convert.table import Table
+from mindformers_ckpt.convert.families import family_of
+from mindformers_ckpt.convert.model_config import MAX_COUNT, with_values
+from mindformers_ckpt.convert.respelling import respelled
+from mindformers_ckpt.convert.rules import EXPERT, Conversion, Rule, listed
+from mindformers_ckpt.convert.table import Table, matches, respellings
+from mindformers_ckpt.convert.ties import HEADS, TIE_KEY, tied_groups
+from mindformers_ckpt.convert.wrappers import ModelNames, plain_name
+from mindformers_ckpt.errors import MismatchError, UnsupportedFormatError
+from mindformers_ckpt.formats.huggingface import CONFIG
+from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.store.location import Location
 
-UNCHANGED = Conversion(family="none", keep="*")
-_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings)\.weight$")
-_EXPERT_GATE = re.compile(r"(.*?\.)(\d+)(\..*experts\.)(\d+)\.gate_proj\.weight")
+OWN_NAMES = "none"  # as a `family`
+_EXPERT = re.compile(r"(.*experts\.)(\d+)\.(gate_proj|up_proj|down_proj|w1|w3|w2)\.weight")
+_STACK = re.compile(r".*\.experts\.(gate_up|down)_proj")
+_STACKS = {"gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")], "down_proj": [("down_proj",), ("w2",)]}
 
 
-def fitted_rules(
-    given: Conversion,
-    config_path: Location,
-    config: Mapping[str, Any],
-    folder_names: Collection[str],
-    model_has: Callable[[str], bool],
-) -> Conversion:
-    """Return `given`, unless it chooses no table and the model has the folder's names but none of the family's."""
-    if given.family or given.rules or given.keep or (folder_names and not any(map(model_has, folder_names))):
-        return given
-    values = {**config, **given.config}
-    links = Table(given, config_path, config).links if values.get("model_type") in FAMILIES else []
-    names = folder_names or [name for link in links for name in link.hf_names if model_has(name)]
-    if not names or any(model_has(link.name) for link in links):
-        return given
-    rules = *_tie(names, values), *_stacked_experts(names, model_has)
-    return replace(given, family=UNCHANGED.family, keep=UNCHANGED.keep, rules=rules)
+class Fitting:
+    """Fits the given rules to a folder and a model. `weights` is None for a folder that has only a config.
+
+    Attributes:
+        is_own: The model has the folder's own names, not those of a table.
+        recorded: The rules that lead to the same choice again.
+        rules: The rules to convert by.
+    """
+
+    def __init__(
+        self,
+        given: Conversion,
+        folder: Location,
+        config: Mapping[str, Any],
+        weights: Source | None,
+        model: ModelNames | None,
+        *,
+        exporting: bool = False,
+    ) -> None:
+        self._given, self._folder, self._weights, self._exporting = given, folder, weights, exporting
+        self._config, self._model = with_values(config, given.config), model or ModelNames(())
+        stored = weights.tensors if weights else map(self._model.origin, self._model.names)
+        self._names = dict.fromkeys(name for name in stored if exporting or not matches(name, given.skip))
+        self._table: Table | None = None
+        self.recorded = self.rules = given
+        self.is_own = False
+        if given.rules or "*" in listed(given.keep) or str(given.family or OWN_NAMES).lower() != OWN_NAMES:
+            return
+        with suppress(UnsupportedFormatError, MismatchError):
+            self._table = Table(replace(given, family=None, keep=()), folder / CONFIG, config)
+        if given.family is None and self._has_names_of_table():
+            return
+        rules = list(self._own_rules())
+        if given.family or self._has_own_names(rules):
+            self.is_own, self.recorded = True, replace(given, family=OWN_NAMES)
+            self.rules = replace(self.recorded, keep=("*", *listed(given.keep)), rules=tuple(rules), hf_aliases={})
+
+    def _has_names_of_table(self) -> bool:
+        links = self._table.links if self._table else []
+        return any(self._model.has(link.name) and link.name not in link.hf_names for link in links)
+
+    def _has_own_names(self, rules: list[Rule]) -> bool:
+        if not self._model.names:
+            return family_of(self._config) is None and bool(self._config or self._given.keep)
+        if any(map(self._model.has, [*self._names, *(rule.name for rule in rules)])):
+            return True
+        # With a prefix of its own, the model is best shown these names, so that the error can suggest a `rename`.
+        ours, theirs = ({_ending(name) for name in side} for side in (map(plain_name, self._model.names), self._names))
+        return 2 * len(ours & theirs) > len(ours) or (self._table is None and bool(self._given.keep))
+
+    def _own_rules(self) -> Iterator[Rule]:
+        has = self._model.has
+        groups = list(tied_groups(self._names, self._config, self._folder, self._weights, by_default=self._ties()))
+        stacks = _stacks([name for name in self._names if not has(name)])
+        in_stacks = {name for rule in stacks.values() for name in _parts_of(rule)}
+        loose = [name for name in self._names if name not in in_stacks]
+        absent = [name for group in groups for name in group if name not in self._names and name not in HEADS]
+        spelling = self._spellings([*loose, *stacks, *absent])
+        apart = [name for key, rule in stacks.items() if not has(spelling.get(key, key)) for name in _parts_of(rule)]
+        if apart:  # the model keeps them apart too
+            spelling |= self._spellings([*loose, *apart, *absent])
+        for key, rule in stacks.items():
+            if has(name := spelling.get(key, key)):
+                yield replace(rule, name=name)
+        for group in groups:
+            yield from self._tie(group, spelling)
+        for stack in (name for name in loose if _STACK.fullmatch(name) and not has(spelling.get(name, name))):
+            if experts := list(self._experts_within(stack, spelling.get(stack, stack))):
+                spelling.pop(stack, None)
+                yield from experts
+        tied = {name for group in groups for name in group}
+        for name in (*loose, *apart):
+            if name in spelling and name not in tied:
+                yield Rule(spelling[name], name, optional=True)
+
+    def _experts_within(self, stack: str, spelling: str) -> Iterator[Rule]:
+        """For a model that keeps apart the experts which the folder has in one tensor. `forms.py` cuts them out."""
+        shape = self._weights.tensors[stack].shape if self._weights else ()
+        (stored, _, kind), prefix = stack.rpartition("."), spelling.rpartition(".")[0]
+        parts = _STACKS[kind][0]
+        if len(shape) == 3 and shape[0] <= MAX_COUNT and self._model.has(f"{prefix}.0.{parts[0]}.weight"):
+            endings = (f".{expert}.{part}.weight" for expert in range(shape[0]) for part in parts)
+            yield from (Rule(prefix + ending, stored + ending) for ending in endings)
+
+    def _spellings(self, names: list[str]) -> dict[str, str]:
+        aliased = {name: next(respellings(name, self._given.hf_aliases), name) for name in names}
+        further = respelled(list(aliased.values()), self._config, self._model.has)
+        return {name: new for name, alias in aliased.items() if (new := further.get(alias, alias)) != name}
+
+    def _ties(self) -> bool:
+        """transformers 4 leaves the key out where it is true, but a config written by hand means the family's value."""
+        return self._table.config.holds(TIE_KEY) if self._table else True
+
+    def _tie(self, group: list[str], spelling: Mapping[str, str]) -> Iterator[Rule]:
+        has, first = self._model.has, group[0]
+        names = {hf: spelling.get(hf, hf) for hf in group}
+        offered = {} if self._model.names else {HEADS[0]}  # so that an import can record the tie
+        others = [hf for hf in group[1:] if hf in self._names or has(names[hf]) or hf in offered]
+        if self._exporting and not has(names[first]) and (held := [hf for hf in others if has(names[hf])]):
+            # A MindSpore Parameter that two layers share has only one name, which may be the head's.
+            names[first], names[held[0]] = names[held[0]], names[first]
+        yield Rule(names[first], first, optional=True)
+        yield from (Rule(names[hf], hf, tied_to=names[first]) for hf in others)
 
 
-def _tie(names: Collection[str], config: Mapping[str, Any]) -> Iterator[Rule]:
-    embeddings = list(filter(_EMBEDDING.search, names))
-    if len(embeddings) == 1 and config.get("tie_word_embeddings", HF_HEAD not in names):
-        yield Rule(embeddings[0], embeddings[0])
-        yield Rule(HF_HEAD, HF_HEAD, tied_to=embeddings[0])
+def _ending(name: str) -> tuple[str, ...]:
+    return tuple(name.split(".")[-2:])
 
 
-def _stacked_experts(names: Collection[str], model_has: Callable[[str], bool]) -> Iterator[Rule]:
-    gates = [found for name in names if (found := _EXPERT_GATE.fullmatch(name))]
-    if not gates or any(model_has(gate[0]) for gate in gates):
-        return
-    prefix, layers = gates[0][1] + LAYER + gates[0][3], tuple(sorted({int(gate[2]) for gate in gates}))
-    count = 1 + max(int(gate[4]) for gate in gates)
-    for stacked, parts in (("gate_up_proj", ("gate", "up")), ("down_proj", ("down",))):
-        hf = tuple(f"{prefix}{EXPERT}.{part}_proj.weight" for part in parts)
-        yield Rule(prefix + stacked, hf, layers=layers, experts=count)
+def _stacks(names: Collection[str]) -> dict[str, Rule]:
+    """The rules that would stack the folder's experts, by the name that each stack would have."""
+    experts: dict[str, dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
+    for found in filter(None, map(_EXPERT.fullmatch, names)):
+        experts[found[1]][found[3]].add(int(found[2]))
+    stacks = {}
+    for prefix, numbers in experts.items():
+        count = max(map(len, numbers.values()))
+        for stack, choices in _STACKS.items():
+            for parts in choices:
+                if all(numbers.get(part) == set(range(count)) for part in parts):
+                    hf = tuple(f"{prefix}{EXPERT}.{part}.weight" for part in parts)
+                    stacks[prefix + stack] = Rule(prefix + stack, hf, experts=count)
+    return stacks
+
+
+def _parts_of(stack: Rule) -> list[str]:
+    return [name.replace(EXPERT, str(expert)) for expert in range(int(stack.experts)) for name in listed(stack.hf)]

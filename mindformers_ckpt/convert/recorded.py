@@ -7,8 +7,12 @@ import msgspec
 from msgspec.structs import asdict
 
 from mindformers_ckpt.convert.importing import FromHuggingFace
+from mindformers_ckpt.convert.peft import PeftAdapter
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
+from mindformers_ckpt.convert.wrappers import adapted_weight, plain_name
 from mindformers_ckpt.errors import UnsupportedFormatError
+from mindformers_ckpt.formats.aliased import Aliased, unaliased
+from mindformers_ckpt.formats.huggingface import HuggingFaceFolder
 from mindformers_ckpt.formats.layered import LayeredSource
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.formats.values import decode_value
@@ -16,6 +20,8 @@ from mindformers_ckpt.layout.shard import MODEL
 
 RULES_KEY = "hf_conversion"
 RENAMED_KEY = "hf_renamed"
+TIED_KEY = "hf_tied"  # in the result of `import_hf`, which stores a tied head once
+UNUSED_KEY = "hf_unused"  # the parts of the folder that the model does not have
 ROTARY_KEY = "hf_rotary_in_pairs"  # in a trainable-only step whose base had its rotary rows reordered
 LORA_KEY = "lora_config"
 
@@ -37,13 +43,43 @@ def import_notes(source: Source, rules: Conversion | None, renamed: Callable[[st
     """The entries of `extra` that say how weights loaded from `source` go back to Hugging Face's form."""
     notes = rules_note(laid_over(recorded_rules(source), rules))
     earlier = recorded_names(source)
-    if earlier or isinstance(source, FromHuggingFace):
+    if unused := recorded_unused(source):
+        notes[UNUSED_KEY] = unused
+    if config := lora_config_of(source):
+        notes[LORA_KEY] = config
+    if earlier or source.format == HuggingFaceFolder.format:
         # Name by name, because a function cannot be stored, and a mapping of parts cannot always be reversed.
         pairs = ((renamed(name), earlier.get(name, name)) for name in dict.fromkeys([*source.tensors, *earlier]))
         weights = {name for name, info in source.tensors.items() if info.role == MODEL} | set(earlier.values())
         if names := {new: old for new, old in pairs if new != old and old in weights}:
             notes[RENAMED_KEY] = names
     return notes
+
+
+def recorded_unused(source: Source) -> list[str]:
+    if isinstance(source, LayeredSource):
+        return recorded_unused(source.adapter)
+    view = unaliased(source)
+    return view.unused if isinstance(view, FromHuggingFace) else _recorded(source, UNUSED_KEY, list[str]) or []
+
+
+def lora_config_of(source: Source) -> dict[str, Any]:
+    """The options of the adapters that `source` gives. They were trained for that scale, so it stays with them."""
+    while isinstance(source, Aliased) and not isinstance(source, PeftAdapter):
+        source = source.inner
+    if isinstance(source, FromHuggingFace):
+        return source.adapter.config if source.adapter and not source.is_merged else {}
+    if isinstance(source, PeftAdapter):
+        return source.config
+    config = _recorded(source, LORA_KEY, Any)  # type: ignore[arg-type]
+    return config if isinstance(config, dict) and any(adapted_weight(plain_name(n)) for n in source.tensors) else {}
+
+
+def ties_of(source: Source) -> Mapping[str, str]:
+    """For each name that only repeats another tensor, as a tied head does, that tensor."""
+    if isinstance(source, FromHuggingFace | Aliased):
+        return source.ties
+    return _recorded(source, TIED_KEY, dict[str, str]) or {}
 
 
 def recorded_names(source: Source) -> dict[str, str]:
@@ -54,8 +90,8 @@ def recorded_names(source: Source) -> dict[str, str]:
 
 
 def recorded_rules(source: Source) -> Conversion:
-    if isinstance(source, FromHuggingFace):
-        return source.conversion
+    if isinstance(view := unaliased(source), FromHuggingFace):
+        return view.conversion
     if isinstance(source, LayeredSource):
         return laid_over(recorded_rules(source.adapter), recorded_rules(source.base))
     return _recorded(source, RULES_KEY, Conversion) or _DEFAULT

@@ -1,10 +1,13 @@
-"""A checkpoint whose weights were renamed on import, seen under the names that the rules know."""
+"""From the names that a checkpoint has to those of a model that was wrapped or renamed, and back for an export."""
 
+from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
 
 from mindformers_ckpt.convert.lora import as_plain
 from mindformers_ckpt.convert.view import View
-from mindformers_ckpt.errors import MismatchError
+from mindformers_ckpt.convert.wrappers import ModelNames, adapted_weight
+from mindformers_ckpt.errors import MismatchError, some_of
+from mindformers_ckpt.formats.aliased import Aliased
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.layout.reads import Request
 
@@ -14,20 +17,58 @@ class Renamed(View):
 
     def __init__(self, inner: Source, names: Mapping[str, str], from_base: Container[str]) -> None:
         super().__init__(inner)
-        self._stored_as: dict[str, str] = {}
+        self.stored_as: dict[str, str] = {}
         for stored in inner.tensors:
             name = names.get(stored, stored)
-            other = self._stored_as.setdefault(name, stored)
+            other = self.stored_as.setdefault(name, stored)
             if other in from_base:
-                self._stored_as[name] = stored
+                self.stored_as[name] = stored
             elif other != stored and stored not in from_base:
                 raise MismatchError(
-                    f"{other!r} and {stored!r} in {self.path} would both be exported for {name!r}",
+                    f"{other!r} and {stored!r} in {self.path} would both be exported for {name!r}; "
+                    "name one in the `skip` of `rules`",
                     file=self.path,
                     tensor=name,
                 )
-        self.tensors = {name: as_plain(inner.tensors[stored]) for name, stored in self._stored_as.items()}
-        self.differing = frozenset(name for name, stored in self._stored_as.items() if stored in inner.differing)
+        self.tensors = {name: as_plain(inner.tensors[stored]) for name, stored in self.stored_as.items()}
+        self.differing = frozenset(name for name, stored in self.stored_as.items() if stored in inner.differing)
+
+    def show_also(self, repeats: Mapping[str, str]) -> None:
+        """Add further names for tensors that are shown already."""
+        for name, first in repeats.items():
+            self.stored_as[name], self.tensors[name] = self.stored_as[first], self.tensors[first]
 
     def restate(self, request: Request) -> Iterator[Request]:
-        yield Request(self._stored_as[request.name], request.box, request.out)
+        yield Request(self.stored_as[request.name], request.box, request.out)
+
+
+def as_model_names_it(source: Source, model: ModelNames, ties: Mapping[str, str]) -> Source:
+    """Show a tensor under the name that it has in a model which PEFT has wrapped, or which was renamed on import.
+
+    `ties` maps tensors that only repeat another to that one. Those that `source` lacks are offered too.
+    """
+    held = {name: name for name in source.tensors}
+    held |= {name: first for name, first in ties.items() if name not in held and first in held}
+    offered = {model.renamed(name): name for name in held}
+    spellings: dict[str, list[str]] = defaultdict(list)
+    for name in model.names:
+        if name not in offered and model.renamed(name) == name and model.selects(name):
+            # A step shows only some of its model's wrapped names, so those do not replace the base's.
+            origin = model.origin(name) if model.is_at_hand else model.earlier.get(name, name)
+            if stored := origin if origin in held and model.earlier else offered.get(origin):
+                spellings[stored].append(name)
+    if not spellings and len(held) == len(source.tensors):
+        return source
+    for stored, names in spellings.items():
+        if len(names) > 1 and adapted_weight(stored):
+            raise MismatchError(
+                f"{source.path} has one adapter, and the model has {some_of(sorted(names))} for it; leave the other "
+                "adapters out with `exclude`",
+                file=source.path,
+                tensor=names[0],
+            )
+    for stored in held:
+        if stored not in spellings or model.renamed(stored) in model.names:
+            spellings[stored].append(stored)
+    repeats = {name: spellings[first][-1] for one, first in ties.items() if first in held for name in spellings[one]}
+    return Aliased(source, {name: held[stored] for stored in held for name in spellings[stored]}, repeats)

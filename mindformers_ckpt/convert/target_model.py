@@ -2,42 +2,78 @@
 
 import glob
 import logging
-from collections.abc import Iterable, Mapping
-from typing import Any
+import re
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 
 from msgspec.structs import replace
 
+from mindformers_ckpt.convert.adapter_links import unchanged
 from mindformers_ckpt.convert.families.common import HF_HEAD
-from mindformers_ckpt.convert.fp8 import dequantised
-from mindformers_ckpt.convert.importing import BARE_MODEL
+from mindformers_ckpt.convert.folder import unwrapped
+from mindformers_ckpt.convert.forms import standard_form
+from mindformers_ckpt.convert.importing import USUAL_ALIASES, FromHuggingFace
+from mindformers_ckpt.convert.leftovers import is_leftover, other_heads, section_of
+from mindformers_ckpt.convert.links import Link
+from mindformers_ckpt.convert.model_config import text_values
+from mindformers_ckpt.convert.own_names import Fitting
 from mindformers_ckpt.convert.rules import Conversion, listed
-from mindformers_ckpt.convert.table import NOT_WEIGHTS, Table, matches, respellings
+from mindformers_ckpt.convert.table import Table, matches, respellings
+from mindformers_ckpt.convert.ties import HEADS
+from mindformers_ckpt.convert.wrappers import ModelNames
 from mindformers_ckpt.errors import DamagedCheckpointError, MismatchError, UnsupportedFormatError, some_of
-from mindformers_ckpt.formats.huggingface import CONFIG, HuggingFaceFolder
-from mindformers_ckpt.formats.source import TensorInfo
+from mindformers_ckpt.formats.huggingface import CONFIG, HuggingFaceFolder, read_config
+from mindformers_ckpt.formats.source import Source, TensorInfo
 from mindformers_ckpt.layout.box import Shape
-from mindformers_ckpt.layout.names import leaf
+from mindformers_ckpt.layout.shard import MODEL
 from mindformers_ckpt.store.interface import reading
 from mindformers_ckpt.store.location import Location
 
 logger = logging.getLogger("mindformers_ckpt")
 
+_PREDICTS_TOKENS = re.compile("ForCausalLM|ForConditionalGeneration|LMHead")
 _KEYS_WITHOUT_SHAPES = ("model_type", "tie_word_embeddings", "rope_interleave")
 
 
 class TargetModel:
-    """A family's table describes its tensors from the config alone. For all others, the folder's own weights do."""
+    """A family's table describes its tensors from the config alone. For all others, the folder's own weights do.
 
-    def __init__(self, folder: Location, config: Mapping[str, Any], conversion: Conversion) -> None:
-        self._folder, self._config = folder, config
-        self.table = Table(conversion, folder / CONFIG, config)
+    Attributes:
+        weights: Those in the folder. None if it has none, or if the rules make its config that of another model.
+        is_own: The checkpoint has the folder's own names.
+    """
+
+    def __init__(self, folder: Location, conversion: Conversion, model: ModelNames) -> None:
+        self.folder, self.config = folder, read_config(folder)
+        self._stored, self.weights = self._open(conversion, model)
+        fitting = Fitting(conversion, folder, self.config, self.weights, model, exporting=True)
+        self.is_own, self._conversion = fitting.is_own, fitting.recorded
+        self.table = Table(fitting.rules, folder / CONFIG, self.config)
         self._links = {name: link for link in self.table.links for name in link.hf_names}
         self._ruled = {link.name for link in self.table.links}
         self._shapes = self._stored_shapes()
 
-    @property
-    def stored_names(self) -> list[str]:
-        return list(self._shapes)
+    def as_model_sees(self, model: ModelNames, marked: Source) -> FromHuggingFace | None:
+        """The folder's weights under the names of `model`, and fused as those in `marked` are."""
+        packings = {name: info.packing for name, info in marked.tensors.items()}
+        return self._stored and FromHuggingFace(self._stored, self._conversion, packings.get, model)
+
+    def links_for(self, weights: Source, table: Table) -> list[Link]:
+        """A family's model may have another head than `lm_head`, or none, if the folder says so."""
+        names = [name for name, info in weights.tensors.items() if info.role == MODEL]
+        kinds = self.config.get("architectures") or ["ForCausalLM"]
+        has_lm_head = not table.has_family or (
+            HF_HEAD in self._shapes if self._shapes else any(map(_PREDICTS_TOKENS.search, map(str, listed(kinds))))
+        )
+        heads = other_heads(names, [*self._links, *self._ruled]) if table.has_family else []
+        is_open = not self._shapes and not has_lm_head  # nothing says which head it has instead
+        heads = [name for name in heads if not table.mentions(name) and (is_open or name in self._shapes)]
+
+        def needs(link: Link) -> list[str]:
+            return [] if link.hf_names == [HF_HEAD] and not has_lm_head and link.name not in names else [link.name]
+
+        chosen = table.select(weights.location, [name for name in names if name not in heads], needs)
+        return chosen + [unchanged(name, name) for name in heads]
 
     def knows(self, name: str) -> bool:
         """Whether a weight of the checkpoint has a place in the model under this name."""
@@ -49,70 +85,83 @@ class TargetModel:
         if not conversion.skip:
             return self.table
         surplus = tuple(glob.escape(name) for name in names if self.table.is_skipped(name) and not self.knows(name))
-        return Table(replace(conversion, skip=surplus), self._folder / CONFIG, self._config)
+        return Table(replace(conversion, skip=surplus), self.folder / CONFIG, self.config)
 
-    def check(self, checkpoint: Location, exported: Mapping[str, TensorInfo]) -> None:
-        """Raise unless the names and shapes to export are the model's."""
-        if not self._shapes and not self.table.has_family:
-            logger.warning("%s has no weights and no known model_type to check the export against", self._folder)
-            return
+    def check(self, checkpoint: Location, exported: Mapping[str, TensorInfo], unused: Collection[str]) -> list[str]:
+        """Raise unless the names and shapes to export are the model's.
+
+        Returns the tensors to take from the folder: those in the parts that the trained model never had, `unused`.
+        """
+        if not self._shapes:
+            if not self.table.has_family:
+                logger.warning("%s has no weights to check the export's names and shapes against", self.folder)
+            return []
         problems = [
             f"{name!r} has shape {info.shape}, not {self._shapes[name]}"
             for name, info in exported.items()
             if self._shapes.get(name, info.shape) != info.shape and not self._is_sized_by_config(name)
         ]
-        if unknown := [name for name in exported if self._is_unknown(name)]:
+        if unknown := [name for name in exported if self._is_unknown(name, exported[name].shape)]:
             problems.append(f"the model has no {some_of(unknown)}")
-        if lacking := self._lacking(exported):
+        absent, sections = self._lacking(exported), set(unused).difference(map(section_of, exported))
+        if lacking := [name for name in absent if section_of(name) not in sections]:
             problems.append(f"the export would lack {some_of(lacking)}")
         if problems:
             raise MismatchError(
-                f"{checkpoint} does not fit the model in {self._folder}: {'; '.join(problems[-4:])}. Pass `rules` that "
-                "give each weight its Hugging Face name, or the folder of the model that was trained.",
+                f"{checkpoint} does not fit the model in {self.folder}: {'; '.join(problems[-4:])}. If the model has "
+                "another head or other sizes now, pass a folder that holds only its own config.json and tokenizer as "
+                "`config_from`. Otherwise pass `rules` that give each weight its Hugging Face name, or that `skip` it.",
                 file=checkpoint,
             )
+        return absent
 
     def _is_sized_by_config(self, name: str) -> bool:
         link = self._links.get(name)
         return link is not None and bool(link.rows) and link.columns is not None
 
-    def _is_unknown(self, name: str) -> bool:
+    def _is_unknown(self, name: str, shape: Shape) -> bool:
         """A rule or a pattern adds a tensor on purpose, but keeping "*" only says that the names are the same."""
         patterns = tuple(pattern for pattern in listed(self.table.conversion.keep) if pattern != "*")
-        is_meant = name in self._links or matches(name, patterns) or leaf(name) in NOT_WEIGHTS
-        return not is_meant and name not in self._shapes and name != HF_HEAD
+        is_meant = name in self._links or matches(name, patterns) or is_leftover(name, shape, self.config)
+        return not is_meant and name not in self._shapes and name not in HEADS
 
     def _lacking(self, exported: Mapping[str, TensorInfo]) -> list[str]:
         """The folder's tensors that no rule covers. Those that one covers have been asked for already."""
         if self.table.has_family and any(name not in self._shapes for name in self._needed_by_rules(exported)):
             return []  # the folder stores them in another form that transformers reads, such as stacked experts
-        is_tied = self.table.config.holds("tie_word_embeddings")
+        is_tied = not self.is_own and self.table.config.holds("tie_word_embeddings")
         return [
             name
-            for name in self._shapes
+            for name, shape in self._shapes.items()
             if name not in exported
-            and name not in self._links
-            and not (self.table.is_skipped(name) or leaf(name) in NOT_WEIGHTS or (is_tied and name == HF_HEAD))
+            and (name not in self._links or (self.is_own and not self._links[name].tied_to))
+            and not (self.table.is_skipped(name) or self.table.is_in_tower(name))
+            and not (is_leftover(name, shape, self.config) or (is_tied and name == HF_HEAD))
         ]
 
     def _needed_by_rules(self, exported: Iterable[str]) -> list[str]:
         links = ((name, self._links[name]) for name in exported if name in self._links and name != HF_HEAD)
         return [name for name, link in links if link.columns is not None and not link.rule.all_or_none]
 
-    def _stored_shapes(self) -> dict[str, Shape]:
-        """Empty if the folder has only a config, or if the rules change the config into that of another model."""
-        conversion = self.table.conversion
-        changed = {key for key, value in conversion.config.items() if self._config.get(key) != value}
-        if changed.difference(_KEYS_WITHOUT_SHAPES):
-            return {}
+    def _open(self, conversion: Conversion, model: ModelNames) -> tuple[HuggingFaceFolder | None, Source | None]:
+        values = text_values(self.config)
+        changed = {key for key, value in conversion.config.items() if values.get(key) != value}
         with reading():
-            listing = self._folder.list()
-        try:
-            stored = dequantised(HuggingFaceFolder(self._folder, listing), self._config).tensors
-        except (DamagedCheckpointError, UnsupportedFormatError, MismatchError):
-            return {}  # such as a download without the weights
-        aliases, shapes = {**BARE_MODEL, **conversion.hf_aliases}, {}
-        for name, info in stored.items():
+            listing = self.folder.list()
+        # Such as a download without the weights.
+        with suppress(DamagedCheckpointError, UnsupportedFormatError, MismatchError):
+            if (
+                changed.issubset(_KEYS_WITHOUT_SHAPES)
+                and not (stored := HuggingFaceFolder(self.folder, listing)).is_adapter
+            ):
+                weights = unwrapped(stored, self.config, conversion, model)
+                return (stored, weights) if weights.tensors else (None, None)
+        return None, None
+
+    def _stored_shapes(self) -> dict[str, Shape]:
+        aliases = {} if self.is_own else {**USUAL_ALIASES, **self._conversion.hf_aliases}
+        shapes = {}
+        for name, info in standard_form(self.weights, self.table, aliases).tensors.items() if self.weights else ():
             spellings = (name, *respellings(name, aliases))
             shapes[next((spelling for spelling in spellings if spelling in self._links), name)] = info.shape
         return shapes

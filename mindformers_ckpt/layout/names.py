@@ -10,7 +10,7 @@ SCRATCH = OPTIONAL_SCRATCH | {"moving_mean", "moving_variance", "running_mean", 
 UPDATED_WHILE_FROZEN = frozenset({"expert_bias"})
 # Parts that are added to a trained model, or taken off it: LoRA adapters, multi-token prediction, and the indexer of
 # sparse attention. Only multi-token prediction can be taken off without changing what the model computes.
-_ADD_ONS = re.compile(r"(?<![^._])(lora)_[abAB](?![^.])|(?<![^.])(mtp|indexer)\.")
+_ADD_ONS = re.compile(r"(?<![^._])(lora)_(?:embedding_)?[abAB](?![^.])|(?<![^.])(mtp|indexer)\.")
 DETACHABLE_ADD_ONS = frozenset({"mtp"})
 
 

@@ -1,6 +1,7 @@
 """Reading, verifying, comparing and rewriting checkpoints with no model. It never imports a framework."""
 
 from mindformers_ckpt.offline.comparison import Comparison, diff
+from mindformers_ckpt.offline.export_adapter import export_adapter
 from mindformers_ckpt.offline.export_hf import export_hf
 from mindformers_ckpt.offline.inspection import Inspection, inspect
 from mindformers_ckpt.offline.listing import Listing, list_steps
@@ -26,6 +27,7 @@ __all__ = [
     "Verification",
     "clear_local",
     "diff",
+    "export_adapter",
     "export_hf",
     "import_hf",
     "inspect",

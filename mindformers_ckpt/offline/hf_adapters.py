@@ -4,11 +4,12 @@ from typing import Any
 
 from msgspec import Struct
 
+from mindformers_ckpt.convert.importing import FromHuggingFace
 from mindformers_ckpt.convert.lora import adapters
 from mindformers_ckpt.convert.lora_options import LoraOptions, read_lora_options
 from mindformers_ckpt.convert.recorded import LORA_KEY
 from mindformers_ckpt.convert.rules import Conversion
-from mindformers_ckpt.engine.load.sources import open_source
+from mindformers_ckpt.engine.load.sources import names_of, open_source
 from mindformers_ckpt.errors import InvalidArgumentError, MismatchError
 from mindformers_ckpt.formats.layered import LayeredSource
 from mindformers_ckpt.formats.mindformers.fingerprint import base_fingerprint
@@ -46,11 +47,13 @@ def open_with_base(path: Location, base: Location | None, rules: Conversion) -> 
                 "step or the folder that it was trained on as `base`.",
                 file=base,
             )
-    return top if base is None else LayeredSource(top, open_source(base, rules=rules))
+    return top if base is None else LayeredSource(top, open_source(base, rules=rules, model=names_of(top, {})))
 
 
 def check_base_is_used(source: Source) -> None:
     """A base that adds nothing means that another checkpoint was meant."""
+    if isinstance(source, FromHuggingFace) and source.adapter:
+        return
     if not isinstance(source, LayeredSource) or (source.job is None and source.spare <= source.base.spare):
         raise InvalidArgumentError(f"{source.path} holds all of its weights, so `base` would have no effect")
 
@@ -61,17 +64,13 @@ def mindformers_lora_note(source: Source) -> dict[str, Any]:
     return {LORA_KEY: config} if config else {}
 
 
-def untrained_aliases(source: Source) -> frozenset[str]:
-    """The tied head that a Hugging Face base offers. It says nothing about an embedding that has been trained since."""
-    if not isinstance(source, LayeredSource):
-        return frozenset()
-    return source.base.spare.difference(source.adapter.tensors, adapters(source))
+def recorded_lora_config(source: Source) -> Any:
+    return (mindformers_lora_note(source) or source.extra).get(LORA_KEY) or {}
 
 
 def find_lora_options(source: Source, alpha: float | None) -> LoraOptions:
     """The tensors give the rank of an adapter, but not its scale. `alpha` replaces the recorded `lora_alpha`."""
-    recorded = (mindformers_lora_note(source) or source.extra).get(LORA_KEY)
-    return read_lora_options(source.location, recorded or {}, alpha)
+    return read_lora_options(source.location, recorded_lora_config(source), alpha)
 
 
 def _mindformers_record(source: Source) -> _Record:

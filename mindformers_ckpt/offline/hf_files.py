@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
+from mindformers_ckpt.convert.model_config import TEXT_CONFIG, is_nested
 from mindformers_ckpt.errors import DamagedCheckpointError
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.huggingface import (
@@ -32,7 +33,8 @@ from mindformers_ckpt.store.location import Location
 _METADATA = {"format": "pt"}  # older releases of transformers refuse a file without it
 _COPIED = (".json", ".txt", ".model", ".tiktoken", ".jinja", ".py", ".vocab", "license", "notice")
 # These describe the old weights, or would make the export pass for something else.
-_NOT_COPIED = (".index.json", "adapter_config.json", paths.MANIFEST, paths.METADATA, paths.COMMON, paths.TRACKER)
+_NOT_COPIED = ("adapter_config.json", paths.MANIFEST, paths.METADATA, paths.COMMON, paths.TRACKER)
+_OF_OLD_WEIGHTS = (QUANTIZATION, WEIGHTS_FILE, "expert_dtype")
 _TEMPLATES = "additional_chat_templates"
 
 
@@ -49,17 +51,23 @@ def write_weights(
     total = sum(info.nbytes for info in tensors.values())
     meter = Meter(progress, total)
     for file, shard in zip(files if len(shards) > 1 else [WEIGHTS], shards, strict=True):
-        layout = FileLayout((name, info.dtype, info.shape) for name, info in shard.items())
-        wanted = ((n, Box.whole(info.shape), [Origin(source, n, cast_to=info.dtype)]) for n, info in shard.items())
-        write_files({folder / file: layout}, _METADATA, partial(feed_arrays, meter.values(stream(wanted))))
+        write_one_file(folder / file, source, shard, meter)
     if len(shards) > 1:
         weight_map = {name: file for file, shard in zip(files, shards, strict=True) for name in shard}
         index = {"metadata": {"total_size": total}, "weight_map": weight_map}
         (folder / INDEX).write([json.dumps(index, indent=2, sort_keys=True).encode() + b"\n"])
 
 
+def write_one_file(file: Location, source: Source, tensors: Mapping[str, TensorInfo], meter: Meter) -> None:
+    """The widest dtypes come first, so that every tensor is aligned."""
+    infos = sorted(tensors.items(), key=lambda entry: -ITEMSIZE[entry[1].dtype])
+    layout = FileLayout((name, info.dtype, info.shape) for name, info in infos)
+    wanted = ((name, Box.whole(info.shape), [Origin(source, name, cast_to=info.dtype)]) for name, info in infos)
+    write_files({file: layout}, _METADATA, partial(feed_arrays, meter.values(stream(wanted))))
+
+
 def _split(tensors: Mapping[str, TensorInfo], limit: int) -> list[dict[str, TensorInfo]]:
-    """A tensor above the limit gets a file to itself. In a file, the widest dtypes come first."""
+    """A tensor above the limit gets a file to itself."""
     shards: list[list[str]] = [[]]
     size = 0
     for name, info in tensors.items():
@@ -68,7 +76,7 @@ def _split(tensors: Mapping[str, TensorInfo], limit: int) -> list[dict[str, Tens
             size = 0
         shards[-1].append(name)
         size += info.nbytes
-    return [{n: tensors[n] for n in sorted(names, key=lambda n: -ITEMSIZE[tensors[n].dtype])} for names in shards]
+    return [{n: tensors[n] for n in names} for names in shards]
 
 
 def updated_config(config: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> dict[str, Any]:
@@ -78,7 +86,8 @@ def updated_config(config: Mapping[str, Any], tensors: Mapping[str, TensorInfo])
         if info.dtype in MODEL_DTYPES:
             sizes[info.dtype] += info.nbytes
     stated = {key: dtype for key in DTYPE_KEYS if key in config for dtype, _ in sizes.most_common(1)}
-    return {key: value for key, value in {**config, **stated}.items() if key not in (QUANTIZATION, WEIGHTS_FILE)}
+    nested = {TEXT_CONFIG: updated_config(config[TEXT_CONFIG], tensors)} if is_nested(config) else {}
+    return {key: value for key, value in {**config, **stated, **nested}.items() if key not in _OF_OLD_WEIGHTS}
 
 
 def copy_assets(origin: Location, folder: Location, new_config: Mapping[str, Any] | None = None) -> None:
@@ -96,7 +105,9 @@ def copy_assets(origin: Location, folder: Location, new_config: Mapping[str, Any
 
 
 def _is_asset(name: str) -> bool:
-    return name.endswith(_COPIED) and not name.endswith(_NOT_COPIED) and not name.startswith(".")
+    return (
+        name.endswith(_COPIED) and not name.endswith(_NOT_COPIED) and not name.startswith(".") and ".index." not in name
+    )
 
 
 def _asset_chunks(origin: Location) -> Iterator[bytearray]:

@@ -9,7 +9,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mindformers_ckpt.convert.casting import cast_dtype, float_dtype
-from mindformers_ckpt.convert.recorded import LORA_KEY, RENAMED_KEY, ROTARY_KEY, RULES_KEY, import_notes
+from mindformers_ckpt.convert.recorded import (
+    LORA_KEY,
+    RENAMED_KEY,
+    ROTARY_KEY,
+    RULES_KEY,
+    TIED_KEY,
+    UNUSED_KEY,
+    import_notes,
+    ties_of,
+)
 from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.engine.load.options import LoadOptions, Patterns, Rename
 from mindformers_ckpt.engine.load.sources import native_part
@@ -128,13 +137,17 @@ def import_hf(
     hf_dir: PathLike,
     out: PathLike,
     *,
+    base: PathLike | None = None,
     rules: Conversion | None = None,
     layout: TargetLayout | None = None,
     dtype: str | None = None,
     progress: OnProgress | None = None,
     storage_options: StorageOptions | None = None,
 ) -> Resharding:
-    """Write a Hugging Face model as step 0 of a new root, under MindFormers' names. The options are those of `reshard`.
+    """Write a Hugging Face model as step 0 of a new root. The other options are those of `reshard`.
+
+    A model that has a table gets MindFormers' names, and any other keeps its own. The folder of a PEFT adapter is
+    merged into the model in the folder `base`.
 
     Example:
         >>> done = offline.import_hf("hf-model", "out", rules=load_rules("rules.yaml"))
@@ -144,14 +157,23 @@ def import_hf(
         raise InvalidArgumentError(
             f"{stored.path} is a {stored.format} checkpoint, not a Hugging Face folder; use reshard"
         )
-    return reshard(hf_dir, out, layout=layout, dtype=dtype, rules=rules, progress=progress)
+    return reshard(
+        hf_dir,
+        out,
+        with_base=False if base is None else base,
+        layout=layout,
+        dtype=dtype,
+        rules=rules,
+        progress=progress,
+    )
 
 
 def plan_rewrite(
     source: Source, target: TargetLayout, options: LoadOptions, dtype: str | None
 ) -> tuple[Contents, list[str], list[str]]:
     # Only a last stage that is not also the first holds a tied head of its own.
-    left_out = selection.tied_heads(source) if target.pp == 1 else frozenset()
+    ties = ties_of(source)
+    left_out = ties.keys() & source.tensors.keys() if target.pp == 1 and source.job is None else set()
     chosen = {name: stored for name, stored in selection.select(source, options).items() if stored not in left_out}
     if not chosen:
         raise selection.nothing_selected(source)
@@ -161,6 +183,8 @@ def plan_rewrite(
     if progress.base and options.rename:
         raise InvalidArgumentError(f"{source.path} holds only trainable weights; to rename them, include its base")
     known = import_notes(source, None, options.renamed) | mindformers_lora_note(source)
+    if ties:  # so that a load can still fill a last stage's head
+        known[TIED_KEY] = {options.renamed(name): options.renamed(first) for name, first in ties.items()}
     blobs = source.extra_blobs() | {key: encode_value(value, key) for key, value in known.items()}
     selection.refuse_idle_options(source, options, blobs)
     extra = {key: blob for key, blob in blobs.items() if _keeps_extra(source, key, options)}
@@ -221,7 +245,7 @@ def _keeps_extra(source: Source, key: str, options: LoadOptions) -> bool:
     """A rank's own state, such as its data loader's, goes with the optimizer."""
     if key == ROTARY_KEY:  # without it, the step would get other weights from its base
         return True
-    if key in (RULES_KEY, RENAMED_KEY, LORA_KEY):  # they say how to read any part of the weights
+    if key in (RULES_KEY, RENAMED_KEY, TIED_KEY, UNUSED_KEY, LORA_KEY):  # they say how to read any of the weights
         options = LoadOptions(exclude=options.exclude)
     return options.selects(f"extra.{key}") and not (options.weights_only and key in source.differing_extra)
 

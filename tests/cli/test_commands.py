@@ -45,6 +45,7 @@ def test_help_has_an_example(mfckpt, command):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_wrong_path_is_one_line_and_a_json_object(mfckpt, tmp_path, command):
     more = {"diff": ["b"], "reshard": ["b"], "import-hf": ["b"], "export-hf": ["b", "--config-from", "typo"]}
+    more["export-adapter"] = more["export-hf"]
     assert "typo" in mfckpt(command, "typo", *more.get(command, []), code=3)
     assert mfckpt(command, "typo", *more.get(command, []), "--json", code=3)["error"] == "CheckpointNotFoundError"
     assert "expected the path" in mfckpt(command, "", *more.get(command, []), code=2)

@@ -73,7 +73,7 @@ def test_a_stray_pickle_does_not_hide_another_checkpoint(tmp_path):
     folder = write_folder(tmp_path / "step", weights(), None)
     (folder / "model.safetensors").rename(folder / "net.safetensors")
     (folder / "model.pt").write_bytes(b"PK")
-    assert open_checkpoint(folder).format == "mindformers"
+    assert open_checkpoint(folder).format == "mindspore"
 
 
 def test_the_hub_cache_is_read_through_its_links(hf, tmp_path):
@@ -170,10 +170,9 @@ FP8 = weights()[Q].astype(ml_dtypes.float8_e5m2)
         (weights(), {"model_type": "mamba"}, UnsupportedFormatError, "unknown model_type 'mamba'"),
         (without(K), {}, MismatchError, f"lacks '{K}'"),
         (without(V), {}, MismatchError, f"lacks '{V}'"),
-        (without("lm_head.weight"), {}, MismatchError, "lacks 'lm_head.weight'"),
-        (weights() | {"score.weight": np.ones(3)}, {}, MismatchError, "no rule covers 'score.weight'"),
+        (weights() | {"model.gate.weight": np.ones(3)}, {}, MismatchError, "no rule covers 'model.gate.weight'"),
         (weights() | {Q.replace("weight", "bias"): np.ones(16)}, {}, MismatchError, "q_proj.bias"),
-        (weights() | {K: weights()[K].astype("f2")}, {}, MismatchError, "is float16 (4, 16)"),
+        (weights() | {K: weights()[K].astype("i4")}, {}, MismatchError, "is int32 (4, 16)"),
         (weights(), {"num_hidden_layers": 2}, MismatchError, "lacks 'model.layers.1."),
         (weights(), {"num_hidden_layers": 0}, MismatchError, "no rule covers 'model.layers.0."),
         (weights(), {"num_hidden_layers": 10**9}, MismatchError, "above the limit"),

@@ -145,7 +145,7 @@ def test_options_that_change_the_scale_are_honoured(hf, root, out, options, give
     ("options", "kind", "message"),
     [
         ({"use_dora": True}, UnsupportedFormatError, "use_dora"),
-        ({"fan_in_fan_out": True}, UnsupportedFormatError, "fan_in_fan_out"),
+        ({"fan_in_fan_out": True}, MismatchError, "fan_in_fan_out"),
         ({"alora_invocation_tokens": [5]}, UnsupportedFormatError, "alora"),
         ({"peft_type": "ADALORA"}, UnsupportedFormatError, "ADALORA"),
         ({"pet_type": "slora"}, UnsupportedFormatError, "slora"),

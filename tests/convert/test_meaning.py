@@ -7,6 +7,7 @@ import pytest
 from mindformers_ckpt import (
     Checkpointer,
     Conversion,
+    DamagedCheckpointError,
     MismatchError,
     Rule,
     UnsupportedFormatError,
@@ -96,7 +97,7 @@ def test_a_tied_base_does_not_offer_its_old_embedding_as_the_head(tmp_path, root
 
 def test_weights_that_transformers_would_take_from_other_files_are_refused(hf, tmp_path, root, out):
     other = write_folder(tmp_path / "other", llama_weights(), {**LLAMA, "transformers_weights": "tuned.safetensors"})
-    with pytest.raises(UnsupportedFormatError, match=r"tuned\.safetensors"):
+    with pytest.raises(DamagedCheckpointError, match=r"tuned\.safetensors"):
         imported(other)
     assert config_of(export_hf(save(root, imported(hf)), out, config_from=other)) == LLAMA
     for name in ("adapter_config.json", "adapter_model.safetensors"):

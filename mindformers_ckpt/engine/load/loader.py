@@ -9,7 +9,8 @@ import msgspec
 import xxhash
 
 from mindformers_ckpt.arguments import whole_number
-from mindformers_ckpt.convert.recorded import import_notes
+from mindformers_ckpt.convert.recorded import LORA_KEY, import_notes
+from mindformers_ckpt.convert.wrappers import ModelNames
 from mindformers_ckpt.engine.collectives import agree, from_first_rank, share, together
 from mindformers_ckpt.engine.extra import restore_random_state
 from mindformers_ckpt.engine.group import Group
@@ -25,11 +26,12 @@ from mindformers_ckpt.engine.load.sources import native_part, open_source
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.engine.visibility import SeenFiles, await_files, seen_files
 from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, some_of
+from mindformers_ckpt.formats.huggingface import HuggingFaceFolder
 from mindformers_ckpt.formats.identity import StepIdentity
 from mindformers_ckpt.formats.native.manifest import Summary
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.layout.merge import JobLayout, describe, merge
-from mindformers_ckpt.layout.shard import OPTIMIZER
+from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER
 from mindformers_ckpt.store.location import Location
 
 
@@ -142,6 +144,7 @@ class Loader:
 
     def _open(self, folder: Location) -> Source:
         packings = {tensor.name: tensor.packing for tensor in self._job.tensors}
+        options, weights = self._options, dict.fromkeys(t.name for t in self._job.tensors if t.role == MODEL)
         with StepIdentity(folder).unless_pruned():
             return open_source(
                 folder,
@@ -149,7 +152,7 @@ class Loader:
                 check_base=self.group.rank == 0,
                 rules=self._options.rules,
                 packing_of=lambda stored: packings.get(self._options.renamed(stored)),
-                model_has=lambda stored: self._options.renamed(stored) in packings,
+                model=ModelNames(weights, options.renamed, selects=options.selects, strict=options.strict),
             )
 
     def _check(self, source: Source) -> Checked:
@@ -164,6 +167,8 @@ class Loader:
         report.divergence = source.divergence
         notes = import_notes(source, options.rules, options.renamed)
         checked = Checked(source, matches, report, notes, self._rates.carrying_on(source, matches, rank))
+        if source.format == HuggingFaceFolder.format and LORA_KEY in notes:
+            checked = checked._replace(restore_extra=lambda: {LORA_KEY: notes[LORA_KEY]})
         if options.weights_only:
             report.step, report.consumed_samples, report.skipped_samples = 0, 0, 0
         elif request.resuming:

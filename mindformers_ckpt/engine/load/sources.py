@@ -1,15 +1,22 @@
 """Opening a path as the tensors that a model should get from it."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Mapping
 
+from mindformers_ckpt.convert.folder import refuse_adapter_beside
 from mindformers_ckpt.convert.importing import FromHuggingFace, PackingOf
-from mindformers_ckpt.convert.recorded import ROTARY_KEY, laid_over, recorded_rules
+from mindformers_ckpt.convert.peft import PeftAdapter
+from mindformers_ckpt.convert.recorded import ROTARY_KEY, laid_over, recorded_names, recorded_rules, ties_of
+from mindformers_ckpt.convert.renaming import as_model_names_it
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
-from mindformers_ckpt.errors import CheckpointError, DivergedError, MismatchError
+from mindformers_ckpt.convert.wrappers import ModelNames
+from mindformers_ckpt.errors import CheckpointError, DivergedError, InvalidArgumentError, MismatchError
+from mindformers_ckpt.formats.aliased import unaliased
 from mindformers_ckpt.formats.huggingface import HuggingFaceFolder
 from mindformers_ckpt.formats.layered import LayeredSource
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.formats.source import Source
+from mindformers_ckpt.layout.shard import MODEL
 from mindformers_ckpt.root import opening
 from mindformers_ckpt.root.bases import locate_base
 from mindformers_ckpt.store.location import Location
@@ -22,39 +29,42 @@ def open_source(
     check_base: bool = True,
     rules: Conversion | None = None,
     packing_of: PackingOf | None = None,
-    model_has: Callable[[str], bool] = lambda _: False,
+    model: ModelNames | None = None,
 ) -> Source:
     """A root or a step. A trainable-only step comes on top of its base, found at `base` if it has moved.
 
     `check_base` turns on the checks that read whole tensors, which one rank makes for the job: that a base with no
     checksums is the recorded one, and that the tensors which a Hugging Face folder repeats are equal.
-    A Hugging Face folder, as the step or as its base, is converted by its family's table and `rules`.
+    A Hugging Face folder, as the step or as its base, is converted to the names of `model`, by a table or by `rules`.
+    A PEFT adapter's folder comes on top of the folder `base`.
     """
 
-    def open_step(folder: Location, rules: Conversion | None) -> Source:
-        step = opening.open_step(folder)
-        if step.divergence and step.location != folder:
-            raise DivergedError(
-                f"{folder} has no healthy step: in {step.location.name}, {step.divergence}", file=folder
-            )
-        if isinstance(step, HuggingFaceFolder):
-            converted = FromHuggingFace(step, checked_conversion(rules), packing_of, model_has)
-            if check_base:
-                converted.check_duplicates()
-            return converted
-        return step
+    def converted(step: Source, rules: Conversion | None, model: ModelNames | None, under: Location | None) -> Source:
+        if not isinstance(step, HuggingFaceFolder):
+            return step
+        adapter = PeftAdapter(step, model) if step.is_adapter else None
+        if adapter and under is None:
+            adapter.refuse_without_base(model)
+            return adapter
+        folder = _base_of_adapter(under) if adapter and under else step
+        refuse_adapter_beside(folder)
+        view = FromHuggingFace(folder, checked_conversion(rules), packing_of, model, adapter)
+        if check_base:
+            view.check_duplicates()
+        return view
 
-    source = open_step(path, rules)
+    source = converted(_open_healthy(path), rules, model, base)
     if not isinstance(source, NativeCheckpoint) or (record := source.manifest.summary.progress.base) is None:
-        return source
+        return as_model_names_it(source, model, ties_of(source)) if model else source
     base = locate_base(source.location.parent, record, base)
-    rules = laid_over(recorded_rules(source), rules)
+    rules, earlier = laid_over(recorded_rules(source), rules), recorded_names(source)
+    model = dataclasses.replace(model, earlier=earlier) if model else names_of(source, earlier)
     try:
-        below = open_step(base, rules)
+        below = converted(stored := _open_healthy(base), rules, model, None)
         is_reordered = isinstance(below, FromHuggingFace) and below.pairs_rotary_rows
         if is_reordered and ROTARY_KEY not in source.manifest.files.extra:
             # Release 0.2.0 took the rows as they are stored, so those are what its steps were trained on.
-            below = open_step(base, laid_over(rules, Conversion(config={"rope_interleave": True})))
+            below = converted(stored, laid_over(rules, Conversion(config={"rope_interleave": True})), model, None)
         is_same = not check_base or below.weights_digest() == record.digest
     except CheckpointError as error:
         raise MismatchError(
@@ -66,9 +76,30 @@ def open_source(
         raise MismatchError(
             f"{source.path} was trained on other base weights than those in {below.path}", file=source.path
         )
-    return LayeredSource(source, below, below.ties if isinstance(below, FromHuggingFace) else None)
+    below = as_model_names_it(below, model, ties_of(below))
+    return LayeredSource(source, below, ties_of(below))
+
+
+def names_of(step: Source, earlier: Mapping[str, str]) -> ModelNames:
+    """What a step shows of its model, where there is no model at hand."""
+    weights = (name for name, info in step.tensors.items() if info.role == MODEL)
+    return ModelNames({*weights, *earlier}, earlier=earlier, is_at_hand=False)
 
 
 def native_part(source: Source) -> NativeCheckpoint | None:
-    top = source.adapter if isinstance(source, LayeredSource) else source
+    top = source.adapter if isinstance(source, LayeredSource) else unaliased(source)
     return top if isinstance(top, NativeCheckpoint) else None
+
+
+def _open_healthy(folder: Location) -> Source:
+    step = opening.open_step(folder)
+    if step.divergence and step.location != folder:
+        raise DivergedError(f"{folder} has no healthy step: in {step.location.name}, {step.divergence}", file=folder)
+    return step
+
+
+def _base_of_adapter(path: Location) -> HuggingFaceFolder:
+    base = opening.open_step(path)
+    if not isinstance(base, HuggingFaceFolder) or base.is_adapter:
+        raise InvalidArgumentError(f"the base of a PEFT adapter has to be a Hugging Face model, and {path} is not")
+    return base

@@ -6,13 +6,15 @@ Every save checks both. A weight that one rank has to store is stored by all the
 
 import dataclasses
 import logging
+from collections.abc import Mapping
 from functools import cache
 
 import msgspec
 
 from mindformers_ckpt.convert.importing import FromHuggingFace
-from mindformers_ckpt.convert.recorded import ROTARY_KEY, noted_rules
+from mindformers_ckpt.convert.recorded import RENAMED_KEY, ROTARY_KEY, noted_rules, ties_of
 from mindformers_ckpt.convert.rules import Conversion
+from mindformers_ckpt.convert.wrappers import ModelNames
 from mindformers_ckpt.engine.collectives import from_first_rank, share, together
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.load.sources import open_source
@@ -25,6 +27,7 @@ from mindformers_ckpt.errors import (
     InvalidArgumentError,
     some_of,
 )
+from mindformers_ckpt.formats.aliased import unaliased
 from mindformers_ckpt.formats.layered import LayeredSource
 from mindformers_ckpt.formats.native.manifest import Base
 from mindformers_ckpt.formats.source import Source
@@ -62,7 +65,7 @@ class BaseWeights:
         self._proof = root
         self._frozen, self._rules = FrozenWeights(group.rank), Conversion()
         self._notes: dict[str, bool] | None = None  # on how the base is converted; None until it has been opened
-        self._ties: dict[str, str] = {}  # a head that the base offers, and the embedding that it repeats
+        self._ties: Mapping[str, str] = {}  # a head that the base offers, and the embedding that it repeats
         self._changed: set[str] = set()  # frozen weights of this rank that have differed from the base
         self._own: set[str] = set()  # the weights that this rank has to store
         self._announced: set[str] = set()  # the same, when the ranks last settled
@@ -137,13 +140,14 @@ class BaseWeights:
         @cache
         def open_base() -> Source:
             packings = {shard.name: shard.packing for shard in state.shards}
-            return open_source(folder, check_base=False, rules=rules, packing_of=packings.get)
+            weights = {shard.name for shard in state.shards if shard.role == MODEL}
+            model = ModelNames(weights, earlier=state.notes.get(RENAMED_KEY, {}))
+            return open_source(folder, check_base=False, rules=rules, packing_of=packings.get, model=model)
 
         if self._notes is None or rules != self._rules:
-            self._frozen, self._ties, notes = FrozenWeights(self._group.rank), {}, {}
-            if isinstance(base := open_base(), FromHuggingFace):
-                self._ties, notes = base.ties, {ROTARY_KEY: True} if base.pairs_rotary_rows else {}
-            self._rules, self._notes = rules, notes
+            self._frozen, self._ties = FrozenWeights(self._group.rank), ties_of(open_base())
+            is_reordered = isinstance(base := unaliased(open_base()), FromHuggingFace) and base.pairs_rotary_rows
+            self._rules, self._notes = rules, {ROTARY_KEY: True} if is_reordered else {}
         frozen = state.select(lambda shard: not _changes_in_training(shard) and shard.name not in self._changed)
         if changed := self._frozen.differing(frozen, open_base):
             logger.warning(

@@ -1,0 +1,75 @@
+"""The ways in which one tensor's name differs between a folder and a model of `transformers`.
+
+Each is tried, and is used only if more of the folder's names are then the model's. A name that the model has is
+never changed.
+"""
+
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+from mindformers_ckpt.convert.families import family_of
+
+Respelling = Mapping[str, str]  # from regular expressions to their replacements, applied in order
+
+RESPELLINGS: list[Respelling] = [
+    # Before PyTorch had these layers.
+    {r"LayerNorm\.gamma$": "LayerNorm.weight", r"LayerNorm\.beta$": "LayerNorm.bias"},
+    {r"\.weight_g$": ".parametrizations.weight.original0", r"\.weight_v$": ".parametrizations.weight.original1"},
+    # Models with a `text_config`, which keep their files as they were before their parts were regrouped.
+    {
+        r"^(?!language_model\.|lm_head\.|model\.)": "model.",
+        r"^language_model\.model\.": "model.language_model.",
+        r"^language_model\.lm_head\.": "lm_head.",
+    },
+    {r"^model\.(?!language_model\.|visual\.)": "model.language_model.", r"^visual\.": "model.visual."},
+    {r"(^|\.)(vision_tower|vision_encoder)\.vision_model\.": r"\1\2."},
+    # The language model alone, out of such a folder.
+    {r"^language_model\.": ""},
+    {r"^model\.language_model\.": "model."},
+    {r"\.block_sparse_moe\.": ".mlp."},
+    # Vision transformers.
+    {r"(^|\.)encoder\.layer\.": r"\1layers."},
+    {r"\.attention\.attention\.(q|k|v)(?:uery|ey|alue)\.": r".attention.\1_proj."},
+    {r"\.attention\.output\.dense\.": ".attention.o_proj."},
+    {r"(\d)\.intermediate\.dense\.": r"\1.mlp.fc1.", r"(\d)\.output\.dense\.": r"\1.mlp.fc2."},
+]
+# What a model with a head calls its backbone, if that is not its `model_type`.
+_BACKBONES = ("model", "transformer", "backbone", "roberta", "bert", "vit")
+
+
+def respelled(names: Collection[str], config: Mapping[str, Any], model_has: Callable[[str], bool]) -> dict[str, str]:
+    """For each of a folder's names that the model spells in another way, that spelling."""
+    spellings = {name: name for name in names if not model_has(name)}
+    taken = set(names).difference(spellings)
+    found: dict[str, str] = {}
+    prefixes = list(_backbone_prefixes(names, config.get("model_type")))
+    family = family_of(config)
+    in_memory = (
+        {re.escape(old).replace(r"\^", "^"): new.removeprefix("^") for old, new in family.in_memory} if family else {}
+    )
+    # A prefix may show only once the rest of a name is right, and the other way round.
+    for respelling in [*prefixes, in_memory, *RESPELLINGS, *prefixes]:
+        tried = _applied(respelling, spellings)
+        gained = {name: new for name, new in tried.items() if new != spellings[name] and model_has(new)}
+        if gained and taken.isdisjoint(tried.values()) and len(set(tried.values())) == len(tried):
+            found |= gained
+            taken.update(gained.values())
+            spellings = {name: new for name, new in tried.items() if name not in gained}
+    return found | {name: new for name, new in spellings.items() if new != name}
+
+
+def _applied(respelling: Respelling, spellings: Mapping[str, str]) -> dict[str, str]:
+    result = dict(spellings)
+    for pattern, replacement in respelling.items():
+        compiled = re.compile(pattern)
+        result = {name: compiled.sub(replacement, spelling, 1) for name, spelling in result.items()}
+    return result
+
+
+def _backbone_prefixes(names: Collection[str], model_type: object) -> Iterator[Respelling]:
+    """A backbone may be loaded from the folder of a model with a head, and the other way round."""
+    words = re.findall(r"[a-z0-9]+", str(model_type).lower())[:8]
+    firsts = {name.partition(".")[0] for name in names}
+    for prefix in dict.fromkeys(["_".join(words), "".join(words), *words, *_BACKBONES]):
+        yield {rf"^{prefix}\.": ""} if prefix in firsts else {"^": f"{prefix}."}

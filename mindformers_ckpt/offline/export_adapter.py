@@ -1,0 +1,241 @@
+"""From a checkpoint with LoRA adapters to a folder that PEFT loads on top of the base model."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from mindformers_ckpt.convert.adapter_links import factor_links, unchanged
+from mindformers_ckpt.convert.casting import cast_dtype, float_dtype
+from mindformers_ckpt.convert.exporting import ToHuggingFace
+from mindformers_ckpt.convert.importing import FromHuggingFace
+from mindformers_ckpt.convert.leftovers import is_leftover
+from mindformers_ckpt.convert.links import Link
+from mindformers_ckpt.convert.lora import adapters, is_transposed, refuse_other_adapters
+from mindformers_ckpt.convert.lora_options import LoraOptions
+from mindformers_ckpt.convert.rules import Conversion
+from mindformers_ckpt.convert.ties import EMBEDDING
+from mindformers_ckpt.convert.view import are_equal
+from mindformers_ckpt.convert.wrappers import ModelNames, adapted_weight
+from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, UnsupportedFormatError, some_of
+from mindformers_ckpt.formats.aliased import Aliased
+from mindformers_ckpt.formats.huggingface import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from mindformers_ckpt.formats.layered import LayeredSource
+from mindformers_ckpt.formats.source import Source, TensorInfo
+from mindformers_ckpt.layout.shard import MODEL
+from mindformers_ckpt.offline.hf_adapters import find_lora_options, recorded_lora_config
+from mindformers_ckpt.offline.hf_files import write_one_file
+from mindformers_ckpt.offline.output import for_others, new_folder
+from mindformers_ckpt.offline.streaming import Meter, OnProgress
+from mindformers_ckpt.offline.trained_model import TrainedModel
+from mindformers_ckpt.store.interface import Store
+from mindformers_ckpt.store.location import Location, PathLike, PublicPath, locate
+from mindformers_ckpt.store.urls import StorageOptions
+
+_PEFT_ENDINGS = {
+    ".lora_a": ".lora_A.weight",
+    ".lora_b": ".lora_B.weight",
+    ".lora_embedding_a": ".lora_embedding_A",
+    ".lora_embedding_b": ".lora_embedding_B",
+}
+_MERGE_INSTEAD = "Export the merged model instead, with export_hf and merge_lora."
+_SNAPSHOT = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/[^/]+")
+
+
+def export_adapter(
+    checkpoint: PathLike,
+    out: PathLike,
+    *,
+    config_from: PathLike,
+    lora_alpha: float | None = None,
+    dtype: str | None = None,
+    base: PathLike | None = None,
+    rules: Conversion | None = None,
+    progress: OnProgress | None = None,
+    storage_options: StorageOptions | None = None,
+    store: Store | None = None,
+) -> PublicPath:
+    """Write a step's LoRA adapters as a PEFT folder, which appears whole or not at all, and return its path.
+
+    Other weights that differ from those in `config_from`, such as a new head, are written too.
+
+    Args:
+        checkpoint: A step, or a root for its latest.
+        out: A new or empty folder.
+        config_from: The folder of the model that the adapters are to be loaded on top of.
+        lora_alpha: Replaces the recorded one. The scale of an adapter is this over its rank.
+        dtype: The float type to write, if not the stored one.
+        base: Where the base of a trainable-only step is now.
+        rules: Changes to the family's table, or to the rules that the weights were imported by.
+        progress: Is called with the bytes done and their total.
+
+    Raises:
+        MismatchError: There are no adapters, or they do not fit the model in `config_from`.
+        UnsupportedFormatError: PEFT's folder cannot express what was trained.
+
+    Example:
+        >>> weights = {name: open_checkpoint("hf-model").read(name) for name in open_checkpoint("hf-model").names()}
+        >>> weights |= {"layers.0.lora_a": np.ones((2, 4), "float32"), "layers.0.lora_b": np.ones((4, 2), "float32")}
+        >>> with Checkpointer("tuned") as ckpt:
+        ...     handle = ckpt.save(1, weights)
+        >>> folder = export_adapter("tuned", "out", config_from="hf-model", lora_alpha=4)
+    """
+    checkpoint = locate(checkpoint, storage_options=storage_options, store=store)
+    out, dtype = checkpoint.locate(out), float_dtype(dtype)
+    trained = TrainedModel(checkpoint, out, config_from, base, rules)
+    weights, target = trained.weights, trained.target
+    if trained.is_peft_folder:
+        raise InvalidArgumentError(f"{weights.path} is a PEFT adapter already")
+    refuse_other_adapters(weights)
+    factors = {name: pair for name, pair in adapters(weights).items() if not trained.table.is_skipped(pair[0])}
+    if not factors:
+        raise MismatchError(f"{weights.path} has no LoRA adapters: no names have lora_a and lora_b", file=weights.path)
+    original = target.as_model_sees(ModelNames({*weights.tensors, *factors}), weights)
+    options = find_lora_options(trained.stored, lora_alpha)
+    ranks = {name: _rank(trained, original, options, name, pair) for name, pair in factors.items()}
+    alphas = options.alphas({trained.known_as[name]: rank for name, rank in ranks.items()})
+
+    links = {} if target.is_own else {link.name: link for link in trained.table.links if not link.rule.copy}
+    layers = {name: _layers(links.get(name), name, weights.path) for name in factors}
+    whole = _whole_modules(trained, original, factors)
+    chosen = [unchanged(factor, factor) for name in factors.keys() - links.keys() for factor in factors[name]]
+    chosen += factor_links(links.values(), lambda link: link.name in factors)
+    chosen += (replace(links[name], tied_to=None) if name in links else unchanged(name, name) for name in whole)
+    source = ToHuggingFace(weights, trained.table, chosen)
+
+    settings = {layer: (ranks[name], alphas[trained.known_as[name]]) for name in factors for layer in layers[name]}
+    written = Aliased(source, {_peft_name(name, settings): name for name in sorted(source.tensors)})
+    config = _config(settings, options, recorded_lora_config(trained.stored), target.config, target.folder)
+    config["fan_in_fan_out"] = any(is_transposed(name, options, target.config) for name in factors)
+    modules = {_module(name) for name in source.tensors if not adapted_weight(name)}
+    config["modules_to_save"] = sorted(modules - settings.keys()) or None
+    config["bias"] = "lora_only" if modules & settings.keys() else "none"
+    tensors = {
+        name: TensorInfo(cast_dtype(name, info.dtype, dtype), info.shape) for name, info in written.tensors.items()
+    }
+    with new_folder(for_others(out), ()) as folder:
+        meter = Meter(progress, sum(info.nbytes for info in tensors.values()))
+        write_one_file(folder / ADAPTER_WEIGHTS, written, tensors, meter)
+        (folder / ADAPTER_CONFIG).write([json.dumps(config, indent=2).encode() + b"\n"])
+    return out.public
+
+
+def _rank(
+    trained: TrainedModel, original: FromHuggingFace | None, options: LoraOptions, name: str, pair: tuple[str, str]
+) -> int:
+    """Also checks that the factors fit the weight that PEFT will add them to."""
+    path, tensors, is_embedding = trained.weights.path, trained.weights.tensors, pair[0].endswith("embedding_b")
+    if not pair[0].endswith(tuple(_PEFT_ENDINGS)) or (EMBEDDING.search(name) and not is_embedding):
+        raise UnsupportedFormatError(f"PEFT has no form for the adapter of {name!r}. {_MERGE_INSTEAD}", file=path)
+    if lacking := [factor for factor in pair if factor not in tensors]:
+        raise MismatchError(f"{path} has an adapter for {name!r}, but lacks {lacking[0]!r}", file=path, tensor=name)
+    left, right = (tensors[factor].plain_shape for factor in pair)
+    weight = (original.tensors if original else tensors).get(name)
+    if weight is None and original:
+        raise MismatchError(
+            f"{path} has an adapter for {name!r}, which the model in {trained.target.folder} lacks. Pass the folder of "
+            "the model that was trained.",
+            file=path,
+            tensor=name,
+        )
+    product = left[:1] + right[1:]
+    if is_embedding or is_transposed(name, options, trained.target.config):
+        product = product[::-1]
+    if len(left) < 2 or left[1:2] != right[:1] or not left[1] or (weight and weight.plain_shape != product):
+        shape = f" {weight.plain_shape}" if weight else ""
+        raise MismatchError(f"{pair[0]!r} {left} times {pair[1]!r} {right} is not {name!r}{shape}", tensor=name)
+    return left[1]
+
+
+def _layers(link: Link | None, weight: str, path: object) -> list[str]:
+    """The Hugging Face layers that one of the model's stands for."""
+    if link and not any(factor_links([link], lambda _: True)):
+        raise UnsupportedFormatError(f"PEFT has no form for the adapter of {weight!r}. {_MERGE_INSTEAD}", file=path)
+    return [_module(name) for name in (link.hf[0] if link else [weight])]
+
+
+def _whole_modules(trained: TrainedModel, original: FromHuggingFace | None, adapted: Collection[str]) -> list[str]:
+    """The weights that have to go with the adapters: those of each module that training has changed."""
+    weights, config = trained.weights, trained.target.config
+    names = [
+        name
+        for name, info in weights.tensors.items()
+        if info.role == MODEL
+        and not (adapted_weight(name) or trained.table.is_skipped(name) or is_leftover(name, info.shape, config))
+    ]
+    changed = {name for name in names if not (trained.is_from_target(name) or _is_original(trained, original, name))}
+    # PEFT unties a module that it replaces, so a model that has one tensor for both needs both replaced.
+    ties = original.ties if original else {}
+    repeats = {name: first for name, first in ties.items() if first in changed}
+    if absent := [name for name in repeats if name not in names]:
+        weights.show_also({name: repeats[name] for name in absent})
+    changed.update(absent)
+    modules = {_module(name) for name in changed if _module(name) + ".weight" not in adapted}
+    inner = [name for name in adapted if any(name.startswith(f"{module}.") for module in modules)]
+    beyond = [name for name in changed if name in adapted or "." not in name or ".experts." in name]
+    if beyond := sorted(beyond + inner):
+        raise UnsupportedFormatError(
+            f"{some_of(beyond, 3)} in {weights.path} differ from those in {trained.target.folder}, and an adapter "
+            f"cannot replace them. {_MERGE_INSTEAD}",
+            file=weights.path,
+            tensor=beyond[0],
+        )
+    prefixes = tuple(f"{module}." for module in modules)
+    return sorted(changed.union(name for name in names if name.startswith(prefixes)))
+
+
+def _is_original(trained: TrainedModel, original: Source | None, name: str) -> bool:
+    weights = trained.weights
+    if original is None:
+        if isinstance(trained.stored, LayeredSource):
+            return weights.stored_as[name] in trained.stored.spare
+        raise MismatchError(
+            f"{trained.target.folder} has no weights, so nothing says whether {name!r} was trained. Pass the whole "
+            "folder of the model as `config_from`.",
+            file=trained.target.folder,
+        )
+    if name not in original.tensors:
+        return False
+    both = LayeredSource(Aliased(weights, {"ours": name}), Aliased(original, {"theirs": name}))
+    return are_equal(both, {"ours": both.tensors["ours"], "theirs": both.tensors["theirs"]})
+
+
+def _module(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _peft_name(name: str, adapted: Collection[str]) -> str:
+    module, ending = _module(name), name.removeprefix(_module(name))
+    within = _PEFT_ENDINGS.get(ending) or (f".base_layer{ending}" if module in adapted else ending)
+    return f"base_model.model.{module}{within}"
+
+
+def _config(
+    settings: Mapping[str, tuple[int, float]],
+    options: LoraOptions,
+    recorded: Mapping[str, Any],
+    model_config: Mapping[str, Any],
+    folder: Location,
+) -> dict[str, Any]:
+    """`settings` has each layer's rank and alpha."""
+    rank, alpha = Counter(settings.values()).most_common(1)[0][0]
+    is_causal = any(
+        str(kind).endswith(("ForCausalLM", "LMHeadModel")) for kind in model_config.get("architectures") or ()
+    )
+    hub = _SNAPSHOT.fullmatch(str(folder))
+    return {
+        "peft_type": "LORA",
+        "task_type": recorded.get("task_type", "CAUSAL_LM" if is_causal else None),
+        "base_model_name_or_path": f"{hub[1]}/{hub[2]}" if hub else str(folder),
+        "inference_mode": True,
+        "r": rank,
+        "lora_alpha": int(alpha) if float(alpha).is_integer() else alpha,
+        "use_rslora": bool(options.use_rslora),
+        "lora_dropout": recorded.get("lora_dropout") or 0.0,
+        "target_modules": sorted(settings),
+        "rank_pattern": {re.escape(layer): own for layer, (own, _) in settings.items() if own != rank},
+        "alpha_pattern": {re.escape(layer): own for layer, (_, own) in settings.items() if own != alpha},
+    }
