@@ -27,7 +27,10 @@ from mindformers_ckpt.store.location import Location
 OWN_NAMES = "none"  # as a `family`
 _EXPERT = re.compile(r"(.*experts\.)(\d+)\.(gate_proj|up_proj|down_proj|w1|w3|w2)\.weight")
 _STACK = re.compile(r".*\.experts\.(gate_up|down)_proj")
-_STACKS = {"gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")], "down_proj": [("down_proj",), ("w2",)]}
+_STACKS: dict[str, list[tuple[str, ...]]] = {
+    "gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")],
+    "down_proj": [("down_proj",), ("w2",)],
+}
 
 
 class Fitting:

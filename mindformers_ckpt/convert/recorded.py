@@ -71,7 +71,7 @@ def lora_config_of(source: Source) -> dict[str, Any]:
         return source.adapter.config if source.adapter and not source.is_merged else {}
     if isinstance(source, PeftAdapter):
         return source.config
-    config = _recorded(source, LORA_KEY, Any)  # type: ignore[arg-type]
+    config = _recorded(source, LORA_KEY, Any)
     return config if isinstance(config, dict) and any(adapted_weight(plain_name(n)) for n in source.tensors) else {}
 
 

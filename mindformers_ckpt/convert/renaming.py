@@ -8,7 +8,7 @@ from mindformers_ckpt.convert.view import View
 from mindformers_ckpt.convert.wrappers import ModelNames, adapted_weight
 from mindformers_ckpt.errors import MismatchError, some_of
 from mindformers_ckpt.formats.aliased import Aliased
-from mindformers_ckpt.formats.source import Source
+from mindformers_ckpt.formats.source import Source, TensorInfo
 from mindformers_ckpt.layout.reads import Request
 
 
@@ -30,7 +30,9 @@ class Renamed(View):
                     file=self.path,
                     tensor=name,
                 )
-        self.tensors = {name: as_plain(inner.tensors[stored]) for name, stored in self.stored_as.items()}
+        self.tensors: dict[str, TensorInfo] = {
+            name: as_plain(inner.tensors[stored]) for name, stored in self.stored_as.items()
+        }
         self.differing = frozenset(name for name, stored in self.stored_as.items() if stored in inner.differing)
 
     def show_also(self, repeats: Mapping[str, str]) -> None:

@@ -56,7 +56,7 @@ class TargetModel:
     def as_model_sees(self, model: ModelNames, marked: Source) -> FromHuggingFace | None:
         """The folder's weights under the names of `model`, and fused as those in `marked` are."""
         packings = {name: info.packing for name, info in marked.tensors.items()}
-        return self._stored and FromHuggingFace(self._stored, self._conversion, packings.get, model)
+        return FromHuggingFace(self._stored, self._conversion, packings.get, model) if self._stored else None
 
     def links_for(self, weights: Source, table: Table) -> list[Link]:
         """A family's model may have another head than `lm_head`, or none, if the folder says so."""

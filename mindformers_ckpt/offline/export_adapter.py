@@ -77,10 +77,10 @@ def export_adapter(
         UnsupportedFormatError: PEFT's folder cannot express what was trained.
 
     Example:
-        >>> weights = {name: open_checkpoint("hf-model").read(name) for name in open_checkpoint("hf-model").names()}
-        >>> weights |= {"layers.0.lora_a": np.ones((2, 4), "float32"), "layers.0.lora_b": np.ones((4, 2), "float32")}
+        >>> import numpy as np
+        >>> adapter = {"layers.0.lora_A": np.ones((2, 4), "float32"), "layers.0.lora_B": np.ones((4, 2), "float32")}
         >>> with Checkpointer("tuned") as ckpt:
-        ...     handle = ckpt.save(1, weights)
+        ...     handle = ckpt.save(1, adapter)
         >>> folder = export_adapter("tuned", "out", config_from="hf-model", lora_alpha=4)
     """
     checkpoint = locate(checkpoint, storage_options=storage_options, store=store)
