@@ -22,6 +22,7 @@ from mindformers_ckpt.config.callback_options import CheckpointOptions, read_arg
 from mindformers_ckpt.config.wording import CALLBACK_NAMES, reworded
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.engine.collectives import together
+from mindformers_ckpt.engine.events import Hook, checked_hooks
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.engine.save.handle import SaveHandle
@@ -73,6 +74,8 @@ class CheckpointCallback(TrainerCallback):
         rules: Conversion | None = None,
         group: Group | None = None,
         store: Store | None = None,
+        on_commit: Hook | Sequence[Hook] = (),
+        on_event: Hook | Sequence[Hook] = (),
         enable_save: bool = True,
         auto_resume: bool = False,
         local_path: PathLike | None = None,
@@ -101,6 +104,8 @@ class CheckpointCallback(TrainerCallback):
         timeout: float = DEFAULT_TIMEOUT,
         storage_options: StorageOptions | None = None,
         threads: int | None = None,
+        jsonl_path: PathLike | None = None,
+        tensorboard_dir: PathLike | None = None,
         load_worker_number: int = 1,
         reshard_worker_num: int = 1,
     ) -> None:
@@ -115,6 +120,9 @@ class CheckpointCallback(TrainerCallback):
         self._lora_config = dict(getattr(lora_config, "to_dict", lambda: lora_config or {})())
         self._rules = checked_conversion(rules)
         self._group, self._store = group, store
+        self._on_commit, self._on_event = checked_hooks("on_commit", on_commit), checked_hooks("on_event", on_event)
+        if (self._on_commit or self._on_event) and not self.options.enable_save:
+            raise InvalidArgumentError("on_commit and on_event are called by a job that saves, and need enable_save")
         self._loop: LoopState | None = None  # while training runs, as are the next two
         self._triggers: Triggers | None = None
         self._attempts: SaveAttempts | None = None
@@ -269,6 +277,10 @@ class CheckpointCallback(TrainerCallback):
             threads=options.threads,
             group=group,
             storage_options=options.storage_options,
+            on_commit=self._on_commit,
+            on_event=self._on_event,
+            jsonl_path=options.jsonl_path or None,
+            tensorboard_dir=options.tensorboard_dir or None,
             store=self._store,
         )
 

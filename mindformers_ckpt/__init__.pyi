@@ -13,6 +13,8 @@ from .convert.rules import Conversion as Conversion
 from .convert.rules import Rule as Rule
 from .data import batch_indices as batch_indices
 from .data import skip_samples as skip_samples
+from .engine.events import Event as Event
+from .engine.events import Hook as Hook
 from .engine.group import Group as Group
 from .engine.group import SingleProcess as SingleProcess
 from .engine.load.options import Patterns as Patterns

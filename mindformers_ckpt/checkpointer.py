@@ -8,6 +8,7 @@ from mindformers_ckpt.arguments import as_list, checks_keywords
 from mindformers_ckpt.convert.recorded import rules_note
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.engine.collectives import agree, together
+from mindformers_ckpt.engine.events import Hook, Listeners, checked_hooks
 from mindformers_ckpt.engine.group import Group, can_communicate
 from mindformers_ckpt.engine.load.options import DEFAULT_MEMORY_BUDGET, Patterns, Rename, load_options_among
 from mindformers_ckpt.engine.load.report import LoadReport
@@ -17,7 +18,7 @@ from mindformers_ckpt.engine.save.lifetime import Safeguard
 from mindformers_ckpt.engine.save.saver import Saver
 from mindformers_ckpt.engine.save.settings import DEFAULT_TIMEOUT, SaveRequest, SaveSettings
 from mindformers_ckpt.engine.state import LocalState
-from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError
+from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, SaveFailedError
 from mindformers_ckpt.interrupts import holding_signals
 from mindformers_ckpt.loading import load_into
 from mindformers_ckpt.model_types import Optimizers, Stages
@@ -27,6 +28,7 @@ from mindformers_ckpt.runtimes.runtime import world
 from mindformers_ckpt.runtimes.state_builder import StateBuilder
 from mindformers_ckpt.store.interface import Store
 from mindformers_ckpt.store.location import Location, PathLike, local_path, locate
+from mindformers_ckpt.store.metric_files import MetricFiles
 from mindformers_ckpt.store.urls import StorageOptions
 
 if TYPE_CHECKING:
@@ -57,6 +59,11 @@ class Checkpointer:
         timeout: The seconds that a rank waits for the others' files.
         threads: How many threads a rank writes and reads with. By default that follows from its share of the cores.
         storage_options: For URLs: the endpoint, the keys and so on, in place of the environment's.
+        on_commit: Functions that get the `Event` of each step that is committed to the root. They run on rank 0, in a
+            thread of their own, and the step is not pruned meanwhile. Their errors are logged, and `close` awaits them.
+        on_event: Functions that likewise get every `Event`: each save, resume, failure, fallback and pruned step.
+        jsonl_path: A local file to which rank 0 appends each event as a line of JSON.
+        tensorboard_dir: A local folder in which rank 0 records each event as TensorBoard's scalars.
         group: The ranks that save together. By default that is all of the job's.
         store: A `Store` of your own, which takes the place of the file system for every path that is not a URL.
 
@@ -93,6 +100,10 @@ class Checkpointer:
         timeout: float = DEFAULT_TIMEOUT,
         threads: int | None = None,
         storage_options: StorageOptions | None = None,
+        on_commit: Hook | Sequence[Hook] = (),
+        on_event: Hook | Sequence[Hook] = (),
+        jsonl_path: PathLike | None = None,
+        tensorboard_dir: PathLike | None = None,
         group: Group | None = None,
         store: Store | None = None,
     ) -> None:
@@ -100,10 +111,13 @@ class Checkpointer:
 
         def check() -> tuple[Location, Location | None, Location | None, SaveSettings, StateBuilder]:
             policies = as_list("keep", keep, KeepPolicy) + ([] if keep_last is None else [KeepLast(keep_last)])
+            hooks = checked_hooks("on_commit", on_commit), checked_hooks("on_event", on_event)
+            MetricFiles(jsonl_path, tensorboard_dir)  # which checks them, on all ranks alike
             settings = SaveSettings(
                 *(policies, prefix, remove_redundancy, overlap, overwrite, mindformers_metadata, timeout),
                 as_list("allow_non_finite", allow_non_finite, str),
                 threads,
+                Listeners(*hooks, jsonl_path, tensorboard_dir),
             )
             builder = StateBuilder(self.group.rank, as_list("scratch", scratch, str))
             builder.notes = rules_note(checked_conversion(rules))
@@ -191,17 +205,21 @@ class Checkpointer:
             self.tier.wait_for_local(raises=False)
         self.wait()
         is_own_root = path is None or bool(self.tier and together(self.group, partial(self._is_own_root, path)))
-        loaded = load_into(
-            *(self.group, self.builder, self._root if path is None else path, stages, optimizer, options),
-            base=self._base,
-            storage_options=self._root.storage_options,
-            store=self._root.plain_store,
-            extra=extra,
-            resuming=True,
-            may_be_empty=path is None,
-            nearer=self.tier.load_newest if self.tier and is_own_root else None,
-            global_batch_size=global_batch_size,
-        )
+        try:
+            loaded = load_into(
+                *(self.group, self.builder, self._root if path is None else path, stages, optimizer, options),
+                base=self._base,
+                storage_options=self._root.storage_options,
+                store=self._root.plain_store,
+                extra=extra,
+                resuming=True,
+                may_be_empty=path is None,
+                nearer=self.tier.load_newest if self.tier and is_own_root else None,
+                global_batch_size=global_batch_size,
+            )
+        except CheckpointError as error:
+            self.saver.events.emit_failure("resume_failed", error)
+            raise
         continued = loaded if loaded and loaded.continues_run else None
         if continued and continued.report.tier == "root":
             self.saver.continue_from(locate(continued.report.path), continued.summary)
@@ -211,6 +229,8 @@ class Checkpointer:
             self.tier.go_back()
         if self._base_weights:
             self._base_weights.follow(continued.summary.progress.base if continued and continued.summary else None)
+        if loaded:
+            self._report_resume(loaded.report)
         return loaded.report if loaded else None
 
     @holding_signals
@@ -278,7 +298,13 @@ class Checkpointer:
                 raise InvalidArgumentError("a local step is soon overwritten, so local_only does not go with pin")
             return request, self._state(stages, optimizer, request.extra)
 
-        return self.tier.save_locally(collect) if self.tier and local_only else self.saver.save(collect)
+        self.saver.check_open()
+        try:
+            return self.tier.save_locally(collect) if self.tier and local_only else self.saver.save(collect)
+        except CheckpointError as error:
+            if not isinstance(error, SaveFailedError):  # which was reported when that save ended
+                self.saver.events.emit_failure("save_failed", error, step if type(step) is int else None)
+            raise
 
     @holding_signals
     def prepare(
@@ -339,6 +365,14 @@ class Checkpointer:
         from mindformers_ckpt.engine.tiers.saver import TieredSaver  # a job with no tier never imports ZeroMQ
 
         return TieredSaver(self._root, local, self.group, settings, self._base_weights)
+
+    def _report_resume(self, report: LoadReport) -> None:
+        self.saver.events.emit(
+            "fallback" if report.skipped else "resumed",
+            **{name: getattr(report, name) for name in ("path", "tier", "divergence")},
+            step=report.saved_step,
+            reason="; ".join(report.skipped.values()) or None,
+        )
 
     def _is_own_root(self, path: PathLike) -> bool:
         return self._root.locate(path).resolve() == self._root.resolve()

@@ -16,8 +16,8 @@ from mindformers_ckpt.cli.options import ExitCode
 from mindformers_ckpt.config.wording import COMMAND_NAMES, reworded
 
 _EXIT_CODES = (
-    "Exit codes: 0 done; 1 damage, a difference or a misfit was found; 2 wrong arguments; 3 could not be done; "
-    "4 a job is writing there."
+    "Exit codes: 0 done; 1 damage, a difference, a misfit or too old a step was found; 2 wrong arguments; "
+    "3 could not be done; 4 a job is writing there."
 )
 
 # Newer releases of typer keep their own copy of click, and export only this subclass.

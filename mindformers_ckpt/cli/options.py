@@ -58,6 +58,8 @@ Ep = Annotated[int | None, _count("--ep", "Expert-parallel ranks; must divide fs
 Interleave = Annotated[int | None, _count("--interleave", "Chunks of layers on each stage.")]
 
 _SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_AGE = re.compile(r"([0-9]{1,12}(?:\.[0-9]+)?) ?(s|m|min|h|d)", re.IGNORECASE)
+_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
 def read_layout(path: str | None, **flags: int | None) -> "TargetLayout":
@@ -83,6 +85,13 @@ def read_renames(pairs: list[str] | None) -> dict[str, str] | None:
         if not equals or table.setdefault(old, new) != new:
             raise InvalidArgumentError(f"--rename takes OLD=NEW, and each OLD once, not {pair!r}")
     return table or None
+
+
+def read_age(words: str) -> float:
+    """In seconds. A bare number is refused, since an alert in the wrong unit would stay silent or never stop."""
+    if (found := _AGE.fullmatch(words.strip())) is None:
+        raise InvalidArgumentError(f"{words!r} is not an age such as 90s, 30m, 1.5h or 2d")
+    return float(found[1]) * _SECONDS[found[2].lower()]
 
 
 def read_size(words: str) -> int:

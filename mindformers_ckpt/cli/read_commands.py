@@ -1,29 +1,42 @@
 """The commands that only read. Each imports what it needs when it runs, so that `--help` is instant."""
 
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Annotated
 
 from typer import Argument, Option
 
 from mindformers_ckpt.cli import options as o
 from mindformers_ckpt.cli.options import ExitCode
-from mindformers_ckpt.cli.terminal import print_json, progress_bar
+from mindformers_ckpt.cli.terminal import print_json, progress_bar, say
 
 
-def list_steps(checkpoint: o.Checkpoint, as_json: o.Json = False) -> ExitCode:
-    """Show the steps, and which one a resume would take.
+def list_steps(
+    checkpoint: o.Checkpoint,
+    max_age: Annotated[
+        str | None, Option(metavar="AGE", help="Exit with 1 if the step to resume from is older, such as 2h.")
+    ] = None,
+    as_json: o.Json = False,
+) -> ExitCode:
+    """Show the steps with their metrics, health and pins, and which one a resume would take.
 
     Looks at indexes and file names only. Exits with 1 if there is no step to resume from.
 
     \b
     Example:
       mfckpt list out/ckpt
+      mfckpt list out/ckpt --max-age 90m
     """
     from mindformers_ckpt import offline
-    from mindformers_ckpt.cli.contents import show_listing
+    from mindformers_ckpt.cli.steps import show_listing
 
+    limit = None if max_age is None else o.read_age(max_age)
     listing = offline.list_steps(checkpoint)
     (print_json if as_json else show_listing)(listing)
+    if limit is not None and listing.resume and ((age := listing.age_seconds) is None or age > limit):
+        saved = "has no date" if age is None else f"was saved {timedelta(seconds=round(age))} ago"
+        say(("Too old: ", "bold red"), f"the newest healthy step {saved}, and the limit is {max_age}.", stderr=True)
+        return ExitCode.NO
     return ExitCode.OK if listing.resume else ExitCode.NO
 
 

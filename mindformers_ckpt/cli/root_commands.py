@@ -32,8 +32,9 @@ def prune(
 ) -> ExitCode:
     """Remove old steps and the leftovers of failed saves.
 
-    A step stays if any option keeps it. So do pinned steps, bases, other runs' steps and the newest intact one,
-    which is verified first. With no --keep option only leftovers go.
+    A step stays if any option keeps it. So do pinned and held steps, bases, other runs' steps and the newest intact
+    one, which is verified first. With no --keep option only leftovers go. A job that is running removes the steps
+    itself, between two saves.
 
     \b
     Example:

@@ -62,6 +62,8 @@ class CheckpointOptions(Struct, frozen=True):
     timeout: Amount = DEFAULT_TIMEOUT
     storage_options: dict[str, Any] | None = None
     threads: Count | None = None
+    jsonl_path: str | None = None
+    tensorboard_dir: str | None = None
 
     def __post_init__(self) -> None:
         check_prefix(self.prefix)
@@ -69,6 +71,8 @@ class CheckpointOptions(Struct, frozen=True):
             raise ValueError("local_interval_steps needs local_path: a folder on each host's tmpfs or disk")
         if self.local_path is not None and not (self.local_path and self.enable_save):
             raise ValueError("local_path has to name a folder, and needs enable_save")
+        if (self.jsonl_path or self.tensorboard_dir) and not self.enable_save:
+            raise ValueError("jsonl_path and tensorboard_dir record the events of saving, and need enable_save")
         if self.save_trainable_only and not self.base_load_path:
             raise ValueError("save_trainable_only needs base_load_path: the weights that stay frozen")
 

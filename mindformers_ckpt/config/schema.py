@@ -22,7 +22,8 @@ OPTIONS_BY_TYPE: dict[str, type[Struct]] = {"LossCallback": LossOptions, "MaxLog
 _LIKE_A_TYPO = 0.8
 _GRAPH_MODE_KEYS = ("load_checkpoint", "remove_redundancy", "runner_config")
 # One of these that has lost its indent would otherwise pass for a section of the trainer's.
-_SECTION_KEYS = frozenset(CheckpointOptions.__struct_fields__) - {"timeout", "scratch", "prefix", "threads"}
+_COMMON_WORDS = {"timeout", "scratch", "prefix", "threads", "jsonl_path", "tensorboard_dir"}
+_SECTION_KEYS = frozenset(CheckpointOptions.__struct_fields__) - _COMMON_WORDS
 
 
 class CallbackEntry(Struct, frozen=True):

@@ -1,10 +1,12 @@
 """What a root holds. Reads indexes and file names only, so "complete" does not yet mean intact."""
 
+import time
 from contextlib import suppress
 from datetime import datetime, timezone
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from mindformers_ckpt.errors import (
     CheckpointError,
@@ -21,7 +23,7 @@ from mindformers_ckpt.formats.native.manifest import Summary, read_summary
 from mindformers_ckpt.offline.maintenance import is_hidden, lasting_catalog
 from mindformers_ckpt.offline.survey import SavedLayout, bytes_by_rank, survey, tree_bytes
 from mindformers_ckpt.root import commit, in_place
-from mindformers_ckpt.root.catalog import Entry, is_native, is_root
+from mindformers_ckpt.root.catalog import Catalog, Entry, is_native, is_root
 from mindformers_ckpt.root.opening import is_mindspore, list_existing, open_folder
 from mindformers_ckpt.store.location import Location, PathLike, PublicPath, locate
 from mindformers_ckpt.store.urls import StorageOptions
@@ -41,6 +43,7 @@ class StepInfo(Struct, kw_only=True):
     has_optimizer: bool = False
     trainable_only: bool = False
     pinned: bool = False
+    held_by: list[str] = []  # the processes that are reading it, which keeps it from being pruned
     kept_aside: bool = False  # another step has taken its number's folder
     metrics: dict[str, float | None] = {}
     on_resume_path: bool = False  # the latest step, or one that a resume could fall back to
@@ -53,10 +56,14 @@ class Listing(Struct, frozen=True):
     steps: list[StepInfo]  # ascending, then the saves that are under way or were cut short
     resume: StepInfo | None
     tracker_problem: str | None = None
+    age_seconds: float | None = None  # since the step that a resume would take was saved
 
 
 def list_steps(path: PathLike, *, storage_options: StorageOptions | None = None) -> Listing:
     """Describe each step under `path`, and say which one a resume would take. This reads no tensor data.
+
+    Each step comes with its state, its metrics, its pin and the readers that hold it. For an alert, compare the
+    result's `age_seconds` with a limit; it is None if there is no healthy step.
 
     Raises:
         CheckpointNotFoundError: The path is not a folder.
@@ -65,7 +72,12 @@ def list_steps(path: PathLike, *, storage_options: StorageOptions | None = None)
         >>> offline.list_steps("saved").resume.step
         2
     """
-    path = locate(path, storage_options=storage_options)
+    found = _list(locate(path, storage_options=storage_options))
+    saved = found.resume.time if found.resume else None
+    return replace(found, age_seconds=max(0.0, time.time() - saved.timestamp())) if saved else found
+
+
+def _list(path: Location) -> Listing:
     listing = list_existing(path)
     if not is_root(listing) and is_mindspore(path, listing):
         return _list_mindspore_saves(path, listing)
@@ -91,7 +103,7 @@ def _list_mindspore_saves(path: Location, listing: list[str]) -> Listing:
 def _list_root(path: Location) -> Listing:
     catalog = lasting_catalog(path)
     entries = sorted(catalog.all_entries, key=lambda entry: (entry.step, entry.sequence))
-    described = {entry.folder: _describe_entry(entry, catalog.tracked_step) for entry in entries}
+    described = {entry.folder: _describe_entry(entry, catalog) for entry in entries}
     steps = {folder: info for folder, info in described.items() if info}
     if any(entry.folder not in steps for entry in catalog.line()[:1]):
         raise CheckpointPrunedError(f"the steps of {path} are pruned faster than they can be listed", file=path)
@@ -105,7 +117,7 @@ def _list_root(path: Location) -> Listing:
     return Listing(path.public, [*steps.values(), *_unfinished_saves(path)], resume, tracker_problem)
 
 
-def _describe_entry(entry: Entry, tracked_step: int | None) -> StepInfo | None:
+def _describe_entry(entry: Entry, catalog: Catalog) -> StepInfo | None:
     """None if a job prunes the step meanwhile."""
     identity = StepIdentity(entry.folder)
     try:
@@ -114,11 +126,12 @@ def _describe_entry(entry: Entry, tracked_step: int | None) -> StepInfo | None:
         info = StepInfo(step=entry.step, path=entry.folder.public, state="damaged", problem=str(error))
     if info.problem and identity.has_gone():
         return None
-    info.kept_aside = entry.is_kept_aside
+    info.kept_aside, info.pinned = entry.is_kept_aside, catalog.is_pinned(entry)
+    info.held_by = catalog.holds.readers(entry.step, entry.summary)
     if entry.problem and info.state == "complete":
         info.state, info.problem = "damaged", str(entry.problem)
     # MindFormers writes a step in place, and moves the tracker last.
-    if entry.is_foreign and info.state != "unreadable" and info.problem and entry.step > (tracked_step or -1):
+    if entry.is_foreign and info.state != "unreadable" and info.problem and entry.step > (catalog.tracked_step or -1):
         info.state = "unfinished"
     return info
 

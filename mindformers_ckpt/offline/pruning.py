@@ -1,15 +1,18 @@
-"""Applying a retention policy to a root that no job is writing to."""
+"""Applying a retention policy to a root. While a job runs there, the job is asked to remove the steps."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
+from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from mindformers_ckpt.arguments import as_list, check_flags
-from mindformers_ckpt.errors import DamagedCheckpointError, InvalidArgumentError, some_of, unknown_name
+from mindformers_ckpt.errors import DamagedCheckpointError, InvalidArgumentError, RootInUseError, some_of, unknown_name
 from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.identity import moving_on
 from mindformers_ckpt.formats.native.manifest import Lineage, Progress, Summary
 from mindformers_ckpt.offline.maintenance import existing_root, lasting_catalog, locked
 from mindformers_ckpt.offline.streaming import OnProgress
@@ -18,12 +21,16 @@ from mindformers_ckpt.offline.verification import verify_entry
 from mindformers_ckpt.root import commit
 from mindformers_ckpt.root.catalog import Catalog, Entry
 from mindformers_ckpt.root.dependents import without_bases
-from mindformers_ckpt.root.in_place import unguarded
+from mindformers_ckpt.root.drop_requests import ask_job
+from mindformers_ckpt.root.holding import whereabouts
+from mindformers_ckpt.root.in_place import Confirm
 from mindformers_ckpt.root.opening import list_existing
 from mindformers_ckpt.root.retention import KeepBest, KeepLast, KeepPolicy, KeepSteps, steps_to_prune
 from mindformers_ckpt.store.interface import reading
 from mindformers_ckpt.store.location import Location, PathLike, PublicPath, locate
 from mindformers_ckpt.store.urls import StorageOptions
+
+_KEPT_BY_JOB = "the running job has come to need it, or could not remove it; see that job's log"
 
 
 class Removal(Struct, frozen=True):
@@ -43,6 +50,24 @@ class Pruning(Struct, frozen=True):
     stuck: dict[str, str] = {}  # the folders that could not be removed, and why
 
 
+class _Plan(NamedTuple):
+    catalog: Catalog
+    doomed: list[Entry]
+    sizes: list[int]
+    damaged: dict[int, str]
+
+    def result(self, leftovers: list[Removal], left: dict[Location, str], *, deleted: bool) -> Pruning:
+        """`left` has the folders that are still there, with a reason unless they have been pinned or held since."""
+        steps = [
+            Removal(entry.folder.public, entry.step, size) for entry, size in zip(self.doomed, self.sizes, strict=True)
+        ]
+        removals = [removal for removal in steps + leftovers if locate(removal.path) not in left]
+        gone = {locate(removal.path) for removal in removals}
+        kept = sorted({entry.step for entry in self.catalog.all_entries if entry.folder not in gone})
+        stuck = {str(folder): reason for folder, reason in left.items() if reason}
+        return Pruning(self.catalog.root.public, deleted, removals, kept, self.damaged, stuck)
+
+
 def prune(
     root: PathLike,
     *,
@@ -54,8 +79,19 @@ def prune(
 ) -> Pruning:
     """Plan which steps of a root to remove, and with `delete` remove them. With no policy, only leftovers go.
 
+    Pinned steps, steps that a reader holds, bases, other runs' steps and the latest intact step always stay. If a job
+    is running, it removes the steps between two of its saves, and this call waits for that.
+
+    Args:
+        root: The folder or the URL that holds the steps.
+        keep_last: Keep this many of the latest healthy steps.
+        keep: Further policies. A step stays if any policy wants it.
+        delete: Remove the steps. Without it, the result is only a plan.
+        progress: Called with the bytes done and the total, while the step that stays is verified.
+        storage_options: How to reach a bucket.
+
     Raises:
-        RootInUseError: A job is writing to the root.
+        RootInUseError: Something holds the root's lock and does not answer, such as another command.
         DamagedCheckpointError: No step is intact, so none was removed.
 
     Example:
@@ -65,26 +101,59 @@ def prune(
     check_flags(delete=delete)
     policies = as_list("keep", keep, KeepPolicy) + ([] if keep_last is None else [KeepLast(keep_last)])
     path = existing_root(locate(root, storage_options=storage_options))
-    with locked(path) if delete else nullcontext(unguarded) as confirm:
-        replaced = _replaced_steps(path)
-        with reading():
-            leftovers = commit.leftovers(path) + commit.stray_trash(path)
-        cleared = [Removal(leftover.public, None, tree_bytes(leftover)) for leftover in leftovers]
-        stuck = {}
-        if delete:
-            commit.fence(path, confirm)
-            stuck = commit.discard(path, leftovers, confirm)
-            commit.settle_replaced_steps(path, confirm)  # before the plan, or one could stand in for a removed step
-        catalog = lasting_catalog(path)
-        doomed, damaged = _plan(catalog, policies, progress)
-        removals = [Removal(entry.folder.public, entry.step, tree_bytes(entry.folder)) for entry in doomed] + cleared
-        if delete:
-            stuck |= commit.remove_steps(path, [entry.folder for entry in doomed], confirm)
-    removals = [removal for removal in removals if locate(removal.path) not in stuck]
-    gone = {locate(removal.path) for removal in removals}
-    kept = sorted({entry.step for entry in catalog.all_entries if entry.folder not in gone})
-    reasons = {str(folder): str(error) for folder, error in stuck.items()}
-    return Pruning(path.public, delete, removals + replaced, kept, damaged, reasons)
+    plan = partial(_plan_for, path, policies, progress)
+    if not delete:
+        return _prune_alone(path, plan, None)
+    removals: list[Removal] = []
+    has_answered = True
+    for _ in range(2):  # the job may end, or die, while it is being asked
+        with ExitStack() as stack:
+            try:
+                confirm = stack.enter_context(locked(path))
+            except RootInUseError as error:
+                in_use = error
+            else:
+                done = _prune_alone(path, plan, confirm)
+                return structs.replace(done, removals=removals + done.removals)
+        if not has_answered:
+            raise RootInUseError(f"{in_use} It does not answer when it is asked to remove steps.", file=path)
+        done, has_answered = _prune_through_job(path, plan)
+        removals += done.removals
+        if not done.stuck:
+            break
+    return structs.replace(done, removals=removals)
+
+
+def _prune_alone(root: Location, plan: Callable[[], _Plan], confirm: Confirm | None) -> Pruning:
+    """With the root's lock, which `confirm` stands for, or else only as a plan."""
+    replaced = _replaced_steps(root)
+    with reading():
+        leftovers = commit.leftovers(root) + commit.stray_trash(root)
+    cleared = [Removal(leftover.public, None, tree_bytes(leftover)) for leftover in leftovers]
+    stuck = {}
+    if confirm:
+        commit.fence(root, confirm)
+        stuck = commit.discard(root, leftovers, confirm)
+        commit.settle_replaced_steps(root, confirm)  # before the plan, or one could stand in for a removed step
+    chosen = moving_on(plan)
+    if confirm:
+        stuck |= commit.remove_steps(root, [entry.folder for entry in chosen.doomed], confirm)
+    reasons = {folder: "" if isinstance(error, commit.SparedError) else str(error) for folder, error in stuck.items()}
+    return chosen.result(cleared + replaced, reasons, deleted=confirm is not None)
+
+
+def _prune_through_job(root: Location, plan: Callable[[], _Plan]) -> tuple[Pruning, bool]:
+    """Also returns whether the job has answered. It clears leftovers by itself."""
+    chosen = moving_on(plan)
+    has_answered = not chosen.doomed or ask_job(root, chosen.doomed)
+    left = {entry.folder: _KEPT_BY_JOB for entry in chosen.doomed if whereabouts(entry)}
+    return chosen.result([], left, deleted=True), has_answered
+
+
+def _plan_for(root: Location, policies: Sequence[KeepPolicy], progress: OnProgress | None) -> _Plan:
+    catalog = lasting_catalog(root)
+    doomed, damaged = _plan(catalog, policies, progress)
+    return _Plan(catalog, doomed, [tree_bytes(entry.folder) for entry in doomed], damaged)
 
 
 def _replaced_steps(root: Location) -> list[Removal]:

@@ -60,6 +60,10 @@ class Catalog:
         return [*self.entries.values(), *self.kept_aside]
 
     @property
+    def tracked(self) -> Entry | None:
+        return None if self.tracked_step is None else self.entries.get(self.tracked_step)
+
+    @property
     def is_empty(self) -> bool:
         return not self.entries and not self.has_tracker
 
@@ -106,8 +110,7 @@ class Catalog:
 
     def line(self) -> list[Entry]:
         """The latest step, then its ancestors, newest first. Steps left behind by a rollback are not in it."""
-        tracked = self.entries.get(self.tracked_step) if self.tracked_step is not None else None
-        if tracked and not tracked.problem:
+        if (tracked := self.tracked) and not tracked.problem:
             return [tracked, *self.ancestors(tracked)]
         # The latest step cannot name its ancestors, so take the newest up to it on the last branch.
         limit = paths.MAX_STEP if self.tracked_step is None else self.tracked_step

@@ -3,6 +3,7 @@
 A store that renames moves whole folders at once. For any other, `in_place` makes and removes them file by file.
 """
 
+import re
 import secrets
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack, suppress
@@ -267,7 +268,7 @@ def leftovers(root: Location, keep: Collection[str] = ()) -> list[Location]:
     with suppress(NotFoundError):
         names = (root / paths.WORK).list()
         wanted = {*LOCK_FILES, *keep}
-        return [root / paths.WORK / name for name in sorted(names) if name.partition("-full-")[0] not in wanted]
+        return [root / paths.WORK / name for name in sorted(names) if re.split("-full-|~", name)[0] not in wanted]
     return []
 
 

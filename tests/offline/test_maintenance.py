@@ -48,9 +48,9 @@ def test_a_running_job_is_left_alone(root):
             save(ckpt, step, blocking=True)
         leave_behind(root)
         before = contents(root)
-        for change in (lambda: offline.prune(root, keep_last=1, delete=True), lambda: offline.rollback(root, 1)):
-            with pytest.raises(RootInUseError):
-                change()
+        assert offline.prune(root, delete=True).removals == []  # its leftovers may be its save under way
+        with pytest.raises(RootInUseError):
+            offline.rollback(root, 1)
         assert contents(root) == before
         save(ckpt, 3, blocking=True)
     assert steps_in(root) == [1, 2, 3]

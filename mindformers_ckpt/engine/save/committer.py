@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from mindformers_ckpt.engine.attempt import Attempt
+from mindformers_ckpt.engine.events import Events, Listeners
+from mindformers_ckpt.engine.save.handle import SaveHandle
 from mindformers_ckpt.engine.save.protocol import Gathered, Leader, Outcome
 from mindformers_ckpt.engine.save.rank_files import RankFiles
 from mindformers_ckpt.engine.save.settings import SaveSettings
@@ -21,15 +23,18 @@ from mindformers_ckpt.layout.ownership import Assignment
 from mindformers_ckpt.root import commit
 from mindformers_ckpt.root.catalog import Catalog, Entry, read_entry, read_latest, record_branch
 from mindformers_ckpt.root.dependents import without_bases
+from mindformers_ckpt.root.drop_requests import DROP, DropListener, pending_requests, request_for
 from mindformers_ckpt.root.history import History
-from mindformers_ckpt.root.holds import Holds, read_holds
+from mindformers_ckpt.root.holds import Holds, delete_notes, read_holds
 from mindformers_ckpt.root.opening import list_existing
 from mindformers_ckpt.root.replacing import check_replaceable, place
-from mindformers_ckpt.root.retention import KeepBest, KeepPolicy, steps_to_prune, still_in_question
+from mindformers_ckpt.root.retention import KeepBest, KeepLast, KeepPolicy, steps_to_prune, still_in_question
 from mindformers_ckpt.store.interface import FullError
 from mindformers_ckpt.store.location import Location
 from mindformers_ckpt.store.lock import RootLock
 from mindformers_ckpt.threads import BackgroundLog
+
+_REPORTED = ("step", "path", "nbytes", "stall_seconds", "commit_seconds", "divergence")
 
 
 class _InQuestion(NamedTuple):
@@ -44,10 +49,13 @@ class _InQuestion(NamedTuple):
 class Committer:
     """Holds a root's lock, and makes every change to its steps. Only rank 0 has one."""
 
-    def __init__(self, root: Location, background_log: BackgroundLog) -> None:
+    def __init__(self, root: Location, background_log: BackgroundLog, events: Events | None = None) -> None:
         self.parent = Lineage(secrets.token_hex(8), 0)  # of the next commit
         self._root = root
         self._say = background_log.say
+        self._events = events or Events(root, Listeners())
+        self._drops = DropListener(root, self._drop_requested, self._holds_lock)
+        self._committed: Entry | None = None  # by the save that is ending
         self._lock = RootLock(root / paths.WORK)
         self._confirm = partial(commit.confirm_lock, self._lock, root)
         self._history = History(root)
@@ -68,8 +76,10 @@ class Committer:
         except FullError:
             if not self._root.exists():
                 raise
+        self._drops.start()
 
     def release(self, keep: tuple[str, ...] = ()) -> None:
+        self._drops.stop()
         with suppress(StorageError, RootInUseError):
             if self._lock.is_held():
                 commit.clear_leftovers(self._root, keep, self._confirm)
@@ -104,9 +114,11 @@ class Committer:
 
         A disk that has no room even for the lock has none for the ranks' messages, so that is raised here.
         """
-        self._prune_early(policies)
-        if not self._has_claim:
-            self._claim()
+        if not (self._is_tidy and self._has_claim):
+            with self._drops.busy():
+                self._prune_early(policies)
+                if not self._has_claim:
+                    self._claim()
 
     def _prune_early(self, policies: Sequence[KeepPolicy]) -> None:
         with suppress(CheckpointError):
@@ -121,7 +133,8 @@ class Committer:
                         self._prune(catalog, entry, policies)
 
     def check_room(self, nbytes: int) -> None:
-        self._claim()
+        with self._drops.busy():
+            self._claim()
         if (free := self._root.store.free_bytes(self._root.key)) is not None and free < nbytes:
             raise StorageError(
                 f"a step takes {nbytes / 1e6:,.1f} MB, but {self._root} has only {free / 1e6:,.1f} MB free. Make room, "
@@ -137,6 +150,23 @@ class Committer:
 
     def lead(self, own: RankFiles, progress: Progress, common: Mapping[str, Any], settings: SaveSettings) -> Outcome:
         """Rank 0's part in one save."""
+        with self._drops.busy():
+            outcome = self._lead(own, progress, common, settings)
+            self._drops.serve_if_asked()
+        return outcome
+
+    def report(self, handle: SaveHandle, outcome: Outcome, tier: str = "root") -> None:
+        """Make an event of a save that has ended, once its handle has its figures."""
+        fields = {name: getattr(handle, name) for name in _REPORTED} | {"tier": tier}
+        if tier == "root" and (entry := self._committed):
+            self._committed = None
+            self._events.emit_commit(entry, **fields)
+        elif not outcome.failure:
+            self._events.emit("saved", **fields)
+        if outcome.failure:
+            self._events.emit("save_failed", step=handle.step, tier=tier, reason=outcome.failure, rank=outcome.rank)
+
+    def _lead(self, own: RankFiles, progress: Progress, common: Mapping[str, Any], settings: SaveSettings) -> Outcome:
         leader, attempt, catalog = Leader(own, settings.timeout), own.attempt, None
         try:
             catalog = self._begin(own, progress, settings)
@@ -161,20 +191,27 @@ class Committer:
         outcome = leader.announce(
             Outcome(nbytes=summary.nbytes, folder=placing.folder.name, divergence=summary.divergence)
         )
+        self._committed = entry = Entry(progress.step, placing.folder, summary)
         try:
-            self._tidy(catalog, Entry(progress.step, placing.folder, summary), placing, settings.keep)
+            self._tidy(catalog, entry, placing, settings.keep)
         except Exception as error:
+            self._events.emit("prune_failed", after_save=True, reason=str(error))
             self._say(logging.WARNING, f"Step {progress.step} is committed, but pruning failed: {error}")
         return outcome
 
+    def _holds_lock(self) -> bool:
+        return self._has_claim and self._lock.is_held()
+
     def _claim(self, keep: tuple[str, ...] = ()) -> None:
         """Take the lock, and tidy up after whatever ran before."""
-        if not (self._has_claim and self._lock.is_held()):
+        if not self._holds_lock():
             self._has_claim, self._is_tidy, self._history = False, False, History(self._root)
             self._lock.acquire()
             commit.fence(self._root, self._confirm, keep)
             self._note_latest()
             self._has_claim = True
+        else:
+            keep = (*keep, DROP)  # what was asked of an earlier job goes
         commit.clear_leftovers(self._root, keep, self._confirm)
         if not self._is_tidy:
             commit.settle_replaced_steps(self._root, self._confirm)
@@ -273,17 +310,42 @@ class Committer:
 
     def _prune(self, catalog: Catalog, latest: Entry, policies: Sequence[KeepPolicy]) -> set[Location]:
         """Return the folders that were removed."""
-        tracked = catalog.entries.get(catalog.tracked_step) if catalog.tracked_step is not None else None
-        doomed = without_bases(e for e in steps_to_prune(catalog, latest, policies) if e is not tracked)
-        folders = [entry.folder for entry in doomed if self._history.is_current(entry)]
-        stuck = commit.remove_steps(self._root, folders, self._confirm)
-        for folder in folders:
-            self._history.read_again(folder.name)
-        for folder, error in stuck.items():
-            if folder not in self._warned and not isinstance(error, commit.SparedError):
-                self._warned.add(folder)
-                self._say(logging.WARNING, f"{folder} is no longer wanted, but cannot be removed: {error}")
-        return set(folders) - stuck.keys()
+        return self._remove(catalog, steps_to_prune(catalog, latest, policies))
+
+    def _remove(self, catalog: Catalog, unwanted: Sequence[Entry], reason: str | None = None) -> set[Location]:
+        doomed = without_bases(entry for entry in unwanted if entry is not catalog.tracked)
+        doomed = [entry for entry in doomed if self._history.is_current(entry)]
+        stuck = commit.remove_steps(self._root, [entry.folder for entry in doomed], self._confirm)
+        for entry in doomed:
+            self._history.read_again(entry.folder.name)
+            emit = partial(
+                self._events.emit, after_save=bool(self._committed), step=entry.step, path=entry.folder.public
+            )
+            if (error := stuck.get(entry.folder)) is None:
+                emit("pruned", nbytes=entry.summary and entry.summary.nbytes, reason=reason)
+            elif not isinstance(error, commit.SparedError):
+                emit("prune_failed", reason=str(error))
+                if entry.folder not in self._warned:
+                    self._warned.add(entry.folder)
+                    self._say(logging.WARNING, f"{entry.folder} is no longer wanted, but cannot be removed: {error}")
+        return {entry.folder for entry in doomed} - stuck.keys()
+
+    def _drop_requested(self) -> None:
+        """Remove the steps that `mfckpt prune` has asked for, apart from any that this job has come to rest on."""
+        requests: list[Location] = []
+        try:
+            requests = pending_requests(self._root) if self._holds_lock() else []
+            if requests and not self._was_overtaken:
+                catalog = self._history.catalog()
+                own = (entry for entry in catalog.all_entries if entry.summary and entry.summary.lineage == self.parent)
+                latest = next(own, catalog.tracked)
+                unneeded = steps_to_prune(catalog, latest, [KeepLast(1)]) if latest else []
+                unneeded += [e for e in catalog.all_entries if e.is_foreign and e.step != self.parent.adopted_step]
+                self._remove(catalog, [e for e in unneeded if request_for(e) in requests], "`prune` asked for it")
+        except Exception as error:
+            self._events.emit("prune_failed", after_save=bool(self._committed), reason=str(error))
+            self._say(logging.WARNING, f"The steps that `mfckpt prune` asked for could not be removed: {error}")
+        delete_notes(requests)
 
     def _warn_of_copies(self, assignment: Assignment, gathered: Gathered) -> None:
         differing = set(gathered.differing) - self._warned

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 
 from mindformers_ckpt.engine.collectives import together
+from mindformers_ckpt.engine.events import Events, Listeners
 from mindformers_ckpt.engine.gc_pause import collector_paused
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.save.base_weights import BaseWeights
@@ -37,7 +38,8 @@ class Saver:
         """Call `open` next, and `close` in the end, even if `open` fails."""
         self.settings = settings
         self._background_log = BackgroundLog()
-        self.committer = Committer(root, self._background_log) if group.rank == 0 else None
+        self.events = Events(root, settings.listeners if group.rank == 0 else Listeners())
+        self.committer = Committer(root, self._background_log, self.events) if group.rank == 0 else None
         self.latest: SaveHandle | None = None
         self._root, self._group = root, group
         self._planner = Planner(group, base, self.committer)
@@ -49,7 +51,12 @@ class Saver:
         self._background.grow(1)
 
     def open(self) -> None:
-        together(self._group, self.committer.open if self.committer else lambda: None)
+        def claim() -> None:
+            self.events.open()
+            if self.committer:
+                self.committer.open()
+
+        together(self._group, claim)
         preflight(self._root, self._group, self.settings.timeout)
 
     @property
@@ -129,6 +136,7 @@ class Saver:
             last = self.latest
             is_unread = last and self._group.size > 1 and not (last.is_settled and last.all_ranks_answered())
             self.committer.release(keep=(last.attempt_id,) if last and is_unread else ())
+        self.events.close(self.settings.timeout)  # with the root unlocked, so that no hook keeps a restart waiting
         self._has_shut_down = True
 
     def _agree(self, collect: Collect, *, compare_replicas: bool = True) -> tuple[AgreedSave, LocalState]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mindformers_ckpt.arguments import check_flags, whole_number
+from mindformers_ckpt.engine.events import Listeners
 from mindformers_ckpt.errors import InvalidArgumentError
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.root.retention import KeepPolicy
@@ -25,6 +26,7 @@ class SaveSettings:
     timeout: float = DEFAULT_TIMEOUT
     allow_non_finite: Sequence[str] = ()
     threads: int | None = None
+    listeners: Listeners = field(default_factory=Listeners)
 
     def __post_init__(self) -> None:
         paths.check_prefix(self.prefix)
