@@ -96,7 +96,7 @@ class CheckpointCallback(TrainerCallback):
         load_balanced: bool = False,
         load_strict: bool = True,
         load_cast: bool = False,
-        load_exclude: Sequence[str] = (),
+        load_exclude: str | Sequence[str] = (),
         load_rename: Mapping[str, str] = MappingProxyType({}),
         skipped_samples: int = 0,
         scratch: Sequence[str] = (),

@@ -54,7 +54,7 @@ class CheckpointOptions(Struct, frozen=True):
     best_mode: Literal["min", "max"] = "min"
     load_strict: bool = True
     load_cast: bool = False
-    load_exclude: list[str] = []
+    load_exclude: str | list[str] = []
     load_rename: dict[str, str] = {}
     skipped_samples: Annotated[int, Meta(ge=0)] = 0  # the run's total, so that a restart does not skip them again
     scratch: list[str] = []

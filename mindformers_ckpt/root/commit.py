@@ -206,7 +206,7 @@ def _unless_wanted(root: Location, folder: Location, just_written: Location) -> 
     """The last look at a step whose removal has been announced. Returns the notes that are to go with it."""
     if has_dependents(folder):
         raise SparedError(f"{folder} is the base of another root's steps", file=folder)
-    holds, step = read_holds(root), paths.any_step_of(folder.name.removeprefix(paths.REPLACED))
+    holds, step = read_holds(root, to_remove=True), paths.any_step_of(folder.name.removeprefix(paths.REPLACED))
     if not holds.notes or step is None:
         return []
     if isinstance((entry := read_entry(step, folder)).problem, StorageError):

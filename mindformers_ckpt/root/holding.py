@@ -6,6 +6,7 @@
 Each writes before it reads, so at least one sees the other. That needs neither a lock nor a conditional put.
 """
 
+import atexit
 import logging
 import os
 import secrets
@@ -38,16 +39,18 @@ class Hold:
 
     def take(self) -> None:
         """Leave the note. `await_safety` then tells whether it came in time."""
+        atexit.register(self.release)  # later, a generator that is finalised could no longer reach a bucket
         self._note.parent.make_folder()
         self._note.put(self._claim, durable=False)
         if self._renewing.grow(1):
             self._renewing.submit(self._renew)
 
     def release(self) -> None:
-        if os.getpid() == self._process:  # a data loader's worker must not end its parent's hold
+        if os.getpid() == self._process and not self._stop.is_set():  # a forked worker must not end its parent's hold
             self._stop.set()
             self._renewing.close()
             holds.delete_notes([self._note])
+            atexit.unregister(self.release)
 
     def _renew(self) -> None:
         while not self._stop.wait(holds.HOLD_SECONDS / 10):

@@ -75,9 +75,10 @@ class Holds:
         )
 
 
-def read_holds(root: Location) -> Holds:
+def read_holds(root: Location, *, to_remove: bool = False) -> Holds:
+    """A folder that another user has made private must not fail a save or a resume. It only stops removals."""
     folder = root / paths.HOLDS
-    with suppress(NotFoundError):
+    with suppress(NotFoundError, *([] if to_remove else [DeniedError])):
         kinds = tuple(f"{kind}~" for kind in (PINNED, UNPINNED, HELD))
         return Holds(tuple(folder / name for name in sorted(folder.list()) if name.startswith(kinds)))
     return Holds()

@@ -140,6 +140,18 @@ def test_a_root_that_cannot_be_written_to_says_how_to_follow_it():
         value(reader)
 
 
+def test_notes_that_the_job_may_not_read_stop_its_pruning_but_not_its_saves(caplog):
+    def private(verb, key, carry_out):
+        if paths.HOLDS in key:
+            raise DeniedError(f"cannot {verb} {key}: Permission denied")
+        return carry_out()
+
+    write_steps(root := in_memory(), 1)
+    offline.pin(root)
+    write_steps(watched(root, private), 2, 3, keep_last=1)
+    assert steps_in(root) == [1, 2, 3] and "cannot be removed" in caplog.text
+
+
 def test_another_hosts_hold_lasts_while_it_is_renewed_by_the_stores_clock(tmp_path, monkeypatch):
     write_steps(root := locate(tmp_path), 1)
     monkeypatch.setattr(holds, "is_alive", lambda claim: None)
