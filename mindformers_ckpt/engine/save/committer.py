@@ -157,7 +157,7 @@ class Committer:
 
     def report(self, handle: SaveHandle, outcome: Outcome, tier: str = "root") -> None:
         """Make an event of a save that has ended, once its handle has its figures."""
-        fields = {name: getattr(handle, name) for name in _REPORTED} | {"tier": tier}
+        fields: dict[str, Any] = {name: getattr(handle, name) for name in _REPORTED} | {"tier": tier}
         if tier == "root" and (entry := self._committed):
             self._committed = None
             self._events.emit_commit(entry, **fields)
