@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from mindformers_ckpt.formats import extra_tensors
 from mindformers_ckpt.layout.names import OPTIONAL_SCRATCH, leaf
 
 _CONFIGURED = "configured_"
@@ -39,9 +40,9 @@ class Conventions:
         return _CONFIGURED + name
 
     def is_bookkeeping(self, name: str) -> bool:
-        """Whether this is stored although no job ever asks for it."""
+        """Whether this is stored although a job need not ask for it."""
         is_record = name.startswith(_CONFIGURED) and self.is_learning_rate(name.removeprefix(_CONFIGURED))
-        return is_record or any(mark in name for mark in self.placeholders)
+        return is_record or name.startswith(extra_tensors.PREFIX) or any(mark in name for mark in self.placeholders)
 
     def is_setting(self, name: str) -> bool:
         """Whether this says how the optimizer is configured, not what it has learnt."""

@@ -1,6 +1,6 @@
 """What the engine knows of a rank's tensors, and how it moves their bytes."""
 
-from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -11,6 +11,7 @@ from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.formats.source import Source, TensorInfo
 from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.layout.shard import OPTIMIZER, Shard
+from mindformers_ckpt.layout.sharding import Sharding
 
 RANGE_ALIGNMENT = 16  # a multiple of every element's size
 
@@ -125,6 +126,8 @@ class StoredState(NamedTuple):
     tensors: Mapping[str, TensorInfo]
     is_from_other_runtime: bool
     selects: Callable[[str], bool] = lambda _: True  # whether `include` and `exclude` let a name through
+    has_layout: bool = False  # whether it records the job that saved it, as our own steps do
+    sharding_of: Callable[[str], Sharding | None] = lambda _: None
 
 
 @dataclass
@@ -137,6 +140,7 @@ class LocalState:
     duplicates: list[Duplicate] = field(default_factory=list)
     has_optimizer: bool = False
     notes: dict[str, Any] = field(default_factory=dict)  # saved along with `extra`
+    extra_as_tensors: Collection[str] = ()  # the keys of `extra` whose tensors are among the shards
     runtime: str = "numpy"  # the name that a save records
     conventions: Conventions = field(default_factory=Conventions)
     detached: Container[str] = ()  # tensors such as those of a `state_dict`, which may be trained without saying so
@@ -160,7 +164,10 @@ class LocalState:
             for name, info in source.tensors.items()
             if not (options.weights_only and info.role == OPTIMIZER)
         }
-        return self.fitted_to(StoredState(tensors, source.runtime != self.runtime, options.selects))
+        job = source.job
+        shardings = {options.renamed(t.name): job.layouts[t.layouts[0]].sharding for t in job.tensors} if job else {}
+        is_other = source.runtime != self.runtime
+        return self.fitted_to(StoredState(tensors, is_other, options.selects, job is not None, shardings.get))
 
     def read(self, index: int) -> Array:
         return self.values_of(self.tensors[index])

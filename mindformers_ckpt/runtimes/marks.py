@@ -19,6 +19,7 @@ class Marks(NamedTuple):
     placement: Placement | None = None
     packing: Packing | None = None
     is_padded: bool = False
+    is_inherited: bool = False  # from the weight that the tensor is a copy of
 
 
 NO_MARKS = Marks()
@@ -157,5 +158,23 @@ def _update(param: _Tensor, **changes: Any) -> _Tensor:
         raise InvalidArgumentError(
             f"only a framework's parameter or tensor can be marked, not a {type(param).__name__}"
         )
-    vars(param)[ATTRIBUTE] = vars(param).get(ATTRIBUTE, NO_MARKS)._replace(**changes)
+    vars(param)[ATTRIBUTE] = vars(param).get(ATTRIBUTE, NO_MARKS)._replace(**changes, is_inherited=False)
+    if not hasattr(param, "to_local"):
+        vars(param)["__deepcopy__"] = _CopyWithMarks(param)
     return param
+
+
+class _CopyWithMarks:
+    """The frameworks' own `__deepcopy__` drops a parameter's attributes, and a moving average begins as such a copy."""
+
+    def __init__(self, param: Any) -> None:
+        self._param = param  # not weakly, since PyTorch cannot swap a tensor that has a weak reference
+
+    def __call__(self, memo: dict[int, Any]) -> Any:
+        copy = type(self._param).__deepcopy__(self._param, memo)
+        vars(copy)[ATTRIBUTE] = vars(self._param)[ATTRIBUTE]._replace(is_inherited=True)
+        vars(copy)["__deepcopy__"] = _CopyWithMarks(copy)
+        return copy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a parameter that is pickled must not refer to itself

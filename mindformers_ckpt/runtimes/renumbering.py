@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Callable
-from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from mindformers_ckpt.arguments import whole_number
 from mindformers_ckpt.errors import InvalidArgumentError
@@ -17,8 +16,8 @@ _RENUMBERED = "_mindformers_ckpt_renumbered"
 def renumber_layers(stage: _Stage, first_layer: int, *, container: str = "layers") -> _Stage:
     """Rename a stage's `layers.0`, `layers.1`... to count from `first_layer`, and return the stage.
 
-    Under MindSpore, call this before building the optimizer, whose state is named after the weights. Under PyTorch,
-    only the names in checkpoints change.
+    Under MindSpore the Parameters are renamed. Under PyTorch, only the names in checkpoints change. Optimizer state
+    follows in both, whether the optimizer is built before or after this call.
 
     Args:
         stage: One Cell, Module or PipelineStage.
@@ -43,14 +42,24 @@ def renumber_layers(stage: _Stage, first_layer: int, *, container: str = "layers
     def choose(names: list[str]) -> Callable[[str], str]:
         numbered = [name for name in names if re.search(r"(^|\.)\d+\.", name)]
         if numbered and not any(map(pattern.search, numbered)):
-            message = f"no name has {container + '.N.'!r}; pass the `container` that {numbered[0]!r} has"
-            raise InvalidArgumentError(message, tensor=numbered[0])
-        return partial(_shifted, pattern, first_layer)  # not a closure, so that the stage can still be pickled
+            example = max(numbered, key=len)
+            message = f"no name has {container + '.N.'!r}; pass the `container` that {example!r} has"
+            raise InvalidArgumentError(message, tensor=example)
+        return _Shift(pattern, first_layer)
 
     runtime_of(stage).rename_weights(stage, choose)
     vars(stage)[_RENUMBERED] = (*done, container)
     return stage
 
 
-def _shifted(pattern: re.Pattern[str], first_layer: int, name: str) -> str:
-    return pattern.sub(lambda found: f"{found[1]}{int(found[2]) + first_layer}", name, count=1)
+class _Shift(NamedTuple):
+    """Renames the tensors of one container. It is not a closure, so that the stage can still be pickled."""
+
+    pattern: re.Pattern[str]
+    first_layer: int
+
+    def applies_to(self, name: str) -> bool:
+        return self.pattern.search(name) is not None
+
+    def __call__(self, name: str) -> str:
+        return self.pattern.sub(lambda found: f"{found[1]}{int(found[2]) + self.first_layer}", name, count=1)

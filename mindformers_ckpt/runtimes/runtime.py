@@ -57,6 +57,20 @@ class NamedTensors(NamedTuple):
     tensors: list[Any]
     are_buffers: bool = False
 
+    def pairs(self) -> Iterator[tuple[str, Any]]:
+        return zip(self.names, self.tensors, strict=True)
+
+    def only(self, keep: Callable[[str, Any], bool]) -> "NamedTensors":
+        kept = [pair for pair in self.pairs() if keep(*pair)]
+        return self._replace(names=[name for name, _ in kept], tensors=[tensor for _, tensor in kept])
+
+
+class Follows(NamedTuple):
+    """Says that a tensor is sharded like a weight. State that is named `<kind>.<weight>` needs no such record."""
+
+    weight: int  # its id
+    reduced_dim: int | None = None  # counted from the end, if the tensor is a mean over that dim of the weight
+
 
 @dataclass
 class Collected:
@@ -66,6 +80,8 @@ class Collected:
     detached: set[str] = field(default_factory=set)
     rate_origins: dict[str, RateOrigin] = field(default_factory=dict)
     after_load: Callable[[LoadReport], None] = lambda _: None
+    follows: dict[int, Follows] = field(default_factory=dict)  # by the ids of tensors
+    adapts: bool = False  # then a load calls `collect` again, with what the step holds
 
 
 class Runtime:
@@ -92,6 +108,14 @@ class Runtime:
                 for number, one in enumerate(mappings)
             ]
         )
+
+    def clones_among(self, weights: list[Any]) -> dict[int, Any]:
+        """The weight that each clone of one of these was made from, by the clone's id, if the framework records it."""
+        return {}
+
+    def as_stages(self, value: Any) -> Any:
+        """A value of `extra` as `collect` takes it. It is refused if its tensors are not all of its state."""
+        return value
 
     def inspect(self, name: str, tensor: Any, for_load: bool) -> tuple[Traits, Any]:
         """Return a tensor's traits and this rank's part of it, or refuse it."""

@@ -1,12 +1,13 @@
 """Describing a rank's tensors as shards. After this, the library never sees a DTensor."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from itertools import repeat
 from typing import Any
 
 from msgspec.structs import replace
 
+from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.engine.save.savable import name_clash
 from mindformers_ckpt.engine.state import Duplicate, LocalState, StoredState
 from mindformers_ckpt.errors import InvalidArgumentError, LayoutError
@@ -15,11 +16,13 @@ from mindformers_ckpt.formats.tensor_file.header import METADATA
 from mindformers_ckpt.layout import names
 from mindformers_ckpt.layout.box import Box, Shape
 from mindformers_ckpt.layout.dtypes import DTYPES
-from mindformers_ckpt.layout.shard import OPTIMIZER, Shard
+from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Shard
 from mindformers_ckpt.layout.sharding import MAX_DIMS
 from mindformers_ckpt.runtimes.conventions import CONVENTIONS
+from mindformers_ckpt.runtimes.following import Described, FactoredMoment, as_stored, inherited
 from mindformers_ckpt.runtimes.marks import NO_MARKS, Marks
-from mindformers_ckpt.runtimes.runtime import NamedTensors, Runtime, Traits, framework_of, runtime_of
+from mindformers_ckpt.runtimes.moving_averages import copies_of_weights, without_copies
+from mindformers_ckpt.runtimes.runtime import Follows, NamedTensors, Runtime, Traits, framework_of, runtime_of
 
 _NOTES = "_mindformers_ckpt_notes"
 
@@ -31,7 +34,7 @@ class StateBuilder:
         self.notes: dict[str, Any] = {}  # for every save, besides those that the tensors carry
         self._rank = rank
         self._scratch = names.SCRATCH.union(scratch)
-        self._traits: list[tuple[str, bool, list[Traits]]] | None = None
+        self._key: object = None  # all that the shards below were built from
         self._shards: list[Shard] = []
         self._firsts: list[int] = []
         self._duplicates: list[tuple[int, int, tuple[str, str]]] = []
@@ -49,16 +52,26 @@ class StateBuilder:
         for value in extra.values() if for_load and isinstance(extra, Mapping) else ():
             for holder in value if isinstance(value, list | tuple) else [value]:
                 runtime.note_configuration(holder)
-        collected = runtime.collect(stages, optimizer, for_load=for_load, stored=stored)
-        parts, traits, tensors = collected.parts, [], []
-        for part in parts:
-            pairs = list(map(runtime.inspect, part.names, part.tensors, repeat(for_load)))
-            traits.append((part.role, part.are_buffers, [pair[0] for pair in pairs]))
-            tensors += [pair[1] for pair in pairs]
-        if traits != self._traits:
-            self._traits = None
-            self._describe(runtime, parts, [part[2] for part in traits])
-            self._traits = traits  # type: ignore[assignment]
+        collected = runtime.collect(stages, optimizer, for_load=for_load, stored=stored and without_copies(stored))
+        has_optimizer = any(part.role == OPTIMIZER for part in collected.parts)
+        copies = copies_of_weights(runtime, extra, collected.parts, stored) if isinstance(extra, Mapping) else {}
+        parts = [*collected.parts, *copies.values()]
+        pairs = [pair for part in parts for pair in map(runtime.inspect, part.names, part.tensors, repeat(for_load))]
+        traits, tensors = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        finishes = self._follow_weights(runtime, parts, collected.follows, traits, tensors, for_load, stored)
+        adapts = for_load and (collected.adapts or bool(copies) or any(one[3].is_inherited for one in traits))
+        if stored:
+            traits = [as_stored(one, stored) for one in traits]
+        if (key := ([(part.role, part.are_buffers, len(part.names)) for part in parts], traits, adapts)) != self._key:
+            self._key = None
+            self._describe(runtime, parts, traits, adapts)
+            self._key = key
+
+        def after_load(report: LoadReport) -> None:
+            for name in finishes.keys() & report.loaded if finishes else ():
+                finishes[name]()
+            collected.after_load(report)
+
         duplicates = [Duplicate(index, tensors[position], origins) for index, position, origins in self._duplicates]
         notes = {k: v for part in parts for first in part.tensors[:1] for k, v in getattr(first, _NOTES, {}).items()}
         state = LocalState(
@@ -66,20 +79,57 @@ class StateBuilder:
             [tensors[position] for position in self._firsts] if duplicates else tensors,
             runtime.transfer,
             duplicates,
-            has_optimizer=any(part.role == OPTIMIZER for part in parts),
+            has_optimizer=has_optimizer,
             notes=self.notes | notes,
+            extra_as_tensors=copies.keys(),
             runtime=runtime.name,
             conventions=CONVENTIONS,
             detached=collected.detached,
             rate_origins=collected.rate_origins,
-            after_load=collected.after_load,
+            after_load=after_load,
             belongs_to_framework=lambda value: framework_of(value.__class__) is not None,
         )
-        if for_load and runtime.creates_state_lazily:
-            state.fitted_to = lambda stored: self.state(stages, optimizer, for_load=True, stored=stored)
+        if adapts or (for_load and runtime.creates_state_lazily):
+            state.fitted_to = lambda stored: self.state(stages, optimizer, for_load=True, extra=extra, stored=stored)
         return state
 
-    def _describe(self, runtime: Runtime, parts: list[NamedTensors], traits: list[list[Traits]]) -> None:
+    def _follow_weights(
+        self,
+        runtime: Runtime,
+        parts: list[NamedTensors],
+        follows: dict[int, Follows],
+        traits: list[Traits],
+        tensors: list[Any],
+        for_load: bool,
+        stored: StoredState | None,
+    ) -> dict[str, Callable[[], None]]:
+        """Change the `traits` and `tensors` of those that follow a weight. Return what a load has to do for each."""
+        given = [tensor for part in parts for tensor in part.tensors]
+        marked = {id(tensor): tensor for tensor, own in zip(given, traits, strict=True) if own[3] is not NO_MARKS}
+        # An optimizer's own clones follow by their names.
+        others = [part.tensors for part in parts if marked and (part.role == MODEL or part.are_buffers)]
+        if unmarked := {id(tensor) for own in others for tensor in own} - marked.keys():
+            clones = runtime.clones_among(list(marked.values()))
+            follows = {key: Follows(id(clones[key])) for key in unmarked & clones.keys()} | follows
+        positions = {id(tensor): position for position, tensor in enumerate(given)} if follows else {}
+        finishes = {}
+        for position, tensor in enumerate(given if follows else ()):
+            if (link := follows.get(id(tensor))) is None:
+                continue
+            (name, shape, dtype, marks, trainable), weight = traits[position], traits[positions[link.weight]]
+            if link.reduced_dim is None:
+                if shape == weight[1]:
+                    traits[position] = name, shape, dtype, inherited(marks, weight[3]), trainable
+                continue
+            own = Described(traits[position], tensors[position])
+            moment = FactoredMoment(own, weight, link.reduced_dim, self._rank, runtime.transfer)
+            own = moment.to_load(stored) if stored else moment.as_one_mean() if for_load else moment.to_save()
+            traits[position], tensors[position] = own.traits, own.tensor
+            if own.finish:
+                finishes[name] = own.finish
+        return finishes
+
+    def _describe(self, runtime: Runtime, parts: list[NamedTensors], traits: list[Traits], adapts: bool) -> None:
         @cache  # once for all tensors that are alike
         def geometry(local_shape: Shape, dtype: Any, marks: Marks) -> tuple[str, Shape, Box]:
             return _geometry(tuple(local_shape), runtime.dtype_name(dtype), marks, self._rank)
@@ -87,15 +137,16 @@ class StateBuilder:
         shards: list[Shard] = []
         self._firsts, self._duplicates = [], []
         first_seen: dict[str, tuple[int, str]] = {}
-        marked_weights: dict[str, Shard] = {}
+        marked_weights: dict[str, tuple[Shape, Marks]] = {}
         weights: set[str] = set()
-        everything = ((part, one) for part, own in zip(parts, traits, strict=True) for one in own)
+        everything = zip((part for part in parts for _ in part.names), traits, strict=True)
         for position, (part, (name, local_shape, dtype, marks, trainable)) in enumerate(everything):
             if not (isinstance(name, str) and name and name.isprintable()) or name.startswith((RESERVED, METADATA)):
                 message = f"{name!r} in {part.origin} cannot be the name of a tensor"
                 raise InvalidArgumentError(message, tensor=str(name))
             if part.role == OPTIMIZER and marked_weights and _may_follow_its_weight(name):
-                marks = _inherit(marks, local_shape, marked_weights.get(names.weight_of(name, weights) or ""))
+                weight_shape, weight_marks = marked_weights.get(names.weight_of(name, weights) or "", (None, NO_MARKS))
+                marks = inherited(marks, weight_marks) if local_shape == weight_shape else marks
             try:
                 dtype_name, shape, box = geometry(local_shape, dtype, marks)
             except LayoutError as error:
@@ -105,11 +156,12 @@ class StateBuilder:
                 scratch=names.leaf(name) in self._scratch,
                 buffer=part.are_buffers,
                 trainable=trainable,
+                adapts=adapts,
             )
             if part.role != OPTIMIZER:
                 weights.add(name)
                 if marks is not NO_MARKS:
-                    marked_weights[name] = shard
+                    marked_weights[name] = box.shape, marks
             index, origin = first_seen.setdefault(name, (len(shards), part.origin))
             if index == len(shards):
                 shards.append(shard)
@@ -156,14 +208,3 @@ def _geometry(local_shape: Shape, dtype: str, marks: Marks, rank: int) -> tuple[
 def _may_follow_its_weight(name: str) -> bool:
     """A setting or a counter can have the shape of its weight only by chance."""
     return not (CONVENTIONS.is_setting(name) or CONVENTIONS.is_counter(name))
-
-
-def _inherit(marks: Marks, local_shape: Shape, weight: Shard | None) -> Marks:
-    """Optimizer state of a weight's shape is sharded, fused and padded like that weight."""
-    if weight is None or local_shape != weight.box.shape:
-        return marks
-    if marks.placement is None and weight.placement:
-        marks = marks._replace(global_shape=weight.global_shape, placement=weight.placement)
-    if marks.packing is None and weight.packing:
-        marks = marks._replace(packing=weight.packing, is_padded=True)
-    return marks

@@ -13,6 +13,7 @@ from mindformers_ckpt.engine.load.options import LoadOptions
 from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.engine.state import LocalState, Transfer
 from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, some_of
+from mindformers_ckpt.formats.extra_tensors import resolved
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.formats.values import decode_value
 from mindformers_ckpt.layout.copying import copy_values
@@ -59,7 +60,7 @@ class Restorer:
                 self.left_alone.append(where)
                 return lambda: given
             return partial(_load_object, given, holder, stored, where)
-        if isinstance(given, MutableMapping) and isinstance(stored, dict):
+        if isinstance(given, MutableMapping) and isinstance(stored, Mapping):
             parts = {key: self._member(given.get(key), value, f"{where}[{key!r}]") for key, value in stored.items()}
             for key, value in given.items():
                 if key not in stored and self._holds_state(value):
@@ -158,7 +159,7 @@ def plan_extra(
     """Check the stored `extra` against the given one, and return the call that restores it."""
 
     def is_selected(key: str) -> bool:
-        return options.selects(f"extra.{key}")
+        return options.selects(f"extra.{key}") and key not in state.extra_as_tensors
 
     if not report.same_layout and (keys := sorted(filter(is_selected, source.differing_extra))):
         raise MismatchError(
@@ -168,10 +169,9 @@ def plan_extra(
     blobs = source.extra_blobs(rank, is_selected)
     cannot_take = state.belongs_to_framework if report.other_runtime else lambda _: False
     restorer = Restorer(state.transfer, strict=options.strict, cast=options.cast, cannot_take=cannot_take)
-    restore = restorer.plan(
-        {key: value for key, value in extra.items() if is_selected(key)},
-        {key: decode_value(blob, key, state.transfer.to_tensor) for key, blob in blobs.items()},
-    )
+    to_tensor = state.transfer.to_tensor
+    stored = {key: resolved(source, key, decode_value(blob, key, to_tensor), to_tensor) for key, blob in blobs.items()}
+    restore = restorer.plan({key: value for key, value in extra.items() if is_selected(key)}, stored)
     if (absent := restorer.missing_keys) and options.strict and source.job is not None:
         raise MismatchError(f"{source.path} has no state for extra {some_of(absent)} (see `exclude` and strict=False)")
     report.missing += [f"extra.{key}" for key in absent] + restorer.missing_parts

@@ -26,6 +26,7 @@ from mindformers_ckpt.engine.save.savable import check_savable, savable_part
 from mindformers_ckpt.engine.save.settings import SaveRequest, SaveSettings
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, SaveFailedError
+from mindformers_ckpt.formats.extra_tensors import PLACEHOLDER
 from mindformers_ckpt.layout.balancing import assign_writers
 from mindformers_ckpt.layout.writes import divide_into_parts
 from mindformers_ckpt.threads import thread_count
@@ -81,7 +82,8 @@ class Planner:
                 pending.raise_if_failed()
             request, state = self._checked(*collect(), settings)
             known = self._know(state, settings)
-            extra = encode_extra({**state.notes, **request.extra}, state.transfer)
+            placeholders = dict.fromkeys(state.extra_as_tensors, PLACEHOLDER)
+            extra = encode_extra({**state.notes, **request.extra, **placeholders}, state.transfer)
             replicas = known.replicas if compare_replicas and settings.remove_redundancy else []
             own = fingerprints(state, replicas, self._unequal, f"{request.step} {self._seed}")
             arguments = repr((request.agreed, settings.prefix, settings.remove_redundancy)).encode()

@@ -31,6 +31,6 @@ def check_savable(state: LocalState, *, overlap: bool) -> None:
 def name_clash(name: str, origins: tuple[str, str]) -> LayoutError:
     return LayoutError(
         f"{origins[0]} and {origins[1]} hold different tensors named {name!r}. If stages number their layers from "
-        "0, call renumber_layers(stage, first_layer) on each before you build the optimizer.",
+        "0, call renumber_layers(stage, first_layer) on each. Pass a moving average of the weights in `extra`.",
         tensor=name,
     )

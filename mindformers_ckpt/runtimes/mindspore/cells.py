@@ -5,9 +5,13 @@ out buffers, and is slow enough to show in the stall of a model with many small 
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from typing import Any
 
+from mindspore import nn
+
 _BUFFER_PREFIX = "_mindformers_ckpt_prefix"
+_RENAMED = "_mindformers_ckpt_renamed"  # a stage's renamings, and the names that they gave
 _MAX_SEARCH_DEPTH = 8  # cells may refer back to their parents
 
 
@@ -43,15 +47,60 @@ def persistent_buffers(cells: Sequence[Any]) -> Iterator[tuple[str, Any]]:
                 yield prefix + key, buffer
 
 
-def rename(stage: Any, choose: Callable[[list[str]], Callable[[str], str]]) -> None:
-    cells = all_cells(stage)
-    params = {id(param): param for param in parameters(cells)}.values()
+def rename(stage: Any, choose: Callable[[list[str]], Any]) -> None:
+    cells, paths = all_cells(stage), _paths(stage)
+    params = list({id(param): param for param in parameters(cells)}.values())
+    # Cells that were appended to a list, or are under `auto_prefix=False`, lack the start of their path in their names.
+    full = {id(p): path for p in params if (path := paths[id(p)]).endswith(f".{p.name}")}
     prefixes = [(cell, prefix) for cell, prefix in _prefixes(cells) if cell._buffers]
-    renamed = choose([param.name for param in params] + [prefix for _, prefix in prefixes])
-    for cell, prefix in prefixes:
+    renamed = choose([*(param.name for param in params), *full.values(), *(prefix for _, prefix in prefixes)])
+    for param in params:
+        if not renamed.applies_to(param.name) and renamed.applies_to(full.get(id(param), "")):
+            param.name = full[id(param)]
+    for cell, prefix in [(cell, prefix) for cell, prefix in _prefixes(cells) if cell._buffers]:
         vars(cell)[_BUFFER_PREFIX] = renamed(prefix)
     for param in params:
         param.name = renamed(param.name)
+    renamings = vars(stage).get(_RENAMED, ((),))[0]
+    vars(stage)[_RENAMED] = (*renamings, renamed), {param.name for param in params}
+
+
+def lasting_names(cells: Sequence[Any], params: list[Any], names: list[str], *, has_optimizer: bool) -> dict[int, str]:
+    """The names to store, by id, for those of a tree's parameters whose own `names` will not do.
+
+    MindSpore names parameters after their paths when a Cell is wrapped, which undoes a renumbering. It also does so at
+    a Cell's first call if two share a name, which falls between a resume and the next save.
+    """
+    root, distinct = cells[0], set(names)
+    lasting: dict[int, str] = {}
+    if not (root._is_check_and_refresh or isinstance(root, nn.CellList | nn.CellDict)):
+        with_optimizers = parameters(all_cells(root)) if has_optimizer else params
+        if has_optimizer:
+            distinct = {param.name for param in with_optimizers}
+        if len(distinct) < len(set(map(id, with_optimizers))):
+            lasting = _paths(root)
+    for cell in [cell for cell in cells if _RENAMED in vars(cell)]:
+        renamings, given = vars(cell)[_RENAMED]
+        if cell is root and given <= distinct and not lasting:
+            continue
+        for path, param in cell.parameters_and_names():
+            name = lasting.get(id(param), param.name)
+            if f".{name}".endswith(f".{path}"):
+                numbered = reduce(lambda result, renamed: renamed(result), renamings, path)
+                if numbered != path:
+                    lasting[id(param)] = name.removesuffix(path) + numbered
+    return lasting
+
+
+def prefix_from_wrappers(cell: Any, params: Sequence[Any]) -> str:
+    """What a parent has put before the names of `params`, which are among a Cell's own."""
+    ids = set(map(id, params))
+    own = ((key, param.name) for key, param in cell._params.items() if id(param) in ids)
+    return next((name.removesuffix(key) for key, name in own if name.endswith(f".{key}")), "")
+
+
+def _paths(root: Any) -> dict[int, str]:
+    return {id(param): path for path, param in root.parameters_and_names()}
 
 
 def _prefixes(cells: Sequence[Any]) -> Iterator[tuple[Any, str]]:

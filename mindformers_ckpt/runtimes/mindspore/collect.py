@@ -1,87 +1,169 @@
-"""From what the user passes (Cells, lists, mappings) to named tensors."""
+"""From what the user passes (Cells, lists, mappings) to named tensors.
 
-from collections.abc import Iterator, Mapping
+A weight has its Parameter's name, and its optimizer state is named `<kind>.<weight>`. Where that is not the name which
+MindSpore has for a tensor, MindSpore's own files and steps of format 1 hold the latter, so a load can take either.
+"""
+
+import logging
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import mindspore as ms
 from mindspore.parallel._utils import _get_parallel_mode
 from mindspore.parallel.auto_parallel import AutoParallel
 
-from mindformers_ckpt.errors import LayoutError
+from mindformers_ckpt.engine.state import StoredState
+from mindformers_ckpt.errors import LayoutError, some_of
 from mindformers_ckpt.layout.names import weight_of
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Role
+from mindformers_ckpt.runtimes.conventions import LEARNING_RATE
 from mindformers_ckpt.runtimes.mindspore import cells, optimizers, rates
-from mindformers_ckpt.runtimes.runtime import NamedTensors, listed
+from mindformers_ckpt.runtimes.mindspore.state_owners import Owner, owners_of
+from mindformers_ckpt.runtimes.runtime import Collected, Follows, NamedTensors, listed
+
+logger = logging.getLogger("mindformers_ckpt")
 
 
-def collect(stages: Any, optimizer: Any, *, for_load: bool = False) -> list[NamedTensors]:
+def collect(stages: Any, optimizer: Any, *, for_load: bool, stored: StoredState | None) -> Collected:
     if _get_parallel_mode() in ("semi_auto_parallel", "auto_parallel"):
         raise _graph_mode_error()
-    found: list[NamedTensors] = []
-    keys: dict[int, str] = {}  # of the tensors that were passed in mappings
-    all_optimizers = {id(one): one for one in listed(optimizer, "optimizer", (ms.nn.Cell,))}
-    for number, stage in enumerate(listed(stages, "stages", (ms.nn.Cell,))):
+    collector = _Collector(listed(optimizer, "optimizer", (ms.nn.Cell,)))
+    given = [stages] if isinstance(stages, ms.ParameterTuple) else stages
+    for number, stage in enumerate(listed(given, "stages", (ms.nn.Cell, ms.ParameterTuple))):
+        collector.add_stage(stage, f"stage {number}")
+    collector.add_optimizers(is_list=isinstance(optimizer, list | tuple), for_load=for_load)
+    return collector.fitted_to(stored) if stored else collector.as_named()
+
+
+class _Collector:
+    def __init__(self, given_optimizers: list[Any]) -> None:
+        self._parts: list[NamedTensors] = []
+        self._optimizers = {id(one): one for one in given_optimizers}
+        self._names: dict[int, str] = {}  # by id, of the Parameters that are not stored under their own
+        self._keys: dict[str, str] = {}  # the keys that mappings have given to Parameters, by their own names
+        self._own_names: dict[str, str] = {}  # MindSpore's name for each tensor that has another here
+        self._owners: dict[int, Owner] = {}
+        self._once_left_out: set[str] = set()  # state that format 1 did not store
+
+    def add_stage(self, stage: Any, origin: str) -> None:
+        if isinstance(stage, ms.ParameterTuple):
+            stage = {param.name: param for param in stage}
         if isinstance(stage, Mapping):
-            keys.update((id(tensor), key) for key, tensor in reversed(list(stage.items())))
-        found += _tensors_of(stage, f"stage {number}", MODEL, all_optimizers)
-    seen = {id(tensor) for part in found for tensor in part.tensors} if all_optimizers else set()
-    is_one_of_several = isinstance(optimizer, list | tuple) or len(all_optimizers) > 1
-    for number, one in enumerate(all_optimizers.values()):
-        origin = f"optimizer {number}" if is_one_of_several else "the optimizer"
-        rates.note_origins(one, may_have_trained=not for_load)
-        weights = optimizers.weights_of(one)
-        renamed = {weight.name: keys.get(id(weight), weight.name) for weight in weights} if keys else {}
-        for part in _parts_of_optimizer(one, weights, origin, is_one_of_several):
-            fresh = [index for index, tensor in enumerate(part.tensors) if id(tensor) not in seen]
-            names = [_after_weight(part.names[index], renamed) for index in fresh]
-            found.append(part._replace(names=names, tensors=[part.tensors[index] for index in fresh]))
-            seen.update(map(id, part.tensors))
-    return found
+            self._parts.append(NamedTensors(origin, MODEL, list(stage), list(stage.values())))
+            for key, tensor in reversed(list(stage.items())):
+                if isinstance(tensor, ms.Parameter):
+                    self._names[id(tensor)] = self._keys[tensor.name] = key
+            return
+        if stage.parameter_layout_dict or isinstance(stage, AutoParallel):
+            raise _graph_mode_error()
+        inside: dict[int, Any] = {}  # an optimizer within a stage, such as a TrainOneStepCell, is not a part of that
+
+        def set_apart(cell: Any) -> bool:
+            if is_optimizer := id(cell) in self._optimizers or isinstance(cell, optimizers.OPTIMIZERS):
+                inside[id(cell)] = cell
+            return is_optimizer
+
+        tree = cells.all_cells(stage, set_apart)
+        self._optimizers |= inside
+        cells.reshard(tree)
+        params = cells.parameters(tree)
+        names = [param.name for param in params]
+        if lasting := cells.lasting_names(tree, params, names, has_optimizer=bool(inside)):
+            self._names |= lasting
+            names = self._named(params)
+        scaling = optimizers.loss_scaling_of(tree)
+        weights = NamedTensors(origin, MODEL, names, params)
+        self._parts.append(weights.only(lambda _, param: id(param) not in scaling) if scaling else weights)
+        if scaling:
+            self._parts.append(weights.only(lambda _, param: id(param) in scaling)._replace(role=OPTIMIZER))
+        self._parts += _buffers(tree, origin, MODEL)
+
+    def add_optimizers(self, *, is_list: bool, for_load: bool) -> None:
+        seen = {id(tensor) for part in self._parts for tensor in part.tensors} if self._optimizers else set()
+        is_one_of_several = is_list or len(self._optimizers) > 1
+        for number, one in enumerate(self._optimizers.values()):
+            origin = f"optimizer {number}" if is_one_of_several else "the optimizer"
+            if isinstance(one, Mapping):
+                part = NamedTensors(origin, OPTIMIZER, list(map(self._after_key, one)), list(one.values()))
+                self._parts.append(part.only(lambda _, tensor: id(tensor) not in seen))
+                seen.update(map(id, one.values()))
+            else:
+                rates.note_origins(one, may_have_trained=not for_load)
+                self._add_optimizer(one, origin, is_one_of_several, seen)
+
+    def as_named(self) -> Collected:
+        follows = {key: Follows(id(one.weight), dim) for key, one in self._owners.items() if (dim := one.reduced_dim)}
+        return Collected(self._parts, follows=follows, adapts=bool(self._own_names or self._once_left_out))
+
+    def fitted_to(self, stored: StoredState) -> Collected:
+        has_optimizer = any(info.role == OPTIMIZER for info in stored.tensors.values())
+        if has_optimizer and (lacking := self._once_left_out - stored.tensors.keys()):
+            logger.warning("The checkpoint lacks %s, which start from zero", some_of(sorted(lacking)))
+            self._parts = [part.only(lambda name, _: name not in lacking) for part in self._parts]
+        if not self._has_own_names(stored):
+            return self.as_named()
+        parts = [part._replace(names=[self._own_names.get(name, name) for name in part.names]) for part in self._parts]
+        # Format 1 stored such state as each rank had it, but MindSpore's own files hold it whole.
+        owners = {} if stored.has_layout else self._owners
+        return Collected(parts, follows={key: Follows(id(one.weight), one.reduced_dim) for key, one in owners.items()})
+
+    def _has_own_names(self, stored: StoredState) -> bool:
+        """Decided for all tensors at once, since after renumbering one tensor's own name may be another's name here."""
+        weights = {name for part in self._parts if part.role == MODEL for name in part.names}
+        new_weights = {name for name in weights if name not in stored.tensors and name not in self._own_names}
+        pairs = [pair for pair in self._own_names.items() if weight_of(pair[0], new_weights) is None]
+        return sum(own in stored.tensors for _, own in pairs) > sum(name in stored.tensors for name, _ in pairs)
+
+    def _add_optimizer(self, optimizer: Any, origin: str, is_one_of_several: bool, seen: set[int]) -> None:
+        def unseen(params: Iterable[Any]) -> list[Any]:
+            fresh = {id(param): param for param in params if id(param) not in seen}
+            seen.update(fresh)
+            return list(fresh.values())
+
+        # An optimizer also holds the weights, even those of stages that were not passed.
+        weights = unseen(optimizers.weights_of(optimizer))
+        self._parts.append(NamedTensors(origin, MODEL, self._named(weights), weights))
+        by_weight = list(optimizers.rates_by_weight(optimizer, is_one_of_several=is_one_of_several))
+        names = [self._state_name(LEARNING_RATE, weight, f"{LEARNING_RATE}.{weight.name}") for weight, _ in by_weight]
+        self._parts.append(NamedTensors(origin, OPTIMIZER, names, [rate for _, rate in by_weight]))
+        seen.update(id(rate) for _, rate in by_weight)
+
+        tree = cells.all_cells(optimizer)
+        state = unseen([*cells.parameters(tree), *optimizers.listed_parameters(tree)])
+        in_groups = unseen(optimizers.parameters_in_groups(optimizer))
+        state += in_groups
+        self._owners |= (owners := owners_of(optimizer, state))
+        # A wrapper puts its attribute's name before `global_step` and the like, which only tells several apart.
+        prefix = "" if len(self._optimizers) > 1 else cells.prefix_from_wrappers(optimizer, state)
+        names = [
+            self._state_name(owner.kind, owner.weight, param.name)
+            if (owner := owners.get(id(param)))
+            else self._noted(self._names.get(id(param), param.name).removeprefix(prefix), param.name)
+            for param in state
+        ]
+        self._once_left_out.update(names[len(names) - len(in_groups) :])
+        self._parts += [NamedTensors(origin, OPTIMIZER, names, state), *_buffers(tree, origin, OPTIMIZER)]
+
+    def _named(self, params: list[Any]) -> list[str]:
+        return [self._noted(self._names.get(id(param), param.name), param.name) for param in params]
+
+    def _state_name(self, kind: str, weight: Any, own_name: str) -> str:
+        return self._noted(f"{kind}.{self._names.get(id(weight)) or weight.name}", own_name)
+
+    def _noted(self, name: str, own_name: str) -> str:
+        if name != own_name and name != (own_name := self._after_key(own_name)):
+            self._own_names[name] = own_name
+        return name
+
+    def _after_key(self, state_name: str) -> str:
+        """State that is named after its weight follows the key that a mapping has given that weight."""
+        weight = weight_of(state_name, self._keys) if self._keys and isinstance(state_name, str) else None
+        return state_name if weight is None else state_name.removesuffix(weight) + self._keys[weight]
 
 
-def _parts_of_optimizer(
-    optimizer: Any, weights: list[Any], origin: str, is_one_of_several: bool
-) -> Iterator[NamedTensors]:
-    # An optimizer also holds the weights, even those of stages that were not passed.
-    yield _named(origin, MODEL, weights)
-    by_weight = dict(optimizers.rates_by_weight(optimizer, is_one_of_several=is_one_of_several))
-    yield NamedTensors(origin, OPTIMIZER, list(by_weight), list(by_weight.values()))
-    yield from _tensors_of(optimizer, origin, OPTIMIZER, None)
-    if not isinstance(optimizer, Mapping):
-        yield _named(origin, OPTIMIZER, optimizers.listed_parameters(optimizer))
-
-
-def _after_weight(state_name: str, renamed: Mapping[str, str]) -> str:
-    """State is named after its weight, so it follows the key that a mapping has given that weight."""
-    weight = weight_of(state_name, renamed) if renamed else None
-    return state_name if weight is None else state_name.removesuffix(weight) + renamed[weight]
-
-
-def _tensors_of(holder: Any, origin: str, role: Role, set_apart: dict[int, Any] | None) -> Iterator[NamedTensors]:
-    """Optimizers within a stage, such as a TrainOneStepCell, are added to `set_apart` and not walked."""
-    if isinstance(holder, Mapping):
-        yield NamedTensors(origin, role, list(holder), list(holder.values()))
-        return
-    if holder.parameter_layout_dict or isinstance(holder, AutoParallel):
-        raise _graph_mode_error()
-
-    def is_skipped(cell: Any) -> bool:
-        if set_apart is None or not (id(cell) in set_apart or isinstance(cell, optimizers.OPTIMIZERS)):
-            return False
-        set_apart[id(cell)] = cell
-        return True
-
-    tree = cells.all_cells(holder, is_skipped)
-    cells.reshard(tree)
-    yield _named(origin, role, cells.parameters(tree))
-    if buffers := list(cells.persistent_buffers(tree)):
-        yield NamedTensors(
-            origin, role, [name for name, _ in buffers], [buffer for _, buffer in buffers], are_buffers=True
-        )
-
-
-def _named(origin: str, role: Role, params: list[Any]) -> NamedTensors:
-    return NamedTensors(origin, role, [param.name for param in params], params)
+def _buffers(tree: list[Any], origin: str, role: Role) -> list[NamedTensors]:
+    pairs = list(cells.persistent_buffers(tree))
+    return [NamedTensors(origin, role, [name for name, _ in pairs], [one for _, one in pairs], True)] if pairs else []
 
 
 def _graph_mode_error() -> LayoutError:

@@ -1,6 +1,6 @@
 """What is particular to MindSpore's optimizers, loss scalers and schedulers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import mindspore as ms
@@ -23,12 +23,19 @@ def weights_of(optimizer: Any) -> list[Any]:
     return [] if callable(weights) else list(weights)
 
 
-def rates_by_weight(optimizer: Any, *, is_one_of_several: bool) -> Iterator[tuple[str, Any]]:
-    """Learning rates that hold for only some of the weights, under one name for each of those.
+def unwrapped(optimizer: Any) -> Any:
+    """LARS and the like hand each update on to another optimizer, which has the learning rates."""
+    inner = (cell for cell in getattr(optimizer, "_cells", {}).values() if isinstance(cell, OPTIMIZERS))
+    return next((unwrapped(one) for one in inner if len(weights_of(one)) == len(weights_of(optimizer))), optimizer)
 
-    Their own names count the groups of one rank, and so mean other weights on another layout.
+
+def rates_by_weight(optimizer: Any, *, is_one_of_several: bool) -> Iterator[tuple[Any, Any]]:
+    """Each weight with its learning rate, where a rate holds for only some of the weights.
+
+    The rates' own names count the groups of one rank, and so mean other weights on another layout.
     """
     pairs: list[tuple[Any, Any]] = []
+    optimizer = unwrapped(optimizer)
     if isinstance(optimizer, optim.Optimizer):
         pairs = [(weight, group["lr"]) for group in optimizer.param_groups for weight in group["params"]]
     elif getattr(optimizer, "is_group_lr", False):
@@ -38,14 +45,38 @@ def rates_by_weight(optimizer: Any, *, is_one_of_several: bool) -> Iterator[tupl
     for weight, rate in pairs:
         rate = getattr(rate, LEARNING_RATE, rate)  # a cell may wrap a constant or a table
         if isinstance(rate, ms.Parameter):
-            yield f"{LEARNING_RATE}.{weight.name}", rate
+            yield weight, rate
 
 
-def listed_parameters(optimizer: Any) -> list[Any]:
-    """Those appended to a list after it was assigned, as torch-style optimizers do, are in no table of the Cell."""
-    # `group_lr` is covered by `rates_by_weight`, or else holds a copy of the default rate that nothing reads.
-    lists = [value for name, value in vars(optimizer).items() if type(value) is list and name != "group_lr"]
-    return [item for value in lists for item in value if isinstance(item, ms.Parameter)]
+def listed_parameters(cells: Sequence[Any]) -> list[Any]:
+    """Those in plain lists and tuples, as torch-style optimizers have them, are in no table of their Cell."""
+    return [
+        item
+        for cell in cells
+        for name, items in vars(cell).items()
+        # `group_lr` is covered by `rates_by_weight`, or else holds a copy of the default rate that nothing reads.
+        # FusedAdamW's `continuous_` lists hold the flat memory of which its weights and moments are views.
+        if type(items) in (list, tuple) and name != "group_lr" and not name.startswith("continuous_")
+        if items and isinstance(items[0], ms.Parameter | None)
+        for item in items
+        if isinstance(item, ms.Parameter)
+    ]
+
+
+def parameters_in_groups(optimizer: Any) -> list[Any]:
+    """With `amsgrad`, the Adams of `mint` keep their third moment in the groups alone."""
+    values = [value for group in getattr(optimizer, "param_groups", ()) for value in group.values()]
+    return [param for value in values if isinstance(value, ms.ParameterTuple) for param in value]
+
+
+def loss_scaling_of(cells: Sequence[Any]) -> set[int]:
+    """The ids of the loss scale and its counters in a TrainOneStepWithLossScaleCell. They are not weights."""
+    return {
+        id(param)
+        for cell in cells
+        if "scale_sense" in cell._params and isinstance(cell, ms.nn.TrainOneStepCell)
+        for param in [cell.scale_sense, *getattr(cell.loss_scaling_manager, "_params", {}).values()]
+    }
 
 
 class ParameterState:

@@ -13,6 +13,7 @@ from mindspore.experimental import optim
 from mindformers_ckpt.engine.state import RateOrigin
 from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.runtimes.conventions import CONVENTIONS, LEARNING_RATE
+from mindformers_ckpt.runtimes.mindspore.optimizers import unwrapped
 from mindformers_ckpt.runtimes.mindspore.transfer import MindSporeTransfer
 
 _ORIGIN = "_mindformers_ckpt_rate_origin"
@@ -55,6 +56,7 @@ def records_of_moved_rates(names: Sequence[str], tensors: Sequence[Any]) -> dict
 def _rates(optimizer: Any) -> Iterator[tuple[Any, Any, bool]]:
     """Each rate's Parameter, the number that the optimizer recalls for it, and whether it has a scheduler."""
     found: list[tuple[Any, Any, bool]] = []
+    optimizer = unwrapped(optimizer)
     if isinstance(optimizer, optim.Optimizer):
         groups = optimizer.param_groups
         # A group's own number is overwritten by its Parameter. That leaves the default, which groups that differ lack.

@@ -8,7 +8,7 @@ import numpy as np
 
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.state import StoredState, Transfer
-from mindformers_ckpt.errors import LayoutError
+from mindformers_ckpt.errors import InvalidArgumentError, LayoutError
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.layout.dtypes import FROM_MINDSPORE
 from mindformers_ckpt.layout.shard import OPTIMIZER
@@ -17,8 +17,12 @@ from mindformers_ckpt.runtimes.marks import ATTRIBUTE, NO_MARKS, HyperParallelLa
 from mindformers_ckpt.runtimes.mindspore import cells, rates
 from mindformers_ckpt.runtimes.mindspore.collect import collect
 from mindformers_ckpt.runtimes.mindspore.group import MindSporeGroup, is_communicating
+from mindformers_ckpt.runtimes.mindspore.optimizers import OPTIMIZERS
+from mindformers_ckpt.runtimes.mindspore.state_owners import clones_of
 from mindformers_ckpt.runtimes.mindspore.transfer import MindSporeTransfer
 from mindformers_ckpt.runtimes.runtime import Collected, NamedTensors, Runtime, Traits
+
+_STATE_METHODS = ("state_dict", "get_extra_state")
 
 
 class MindSporeRuntime(Runtime):
@@ -35,7 +39,7 @@ class MindSporeRuntime(Runtime):
         return MindSporeGroup() if is_communicating() else None
 
     def collect(self, stages: Any, optimizer: Any, *, for_load: bool, stored: StoredState | None = None) -> Collected:
-        collected = Collected(collect(stages, optimizer, for_load=for_load))
+        collected = collect(stages, optimizer, for_load=for_load, stored=stored)
         for stage in stages if isinstance(stages, list | tuple) else [stages]:
             if isinstance(stage, Mapping):
                 collected.detached.update(name for name, one in stage.items() if not isinstance(one, ms.Parameter))
@@ -46,6 +50,19 @@ class MindSporeRuntime(Runtime):
             elif records := rates.records_of_moved_rates(part.names, part.tensors):
                 collected.parts.append(NamedTensors(part.origin, OPTIMIZER, list(records), list(records.values())))
         return collected
+
+    def clones_among(self, weights: list[Any]) -> dict[int, Any]:
+        return {id(clone): weight for weight in weights for clone in clones_of(weight)}
+
+    def as_stages(self, value: Any) -> Any:
+        members = value if isinstance(value, list | tuple) else [value]
+        if all(isinstance(one, ms.Parameter) for one in members):
+            return [{param.name: param} for param in members]
+        for cell in (cell for one in members if isinstance(one, ms.nn.Cell) for cell in cells.all_cells(one)):
+            is_plain = all(getattr(type(cell), name) is getattr(ms.nn.Cell, name) for name in _STATE_METHODS)
+            if isinstance(cell, OPTIMIZERS) or not is_plain:
+                raise InvalidArgumentError(f"the {type(cell).__name__} has state of its own")
+        return value
 
     def inspect(self, name: str, tensor: Any, for_load: bool) -> tuple[Traits, Any]:
         local, marks = tensor, getattr(tensor, ATTRIBUTE, NO_MARKS)

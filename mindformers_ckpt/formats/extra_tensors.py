@@ -1,0 +1,43 @@
+"""A copy of the weights in `extra`, such as a moving average. It is stored as named tensors, so that it reshards."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from mindformers_ckpt.layout.dtypes import Array
+
+if TYPE_CHECKING:
+    from mindformers_ckpt.formats.source import Source
+
+PREFIX = "extra:"
+PLACEHOLDER = "__mindformers_ckpt__.tensors"  # the value that such a key has among the others
+
+
+def prefix_of(key: str) -> str:
+    """What comes before the name of each tensor of `extra[key]`."""
+    return f"{PREFIX}{key}."
+
+
+def resolved(source: "Source", key: str, value: Any, convert: Callable[[Array], Any] = lambda array: array) -> Any:
+    """A decoded value of `extra`, or the tensors that it stands for."""
+    return _StoredTensors(source, key, convert) if isinstance(value, str) and value == PLACEHOLDER else value
+
+
+class _StoredTensors(Mapping[str, Any]):
+    """Reads each whole tensor when it is asked for, since together they are as large as the model."""
+
+    def __init__(self, source: "Source", key: str, convert: Callable[[Array], Any]) -> None:
+        prefix = prefix_of(key)
+        self._names = {name.removeprefix(prefix): name for name in source.tensors if name.startswith(prefix)}
+        self._source, self._convert = source, convert
+
+    def __getitem__(self, name: str) -> Any:
+        return self._convert(self._source.read(self._names[name]))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)

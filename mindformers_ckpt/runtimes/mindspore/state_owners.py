@@ -1,0 +1,81 @@
+"""Finding the weight that each Parameter of an optimizer belongs to, whatever either is called by now.
+
+MindSpore names state after its weight once, when the optimizer is built. Wrapping or renumbering later renames one and
+not the other. So this goes by what does not change: which weight a Parameter was cloned from, its place in a tuple that
+has one entry for each weight, and the keys under which the optimizer first filed both.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import mindspore as ms
+
+from mindformers_ckpt.layout.names import weight_of
+from mindformers_ckpt.runtimes.mindspore import cells, optimizers
+
+_CACHE = "_mindformers_ckpt_owners"
+_REDUCED_DIMS = {"exp_avg_sq_row": -1, "exp_avg_sq_col": -2}  # AdaFactor's means over one dim of a weight
+
+
+class Owner(NamedTuple):
+    weight: Any
+    kind: str  # such as "adam_m"
+
+    @property
+    def reduced_dim(self) -> int | None:
+        return _REDUCED_DIMS.get(self.kind)
+
+
+def owners_of(optimizer: Any, state: Sequence[Any]) -> dict[int, Owner]:
+    """The owner of each of the `state` Parameters that has one, by that Parameter's id."""
+    weights = optimizers.weights_of(optimizer)
+    key = [*map(id, weights), *map(id, state)]
+    cached: tuple[list[int], dict[int, Owner]] = vars(optimizer).get(_CACHE, ([], {}))
+    if cached[0] != key:
+        cached = vars(optimizer)[_CACHE] = key, _find(optimizer, weights, state)
+    return cached[1]
+
+
+def clones_of(weight: Any) -> list[Any]:
+    return getattr(getattr(weight, "param_info", None), "cloned_obj", [])
+
+
+def _find(optimizer: Any, weights: list[Any], state: Sequence[Any]) -> dict[int, Owner]:
+    tree = cells.all_cells(optimizer)
+    first_names = {id(param): param.name for param in [*weights, *state]}
+    first_names |= {id(param): key for cell in tree for key, param in cell._params.items()}
+    by_first_name = {first_names[id(weight)]: weight for weight in weights}
+    sources = {id(clone): weight for weight in weights for clone in clones_of(weight)}
+    places = {id(param): (attribute, beside) for cell in tree for param, attribute, beside in _listed(cell, weights)}
+    owners = {}
+    for param in state:
+        name, (attribute, beside) = first_names[id(param)], places.get(id(param), (None, None))
+        weight = sources.get(id(param))
+        named = by_first_name.get(weight_of(name, by_first_name) or "")
+        if weight is None and beside is not None:
+            is_named_after_it = _kind(name, first_names[id(beside)]) and (named is None or named is beside)
+            # A tuple of the right length may still be in another order, or hold something else.
+            if is_named_after_it or (named is None and param.shape == beside.shape):
+                weight = beside
+        weight = named if weight is None else weight
+        if weight is not None and (kind := _kind(name, first_names[id(weight)]) or attribute):
+            owners[id(param)] = Owner(weight, kind)
+    return owners
+
+
+def _kind(state_name: str, weight_name: str) -> str | None:
+    """What comes before the weight's name and the dot or underscore that joins them."""
+    prefix = state_name.removesuffix(weight_name)
+    return prefix[:-1] if prefix != state_name and prefix.endswith((".", "_")) else None
+
+
+def _listed(cell: Any, weights: list[Any]) -> Iterator[tuple[Any, str, Any]]:
+    """Each Parameter in a tuple or a list, with that one's name and the weight in the same place, if any."""
+    tables: list[tuple[Mapping[str, Any], Sequence[Any]]] = [(vars(cell), weights)]
+    tables += [(group, group["params"]) for group in getattr(cell, "param_groups", ())]
+    for table, own_weights in tables:
+        for attribute, items in table.items():
+            if isinstance(items, list | tuple) and items and isinstance(items[0], ms.Parameter):
+                has_one_each = len(set(map(id, items))) == len(items) == len(own_weights)
+                for number, item in enumerate(items):
+                    yield item, attribute, own_weights[number] if has_one_each else None
