@@ -105,7 +105,7 @@ def run(command, **options):
 
 
 def run_transformers(*arguments):
-    run([PEERS_PYTHON, HERE / "peer_transformers.py", *arguments])
+    run([PEERS_PYTHON, HERE / "peer_families.py", *arguments])
 
 
 def transformers_logits(scratch, folders):

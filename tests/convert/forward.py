@@ -4,8 +4,9 @@ import numpy as np
 
 
 def logits(weights, config, tokens):
+    config = config.get("text_config", config)
     x = weights["embedding.word_embeddings.weight"][tokens].astype(np.float64)
-    attend = latent_attention if config["model_type"] == "deepseek_v3" else grouped_attention
+    attend = latent_attention if "kv_lora_rank" in config else grouped_attention
     for number in range(config["num_hidden_layers"]):
         layer = below(weights, f"decoder.layers.{number}.")
         attention, mlp = below(layer, "self_attention."), below(layer, "mlp.")
@@ -38,17 +39,32 @@ def silu(x):
     return x / (1 + np.exp(-x))
 
 
-def rotate(x, config):
-    """`x` is [token, head, channel]."""
-    theta, half = config.get("rope_theta") or config["rope_parameters"]["rope_theta"], x.shape[-1] // 2
-    angles = np.arange(len(x))[:, None, None] * float(theta) ** (-np.arange(half) / half)
-    a, b = (x[..., 0::2], x[..., 1::2]) if config["model_type"] == "deepseek_v3" else (x[..., :half], x[..., half:])
-    return np.concatenate([a * np.cos(angles) - b * np.sin(angles), b * np.cos(angles) + a * np.sin(angles)], -1)
+def rotate(x, config, *, in_pairs=False, width=None):
+    """`x` is [token, head, channel], and its first `width` channels turn."""
+    rope = config.get("rope_parameters") or config
+    half = int(width or x.shape[-1] * rope.get("partial_rotary_factor", 1)) // 2
+    angles = np.arange(len(x))[:, None, None] * float(rope["rope_theta"]) ** (-np.arange(half) / half)
+    a, b = (x[..., 0::2], x[..., 1::2]) if in_pairs else (x[..., :half], x[..., half : 2 * half])
+    turned = [a * np.cos(angles) - b * np.sin(angles), b * np.cos(angles) + a * np.sin(angles)]
+    return np.concatenate([*turned, x[..., 2 * half :]], -1)
 
 
-def causal(q, k, v):
+def causal(q, k, v, visible=1):
     scores = np.einsum("shd,thd->hst", q, k) / np.sqrt(q.shape[-1])
-    return np.einsum("hst,thd->shd", softmax(np.where(np.tri(len(q)), scores, -np.inf)), v).reshape(len(q), -1)
+    shares = softmax(np.where(np.tri(len(q)) * visible, scores, -np.inf))
+    return np.einsum("hst,thd->shd", shares, v).reshape(len(q), -1)
+
+
+def indexed(x, latent_queries, weights, config):
+    """For each token, whether the indexer lets it see each other one."""
+    q = linear(latent_queries, weights, "linear_wq_b").reshape(len(x), config["index_n_heads"], -1)
+    k = linear(x, weights, "linear_wk")[:, None]
+    k = (k - k.mean(-1, keepdims=True)) / np.sqrt(k.var(-1, keepdims=True) + 1e-6)
+    k = k * weights["k_norm.gamma"] + weights["k_norm.beta"]
+    q, k = (rotate(one, config, width=config["qk_rope_head_dim"]) for one in (q, k))
+    by_head = np.maximum(np.einsum("shd,td->sht", q, k[:, 0]), 0)
+    scores = np.einsum("sh,sht->st", linear(x, weights, "linear_weights_proj"), by_head)
+    return np.where(np.tri(len(x)), -scores, np.inf).argsort().argsort() < config["index_topk"]
 
 
 def grouped_attention(x, weights, config):
@@ -63,13 +79,15 @@ def grouped_attention(x, weights, config):
 def latent_attention(x, weights, config):
     heads, plain, rotary = config["num_attention_heads"], config["qk_nope_head_dim"], config["qk_rope_head_dim"]
     q, latent, k_rotary = np.split(linear(x, weights, "linear_qkv"), [-config["kv_lora_rank"] - rotary, -rotary], -1)
+    q, indexer = norm(q, weights, "q_layernorm", config), below(weights, "core_attention.indexer.")
+    visible = indexed(x, q, indexer, config) if indexer else 1
     if config["q_lora_rank"]:
-        q = linear(norm(q, weights, "q_layernorm", config), weights, "linear_qb")
+        q = linear(q, weights, "linear_qb")
     q = q.reshape(len(x), heads, -1)
     kv = linear(norm(latent, weights, "k_layernorm", config), weights, "linear_kvb").reshape(len(x), heads, -1)
-    q = np.concatenate([q[..., :plain], rotate(q[..., plain:], config)], -1)
-    k = np.concatenate([kv[..., :plain], rotate(k_rotary[:, None], config).repeat(heads, 1)], -1)
-    return causal(q, k, kv[..., plain:])
+    q = np.concatenate([q[..., :plain], rotate(q[..., plain:], config, in_pairs=True)], -1)
+    k = np.concatenate([kv[..., :plain], rotate(k_rotary[:, None], config, in_pairs=True).repeat(heads, 1)], -1)
+    return causal(q, k, kv[..., plain:], visible)
 
 
 def gated(x, weights):

@@ -35,6 +35,7 @@ from tests.convert.folders import (
     transformers_logits,
     write_folder,
 )
+from tests.dropin.wheels import run_inside
 from tests.support.environments import mindformers_path
 from tests.support.ranks import run_ranks
 from tests.support.tensors import oracle_slice, sharded, unique
@@ -42,13 +43,26 @@ from tests.support.tensors import oracle_slice, sharded, unique
 pytestmark = pytest.mark.slow
 
 MODELS = ["llama", "llama_tied_with_biases", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3", "deepseek_v3_full_queries"]
-MODELS += ["deepseek_v3_halves", "deepseek_v3_halves_full_queries"]
+MODELS += ["deepseek_v3_halves", "deepseek_v3_halves_full_queries", "deepseek_v32"]
+MODELS += ["mistral", "mixtral", "glm4_moe", "glm4_moe_air", "mistral3", "mistral3_tied"]
+STACKED = [f"{name}_stacked" for name in ("qwen3_moe", "mixtral", "deepseek_v3", "glm4_moe", "deepseek_v4")]
+# MindFormers' own import judges these in place of the forward pass.
+DEEPSEEK_V4 = ["deepseek_v4", "deepseek_v4_dequantised"]
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     run_transformers("write", root := tmp_path_factory.mktemp("models"))
     return root
+
+
+@pytest.fixture(scope="module")
+def in_trainer(models, tmp_path_factory):
+    """Gives a scenario's result, and the folder in which it ran."""
+    folder = tmp_path_factory.mktemp("trainer")
+    (folder / "models").symlink_to(models)
+    result = run_inside("2.1.0", "families", folder)
+    return lambda scenario: (result(scenario), folder / scenario)
 
 
 def assert_logits(weights, models, name):
@@ -67,7 +81,7 @@ def test_the_fused_layout_gives_transformers_logits(models, name):
 
 
 def test_fused_tensors_equal_those_of_mindformers_ops(models, tmp_path):
-    names = ["llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3"]
+    names = ["llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3", "mistral", "glm4_moe"]
     environment = {**os.environ, "PYTHONPATH": str(mindformers_path("2.1.0")), "LOCAL_DEFAULT_PATH": str(tmp_path)}
     script = [sys.executable, HERE / "peer_mindformers.py", tmp_path / "theirs.npz"]
     run([*script, *(models / name for name in names)], env=environment, cwd=tmp_path)
@@ -76,11 +90,11 @@ def test_fused_tensors_equal_those_of_mindformers_ops(models, tmp_path):
     for key, value in theirs.items():
         # Its ops lay the experts end to end, as graph mode holds them.
         np.testing.assert_array_equal(ours[key].reshape(-1, ours[key].shape[-1]), np.atleast_2d(value), err_msg=key)
-    assert {key for key in ours if key.startswith(("llama/", "qwen3"))} <= set(theirs)
+    assert {key for key in ours if key.startswith(("llama/", "qwen3", "mistral/"))} <= set(theirs)
     assert "deepseek_v3/decoder.layers.2.mlp.experts.weight1" in theirs
 
 
-@pytest.mark.parametrize("name", [*MODELS, "deepseek_v3_fp8"])
+@pytest.mark.parametrize("name", [*MODELS[:9], "deepseek_v3_fp8", "deepseek_v4_fp4", "mixtral_stacked"])
 def test_shards_on_every_dim_get_their_slices(models, name):
     wholes = imported(models / name)
     cuts = {1: ((1, 0),), 2: (1, 0), 3: (1, -1, 0)}
@@ -96,7 +110,8 @@ def test_shards_on_every_dim_get_their_slices(models, name):
 
 
 def test_exports_are_byte_equal_and_transformers_loads_them(models, tmp_path):
-    sources = {**{name: name for name in MODELS}, "deepseek_v3_fp8": "deepseek_v3_dequantised"}
+    sources = {name: name for name in MODELS + STACKED + DEEPSEEK_V4}
+    sources |= {"deepseek_v3_fp8": "deepseek_v3_dequantised", "deepseek_v4_fp4": "deepseek_v4_dequantised"}
     for name, original in sources.items():
         root = save(tmp_path / f"{name}.ckpt", imported(models / name))
         export_hf(root, tmp_path / name, config_from=models / name, max_shard_bytes=40_000)
@@ -144,7 +159,7 @@ def test_a_config_that_transformers_reads_as_another_model_is_refused(models, tm
     assert not out.exists()
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*MODELS, "deepseek_v4_dequantised"])
 def test_every_dim_of_every_weight_is_checked_against_the_config(models, tmp_path, name):
     folder, weights = write_folder(tmp_path / "config", {}, config_of(models / name)), imported(models / name)
     table = Table(Conversion(), folder / "config.json", config_of(folder))
@@ -157,6 +172,36 @@ def test_every_dim_of_every_weight_is_checked_against_the_config(models, tmp_pat
             source.tensors = whole | {key: TensorInfo(info.dtype, shape)}
             with pytest.raises(MismatchError):
                 ToHuggingFace(source, table)
+
+
+@pytest.mark.parametrize("name", [*STACKED, "kimi_k2"])
+def test_another_form_of_a_folder_gives_the_same_model(models, name):
+    usual = "deepseek_v3" if name == "kimi_k2" else name.removesuffix("_stacked")
+    assert_same(imported(models / name), imported(models / usual))
+
+
+def test_fp4_experts_and_e8m0_scales_are_decoded_as_transformers_decodes_them(models):
+    assert {entry["dtype"] for entry in stored(models / "deepseek_v4_fp4").values()} >= {"I8", "F8_E4M3", "F8_E8M0"}
+    assert_same(imported(models / "deepseek_v4_fp4"), imported(models / "deepseek_v4_dequantised"))
+
+
+def test_deepseek_v4_starts_with_the_weights_that_mindformers_own_import_gives_it(in_trainer):
+    stock, ours = (dict(np.load(in_trainer(name)[1] / "weights.npz")) for name in ("v4_in_stock", "v4_installed"))
+    # Stock leaves these to the model's own initialisation, which needs a card.
+    gains = [name for name in stock if name.endswith(("rms_weight", "q_rms_gamma"))]
+    assert_same(ours, stock | {name: np.ones_like(stock[name]) for name in gains})
+    assert {"mtp.layers.0.eh_proj.weight", "decoder.layers.0.mlp.router.tid2eid"} <= ours.keys()
+
+
+def test_a_deepseek_v4_that_the_trainer_has_trained_exports_in_the_published_form(in_trainer, models):
+    gain, folder = in_trainer("v4_trained_and_exported")
+    exported, original = arrays(folder / "export"), arrays(models / "deepseek_v4_dequantised")
+    assert {n: (w.dtype, w.shape) for n, w in exported.items()} == {n: (w.dtype, w.shape) for n, w in original.items()}
+    assert exported["layers.1.hc_ffn_scale"][1] == gain != original["layers.1.hc_ffn_scale"][1]
+
+
+def test_mindformers_deepseek_v32_holds_weights_that_give_transformers_logits(in_trainer, models):
+    assert_logits(dict(np.load(in_trainer("v32_installed")[1] / "weights.npz")), models, "deepseek_v32")
 
 
 def test_fp8_blocks_are_scaled_as_torch_scales_them(models):
@@ -177,21 +222,23 @@ def test_a_cast_leaves_router_state_in_fp32(models, root, out):
     assert kept == {f"model.layers.{n}.mlp.gate.{end}" for n in (1, 2) for end in ("weight", "e_score_correction_bias")}
 
 
-def test_mtp_layers_follow_the_others(models, tmp_path, root, out):
+@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32", "glm4_moe"])
+def test_mtp_layers_follow_the_others(models, tmp_path, root, out, family):
     """transformers writes no MTP layer, so the last of its three layers is made into one."""
-    weights = arrays(models / "deepseek_v3")
+    weights = arrays(models / family)
     own = {"enorm": (32,), "hnorm": (32,), "eh_proj": (32, 64), "shared_head.norm": (32,)}
     weights |= {f"model.layers.2.{name}.weight": unique(name, shape) for name, shape in own.items()}
     weights["model.layers.2.embed_tokens.weight"] = weights["model.embed_tokens.weight"]
     weights["model.layers.2.shared_head.head.weight"] = weights["lm_head.weight"]
-    config = {**config_of(models / "deepseek_v3"), "num_hidden_layers": 2, "num_nextn_predict_layers": 1}
+    config = {**config_of(models / family), "num_hidden_layers": 2, "num_nextn_predict_layers": 1}
+    config |= {"mlp_layer_types": ["dense", "sparse"]} if "mlp_layer_types" in config else {}
     folder = write_folder(tmp_path / "mtp", weights, config)
 
     ours = imported(folder)
     for name, hf_name in {"enorm": "enorm", "hnorm": "hnorm", "final_layernorm": "shared_head.norm"}.items():
         np.testing.assert_array_equal(ours[f"mtp.layers.0.{name}.weight"], unique(hf_name, (32,)))
     as_third = {name.replace("mtp.layers.0.transformer_layer", "decoder.layers.2"): w for name, w in ours.items()}
-    assert_logits(as_third, models, "deepseek_v3")
+    assert_logits(as_third, models, family)
     assert [name for name in ours if "embed" in name] == [EMBEDDING]
     export_hf(save(root, ours), out, config_from=folder)
     assert stored(out) == stored(folder)
