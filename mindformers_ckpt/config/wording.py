@@ -8,6 +8,7 @@ CALLBACK_NAMES = {
     "strict=False": "load_strict=False",
     "weights_only=True": "no_load_optim=True",
     "exclude=": "load_exclude=",
+    "pass rename=lambda": "first rewrite it with offline.reshard and rename=lambda",  # `load_rename` takes no function
     "rename=": "load_rename=",
     "`exclude`": "`load_exclude`",
     "`rename`": "`load_rename`",
@@ -27,6 +28,13 @@ COMMAND_NAMES = {
     "`exclude`": "--exclude",
     "`rename`": "--rename",
     "`rules`": "--rules",
+    "`last`": "--last",
+    "`steps`": "--step",
+    "`weights`": "--weights",
+    "`follow`": "--follow",
+    "`timeout`": "--timeout",
+    "`with_optimizer`": "--with-optimizer",
+    "pass overwrite=True": "pass --overwrite",
 }
 
 

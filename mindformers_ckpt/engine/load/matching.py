@@ -183,11 +183,7 @@ class _Matcher:
             self._check_cast(tensor, info)
         differs = stored in self._source.differing
         if differs and not is_same_layout and not (saved and saved.scratch):
-            self._refuse(
-                tensor.name,
-                f"the saved copies of {stored!r} differ between ranks, so it loads only on the layout that saved it "
-                "(or leave it out with `exclude`)",
-            )
+            self._refuse(tensor.name, self._source.why_copies_differ(stored))
         self._matches[tensor.name] = Match(stored, repack, differs and is_same_layout)
 
     def _check_shape(self, tensor: GlobalTensor, info: TensorInfo) -> bool:
