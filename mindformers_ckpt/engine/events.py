@@ -48,6 +48,8 @@ class Event(Struct, frozen=True, kw_only=True):
         >>> events = []
         >>> with Checkpointer("ckpt", on_event=events.append) as ckpt:
         ...     handle = ckpt.save(100, stages, optimizer, metrics={"loss": 2.5})
+        >>> events[0].kind, events[0].step, events[0].metrics
+        ('saved', 100, {'loss': 2.5})
     """
 
     kind: EventKind

@@ -50,6 +50,8 @@ class StepWriter(NamedTuple):
             handle.commit_seconds, handle.nbytes = seconds, outcome.nbytes
             handle.path, handle.divergence = (self.root / outcome.folder).public, outcome.divergence
         try:
+            if self.committer:
+                self.committer.report(handle, outcome)
             self._log_end(handle, outcome)
         finally:
             handle.outcome.set_result(outcome)

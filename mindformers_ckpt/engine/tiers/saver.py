@@ -362,6 +362,8 @@ class TieredSaver(Saver):
             handle.commit_seconds, handle.nbytes = time.perf_counter() - started, outcome.nbytes
             handle.divergence, handle.path = outcome.divergence, self.hosts.folder.path.public
         try:
+            if self.committer:
+                self.committer.report(handle, outcome, "local")
             self._log_end(handle, outcome)
         finally:
             handle.outcome.set_result(outcome)
