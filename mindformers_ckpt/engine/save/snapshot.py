@@ -117,7 +117,9 @@ class Snapshot:
         for chunk in self._chunks:
             for index, buffer in zip(self._indexes_in([chunk]), self._buffers_in([chunk]), strict=True):
                 shard = state.shards[index]
-                may_wait = len(buffer) >= _SMALLEST_OVERLAPPED and (shard.trainable or shard.role == OPTIMIZER)
+                # An optimizer's buffer, such as a moving average, is changed by code that no fence holds back.
+                is_fenced = shard.trainable or (shard.role == OPTIMIZER and not shard.buffer)
+                may_wait = is_fenced and len(buffer) >= _SMALLEST_OVERLAPPED
                 tensors, buffers = later if may_wait and self._may_overlap else now
                 tensors.append(state.tensors[index])
                 buffers.append(buffer)
