@@ -171,16 +171,18 @@ class FileSource(Source):
     def plan(self, requests: Iterable[Request]) -> dict[str, list[ReadItem]]:
         items: dict[str, list[ReadItem]] = defaultdict(list)
         for request in requests:
-            if not request.out.size:
-                continue
-            info = self.tensors[request.name]
-            grid, files = self.pieces(request.name, request.rank)
-            if grid is None:
-                items[files[0]].append(ReadItem(request.name, info.dtype, info.shape, request.box, request.out))
-                continue
-            for piece, item in plan_reads(request, info.dtype, grid):
-                items[files[piece]].append(item)
+            self._plan_one(request, self.tensors[request.name], items)
         return items
+
+    def _plan_one(self, request: Request, info: TensorInfo, items: dict[str, list[ReadItem]]) -> None:
+        if not request.out.size:
+            return
+        grid, files = self.pieces(request.name, request.rank)
+        if grid is None:
+            items[files[0]].append(ReadItem(request.name, info.dtype, info.shape, request.box, request.out))
+            return
+        for piece, item in plan_reads(request, info.dtype, grid):
+            items[files[piece]].append(item)
 
     def fill(self, requests: Iterable[Request], *, shared: bool = False) -> None:
         self.files.read(self.plan(requests), shared=shared)

@@ -73,7 +73,7 @@ def survey_opened(source: Source) -> Survey:
     """Opening MindSpore's files takes long, and has found out all that there is to know."""
     if not isinstance(source, MindSporeCheckpoint):
         return survey(source.location)
-    holders = {name: source.placed[name].holders for name, info in source.tensors.items() if info.role == MODEL}
+    holders = {name: source.holders(name) for name, info in source.tensors.items() if info.role == MODEL}
     layout = SavedLayout(1 + max(source.writers.values()), find_stages(holders), _commonest(source.meshes))
     folder = source.files.folder
     sizes = folder.store.each(lambda name: tree_bytes(folder / name), source.writers)

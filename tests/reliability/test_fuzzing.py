@@ -1,18 +1,21 @@
-"""Whatever is in a manifest, a header or a metadata.json, reading ends in CheckpointError or the right data."""
+"""Whatever is in an index, a header or a strategy file, reading ends in CheckpointError or the right data."""
 
 import json
 import random
 import shutil
 from pathlib import Path
 
+import mindspore as ms
 import numpy as np
 import pytest
+from mindspore.train import serialization
 
 from mindformers_ckpt import Checkpointer, CheckpointError, DamagedCheckpointError, open_checkpoint
 from mindformers_ckpt.formats.tensor_file import checksums
+from tests.mindspore_files.values import JOBS
 from tests.support.ranks import run_ranks
 from tests.support.steps import edit_manifest, folder
-from tests.support.tensors import sharded, unique
+from tests.support.tensors import parameter, sharded, unique
 
 THEIRS = Path(__file__).parents[1] / "data" / "mindformers" / "same_dim_two_axes" / "iteration_00000100"
 ODD_VALUES = [
@@ -74,9 +77,9 @@ def read_everything(path):
     return {name: reader.read(name, rank=1 if name in reader.differing else None) for name in reader.names()}
 
 
-def fuzz(step_folder, file, rewrite, *, values_are_protected=True):
+def fuzz(step_folder, file, rewrite, *, values_are_protected=True, rounds=ROUNDS):
     truth, original, rng, refused = read_everything(step_folder), file.read_bytes(), random.Random(7), 0
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         rewrite(original, rng)
         try:
             found = read_everything(step_folder)
@@ -86,7 +89,7 @@ def fuzz(step_folder, file, rewrite, *, values_are_protected=True):
             for name in found.keys() & truth.keys() if values_are_protected else ():
                 np.testing.assert_array_equal(found[name], truth[name], strict=True)
         file.write_bytes(original)
-    assert refused > ROUNDS / 5
+    assert refused > rounds / 5
 
 
 @pytest.fixture
@@ -178,6 +181,62 @@ def test_mindformers_metadata_contents(theirs):
 def test_mindformers_metadata_bytes(theirs):
     file = theirs / "metadata.json"
     fuzz(theirs, file, lambda original, rng: file.write_bytes(mutate_bytes(original, rng)))
+
+
+@pytest.mark.parametrize(("kind", "crc"), [("ckpt", False), ("ckpt", True), ("safetensors", True)])
+def test_mindspore_file_bytes(tmp_path, monkeypatch, kind, crc):
+    monkeypatch.setattr(serialization, "SLICE_SIZE", 1)  # in KB
+    shapes = {"w": (3, 2), "adam_m.w": (3, 2), "sliced": (3, 43), "scalar": ()}
+    weights = {name: parameter(unique(name, shape, "float64"), name) for name, shape in shapes.items()}
+    appended = {"step_num": 3, "loss_scale": 2.0} | ({"note": "text"} if kind == "ckpt" else {})
+    file = tmp_path / f"net.{kind}"
+    ms.save_checkpoint(weights, str(file), append_dict=appended, crc_check=crc, format=kind)
+    file.chmod(0o600)
+
+    def rewrite(original, rng):
+        cut = rng.choice([200, len(original) - 200])  # the middle is only values
+        head, tail = original[:cut], original[cut:]
+        file.write_bytes(mutate_bytes(head, rng) + tail if cut == 200 else head + mutate_bytes(tail, rng))
+
+    # No CRC covers a shape in a safetensors header, nor survives the loss of the end of a .ckpt file.
+    fuzz(file, file, rewrite, values_are_protected=False, rounds=500)
+
+
+def graph_job(tmp_path, kind):
+    return Path(shutil.copytree(JOBS / kind, tmp_path / kind, copy_function=shutil.copyfile))
+
+
+def test_strategy_bytes(tmp_path):
+    job = graph_job(tmp_path, "dp2_tp2")
+    file, *others = sorted((job / "strategy").iterdir())
+    for other in others:
+        other.unlink()
+    rewrite = lambda original, rng: file.write_bytes(mutate_bytes(original, rng))  # noqa: E731
+    fuzz(job / "checkpoint", file, rewrite, values_are_protected=False, rounds=150)
+
+
+@pytest.mark.parametrize("name", ["full_strategy/ckpt_strategy_rank_0.json", "checkpoint/rank_0/meta.json"])
+def test_json_of_a_graph_mode_job(tmp_path, name):
+    job = graph_job(tmp_path, "tp2_frozen")
+    (job / "checkpoint" / "strategy").symlink_to(job / "full_strategy")
+
+    def rewrite(original, rng):
+        mutate_tree(tree := json.loads(original), rng)
+        (job / name).write_text(json.dumps(tree))
+
+    fuzz(job / "checkpoint", job / name, rewrite, rounds=150 if "strategy" in name else 30)
+
+
+def test_the_name_map_of_unified_safetensors(tmp_path):
+    shutil.copyfile(next((JOBS / "tp2_frozen").glob("*/rank_0/*.safetensors")), tmp_path / "part0.safetensors")
+    file = tmp_path / "param_name_map.json"
+    file.write_text(json.dumps({"weight_map": dict.fromkeys(["blocks.0.up", "step_num"], "part0.safetensors")}))
+
+    def rewrite(original, rng):
+        mutate_tree(tree := json.loads(original), rng)
+        file.write_bytes(mutate_bytes(original, rng) if rng.random() < 0.5 else json.dumps(tree).encode())
+
+    fuzz(tmp_path, file, rewrite, rounds=200)
 
 
 def test_an_oversized_manifest_is_refused_unread(ours):

@@ -1,8 +1,11 @@
 """MindSpore puts weights, optimizer state and the loop's records in one file. Only their names tell them apart."""
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Mapping
 
+from msgspec.structs import replace
+
+from mindformers_ckpt.formats.source import TensorInfo
 from mindformers_ckpt.layout.names import SCRATCH, leaf
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Role
 
@@ -15,6 +18,8 @@ RECORDS = frozenset(
     | {"scale_sense", "current_iterator_step", "last_overflow_iterator_step"}
     | {"scale_window", "list_index", "scale_window_up_count", "scale_window_down_count"}
 )
+
+_TOKEN_COUNTS = {"expert_load", "fi_accu"}  # which a graph-mode router keeps of each step
 
 # Of the optimizers of MindSpore and MindFormers: what comes before a weight's name, and what stands alone.
 _STATE_OF_WEIGHT = re.compile(
@@ -33,9 +38,21 @@ def role_of(name: str, names: Container[str]) -> Role:
     return OPTIMIZER if _STATE.fullmatch(name) or (prefix and name[prefix.end() :] in names) else MODEL
 
 
+def with_roles(stored: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
+    """This leaves out the dummies that Muon in MindFormers 1.9 stores under the names of moments that it lacks."""
+    has_muon = any(name.startswith("muon_m.") for name in stored)
+
+    def is_dummy(name: str) -> bool:
+        prefix, _, weight = name.partition(".")
+        is_moment = has_muon and prefix in ("muon_m", "adam_m", "adam_v") and weight in stored
+        return is_moment and stored[name].shape == (1,) != stored[weight].shape
+
+    return {name: replace(info, role=role_of(name, stored)) for name, info in stored.items() if not is_dummy(name)}
+
+
 def may_differ(name: str) -> bool:
     """Whether each rank may have its own values of a tensor that is not cut. The lowest rank's are taken."""
-    return name in RECORDS or leaf(name) in SCRATCH
+    return name in RECORDS or leaf(name) in SCRATCH | _TOKEN_COUNTS
 
 
 def is_gradient_sum(name: str) -> bool:
