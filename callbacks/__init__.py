@@ -6,6 +6,7 @@ from mindformers_ckpt.callbacks.checkpoint import CheckpointCallback
 from mindformers_ckpt.callbacks.drop_in import DropIn, install
 from mindformers_ckpt.callbacks.loss import LossCallback
 from mindformers_ckpt.callbacks.max_logits import MaxLogitsMonitor
+from mindformers_ckpt.callbacks.model_train import for_model_train
 from mindformers_ckpt.callbacks.state import TrainerState
 
 __all__ = [
@@ -17,5 +18,6 @@ __all__ = [
     "TrainerCallback",
     "TrainerState",
     "build_callbacks",
+    "for_model_train",
     "install",
 ]

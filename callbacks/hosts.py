@@ -34,6 +34,10 @@ class PlainLoop:
         """Whether this step left the weights alone, for a loop that does not count that in `skipped_steps`."""
         return False
 
+    def records(self) -> dict[str, Any]:
+        """What each save adds to `extra` for `continue_from`. All ranks call this together."""
+        return {}
+
 
 class MindFormersLoop(PlainLoop):
     """`trainer` is known only through `install`, since MindFormers never passes itself to a callback."""

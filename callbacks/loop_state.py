@@ -28,7 +28,10 @@ class LoopState:
         self._reader = MetricReader()
 
     def restore(self, report: LoadReport, state: Any) -> None:
-        for name, value in report.extra.pop(STATE_KEY, {}).items():
+        # MindSpore's own files record the loss scale among their numbers.
+        scales = [report.extra.get(name) for name in ("scale_sense", "loss_scale") if name not in self._extra]
+        foreign = next(({"loss_scale": scale} for scale in scales if isinstance(scale, float)), {})
+        for name, value in report.extra.pop(STATE_KEY, foreign).items():
             setattr(state, name, value)
         self._schedulers.restore(report.extra.pop(SCHEDULERS_KEY, None), report)
         if isinstance(self._extra, MutableMapping):  # or the next save would store the fresh numbers again
@@ -58,7 +61,7 @@ class LoopState:
             "consumed_samples": self._samples(state),
             "skipped_samples": state.skipped_samples,
             "global_batch_size": state.global_batch_size or None,
-            "extra": {**self.extra(), STATE_KEY: kept},
+            "extra": {**self.extra(), **self.host.records(), STATE_KEY: kept},
             "metrics": self._numbers(state.global_step),
             "common": {
                 "epoch_num": int(getattr(state, "epoch", 0)) or 1,

@@ -16,6 +16,7 @@ class Conventions:
     step_counter: str = ""  # follows the step, and drives the schedule
     update_counters: tuple[str, ...] = ()  # count the updates that were really made, the most exact first
     rates: tuple[str, ...] = ()
+    loss_scaling: tuple[str, ...] = ()  # whole names: the scale and its counters, where a training cell holds them
     masters: tuple[str, ...] = ()  # wider copies of the weights
     moments: tuple[tuple[str, ...], ...] = ()  # for each moment, all that the frameworks call it
     spare_moments: tuple[str, ...] = ()  # some optimizers hold these even when they do not use them
@@ -50,7 +51,8 @@ class Conventions:
 
     def is_optional(self, name: str) -> bool:
         """Either side may lack these: the counter can be set from the step, and a rate may come from a schedule."""
-        return leaf(name) in OPTIONAL_SCRATCH or name == self.step_counter or self.is_learning_rate(name)
+        is_named = name == self.step_counter or name in self.loss_scaling  # MindSpore's files keep those as numbers
+        return is_named or leaf(name) in OPTIONAL_SCRATCH or self.is_learning_rate(name)
 
     def synonyms(self, name: str) -> Iterator[str]:
         """What other optimizers call the same moment of the same weight."""

@@ -30,14 +30,31 @@ def local_part(value: Any) -> Any:
 
 
 def encode_random_state(transfer: Transfer) -> bytes:
-    version, words, gaussian = random.getstate()
-    state = (version, np.array(words, np.uint32), gaussian), np.random.get_state(legacy=False), transfer.random_state()
-    return encode_value(state, "the random state")
+    return encode_value((*_host_generators(), transfer.random_state()), "the random state")
 
 
 def restore_random_state(blob: bytes, state: LocalState, saved_by: str) -> bool:
     """Return whether every generator was restored. Another runtime's state means nothing to this one's."""
-    (version, words, gaussian), numpy_state, framework_state = decode_value(blob, "the random state")
+    python_state, numpy_state, framework_state = decode_value(blob, "the random state")
+    _set_host_generators(python_state, numpy_state)
+    return saved_by == state.runtime and state.transfer.set_random_state(framework_state)
+
+
+def encode_host_generators() -> bytes:
+    """Those of Python and NumPy alone."""
+    return encode_value(_host_generators(), "the random state")
+
+
+def restore_host_generators(blob: bytes) -> None:
+    _set_host_generators(*decode_value(blob, "the random state"))
+
+
+def _host_generators() -> tuple[Any, Any]:
+    version, words, gaussian = random.getstate()
+    return (version, np.array(words, np.uint32), gaussian), np.random.get_state(legacy=False)
+
+
+def _set_host_generators(python_state: Any, numpy_state: Any) -> None:
+    version, words, gaussian = python_state
     random.setstate((version, tuple(words.tolist()), gaussian))
     np.random.set_state(numpy_state)
-    return saved_by == state.runtime and state.transfer.set_random_state(framework_state)

@@ -9,6 +9,7 @@ CONVENTIONS = Conventions(
     step_counter="global_step",
     update_counters=("step", "state_step", "global_step"),
     rates=(LEARNING_RATE,),
+    loss_scaling=("scale_sense", "current_iterator_step", "last_overflow_iterator_step"),
     masters=("main_param", "fp32_params", "fp32_param", "master_weight", "master"),
     moments=(("exp_avg", "adam_m", "moment1"), ("exp_avg_sq", "adam_v", "moment2"), ("max_exp_avg_sq", "vhat")),
     spare_moments=("max_exp_avg_sq",),

@@ -16,6 +16,7 @@ PARAMETER_HOLDERS = (
     optim.lr_scheduler.SequentialLR,
     optim.lr_scheduler.ReduceLROnPlateau,
 )
+_MANAGER_STATE = ("loss_scale", "cur_iter", "last_overflow_iter", "bad_step")
 
 
 def weights_of(optimizer: Any) -> list[Any]:
@@ -93,6 +94,21 @@ class ParameterState:
             raise ValueError(f"it holds {sorted(self._parameters)}, but {sorted(state)} were saved")
         for name, param in self._parameters.items():
             param.set_data(state[name])
+
+
+class ManagerState:
+    """The same for a `LossScaleManager`, whose state is plain numbers."""
+
+    def __init__(self, manager: Any) -> None:
+        self._manager = manager
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self._manager, name) for name in _MANAGER_STATE if hasattr(self._manager, name)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.keys() != self.state_dict().keys():
+            raise ValueError(f"it holds {sorted(self.state_dict())}, but {sorted(state)} were saved")
+        vars(self._manager).update(state)
 
 
 def _held_parameters(holder: Any) -> Iterator[tuple[str, Any]]:

@@ -50,6 +50,8 @@ class MindSporeTransfer(HostTransfer):
 
     def stateful(self, value: Any) -> Any:
         holder = super().stateful(value)
+        if holder is None and isinstance(value, ms.amp.LossScaleManager):
+            return optimizers.ManagerState(value)
         is_bare = holder is None and isinstance(value, optimizers.PARAMETER_HOLDERS)
         return optimizers.ParameterState(value) if is_bare else holder
 
