@@ -59,8 +59,8 @@ class Checkpointer:
         timeout: The seconds that a rank waits for the others' files.
         threads: How many threads a rank writes and reads with. By default that follows from its share of the cores.
         storage_options: For URLs: the endpoint, the keys and so on, in place of the environment's.
-        on_commit: Functions that get the `Event` of each step that is committed to the root. They run on rank 0, in a
-            thread of their own, and the step is not pruned meanwhile. Their errors are logged, and `close` awaits them.
+        on_commit: Functions that get the `Event` of each healthy step that is committed to the root. They run on rank
+            0, in a thread of their own, while the step is held. Their errors are logged, and `close` waits for them.
         on_event: Functions that likewise get every `Event`: each save, resume, failure, fallback and pruned step.
         jsonl_path: A local file to which rank 0 appends each event as a line of JSON.
         tensorboard_dir: A local folder in which rank 0 records each event as TensorBoard's scalars.

@@ -34,7 +34,7 @@ class Event(Struct, frozen=True, kw_only=True):
         time: When it happened, in Unix time.
         root: The job's root.
         step: The number of the step.
-        path: The step's folder.
+        path: The step's folder. An `on_commit` hook gets None if the step has been pruned before its turn.
         tier: Where a step was saved or found: "root", "local" or "peer".
         reason: Why something failed, or what a fallback passed over.
         rank: The lowest rank that is known to be at fault.
@@ -119,7 +119,7 @@ class Events:
         self._send(event := self._event("saved", {**fields, "metrics": metrics}))
         while self._after_save:
             self._send(self._after_save.pop(0))
-        if self._listeners.on_commit:
+        if self._listeners.on_commit and not entry.divergence:  # or a hook might publish weights that are not finite
             _submit(self._committing, partial(self._run_on_commit, entry, event))
 
     def close(self, patience: float) -> None:
@@ -154,11 +154,13 @@ class Events:
         try:
             with suppress(StorageError):  # on a full disk, the hooks still run
                 hold.take()
-            event = replace(event, path=await_safety(entry).folder.public)
+            try:
+                event = replace(event, path=await_safety(entry).folder.public)
+            except CheckpointError as error:
+                logger.warning("on_commit gets no path, as its turn has come too late: %s", error)
+                event = replace(event, path=None)
             for hook in self._listeners.on_commit:
                 self._call(hook, event, self._send)
-        except CheckpointError as error:
-            self._hook_failed(event, f"on_commit was not called: {error}", self._send)
         finally:
             hold.release()
 
@@ -167,13 +169,9 @@ class Events:
             hook(event)
         except BaseException as error:
             name = getattr(hook, "__qualname__", type(hook).__name__)
-            self._hook_failed(event, f"the hook {name} raised {error!r}", report, error)
-
-    def _hook_failed(
-        self, event: Event, reason: str, report: Callable[[Event], None], error: BaseException | None = None
-    ) -> None:
-        logger.error("Training carries on, but for step %s %s", event.step, reason, exc_info=error)
-        report(self._event("hook_failed", {"step": event.step, "path": event.path, "reason": reason}))
+            reason = f"the hook {name} raised {error!r}"
+            logger.exception("Training carries on, but for step %s %s", event.step, reason)
+            report(self._event("hook_failed", {"step": event.step, "path": event.path, "reason": reason}))
 
 
 def _submit(pool: Pool, job: Callable[[], None]) -> None:

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from mindformers_ckpt.errors import CheckpointPrunedError, InvalidArgumentError
+from mindformers_ckpt.errors import CheckpointNotFoundError, CheckpointPrunedError, InvalidArgumentError
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.identity import moving_on
 from mindformers_ckpt.offline.maintenance import existing_root, no_such_step, root_and_step
@@ -82,6 +82,8 @@ def unpin(path: PathLike, step: int | None = None, *, storage_options: StorageOp
 
 def _followed(path: Location) -> Location:
     """A link such as `best` stands for the step that it points to."""
+    if path.name.isdecimal() and not path.exists():
+        raise CheckpointNotFoundError(f"{path} does not exist; give the root and then the number, or the step's folder")
     return real if paths.any_step_of((real := path.resolve()).name) is not None and real.name != path.name else path
 
 

@@ -66,7 +66,7 @@ def test_a_hook_that_hangs_holds_up_no_save_and_keeps_only_its_own_step(root):
     def upload(event):
         entered.set()
         assert gate.wait(60) and threading.current_thread() is not threading.main_thread()
-        seen.append(value(open_checkpoint(event.path)))
+        seen.append((event.step, event.path and value(open_checkpoint(event.path))))
 
     with Checkpointer(root, keep_last=1, on_commit=upload, on_event=events.append) as ckpt:
         commit(ckpt, 1)
@@ -74,8 +74,8 @@ def test_a_hook_that_hangs_holds_up_no_save_and_keeps_only_its_own_step(root):
         commit(ckpt, 2, 3)
         assert steps_in(root) == [1, 3] and not seen
         gate.set()
-    assert seen == [1, 3] and not strays_in(root)  # `close` has waited for them
-    assert kinds(events)[-1] == ("hook_failed", 2) and "pruned" in events[-1].reason
+    assert seen == [(1, 1), (2, None), (3, 3)] and not strays_in(root)  # `close` has waited for them
+    assert kinds(events) == [("saved", 1), ("saved", 2), ("saved", 3), ("pruned", 2)]
 
 
 @pytest.mark.parametrize("fail", [lambda event: 1 / 0, lambda event: sys.exit(1)])
@@ -95,6 +95,14 @@ def test_close_unlocks_the_root_first_and_gives_up_on_a_hook_after_the_timeout(t
         write_steps(tmp_path, 2)
     finally:
         gate.set()
+
+
+def test_a_diverged_step_is_not_offered_to_on_commit(tmp_path):
+    commits = []
+    with Checkpointer(tmp_path, on_commit=commits.append) as ckpt:
+        commit(ckpt, 1)
+        commit(ckpt, 2, value=float("nan"))
+    assert kinds(commits) == [("saved", 1)]
 
 
 def test_only_rank_0_reports_and_it_has_the_last_stages_loss(tmp_path):

@@ -60,6 +60,8 @@ def test_what_cannot_be_pinned_is_named(root):
         for arguments in ((root, 7), (root / paths.step_folder(7),)):
             with pytest.raises(CheckpointNotFoundError, match="has no step 7, only 1, 2"):
                 change(*arguments)
+        with pytest.raises(CheckpointNotFoundError, match="the root and then the number"):
+            change(root / "1")
         with pytest.raises(InvalidArgumentError, match="is step 1, not 2"):
             change(root / paths.step_folder(1), 2)
     with pytest.raises(InvalidArgumentError, match="which of its steps"):
