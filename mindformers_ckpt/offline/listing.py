@@ -137,7 +137,7 @@ def _describe_entry(entry: Entry, catalog: Catalog) -> StepInfo | None:
 
 
 def _describe(folder: Location, step: int | None, summary: Summary | None) -> StepInfo:
-    info = StepInfo(step=step, path=folder.public, time=_changed(folder))
+    info = StepInfo(step=step, path=folder.public, time=_changed(folder) or _changed(folder / paths.COMMON))
     try:
         found = survey(folder)
         summary = summary or (read_summary(folder) if is_native(found.listing) else None)

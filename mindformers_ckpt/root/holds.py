@@ -87,7 +87,8 @@ def read_holds(root: Location, *, to_remove: bool = False) -> Holds:
 def set_pin(root: Location, step: int, summary: Summary | None, is_pinned: bool) -> None:
     """Durably pin or unpin a step. Without the root's lock, go on to `holding.await_safety`."""
     folder, key = root / paths.HOLDS, step_key(step, summary)
-    folder.make_folder(durable=True)
+    folder.make_folder()
+    root.sync()  # also if a reader has made the folder
     if is_pinned:
         (folder / f"{PINNED}~{key}").put(b"")
     elif summary and summary.progress.pinned:

@@ -1,5 +1,6 @@
 """Pins made after a save, and their race with the job that prunes."""
 
+import shutil
 import threading
 from contextlib import suppress
 from itertools import count
@@ -13,6 +14,7 @@ from mindformers_ckpt import (
     DamagedCheckpointError,
     InvalidArgumentError,
     PosixStore,
+    follow,
     locate,
     offline,
 )
@@ -20,6 +22,7 @@ from mindformers_ckpt.formats import paths
 from mindformers_ckpt.root import holding
 from tests.operating.test_following import commit
 from tests.support.buckets import in_memory, steps_in, strays_in, value_in, watched
+from tests.support.processes import REPO
 from tests.support.steps import resume, write_steps
 
 
@@ -134,3 +137,15 @@ def test_an_acknowledged_pin_holds_wherever_it_meets_the_job(tmp_path, monkeypat
         assert old == [1] or not pinned, at
         outcomes.add(bool(pinned))
     assert outcomes == {True, False}
+
+
+def test_mindformers_own_steps_are_followed_and_pinned_too(tmp_path):
+    shutil.copytree(REPO / "tests/data/mindformers/single_card", root := tmp_path / "ckpt")
+    first = next(readers := follow(root, timeout=0))
+    for step in (200, 300, 400):
+        shutil.copytree(first.path, root / paths.step_folder(step))
+    (root / paths.TRACKER).write_text("300")  # step 400 is still being written
+    offline.pin(root, 200)
+    assert offline.prune(root, keep_last=1, delete=True).kept == [100, 200, 300, 400]
+    assert [reader.path.name for reader in readers] == [paths.step_folder(200), paths.step_folder(300)]
+    assert offline.prune(root, keep_last=1, delete=True).kept == [200, 300, 400]
