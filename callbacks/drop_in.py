@@ -32,7 +32,7 @@ _HOOKS = {
     "_create_built_in_callbacks": ["self"],
 }
 _POSITION_FIELDS = ("_consumed_samples", "_resumed", "_base_units", "_balance_source")  # from 2.1 on
-_PYTHON_OBJECTS = ("keep", "extra", "rules", "lora_config", "group", "store")
+_PYTHON_OBJECTS = ("keep", "extra", "rules", "lora_config", "group", "store", "on_commit", "on_event")
 _LOADING = ("load_path", "no_load_optim", "load_balanced", "base_load_path", "rules", "lora_config")
 _ONLY_FOR_SAVING = ("save_max", "save_interleaved_steps", "prefix")
 _OPTIONS = "_mindformers_ckpt_options"

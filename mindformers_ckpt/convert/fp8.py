@@ -113,8 +113,10 @@ def _values_by_byte(dtype: str) -> Array:
     """The one or two values that each byte stands for. Looking them up is several times quicker than a cast."""
     codes = np.arange(256, dtype=np.uint8)
     if dtype in _FP4_PAIRS:
-        return np.stack([codes & 15, codes >> 4], axis=1).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
-    return codes.view(DTYPES[dtype].numpy).astype(np.float32)
+        values = np.stack([codes & 15, codes >> 4], axis=1).view(ml_dtypes.float4_e2m1fn)
+    else:
+        values = codes.view(DTYPES[dtype].numpy)
+    return np.asarray(values, np.float32)
 
 
 def _scale(request: Request, scaling: _Scaling, codes: Array, scales: Array) -> None:

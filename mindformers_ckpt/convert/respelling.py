@@ -49,7 +49,7 @@ def respelled(names: Collection[str], config: Mapping[str, Any], model_has: Call
         {re.escape(old).replace(r"\^", "^"): new.removeprefix("^") for old, new in family.in_memory} if family else {}
     )
     # A prefix may show only once the rest of a name is right, and the other way round.
-    for respelling in [*prefixes, in_memory, *RESPELLINGS, *prefixes]:
+    for respelling in [in_memory, *prefixes, in_memory, *RESPELLINGS, *prefixes]:
         tried = _applied(respelling, spellings)
         gained = {name: new for name, new in tried.items() if new != spellings[name] and model_has(new)}
         if gained and taken.isdisjoint(tried.values()) and len(set(tried.values())) == len(tried):

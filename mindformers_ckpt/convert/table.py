@@ -29,8 +29,8 @@ MAX_TENSORS = 1 << 20
 NOT_WEIGHTS = OPTIONAL_SCRATCH | {"inv_freq"}  # counters, and values that a model works out from its config
 _NO_FAMILY = Family([], DEFAULTS)
 # What lies beside the language model in a model that has a `text_config`: its encoders and their projections.
-_TOWERS = ("vision_*", "visual.*", "audio_*", "multi_modal_projector.*", "mm_projector.*", "image_newline")
-_TOWERS += tuple(f"model.{pattern}" for pattern in _TOWERS)
+_ENCODERS = ("vision_*", "visual.*", "audio_*", "multi_modal_projector.*", "mm_projector.*", "image_newline")
+_TOWERS = tuple(prefix + pattern for prefix in ("", "model.") for pattern in _ENCODERS)
 
 
 class Table:

@@ -193,6 +193,13 @@ def test_deepseek_v4_starts_with_the_weights_that_mindformers_own_import_gives_i
     assert {"mtp.layers.0.eh_proj.weight", "decoder.layers.0.mlp.router.tid2eid"} <= ours.keys()
 
 
+def test_a_bf16_deepseek_v4_starts_once_rounding_is_allowed(in_trainer):
+    (refusal, folder), (_, exact) = in_trainer("v4_in_bf16"), in_trainer("v4_installed")
+    assert "pass load_cast=True" in refusal
+    for name, weight in np.load(exact / "weights.npz").items():
+        np.testing.assert_allclose(np.load(folder / "weights.npz")[name], weight, rtol=2**-8, err_msg=name)
+
+
 def test_a_deepseek_v4_that_the_trainer_has_trained_exports_in_the_published_form(in_trainer, models):
     gain, folder = in_trainer("v4_trained_and_exported")
     exported, original = arrays(folder / "export"), arrays(models / "deepseek_v4_dequantised")
@@ -231,7 +238,6 @@ def test_mtp_layers_follow_the_others(models, tmp_path, root, out, family):
     weights["model.layers.2.embed_tokens.weight"] = weights["model.embed_tokens.weight"]
     weights["model.layers.2.shared_head.head.weight"] = weights["lm_head.weight"]
     config = {**config_of(models / family), "num_hidden_layers": 2, "num_nextn_predict_layers": 1}
-    config |= {"mlp_layer_types": ["dense", "sparse"]} if "mlp_layer_types" in config else {}
     folder = write_folder(tmp_path / "mtp", weights, config)
 
     ours = imported(folder)

@@ -283,6 +283,12 @@ def extra_that_differs():
     return resuming({"w": full(0)}, extra={"seed": 0})
 
 
+@advises("or pass load_exclude='extra.seed'", {"load_exclude": "extra.seed"})
+def extra_that_differs_under_a_callback():
+    save_copies_that_differ(in_extra=True)
+    return starting({"w": full(0)}, load_path="run", extra={"seed": 0}, steps_done=1)
+
+
 @advises("name the rank", {"rank": 1})
 def reading_copies_that_differ():
     save_copies_that_differ()

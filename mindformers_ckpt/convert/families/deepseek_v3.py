@@ -70,6 +70,7 @@ _IN_MTP = {"layers": "num_nextn_predict_layers", "hf_first_layer": "num_hidden_l
 
 def _layers(config: ModelConfig, *, sparse: bool) -> list[int]:
     if kinds := config.read("mlp_layer_types", list[str] | None):  # as transformers writes it for V3.2
+        kinds = kinds[: config.size("num_hidden_layers", least=0)]
         return [n for n, kind in enumerate(kinds) if (kind == "sparse") == sparse]
     first = config.size("first_k_dense_replace", least=0)
     step = config.size("moe_layer_freq") if config.get("auto_map") else 1  # only a folder's own code reads this key

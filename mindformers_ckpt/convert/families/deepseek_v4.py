@@ -145,7 +145,7 @@ def _ratio(kind: str, usual: int, config: ModelConfig) -> int:
 
 def _routed_layers(config: ModelConfig, *, by_table: bool) -> list[int]:
     kinds = config.read("mlp_layer_types", list[str] | None)
-    tabled = [n for n, kind in enumerate(kinds) if kind == "hash_moe"] if kinds else config.numbers("num_hash_layers")
+    tabled = {n for n, kind in enumerate(kinds) if kind == "hash_moe"} if kinds else config.numbers("num_hash_layers")
     return [n for n in config.numbers("num_hidden_layers") if (n in tabled) == by_table]
 
 

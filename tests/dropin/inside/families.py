@@ -7,7 +7,7 @@ import numpy as np
 
 from mindformers_ckpt import export_hf
 from mindformers_ckpt.callbacks import install
-from tests.dropin.inside.jobs import without_stock_loss_callback
+from tests.dropin.inside.jobs import error_of, without_stock_loss_callback
 from tests.dropin.inside.models import DEEPSEEK, SHARED, build, parameters, values_of
 
 MODELS = Path("models").absolute()
@@ -58,6 +58,16 @@ def v4_trained_and_exported(folder):
     return values_of(parameters(trainer)["decoder.layers.1.ffn_hc.alpha_post"]).item()
 
 
+def v4_in_bf16(folder):
+    """Returns the refusal, having followed its advice."""
+    model = deepseek_v4() | {"params_dtype": "bfloat16", "compute_dtype": "bfloat16"}
+    refusal = error_of(lambda: started(folder, model, "deepseek_v4_fp4"))
+    install(load_cast=True)
+    started(folder, model, "deepseek_v4_fp4")
+    install()
+    return refusal
+
+
 def v32_installed(folder):
     sizes = sizes_of("deepseek_v32")
     indexer = {f"dsa_indexer_{key}": sizes.pop(f"index_{key}") for key in ("n_heads", "head_dim", "topk")}
@@ -65,4 +75,4 @@ def v32_installed(folder):
     started(folder, DEEPSEEK | sizes | indexer | own | FLOAT32 | {"num_nextn_predict_layers": 0}, "deepseek_v32")
 
 
-SCENARIOS = [v4_in_stock, v4_installed, v4_trained_and_exported, v32_installed]
+SCENARIOS = [v4_in_stock, v4_installed, v4_trained_and_exported, v4_in_bf16, v32_installed]

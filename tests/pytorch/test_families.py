@@ -1,0 +1,41 @@
+"""A `transformers` model with experts loads from each form of its folder, and exports in that form, with no rules."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from mindformers_ckpt import export_hf, load_hf_checkpoint
+from tests.convert import peer_families
+from tests.pytorch.hugging_face import assert_same_folder
+from tests.pytorch.models import assert_same, save
+
+pytestmark = pytest.mark.slow
+
+FORMS = [f"{name}{form}" for name in ("mixtral", "glm4_moe", "deepseek_v4") for form in ("", "_stacked")]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    peer_families.write(root := tmp_path_factory.mktemp("models"))
+    return root
+
+
+def loaded(folder, reference):
+    expected = AutoModelForCausalLM.from_pretrained(reference)
+    load_hf_checkpoint(folder, model := AutoModelForCausalLM.from_config(expected.config))
+    assert_same(model.state_dict(), expected.state_dict())
+    return model
+
+
+@pytest.mark.parametrize("name", [*FORMS, "deepseek_v32"])
+def test_a_model_loads_from_its_folder_and_exports_to_the_same(models, tmp_path, name):
+    save(tmp_path / "run", 1, loaded(models / name, models / name))
+    assert_same_folder(export_hf(tmp_path / "run", tmp_path / "out", config_from=models / name), models / name)
+
+
+@pytest.mark.parametrize(("name", "floats"), [("v3_fp8", "v3_dequantised"), ("v4_fp4", "v4_dequantised")])
+def test_a_quantised_folder_fills_a_model_of_floats(models, tmp_path, name, floats):
+    folder = models / f"deepseek_{name}"
+    save(tmp_path / "run", 1, model := loaded(folder, models / f"deepseek_{floats}"))
+    out = export_hf(tmp_path / "run", tmp_path / "out", config_from=folder)
+    assert_same(AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32).state_dict(), model.state_dict())
