@@ -125,11 +125,15 @@ class Runtime:
             raise InvalidArgumentError(message, tensor=name)
         if for_load and not tensor.flags.writeable:
             raise InvalidArgumentError(f"{name!r} is a read-only array", tensor=name)
+        if for_load and tensor.size and 0 in np.asarray(tensor).squeeze().strides:
+            raise InvalidArgumentError(f"{name!r} is a broadcast array; load into a copy of it", tensor=name)
+        if type(tensor) is not np.ndarray and np.ma.is_masked(tensor):
+            raise InvalidArgumentError(f"{name!r} has a mask, which only `extra` can store", tensor=name)
         return (name, tensor.shape, tensor.dtype, getattr(tensor, ATTRIBUTE, NO_MARKS), False), tensor
 
     def dtype_name(self, dtype: Any) -> str:
         """NumPy's name for a dtype that `inspect` has returned."""
-        return str(dtype.name if dtype.isnative else dtype)
+        return str(dtype.name)
 
     def note_configuration(self, holder: Any) -> None:
         """Before training moves them, remember the rates of an optimizer, or that a scheduler will move them."""

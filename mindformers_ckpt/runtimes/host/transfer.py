@@ -62,6 +62,8 @@ class HostTransfer:
         for tensor, array in zip(tensors, arrays, strict=True):
             if array.size and (memory := self.alias(tensor)) is not None:
                 np.copyto(memory, array)
+            elif isinstance(tensor, np.ndarray):
+                np.copyto(np.asarray(tensor), array)
             elif array.size:
                 remote.append(Range(tensor, 0, as_bytes(array)))
         if remote:
@@ -71,21 +73,33 @@ class HostTransfer:
         return True
 
     def takes_ranges(self, tensor: Any) -> bool:
-        return bool(tensor.is_contiguous())
+        return isinstance(tensor, np.ndarray) or bool(tensor.is_contiguous())
 
     def copy_ranges_in(self, tensors: Sequence[Any], starts: Sequence[int], buffers: Sequence[Array]) -> None:
-        self.copy_to_device(list(map(Range, tensors, starts, buffers)))
+        remote = []
+        for tensor, start, buffer in zip(tensors, starts, buffers, strict=True):
+            if isinstance(tensor, np.ndarray):
+                first, values = start // tensor.itemsize, buffer.view(tensor.dtype.newbyteorder("="))
+                np.asarray(tensor).flat[first : first + len(values)] = values
+            else:
+                remote.append(Range(tensor, start, buffer))
+        if remote:
+            self.copy_to_device(remote)
 
     def to_array(self, value: Any) -> Array | None:
-        return self.alias(value) if isinstance(value, np.ndarray) else None
+        if not isinstance(value, np.ndarray):
+            return None
+        return self.alias(value) if value.dtype.isnative else np.asarray(value, value.dtype.newbyteorder("="))
 
     def to_tensor(self, array: Array) -> Any:
         return array.copy()
 
     def alias(self, tensor: Any) -> Array | None:
+        array = np.asarray(tensor)  # a subclass, such as a matrix, has its own ideas of shapes and views
+        if not array.dtype.isnative:
+            return None
         # An array from `asnumpy` has MindSpore's own bfloat16.
-        array: Array = tensor if tensor.dtype.isbuiltin == 1 else tensor.view(DTYPES[tensor.dtype.name].numpy)
-        return array
+        return array if array.dtype.isbuiltin == 1 else array.view(DTYPES[array.dtype.name].numpy)
 
     def storage_id(self, tensor: Any) -> Hashable:
         address = tensor.nbytes and (tensor.ctypes.data if isinstance(tensor, np.ndarray) else tensor.data_ptr())
@@ -123,7 +137,9 @@ class HostTransfer:
                     host_memory.copy_contiguous(address + start, buffer)
                 else:
                     large.append((address + start, buffer))
-            elif (memory := self.alias(tensor)) is None:
+            elif (memory := self.alias(tensor)) is None and isinstance(tensor, np.ndarray):
+                copy_range(np.asarray(tensor), start, buffer)
+            elif memory is None:
                 remote.append(Range(tensor, start, buffer))
             elif len(buffer) >= host_memory.LARGE_BYTES and memory.flags.c_contiguous:
                 large.append((memory.ctypes.data + start, buffer))
@@ -150,7 +166,7 @@ class WatchedCopy:
             # A card writes to pinned memory, such as offloaded optimizer state, without the kernel seeing it.
             if memory is not None and memory.flags.c_contiguous and not (is_tensor and tensor.is_pinned()):
                 on_host[number] = as_bytes(memory), buffer
-            elif memory is None and self._on_device and self._on_device.takes(tensor, buffer):
+            elif memory is None and is_tensor and self._on_device and self._on_device.takes(tensor, buffer):
                 on_device[number] = tensor, buffer
             else:
                 at_once.append(number)
@@ -188,14 +204,15 @@ class WatchedCopy:
 
 
 def copy_range(memory: Array, start: int, buffer: Array) -> None:
-    """Fill a flat buffer with an array's row-major bytes from `start` on."""
+    """Fill a flat buffer with an array's row-major bytes from `start` on, in this machine's byte order."""
+    dtype = memory.dtype if memory.dtype.isnative else memory.dtype.newbyteorder("=")
     if len(buffer) == memory.nbytes:
-        np.copyto(np.ndarray(memory.shape, memory.dtype, buffer), memory)
-    elif memory.flags.c_contiguous:
+        np.copyto(np.ndarray(memory.shape, dtype, buffer), memory)
+    elif memory.flags.c_contiguous and memory.dtype.isnative:
         buffer[:] = as_bytes(memory)[start : start + len(buffer)]
     else:
         first, end = start // memory.itemsize, -(-(start + len(buffer)) // memory.itemsize)
-        buffer[:] = as_bytes(memory.flat[first:end])[: len(buffer)]
+        buffer[:] = as_bytes(memory.flat[first:end].astype(dtype, copy=False))[: len(buffer)]
 
 
 @cache

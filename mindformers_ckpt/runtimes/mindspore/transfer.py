@@ -97,7 +97,8 @@ class MindSporeTransfer(HostTransfer):
 
     def takes_ranges(self, tensor: Any) -> bool:
         # On the CPU, `copy_` silently does nothing to a part. `copy_in` gives a tensor its storage if it has none.
-        return self.has_values(tensor) and tensor.device != "CPU" and super().takes_ranges(tensor)
+        can_take = isinstance(tensor, np.ndarray) or (self.has_values(tensor) and tensor.device != "CPU")
+        return can_take and super().takes_ranges(tensor)
 
     def copy_to_device(self, ranges: Sequence[Range]) -> None:
         device_copies.copy_to_device(ranges)
