@@ -62,6 +62,13 @@ class Table:
         """Whether the tensor belongs to an encoder beside the language model. Such a tensor keeps its name."""
         return self.has_towers and matches(name, _TOWERS)
 
+    def name_in_memory(self, hf_name: str) -> str:
+        """What transformers calls one of the table's tensors once it is loaded. PEFT's adapters go by these names."""
+        name = self.family.name_in_memory(hf_name) if self.has_family else hf_name
+        if self.is_in_tower(name):
+            return f"model.{name.removeprefix('model.')}"
+        return next(respellings(name, {"model.": "model.language_model."}), name) if self.has_towers else name
+
     def mentions(self, name: str) -> bool:
         """For one of the model's tensors."""
         return name in self._own_names or self.is_skipped(name) or self._keeps(name)
