@@ -18,38 +18,21 @@ from mindformers_ckpt.cli.terminal import (
 )
 from mindformers_ckpt.errors import some_of
 from mindformers_ckpt.offline.inspection import Inspection, TensorRow
-from mindformers_ckpt.offline.listing import Listing, StepInfo
 from mindformers_ckpt.offline.resharding import Resharding
 from mindformers_ckpt.offline.stages import Stage, as_ranges
 from mindformers_ckpt.offline.survey import SavedLayout
 
-_FORMATS = {"mindformers": "MindFormers", "mindspore": "MindSpore", "huggingface": "Hugging Face"}
-_STATE_STYLES = {"complete": "green", "unfinished": "yellow"}
+FORMATS = {"mindformers": "MindFormers", "mindspore": "MindSpore", "huggingface": "Hugging Face"}
 _RANKS_SHOWN = 16
 _BAR_WIDTH = 20
 _WIDE_SCREEN = 100
-
-
-def show_listing(listing: Listing) -> None:
-    say((str(listing.path), "bold"))
-    if listing.steps:
-        rows = [_step_row(info, info is listing.resume) for info in listing.steps]
-        show_table(["", ">Step", "Saved", ">Size", "Layout", "State", "Notes"], rows, wide="Layout Notes")
-    say()
-    say_some([info.problem.replace(f"{listing.path}/", "") for info in listing.steps if info.problem])
-    if listing.tracker_problem:
-        say((listing.tracker_problem, "yellow"), "; mend it with `mfckpt rollback`.")
-    if listing.resume is None:
-        say(("There is no step to resume from.", "red"))
-    elif listing.resume.step is not None:
-        say("A resume would take ", (f"step {listing.resume.step}", "bold"), ". `mfckpt verify` checks its bytes.")
 
 
 def show_inspection(found: Inspection, *, tensors: bool, ranks: bool) -> None:
     say((str(found.path), "bold"))
     facts = {"step": found.step, "samples": found.consumed_samples, "batch size": found.global_batch_size}
     stated = [f"{name} {value}" for name, value in facts.items() if value is not None]
-    say(", ".join([f"{_FORMATS.get(found.format, found.format)} format", *stated]))
+    say(", ".join([f"{FORMATS.get(found.format, found.format)} format", *stated]))
     if found.base:
         say(f"Only trainable weights, on top of {found.base}")
     if found.extra_keys:
@@ -82,31 +65,6 @@ def show_resharding(done: Resharding) -> None:
         say(("Fits: ", "bold green"), f"{what} loads on this layout. Nothing was written.")
     else:
         say(("Wrote ", "bold green"), f"{what} to {done.out}")
-
-
-def _step_row(info: StepInfo, is_resumed: bool) -> list[Cell]:
-    is_whole = info.state == "complete"
-    notes = {
-        _FORMATS.get(info.format or "", ""): info.format in _FORMATS,
-        "pinned": info.pinned,
-        f"in {info.path.name}": info.kept_aside,
-        "trainable only": info.trainable_only,
-        "no optimizer": is_whole and not info.has_optimizer,
-        "not resumed": is_whole and not info.on_resume_path,
-    }
-    return [
-        (">" if is_resumed else "", "bold green"),
-        ("-" if info.step is None else str(info.step), "bold" if is_resumed else ""),
-        f"{info.time.astimezone():%Y-%m-%d %H:%M}" if info.time else "-",
-        size(info.nbytes),
-        _short_layout(info.layout) if info.layout else "-",
-        (info.state, _STATE_STYLES.get(info.state, "red")),
-        (", ".join(note for note, applies in notes.items() if applies), "dim"),
-    ]
-
-
-def _short_layout(layout: SavedLayout) -> str:
-    return count(layout.world_size, "rank") + (f", pp {len(layout.stages)}" if len(layout.stages) > 1 else "")
 
 
 def _show_totals(found: Inspection) -> None:

@@ -85,11 +85,7 @@ def show_pruning(done: Pruning) -> None:
     elif done.deleted:
         say(("Freed ", "bold green"), freed)
     else:
-        say(
-            "Nothing was deleted. Add ",
-            ("--yes", "bold"),
-            f" to free {freed}; that is refused while a job holds the root.",
-        )
+        say("Nothing was deleted. Add ", ("--yes", "bold"), f" to free {freed}.")
 
 
 def show_rollback(done: Rollback) -> None:

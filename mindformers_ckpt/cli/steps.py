@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from mindformers_ckpt.cli.contents import _FORMATS
+from mindformers_ckpt.cli.contents import FORMATS
 from mindformers_ckpt.cli.terminal import Cell, count, say, say_some, show_table, size
 from mindformers_ckpt.formats.native.manifest import LOSS
 from mindformers_ckpt.offline.listing import Listing, StepInfo
@@ -63,7 +63,7 @@ def _other_metrics(info: StepInfo) -> str:
 def _notes(info: StepInfo) -> Cell:
     is_whole = info.state == "complete"
     notes = {
-        _FORMATS.get(info.format or "", ""): info.format in _FORMATS,
+        FORMATS.get(info.format or "", ""): info.format in FORMATS,
         "pinned": info.pinned,
         f"held by {' and '.join(dict.fromkeys(info.held_by))}": bool(info.held_by),
         f"in {info.path.name}": info.kept_aside,

@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import Struct
 
 from mindformers_ckpt.errors import InvalidArgumentError, MismatchError
+from mindformers_ckpt.formats.extra_tensors import resolved
 from mindformers_ckpt.formats.tensor_file.tensor_reader import TensorFiles
 from mindformers_ckpt.formats.values import decode_value
 from mindformers_ckpt.layout.box import Box, Grid, Shape
@@ -88,7 +89,7 @@ class Source(ABC):
     @property
     def extra(self) -> dict[str, Any]:
         """The user's `extra`; the lowest rank's for the keys in `differing_extra`."""
-        return {key: decode_value(blob, key) for key, blob in self.extra_blobs().items()}
+        return {key: resolved(self, key, decode_value(blob, key)) for key, blob in self.extra_blobs().items()}
 
     @abstractmethod
     def fill(self, requests: Iterable[Request], *, shared: bool = False) -> None:

@@ -6,7 +6,8 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from mindformers_ckpt.formats import paths
-from mindformers_ckpt.formats.mindspore.saves import rank_of, saved_files
+from mindformers_ckpt.formats.mindspore.files import SAFETENSORS, is_tensor_file
+from mindformers_ckpt.formats.mindspore.saves import numbered, rank_of, saved_files
 from mindformers_ckpt.formats.mindspore.strategy import is_strategy_file
 from mindformers_ckpt.store.interface import DeniedError, NotFoundError
 from mindformers_ckpt.store.location import Location
@@ -28,6 +29,8 @@ _LOG = re.compile(r".*\.(log|txt|jsonl|csv|png)(\.\w+)*|events\.out\..*", re.IGN
 
 def find_lookalike(root: Location, ignored: Collection[Location] = ()) -> Location | None:
     """Something under a folder with no step of ours that looks like a checkpoint. Logs and configs do not."""
+    if is_tensor_file(root.name) and (info := root.stat()) and not info.is_folder:
+        return root  # in a bucket, nothing else stops a job from saving "into" a file
     # One rank's file stands for those of all the ranks.
     skipped = {(_job_of(path) or path).resolve() for path in ignored}
     waiting, strategy_file = deque([(root, 0)]), None
@@ -55,7 +58,10 @@ def readable_part(lookalike: Location) -> Location | None:
     """The path to give to a load, if the file is of a kind that can be read."""
     if paths.any_step_of(lookalike.parent.name) is not None or lookalike.name == paths.TRACKER:
         return lookalike.parent
-    return (_job_of(lookalike) or lookalike.parent) if saved_files([lookalike.name]) else None
+    if not saved_files([lookalike.name]):
+        return None
+    is_one_of_many = lookalike.name.lower().endswith(SAFETENSORS) or numbered(lookalike.name)
+    return _job_of(lookalike) or (lookalike.parent if is_one_of_many else lookalike)
 
 
 def _job_of(path: Location) -> Location | None:

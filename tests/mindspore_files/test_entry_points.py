@@ -12,6 +12,8 @@ import pytest
 
 from mindformers_ckpt import (
     Checkpointer,
+    Conversion,
+    MismatchError,
     UnsupportedFormatError,
     get_checkpoint_path,
     load_checkpoint,
@@ -20,7 +22,9 @@ from mindformers_ckpt import (
     open_checkpoint,
 )
 from mindformers_ckpt.callbacks import CheckpointCallback, TrainerState
+from tests.convert import folders
 from tests.mindspore_files.values import JOBS, MOMENTS, WEIGHTS, values
+from tests.support.buckets import in_memory
 from tests.support.processes import environment
 from tests.support.ranks import run_ranks
 from tests.support.servers import fresh_url, storage_options
@@ -113,6 +117,19 @@ def test_as_the_base_of_trainable_only_steps(job, root, tmp_path, is_one_file):
     assert offline.verify(root).ok
 
 
+def test_an_export_to_hugging_face(tmp_path):
+    original = folders.write_folder(tmp_path / "hf", folders.llama_weights())
+    weights = {name: parameter(array, name) for name, array in folders.imported(original).items()}
+    trainer = ms.nn.TrainOneStepWithLossScaleCell(
+        model := cell_of(weights.values()), ms.nn.Adam(model.trainable_params()), ms.Tensor(2.0)
+    )
+    ms.save_checkpoint(trainer, str(tmp_path / "net.ckpt"), append_dict={"epoch_num": 1, "lr": 0.1, "note": "x"})
+    with pytest.raises(MismatchError, match=r"no rule covers 'lr' \(.*`skip`"):  # it could be a weight
+        offline.export_hf(tmp_path / "net.ckpt", tmp_path / "out", config_from=original)
+    offline.export_hf(tmp_path / "net.ckpt", tmp_path / "out", config_from=original, rules=Conversion(skip="lr"))
+    folders.assert_same(folders.arrays(tmp_path / "out"), folders.arrays(original))
+
+
 def test_from_a_bucket(servers):
     top = locate(fresh_url(), storage_options=storage_options(servers("minio").endpoint))
     for path in filter(lambda path: path.is_file(), (JOBS / "dp2_tp2").rglob("*")):
@@ -124,6 +141,12 @@ def test_from_a_bucket(servers):
         assert offline.verify(top / path).ok and offline.inspect(top / path).layout.world_size == 4
     (top / "one.ckpt").put((JOBS / "dp2_tp2/checkpoint/rank_0/toy_rank_0-2_2.ckpt").read_bytes())
     assert open_checkpoint(top / "one.ckpt").read("blocks.0.up").shape == (4, 8)
+
+
+def test_a_file_in_a_bucket_is_not_an_empty_root():
+    (path := in_memory() / "one.ckpt").put((JOBS / "dp2_tp2/checkpoint/rank_0/toy_rank_0-2_2.ckpt").read_bytes())
+    with pytest.raises(UnsupportedFormatError, match=r"path='.*/one\.ckpt'"), Checkpointer(path) as ckpt:
+        ckpt.resume(*model_and_optimizer())
 
 
 def test_the_commands_never_import_mindspore(job, tmp_path):

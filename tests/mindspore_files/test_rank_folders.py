@@ -144,7 +144,7 @@ def test_a_frozen_shard_that_the_strategy_leaves_out_is_not_taken_for_whole(job,
     folder, model = job("tp2_frozen"), {name: np.zeros(shape, "float32") for name, shape in WEIGHTS.items()}
     with pytest.raises(LayoutError, match="only_trainable_params=False"):
         offline.reshard(folder, tmp_path / "out")
-    with pytest.raises(MismatchError, match=r"'blocks.0.up'.*differ"):
+    with pytest.raises(MismatchError, match=r"'blocks.0.up' differs.*only_trainable_params=False"):
         load_checkpoint(folder, model)
     load_checkpoint(folder, model, exclude="blocks.0.up")
     np.testing.assert_array_equal(model["blocks.1.up"], values("blocks.1.up", 4))

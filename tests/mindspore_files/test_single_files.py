@@ -129,7 +129,7 @@ def with_momentum(weights, learning_rate):
     ("kind", "optimizer"),
     [
         ("safetensors", nn.AdamWeightDecay),
-        *(("ckpt", one) for one in (nn.Adam, with_momentum, nn.SGD, nn.RMSProp, nn.Adagrad, nn.AdaMax, nn.Adadelta)),
+        *(("ckpt", one) for one in (nn.Adam, with_momentum, nn.SGD, nn.RMSProp, nn.ASGD, nn.AdaMax, nn.Adadelta)),
     ],
 )
 def test_training_carries_on_bit_for_bit(tmp_path, kind, optimizer):

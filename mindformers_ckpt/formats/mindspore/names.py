@@ -24,11 +24,11 @@ _TOKEN_COUNTS = {"expert_load", "fi_accu"}  # which a graph-mode router keeps of
 # Of the optimizers of MindSpore and MindFormers: what comes before a weight's name, and what stands alone.
 _STATE_OF_WEIGHT = re.compile(
     r"(accum(_update)?|adam_[mv]|ax_?|exp_avg(_sq)?|exp_inf|fp32_params?|lamb_[mv]|linear|main_param|max_exp_avg_sq"
-    r"|mean_(grad|square)|moment[12s]?|muon_m|pma_weight_\w+|prev|stat|step_size|vhat)\."
-    r"|exp_avg_((sq|insta)_(row|col)|sq)_"
+    r"|mean_(grad|square)|moment[12s]?|momentum_buf|muon_m|pma_weight_\w+|prev|stat|step_size|vhat)\."
+    r"|exp_avg_((sq|insta)_(row|col)|sq)_|eta_|mu_"
 )
 _STATE = re.compile(
-    r"global_step|learning_rate(_group_\d+)?|beta[12]_power|momentum|afactor_step|(state_)?step"
+    r"global_step|learning_rate(_group_\d+)?|beta[12]_power|momentum|afactor_step|(state_)?step|step_t|fake_(lr|param)"
     r"|(adam_[mv]|muon_m)\..*"
 )
 
