@@ -65,6 +65,7 @@ def replaced(*pairs):
         (NAMES, replaced(("layers", "blocks")), "{'layers': 'blocks'}"),
         (NAMES, replaced(("layers", "model.h"), ("mlp", "ffn")), "'mlp': 'ffn'"),
         (NAMES, replaced(("norm.weight", "norm.gamma")), "{'norm.weight': 'norm.gamma'}"),
+        (NAMES, replaced(("attn", "mixer"), ("norm.weight", "norm.gamma")), "'attn': 'mixer'"),
         (replaced(("attn", "_checkpoint_wrapped_module.attn")), NAMES, "{'_checkpoint_wrapped_module': ''}"),
     ],
 )

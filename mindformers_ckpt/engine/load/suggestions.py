@@ -79,7 +79,8 @@ def _search(stored: Kinds, job: Kinds, missing: Kinds, table: dict[str, str]) ->
         rivals = [other for other in job if other not in pairing.stored_as and job[other] == job[name]]
         if (nearest := _nearest(name, candidates)) is None or _nearest(nearest, rivals) != name:
             continue
-        for changes in _changes(nearest.split("."), name.split(".")):
+        spellings = _function_of(table)(nearest), nearest  # the table may have settled a part of the difference
+        for changes in (changes for old in spellings for changes in _changes(old.split("."), name.split("."))):
             if (after := _Pairing(stored, job, _function_of(changes | table))).improves_on(pairing):
                 table, pairing = changes | table, after
                 break
