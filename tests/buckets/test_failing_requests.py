@@ -102,7 +102,7 @@ def check_what_others_would_read(root):
 
 
 def test_a_crash_after_any_request_leaves_a_whole_acknowledged_step(monkeypatch):
-    monkeypatch.setattr(lock, "_has_ended", lambda claim: True)
+    monkeypatch.setattr(lock, "is_alive", lambda claim: False)
     live, states, acknowledged = in_memory(), {}, [0]
 
     def note(verb, key, carry_out):
@@ -130,7 +130,7 @@ def test_a_crash_after_any_request_leaves_a_whole_acknowledged_step(monkeypatch)
 @pytest.mark.parametrize("replaces", [False, True])
 def test_a_job_that_is_suspended_at_any_request_cannot_damage_what_its_successor_commits(monkeypatch, replaces):
     """The successor takes the lease over and saves the very same step. Then the first job goes on where it was."""
-    monkeypatch.setattr(lock, "_has_ended", lambda claim: True)
+    monkeypatch.setattr(lock, "is_alive", lambda claim: False)
     for at in count():
         root, turns, is_armed, committed = in_memory(), count(), [], []
 

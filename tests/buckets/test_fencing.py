@@ -18,7 +18,7 @@ from tests.support.steps import folder, resume, resumed, save, write_steps
 
 @pytest.fixture(autouse=True)
 def _leases_have_lapsed(monkeypatch):
-    monkeypatch.setattr(lock, "_has_ended", lambda claim: True)
+    monkeypatch.setattr(lock, "is_alive", lambda claim: False)
 
 
 def crashes(act):
