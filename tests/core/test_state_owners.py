@@ -145,6 +145,25 @@ def test_state_is_found_by_what_it_was_cloned_from_or_by_its_place(root):
         np.testing.assert_array_equal(open_checkpoint(root).read(name), unique(name[-1], (4,)) * 2)
 
 
+def test_optimizers_that_differ_in_their_counters_each_keep_their_own(root):
+    def job(names):
+        weights = [parameter(np.ones(2, "f4"), name) for name in names]
+        return cell_of(weights), [nn.Adam([weight], beta1=0.5) for weight in weights]
+
+    stage, optimizers = job(["generator", "critic"])
+    for optimizer in (*optimizers, optimizers[1]):
+        optimizer((ms.ops.ones(2),))
+    save(root, None, stage, optimizers)
+
+    def body(group):
+        stage, optimizers = job([["generator", "critic"][group.rank]] if group.size > 1 else ["generator", "critic"])
+        resume(root, group, stage, optimizers)
+        return [(int(one.global_step), float(one.beta1_power)) for one in optimizers]
+
+    assert run_ranks(1, body) == [[(1, 0.5), (2, 0.25)]]
+    assert run_ranks(2, body) == [[(1, 0.5)], [(2, 0.25)]]
+
+
 def test_parameters_that_share_a_name_have_the_same_names_before_and_after_the_first_call(root):
     class Net(nn.Cell):
         def __init__(self):

@@ -79,7 +79,7 @@ def lasting_names(cells: Sequence[Any], params: list[Any], names: list[str], *, 
             distinct = {param.name for param in with_optimizers}
         if len(distinct) < len(set(map(id, with_optimizers))):
             lasting = _paths(root)
-    for cell in [cell for cell in cells if _RENAMED in vars(cell)]:
+    for cell in [cell for cell in cells if _RENAMED in cell.__dict__]:
         renamings, given = vars(cell)[_RENAMED]
         if cell is root and given <= distinct and not lasting:
             continue
@@ -94,9 +94,11 @@ def lasting_names(cells: Sequence[Any], params: list[Any], names: list[str], *, 
 
 def prefix_from_wrappers(cell: Any, params: Sequence[Any]) -> str:
     """What a parent has put before the names of `params`, which are among a Cell's own."""
-    ids = set(map(id, params))
-    own = ((key, param.name) for key, param in cell._params.items() if id(param) in ids)
-    return next((name.removesuffix(key) for key, name in own if name.endswith(f".{key}")), "")
+    for param in params:
+        prefix, dot, key = param.name.rpartition(".")
+        if cell._params.get(key) is param:
+            return str(prefix + dot)
+    return ""
 
 
 def _paths(root: Any) -> dict[int, str]:

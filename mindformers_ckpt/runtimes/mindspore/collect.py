@@ -5,8 +5,9 @@ MindSpore has for a tensor, MindSpore's own files and steps of format 1 hold the
 """
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import mindspore as ms
 from mindspore.parallel._utils import _get_parallel_mode
@@ -27,22 +28,33 @@ logger = logging.getLogger("mindformers_ckpt")
 def collect(stages: Any, optimizer: Any, *, for_load: bool, stored: StoredState | None) -> Collected:
     if _get_parallel_mode() in ("semi_auto_parallel", "auto_parallel"):
         raise _graph_mode_error()
-    collector = _Collector(listed(optimizer, "optimizer", (ms.nn.Cell,)))
+    collector = _Collector(listed(optimizer, "optimizer", (ms.nn.Cell,)), for_load=for_load)
     given = [stages] if isinstance(stages, ms.ParameterTuple) else stages
     for number, stage in enumerate(listed(given, "stages", (ms.nn.Cell, ms.ParameterTuple))):
         collector.add_stage(stage, f"stage {number}")
-    collector.add_optimizers(is_list=isinstance(optimizer, list | tuple), for_load=for_load)
+    collector.add_optimizers(is_list=isinstance(optimizer, list | tuple))
+    collector.tell_optimizers_apart(stored)
     return collector.fitted_to(stored) if stored else collector.as_named()
 
 
+class _Shared(NamedTuple):
+    """State that is not one weight's, such as a counter."""
+
+    name: str
+    param: Any
+    weights: list[Any]  # all of its optimizer's
+
+
 class _Collector:
-    def __init__(self, given_optimizers: list[Any]) -> None:
+    def __init__(self, given_optimizers: list[Any], *, for_load: bool) -> None:
+        self._for_load = for_load
         self._parts: list[NamedTensors] = []
         self._optimizers = {id(one): one for one in given_optimizers}
-        self._names: dict[int, str] = {}  # by id, of the Parameters that are not stored under their own
+        self._names: dict[int, str] = {}  # by id, where they are known; asking a Parameter for its own is slow
         self._keys: dict[str, str] = {}  # the keys that mappings have given to Parameters, by their own names
         self._own_names: dict[str, str] = {}  # MindSpore's name for each tensor that has another here
         self._owners: dict[int, Owner] = {}
+        self._shared: list[_Shared] = []  # kept only where there are several optimizers
         self._once_left_out: set[str] = set()  # state that format 1 did not store
 
     def add_stage(self, stage: Any, origin: str) -> None:
@@ -71,6 +83,7 @@ class _Collector:
         if lasting := cells.lasting_names(tree, params, names, has_optimizer=bool(inside)):
             self._names |= lasting
             names = self._named(params)
+        self._names = dict(zip(map(id, params), names, strict=True)) | self._names
         scaling = optimizers.loss_scaling_of(tree)
         weights = NamedTensors(origin, MODEL, names, params)
         self._parts.append(weights.only(lambda _, param: id(param) not in scaling) if scaling else weights)
@@ -78,7 +91,7 @@ class _Collector:
             self._parts.append(weights.only(lambda _, param: id(param) in scaling)._replace(role=OPTIMIZER))
         self._parts += _buffers(tree, origin, MODEL)
 
-    def add_optimizers(self, *, is_list: bool, for_load: bool) -> None:
+    def add_optimizers(self, *, is_list: bool) -> None:
         seen = {id(tensor) for part in self._parts for tensor in part.tensors} if self._optimizers else set()
         is_one_of_several = is_list or len(self._optimizers) > 1
         for number, one in enumerate(self._optimizers.values()):
@@ -88,12 +101,28 @@ class _Collector:
                 self._parts.append(part.only(lambda _, tensor: id(tensor) not in seen))
                 seen.update(map(id, one.values()))
             else:
-                rates.note_origins(one, may_have_trained=not for_load)
+                rates.note_origins(one, may_have_trained=not self._for_load)
                 self._add_optimizer(one, origin, is_one_of_several, seen)
 
+    def tell_optimizers_apart(self, stored: StoredState | None) -> None:
+        """Where several differ in a counter or the like, each stores its own under the names of all its weights."""
+        values: dict[str, set[tuple[Any, bytes]]] = defaultdict(set)
+        for name, param, _ in self._shared if len(self._optimizers) > 1 and not stored else ():
+            values[name].add((param.shape, param.asnumpy().tobytes()))
+        apart = {
+            id(param): {f"{name}.{self._name_of(weight)}": param for weight in weights}
+            for name, param, weights in self._shared
+            if (f"{name}.{self._name_of(weights[0])}" in stored.tensors if stored else len(values[name]) > 1)
+        }
+        if apart:
+            self._parts = [part.only(lambda _, tensor: id(tensor) not in apart) for part in self._parts]
+            named = {name: param for own in apart.values() for name, param in own.items()}
+            self._parts.append(NamedTensors("the optimizers", OPTIMIZER, list(named), list(named.values())))
+
     def as_named(self) -> Collected:
-        follows = {key: Follows(id(one.weight), dim) for key, one in self._owners.items() if (dim := one.reduced_dim)}
-        return Collected(self._parts, follows=follows, adapts=bool(self._own_names or self._once_left_out))
+        follows = {key: Follows(id(weight), dim) for key, (weight, _, dim) in self._owners.items() if dim}
+        adapts = bool(self._own_names or self._once_left_out or self._shared)
+        return Collected(self._parts, follows=follows, adapts=adapts)
 
     def fitted_to(self, stored: StoredState) -> Collected:
         has_optimizer = any(info.role == OPTIMIZER for info in stored.tensors.values())
@@ -124,7 +153,8 @@ class _Collector:
         weights = unseen(optimizers.weights_of(optimizer))
         self._parts.append(NamedTensors(origin, MODEL, self._named(weights), weights))
         by_weight = list(optimizers.rates_by_weight(optimizer, is_one_of_several=is_one_of_several))
-        names = [self._state_name(LEARNING_RATE, weight, f"{LEARNING_RATE}.{weight.name}") for weight, _ in by_weight]
+        names = [f"{LEARNING_RATE}.{self._name_of(weight)}" for weight, _ in by_weight]
+        self._note(names, (f"{LEARNING_RATE}.{weight.name}" for weight, _ in by_weight))
         self._parts.append(NamedTensors(origin, OPTIMIZER, names, [rate for _, rate in by_weight]))
         seen.update(id(rate) for _, rate in by_weight)
 
@@ -134,26 +164,32 @@ class _Collector:
         state += in_groups
         self._owners |= (owners := owners_of(optimizer, state))
         # A wrapper puts its attribute's name before `global_step` and the like, which only tells several apart.
-        prefix = "" if len(self._optimizers) > 1 else cells.prefix_from_wrappers(optimizer, state)
+        shared = [param for param in state if id(param) not in owners]
+        prefix = "" if len(self._optimizers) > 1 else cells.prefix_from_wrappers(optimizer, shared)
         names = [
-            self._state_name(owner.kind, owner.weight, param.name)
+            f"{owner.kind}.{self._name_of(owner.weight)}"
             if (owner := owners.get(id(param)))
-            else self._noted(self._names.get(id(param), param.name).removeprefix(prefix), param.name)
+            else self._name_of(param).removeprefix(prefix)
             for param in state
         ]
+        self._note(names, (param.name for param in state))
+        if is_one_of_several and (trained := optimizers.weights_of(optimizer)):
+            self._shared += [_Shared(self._name_of(param).removeprefix(prefix), param, trained) for param in shared]
         self._once_left_out.update(names[len(names) - len(in_groups) :])
         self._parts += [NamedTensors(origin, OPTIMIZER, names, state), *_buffers(tree, origin, OPTIMIZER)]
 
     def _named(self, params: list[Any]) -> list[str]:
-        return [self._noted(self._names.get(id(param), param.name), param.name) for param in params]
+        names = list(map(self._name_of, params))
+        self._note(names, (param.name for param in params))
+        return names
 
-    def _state_name(self, kind: str, weight: Any, own_name: str) -> str:
-        return self._noted(f"{kind}.{self._names.get(id(weight)) or weight.name}", own_name)
+    def _name_of(self, param: Any) -> str:
+        return self._names.get(id(param)) or param.name
 
-    def _noted(self, name: str, own_name: str) -> str:
-        if name != own_name and name != (own_name := self._after_key(own_name)):
-            self._own_names[name] = own_name
-        return name
+    def _note(self, names: list[str], own_names: Iterable[str]) -> None:
+        for name, own_name in zip(names, own_names, strict=True) if self._for_load else ():
+            if name != own_name and name != (own_name := self._after_key(own_name)):
+                self._own_names[name] = own_name
 
     def _after_key(self, state_name: str) -> str:
         """State that is named after its weight follows the key that a mapping has given that weight."""

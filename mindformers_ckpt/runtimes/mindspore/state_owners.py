@@ -20,10 +20,7 @@ _REDUCED_DIMS = {"exp_avg_sq_row": -1, "exp_avg_sq_col": -2}  # AdaFactor's mean
 class Owner(NamedTuple):
     weight: Any
     kind: str  # such as "adam_m"
-
-    @property
-    def reduced_dim(self) -> int | None:
-        return _REDUCED_DIMS.get(self.kind)
+    reduced_dim: int | None  # counted from the end, if the state is a mean over that dim of the weight
 
 
 def owners_of(optimizer: Any, state: Sequence[Any]) -> dict[int, Owner]:
@@ -59,7 +56,7 @@ def _find(optimizer: Any, weights: list[Any], state: Sequence[Any]) -> dict[int,
                 weight = beside
         weight = named if weight is None else weight
         if weight is not None and (kind := _kind(name, first_names[id(weight)]) or attribute):
-            owners[id(param)] = Owner(weight, kind)
+            owners[id(param)] = Owner(weight, kind, _REDUCED_DIMS.get(kind))
     return owners
 
 
