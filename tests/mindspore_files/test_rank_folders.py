@@ -167,6 +167,17 @@ def test_a_rank_that_did_not_finish_the_last_save(job, has_meta, rank):
         assert_is_step(refusal(path, DamagedCheckpointError, cause).rpartition(" give ")[2], 2)
 
 
+def test_a_job_that_went_on_with_fewer_ranks(job):
+    folder = job()
+    for rank in (4, 5):
+        (folder / f"rank_{rank}").mkdir()
+        shutil.copy(folder / "rank_0/toy_rank_0-1_2.ckpt", folder / f"rank_{rank}/toy_rank_{rank}-1_1.ckpt")
+    refusal(folder, DamagedCheckpointError, "on rank 4. If the job went on with fewer ranks, move")
+    for rank in (4, 5):
+        shutil.rmtree(folder / f"rank_{rank}")
+    assert_is_step(folder, 4)
+
+
 def test_meta_json_chooses_the_save(job, caplog):
     folder = job()
     for meta in folder.glob("*/meta.json"):

@@ -2,6 +2,7 @@
 
 import tracemalloc
 import zipfile
+import zlib
 from math import prod
 
 import mindspore as ms
@@ -22,10 +23,12 @@ from mindformers_ckpt import (
     MismatchError,
     UnsupportedFormatError,
     load_checkpoint,
+    locate,
     offline,
     open_checkpoint,
 )
 from mindformers_ckpt.formats.mindspore.ckpt_file import boxes_of_run
+from mindformers_ckpt.formats.mindspore.crc import crc_of
 from tests.support.steps import folder, write_steps
 from tests.support.tensors import parameter, tensor, unique
 from tests.support.training import Stage, build, train_step, values
@@ -197,6 +200,12 @@ def test_a_crc_finds_a_changed_byte_before_any_tensor_is_loaded(tmp_path, kind):
     with pytest.raises(DamagedCheckpointError, match="CRC"):
         load_checkpoint(path, model := {"w": np.zeros(100, "float32")})
     assert not model["w"].any() and not offline.verify(path).ok
+
+
+def test_the_crcs_of_chunks_combine_as_zlib_hashes_the_whole(tmp_path):
+    (path := tmp_path / "file").write_bytes(data := np.random.default_rng(0).bytes(7_000_003))
+    parts = [b"name", range(5, len(data)), 0, 70_001, range(0), b"", range(3)]
+    assert crc_of(locate(path), parts) == zlib.crc32(b"name" + data[5:] + bytes(70_001) + data[:3])
 
 
 def test_truncation_is_noticed_wherever_it_falls(tmp_path, monkeypatch):

@@ -11,7 +11,8 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from mindformers_ckpt.errors import DamagedCheckpointError, UnsupportedFormatError
-from mindformers_ckpt.formats.mindspore.file_index import FileIndex, StoredCrc
+from mindformers_ckpt.formats.mindspore.crc import StoredCrc
+from mindformers_ckpt.formats.mindspore.file_index import FileIndex
 from mindformers_ckpt.formats.mindspore.protobuf import Field, MalformedError, Messages, TruncatedError, as_span, only
 from mindformers_ckpt.formats.native.manifest import is_sane_shape
 from mindformers_ckpt.formats.source import TensorInfo
@@ -58,7 +59,7 @@ def index_ckpt(file: RangeReader, path: Location) -> FileIndex:
     trailer, crc = file.read(max(0, size - trailer_bytes), trailer_bytes), None
     if len(trailer) == trailer_bytes and trailer.startswith(_CRC_MARK):
         size -= trailer_bytes
-        crc = StoredCrc(int.from_bytes(trailer[len(_CRC_MARK) :], "big"), [range(size)], {})
+        crc = StoredCrc(int.from_bytes(trailer[len(_CRC_MARK) :], "big"), [[range(size)]])
     messages = Messages(file.read, size, window=path.store.limits.read_bytes // 256)
     opening = messages.bytes_at(0, min(size, 32))
     for magic, problem in _OTHER_KINDS.items():

@@ -1,15 +1,14 @@
 """The tensor files of a MindSpore checkpoint, which may be `.ckpt` or safetensors, and may lie in rank folders."""
 
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import partial, reduce
 
 import numpy as np
 
 from mindformers_ckpt.errors import DamagedCheckpointError, UnsupportedFormatError
 from mindformers_ckpt.formats.mindspore.ckpt_file import index_ckpt
-from mindformers_ckpt.formats.mindspore.file_index import FileIndex, StoredCrc
+from mindformers_ckpt.formats.mindspore.crc import Part, StoredCrc
+from mindformers_ckpt.formats.mindspore.file_index import FileIndex
 from mindformers_ckpt.formats.source import TensorInfo
 from mindformers_ckpt.formats.tensor_file.header import Header, read_header
 from mindformers_ckpt.formats.tensor_file.tensor_reader import TensorFiles
@@ -17,9 +16,8 @@ from mindformers_ckpt.layout.box import Box
 from mindformers_ckpt.layout.dtypes import DTYPES, Array
 from mindformers_ckpt.layout.reads import ReadItem
 from mindformers_ckpt.store.buffers import in_batches
-from mindformers_ckpt.store.interface import RangeReader, reading
+from mindformers_ckpt.store.interface import RangeReader
 from mindformers_ckpt.store.location import Location
-from mindformers_ckpt.threads import run_ahead, thread_count
 
 CKPT, SAFETENSORS = ".ckpt", ".safetensors"
 
@@ -27,7 +25,6 @@ _CRC_KEY = "crc_num"
 _PACKED_INTEGERS = "Int4"  # the metadata's note on a tensor whose bytes each hold two values
 _SAMPLE_ELEMENTS = 1024
 _SAMPLES_AT_ONCE = 1024
-_MOST_ZEROS = 1 << 33
 
 
 def is_tensor_file(name: str) -> bool:
@@ -72,12 +69,8 @@ class MindSporeFiles(TensorFiles):
 
     def check_crc(self, file: str) -> None:
         """Read the whole of a file that has a checksum, and raise unless it matches."""
-        if (crc := self.index(file).crc) is None:
-            return
-        path = self.folder / file
-        if _crc_of(path, crc) != crc.value and not (
-            crc.zero_runs and _crc_of(path, crc._replace(zero_runs={})) == crc.value
-        ):
+        path, crc = self.folder / file, self.index(file).crc
+        if crc and not crc.matches(path):
             raise DamagedCheckpointError(f"{path} is damaged: its CRC does not match", file=path)
 
     def _read_boxes(self, wanted: Sequence[tuple[str, str, Box]]) -> list[Array]:
@@ -111,33 +104,21 @@ def _index_safetensors(file: RangeReader, path: Location) -> FileIndex:
     if (stated := header.metadata.get(_CRC_KEY)) is not None:
         if not (stated.isascii() and stated.isdigit() and len(stated) <= 10):
             raise DamagedCheckpointError(f"the header of {path} is damaged: its CRC is not a number", file=path)
-        crc = StoredCrc(int(stated), [], {})
-        for name, entry in sorted(header.entries.items()):
-            data = range(*(header.data_start + at for at in entry.data_offsets))
-            crc.covers.extend((name.encode(), data))
-            # MindSpore hashes `bytes(array)`, and for an integer scalar Python makes that a run of zeros.
-            is_integer = not entry.shape and DTYPES[header.dtype(name)].numpy.kind in "iu"
-            if is_integer and (count := int.from_bytes(file.read(data.start, len(data)), "little")) < _MOST_ZEROS:
-                crc.zero_runs[data] = count
+        crc = StoredCrc(int(stated), _hashed_parts(file, header))
     tensors = {name: TensorInfo(header.dtype(name), entry.shape) for name, entry in header.entries.items()}
     return FileIndex(header.entries, header.metadata, {}, header.data_start, tensors, {}, {}, crc)
 
 
-def _crc_of(path: Location, crc: StoredCrc) -> int:
-    step, threads = path.store.limits.read_bytes, thread_count(path.store.limits.requests // 2)
-
-    def chunks(file: RangeReader) -> Iterator[Callable[[], bytes | bytearray]]:
-        for part in crc.covers:
-            if isinstance(part, bytes):
-                yield partial(bytes, part)
-            elif (zeros := crc.zero_runs.get(part)) is not None:
-                yield from (partial(bytes, min(step, zeros - at)) for at in range(0, zeros, step))
-            else:
-                yield from (partial(file.read, at, min(step, part.stop - at)) for at in part[::step])
-
-    with reading(), closing(path.open()) as file:
-        fetched = run_ahead(chunks(file), threads=threads, ahead=threads)
-        return reduce(lambda value, chunk: zlib.crc32(chunk, value), fetched, 0)
+def _hashed_parts(file: RangeReader, header: Header) -> list[list[Part]]:
+    """MindSpore hashes each name and `bytes(array)`. For an integer scalar, that is a run of so many zeros."""
+    as_meant: list[Part] = []
+    as_hashed: list[Part] = []
+    for name, entry in sorted(header.entries.items()):
+        data = range(*(header.data_start + offset for offset in entry.data_offsets))
+        is_integer = not entry.shape and DTYPES[header.dtype(name)].numpy.kind in "iu"
+        as_meant += name.encode(), data
+        as_hashed += name.encode(), int.from_bytes(file.read(data.start, len(data)), "little") if is_integer else data
+    return [as_hashed] if as_hashed == as_meant else [as_hashed, as_meant]
 
 
 def _by_part(items: Iterable[ReadItem], index: FileIndex) -> Iterator[ReadItem]:

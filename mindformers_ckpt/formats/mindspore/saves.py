@@ -125,10 +125,11 @@ class RankFolders:
         return next((name for name in guesses if name in self._files[rank]), None)
 
     def _advice(self) -> str:
+        fewer = "If the job went on with fewer ranks, move the folders and the strategy files of the others away."
         for first in reversed(self._files[0]):
             if all(self._counterpart(first, rank) for rank in range(len(self._files))):
-                return f"To load the last save that every rank has, give {self._job / 'rank_0' / first}"
-        return "No save is on every rank under one name; if files of one save are named apart, rename them alike"
+                return f"{fewer} To load the last save that every rank has, give {self._job / 'rank_0' / first}"
+        return f"{fewer} If the files of one save differ in name by more than the rank, rename them alike."
 
 
 def missing_ranks(job: Location, folders: Collection[str], reason: str = "") -> DamagedCheckpointError:
