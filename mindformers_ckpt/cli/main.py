@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from mindformers_ckpt import errors
-from mindformers_ckpt.cli import read_commands, root_commands, terminal, write_commands
+from mindformers_ckpt.cli import copy_commands, read_commands, root_commands, terminal, write_commands
 from mindformers_ckpt.cli.options import ExitCode
 from mindformers_ckpt.config.wording import COMMAND_NAMES, reworded
 
@@ -29,8 +29,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _name, _command in (read_commands.COMMANDS | write_commands.COMMANDS | root_commands.COMMANDS).items():
-    app.command(_name)(_command)
+for _module in (read_commands, write_commands, copy_commands, root_commands):
+    for _name, _command in _module.COMMANDS.items():
+        app.command(_name)(_command)
 
 
 @app.callback(invoke_without_command=True, epilog=_EXIT_CODES)

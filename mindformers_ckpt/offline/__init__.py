@@ -1,6 +1,8 @@
 """Reading, verifying, comparing and rewriting checkpoints with no model. It never imports a framework."""
 
+from mindformers_ckpt.offline.averaging import Averaging, average
 from mindformers_ckpt.offline.comparison import Comparison, diff
+from mindformers_ckpt.offline.copying import CopiedStep, Copying, copy
 from mindformers_ckpt.offline.export_adapter import export_adapter
 from mindformers_ckpt.offline.export_hf import export_hf
 from mindformers_ckpt.offline.inspection import Inspection, inspect
@@ -14,7 +16,10 @@ from mindformers_ckpt.offline.tracking import Rollback, rollback
 from mindformers_ckpt.offline.verification import Verification, verify
 
 __all__ = [
+    "Averaging",
     "Comparison",
+    "CopiedStep",
+    "Copying",
     "Inspection",
     "LayoutRule",
     "Listing",
@@ -25,7 +30,9 @@ __all__ = [
     "Rollback",
     "TargetLayout",
     "Verification",
+    "average",
     "clear_local",
+    "copy",
     "diff",
     "export_adapter",
     "export_hf",

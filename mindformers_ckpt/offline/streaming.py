@@ -48,6 +48,7 @@ class Origin(NamedTuple):
     rank: int | None = None  # whose copy, where copies differ
     packing: Packing | None = None
     cast_to: str | None = None
+    zero_padding: bool = False  # for a box that reaches into other padding than the source has
 
     @property
     def dtype(self) -> str:
@@ -55,7 +56,9 @@ class Origin(NamedTuple):
 
     def requests(self, box: Box, out: Array) -> Iterable[Request]:
         request = Request(self.name, box, out, self.rank)
-        if self.packing == self.source.tensors[self.name].packing:
+        if self.zero_padding:
+            out[...] = 0
+        elif self.packing == self.source.tensors[self.name].packing:
             return (request,)
         plain = to_plain(request, self.packing) if self.packing else (request,)
         return [part for rows in plain for part in self.source.as_stored(rows)]

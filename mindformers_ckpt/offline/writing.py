@@ -28,8 +28,11 @@ class Contents(NamedTuple):
     non_finite_weight: str | None = None  # the mark of a diverged step goes with its weights
 
 
-def write_root(root: Location, contents: Contents, progress: OnProgress | None) -> None:
-    """Fill an empty folder with one step of a new run, and a tracker."""
+Values = Callable[[Iterable[WriteItem]], Iterable[tuple[object, list[Array]]]]  # in slabs, as `stream` gives them
+
+
+def write_root(root: Location, contents: Contents, progress: OnProgress | None, read: Values | None = None) -> None:
+    """Fill an empty folder with one step of a new run, and a tracker. `read` takes the place of the origins."""
     assignment, step = contents.assignment, contents.progress.step
     job, folder, attempt = assignment.job, root / paths.step_folder(step), secrets.token_hex(8)
     meter = Meter(progress, sum(count_bytes(tensor.dtype, tensor.shape) for tensor in job.tensors))
@@ -37,7 +40,8 @@ def write_root(root: Location, contents: Contents, progress: OnProgress | None) 
     files: list[RankFile] = []
 
     def values(items: Iterable[WriteItem]) -> Iterator[Array]:
-        return meter.values(stream((item, item.box, [contents.origins[item.tensor.name]]) for item in items))
+        wanted = ((item, item.box, [contents.origins[item.tensor.name]]) for item in items)
+        return meter.values(read(items) if read else stream(wanted))
 
     folder.make_folder()
     for rank in range(job.world_size):

@@ -16,6 +16,7 @@ from mindformers_ckpt.formats.source import FileSource
 from mindformers_ckpt.root import commit, in_place
 from mindformers_ckpt.root.catalog import read_catalog
 from mindformers_ckpt.root.dependents import note_dependent
+from mindformers_ckpt.root.in_place import Confirm
 from mindformers_ckpt.root.opening import find_step, open_folder
 from mindformers_ckpt.store.interface import (
     reading,
@@ -62,7 +63,9 @@ def recorded_base(root: Location, given: Location) -> Base | None:
     return None
 
 
-def keep_base(root: Location, record: Base, given: Location, *, is_checked: bool) -> KeptBase | None:
+def keep_base(
+    root: Location, record: Base, given: Location, *, is_checked: bool, confirm: Confirm = in_place.unguarded
+) -> KeptBase | None:
     """Put a base out of the reach of retention. Returns None if it has been removed or replaced already.
 
     `is_checked` says that the files at the recorded path have been hashed, which takes long for a foreign base.
@@ -74,7 +77,7 @@ def keep_base(root: Location, record: Base, given: Location, *, is_checked: bool
         is_known = is_checked and str(folder) == record.path and not isinstance(base, NativeCheckpoint)
         if not is_known and base.weights_digest() != record.digest:
             return None
-        return _protect(root, base, record.digest)
+        return _protect(root, base, record.digest, confirm)
     except (CheckpointNotFoundError, DamagedCheckpointError):
         if folder.exists():
             raise
@@ -86,7 +89,7 @@ def is_in_place(record: Base, proof: Location) -> bool:
     return proof.exists() and _holds(proof.locate(record.path), record.digest, if_foreign=True)
 
 
-def _protect(root: Location, base: FileSource, digest: str) -> KeptBase | None:
+def _protect(root: Location, base: FileSource, digest: str, confirm: Confirm) -> KeptBase | None:
     folder = base.location
     if (real := folder.resolve()).name != folder.name:  # a link such as `best` protects nothing that it points to
         folder = real
@@ -105,7 +108,7 @@ def _protect(root: Location, base: FileSource, digest: str) -> KeptBase | None:
                 note.delete()
             return None
     logger.info("Nothing can keep %s from being removed, so its weights are kept in %s too", folder, root)
-    copy = keep_copy(root, base, digest)
+    copy = keep_copy(root, base, digest, confirm)
     return KeptBase(copy, copy)
 
 
@@ -123,7 +126,7 @@ def copy_name(digest: str) -> str:
     return f"base_{digest}"
 
 
-def keep_copy(root: Location, base: FileSource, digest: str) -> Location:
+def keep_copy(root: Location, base: FileSource, digest: str, confirm: Confirm) -> Location:
     """Copy the base's files, without its optimizer's, unless the root has them already. Hold the root's lock.
 
     The folder appears only once it is durable and has been read back.
@@ -142,9 +145,10 @@ def keep_copy(root: Location, base: FileSource, digest: str) -> Location:
             (staging / name).write(_chunks(base.location / name))
         staging.sync()
         check_copy(staging, digest)
+        confirm()
         if root.store.renames and folder.exists():
             folder.rename(damaged)
-        commit.move(root, staging, folder)
+        commit.move(root, staging, folder, confirm)
         root.sync()
     finally:
         with suppress(StorageError):  # the next save clears what is left

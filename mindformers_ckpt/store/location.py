@@ -67,7 +67,8 @@ class Location:
         return self._at(self.store.resolve(self.key))
 
     def is_within(self, folder: "Location") -> bool:
-        return f"{self.resolve()}/".startswith(f"{folder.resolve()}".rstrip("/") + "/")
+        is_below = f"{self.resolve()}/".startswith(f"{folder.resolve()}".rstrip("/") + "/")
+        return is_below and self.store.endpoint == folder.store.endpoint
 
     def stat(self) -> Info | None:
         return self.store.stat(self.key)

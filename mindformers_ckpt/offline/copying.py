@@ -1,0 +1,346 @@
+"""Copying a step or a root into another root, in any store, byte for byte."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import replace
+
+from msgspec import Struct
+
+from mindformers_ckpt.arguments import check_flags, checks_keywords, whole_number
+from mindformers_ckpt.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CheckpointPrunedError,
+    DamagedCheckpointError,
+    InvalidArgumentError,
+    MismatchError,
+    RootInUseError,
+    some_of,
+)
+from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.file_copy import OnBytes, are_there
+from mindformers_ckpt.formats.identity import is_unfinished, moving_on
+from mindformers_ckpt.formats.native.manifest import Base
+from mindformers_ckpt.formats.native.reader import NativeCheckpoint
+from mindformers_ckpt.formats.source import FileSource
+from mindformers_ckpt.offline import following
+from mindformers_ckpt.offline.copy_plan import CopyPlan, plan_copy, target_root
+from mindformers_ckpt.offline.maintenance import locked
+from mindformers_ckpt.offline.streaming import Meter, OnProgress
+from mindformers_ckpt.root import commit, copied, in_place, receiving
+from mindformers_ckpt.root.bases import copy_name, locate_base
+from mindformers_ckpt.root.catalog import Catalog, Entry, read_catalog
+from mindformers_ckpt.root.history import History
+from mindformers_ckpt.root.holds import set_pin
+from mindformers_ckpt.root.in_place import Confirm
+from mindformers_ckpt.root.opening import open_folder, open_step
+from mindformers_ckpt.store.location import Location, PathLike, PublicPath, locate
+from mindformers_ckpt.store.urls import StorageOptions
+
+logger = logging.getLogger("mindformers_ckpt")
+
+
+class CopiedStep(Struct, frozen=True):
+    """One step that `copy` has brought to the target, or has found there."""
+
+    step: int
+    path: PublicPath  # in the target
+    nbytes: int  # that this call has moved for it, its base's included
+
+
+class Copying(Struct, frozen=True):
+    """The result of `copy`. The command's `--json` prints these fields."""
+
+    source: PublicPath
+    target: PublicPath  # the root
+    copied: list[CopiedStep]
+    already_there: list[CopiedStep]
+    latest: int | None  # the step that the target's tracker names now
+    notes: list[str]
+
+
+@checks_keywords
+def copy(
+    source: PathLike,
+    target: PathLike,
+    *,
+    last: int | None = None,
+    follow: bool = False,
+    timeout: float | None = None,
+    base: PathLike | None = None,
+    overwrite: bool = False,
+    on_step: Callable[[CopiedStep], None] | None = None,
+    progress: OnProgress | None = None,
+    storage_options: StorageOptions | None = None,
+    target_storage_options: StorageOptions | None = None,
+) -> Copying:
+    """Copy a step, or every step of a root, into the root `target`, along with the base of a trainable-only step.
+
+    The latest step goes first. Each step is verified on its way, and appears in the target only once it is whole. After
+    an interruption, call it again: files and steps that have arrived are not copied twice. No step is ever deleted.
+
+    Args:
+        source: A root or one step, by path or URL. A job may be saving there.
+        target: A root that is new, or that earlier copies of this run have made.
+        last: Copy only this many of the root's newest healthy steps.
+        follow: Go on to copy each new step as it is committed. The source need not exist yet.
+        timeout: Stop following after this many seconds with no new step. By default it never stops.
+        base: Where the base of trainable-only steps is now, if it has moved.
+        overwrite: Copy even into a root that another job has saved to. Its steps stay, or are kept aside.
+        on_step: Is called as each step arrives.
+        progress: Is called with the bytes done and their total for each step in turn, from any thread.
+        storage_options: How to reach a bucket.
+        target_storage_options: How to reach the target's bucket, if that differs.
+
+    Raises:
+        RootInUseError: A job is writing to the target, or has saved steps there that the source does not know of.
+        DamagedCheckpointError: A step of the source is damaged. The others have been copied.
+        MismatchError: The base of a step cannot be found. The other steps have been copied.
+
+    Example:
+        >>> [done.step for done in offline.copy("saved", "backup").copied]
+        [2, 1]
+    """
+    check_flags(follow=follow, overwrite=overwrite)
+    if timeout is not None and not follow:
+        raise InvalidArgumentError("`timeout` has an effect only with `follow`")
+    for name, call in {"on_step": on_step, "progress": progress}.items():
+        if call is not None and not callable(call):
+            raise InvalidArgumentError(f"{name} must be a function, not {call!r}")
+    origin = locate(source, storage_options=storage_options)
+    options = storage_options if target_storage_options is None else target_storage_options
+    root = target_root(origin, locate(target, storage_options=options))
+    count = None if last is None else whole_number("last", last, least=1)
+    copier = _Copier(origin, root, count, None if base is None else origin.locate(base), overwrite, on_step, progress)
+    if follow:
+        with closing(following.follow(origin, timeout=timeout, latest_only=True, required=False)) as news:
+            for _ in news:
+                moving_on(copier.catch_up)
+    moving_on(copier.catch_up)
+    return copier.result()
+
+
+class _Copier:
+    """One call of `copy`. The target is locked only while it catches up with the source."""
+
+    def __init__(
+        self,
+        source: Location,
+        target: Location,
+        last: int | None,
+        base: Location | None,
+        overwrite: bool,
+        on_step: Callable[[CopiedStep], None] | None,
+        progress: OnProgress | None,
+    ) -> None:
+        self._source, self._root, self._last, self._base, self._overwrite = source, target, last, base, overwrite
+        self._on_step, self._progress = on_step, progress
+        self._copied: list[CopiedStep] = []
+        self._found: list[CopiedStep] = []
+        self._notes: dict[str, None] = {}
+        self._failures: dict[str, CheckpointError] = {}
+        self._settled: set[str] = set()  # steps and bases that need no second look, by their identities
+        self._target = Catalog(target, {}, False, None)
+        self._confirm: Confirm = in_place.unguarded
+
+    def result(self) -> Copying:
+        for error in self._failures.values():
+            steps = sorted({failure.step for failure in self._failures.values() if failure.step is not None})
+            rest = f" The other steps are in {self._root}." if self._copied or self._found else ""
+            raise type(error)(
+                f"step {some_of(steps)} was not copied: {str(error).rstrip('.')}.{rest}",
+                step=error.step,
+                file=error.file,
+                tensor=error.tensor,
+            ) from error
+        latest = self._target.tracked_step
+        return Copying(self._source.public, self._root.public, self._copied, self._found, latest, list(self._notes))
+
+    def catch_up(self) -> None:
+        plan = plan_copy(self._source, self._last)
+        if self._base and not plan.bases:
+            raise InvalidArgumentError(f"no step of {self._source} has a base, so `base` would have no effect")
+        self._notes.update(dict.fromkeys(plan.notes))
+        self._root.store.check_root(self._root.key)
+        with locked(self._root) as self._confirm:
+            self._open_target(plan)
+            twins = {entry.folder: self._twin_of(entry) for entry in plan.steps}
+            may_track = self._check_ownership(plan, twins)
+            for entry in plan.steps:
+                try:
+                    is_head = may_track and entry in plan.heads
+                    self._bring(plan, entry, twins[entry.folder], is_head and self._moves_tracker(plan, entry))
+                    may_track &= not is_head
+                except CheckpointNotFoundError as error:
+                    if entry is plan.steps[0]:  # the source has a later step by now
+                        raise CheckpointPrunedError(str(error), step=entry.step, file=entry.folder) from None
+                    self._notes[f"step {entry.step} was pruned before it could be copied"] = None
+                except (DamagedCheckpointError, MismatchError) as error:
+                    error.step, self._failures[copied.identity_of(entry)] = entry.step, error
+                    logger.warning("Step %s cannot be copied: %s", entry.step, error)
+            copied.note_branch(self._target)
+            commit.clear_leftovers(self._root, confirm=self._confirm)
+
+    def _open_target(self, plan: CopyPlan) -> None:
+        """Tidy up as a job does, but leave what an earlier copy has brought of the steps that are still wanted."""
+        root = self._root
+        unfinished = receiving.unfinished_copies(root, [*map(copied.identity_of, plan.steps), *plan.bases])
+        keep = [leftover.name for leftover in unfinished]
+        commit.fence(root, self._confirm, keep)
+        commit.clear_leftovers(root, keep, self._confirm)
+        commit.settle_replaced_steps(root, self._confirm)
+        for entry in plan.steps:  # a user may have made the step's folder to copy into
+            root.store.remove_if_empty((root / paths.step_folder(entry.step)).key)
+        catalog = read_catalog(root)
+        for entry in catalog.all_entries:
+            if entry.problem and not isinstance(entry.problem, DamagedCheckpointError):
+                raise entry.problem
+        hidden = {folder for left in unfinished if (folder := in_place.folder_of(left)) and is_unfinished(folder)}
+        self._target = replace(
+            catalog,
+            entries={step: entry for step, entry in catalog.entries.items() if entry.folder not in hidden},
+            kept_aside=[entry for entry in catalog.kept_aside if entry.folder not in hidden],
+        )
+
+    def _twin_of(self, entry: Entry) -> Entry | None:
+        """The same step in the target. MindFormers' steps have no identity, so their bytes are compared."""
+        for other in self._target.all_entries:
+            if other.step != entry.step or other.problem or other.summary != entry.summary or entry.problem:
+                continue
+            if entry.summary or _key(entry, other.folder) in self._settled:
+                return other
+            with suppress(DamagedCheckpointError, CheckpointNotFoundError):  # which is reported when its turn comes
+                incoming = receiving.whole_step(open_folder(entry.folder))
+                names = {*incoming.source.file_names(), paths.METADATA, paths.COMMON} & incoming.sizes.keys()
+                if len(are_there(incoming.files(other.folder, names))) == len(names):
+                    return other
+        return None
+
+    def _check_ownership(self, plan: CopyPlan, twins: dict[Location, Entry | None]) -> bool:
+        """Returns whether the target's tracker may be moved."""
+        shared = {twin.folder for twin in twins.values() if twin}
+        if self._overwrite or (stranger := copied.stranger_in(self._target, plan.catalog, shared)) is None:
+            return True
+        if not all(twins.values()):
+            raise RootInUseError(
+                f"{stranger.folder} does not come from {plan.catalog.root}, so another job has saved to the target. "
+                "Choose another folder, or pass overwrite=True to add these steps beside that job's.",
+                file=stranger.folder,
+            )
+        self._notes[f"another job has saved step {stranger.step} to the target, so its tracker was not moved"] = None
+        return False
+
+    def _moves_tracker(self, plan: CopyPlan, entry: Entry) -> bool:
+        """It goes back to an earlier step only if the source has been rolled back."""
+        if (tracked := self._target.entries.get(-1 if (step := self._target.tracked_step) is None else step)) is None:
+            return True
+        if plan.is_rolled_back(entry, tracked):
+            return True
+        return not copied.is_later(tracked, entry) and not (entry.divergence and not tracked.divergence)
+
+    def _bring(self, plan: CopyPlan, entry: Entry, twin: Entry | None, is_tracked: bool) -> None:
+        if failure := entry.problem or self._failures.get(copied.identity_of(entry)):
+            raise failure
+        if twin and twin.is_kept_aside and is_tracked:
+            twin = None  # the tracker cannot name it there
+        if not twin or _key(entry, twin.folder) not in self._settled:
+            with following.hold(entry.folder, required=False) as step:
+                assert isinstance(step, FileSource)
+                if isinstance(step, NativeCheckpoint) and step.manifest.summary != entry.summary:
+                    raise step.files.identity.pruned()
+                twin = self._transfer(plan, entry, receiving.whole_step(step), twin, is_tracked)
+        if plan.catalog.is_pinned(entry) and not self._target.is_pinned(twin):
+            set_pin(self._root, twin.step, twin.summary, True)
+        if is_tracked and self._target.tracked_step != twin.step:
+            commit.point_tracker(self._root, twin.step, self._confirm)
+            self._target = replace(self._target, tracked_step=twin.step)
+
+    def _transfer(
+        self, plan: CopyPlan, entry: Entry, incoming: receiving.Incoming, twin: Entry | None, is_tracked: bool
+    ) -> Entry:
+        """Returns the step as it is in the target."""
+        record = entry.summary.progress.base if entry.summary else None
+        nbytes = self._bring_base(entry, record) if record else None
+        copied.add_to_record(self._root, [entry])
+        if twin is None:
+            is_aside = entry.is_kept_aside and not plan.is_one_step
+            placing = copied.place(self._target, entry, is_tracked=is_tracked, is_aside=is_aside)
+            twin, moved = replace(entry, folder=placing.folder), self._publish(entry, incoming, placing)
+            tracked = entry.step if is_tracked else self._target.tracked_step
+            self._target = self._target.after_commit(twin, tracked, placing.keep_replaced_as)
+        else:
+            moved = receiving.complete(incoming, twin.folder, self._meter(incoming), self._confirm)
+        self._settled.add(_key(entry, twin.folder))
+        self._notes.update(dict.fromkeys(receiving.remarks(incoming)))
+        done = CopiedStep(entry.step, twin.folder.public, (nbytes or 0) + (moved or 0))
+        if nbytes is None and moved is None:
+            self._found.append(done)
+            return twin
+        self._copied.append(done)
+        if self._on_step:
+            self._on_step(done)
+        return twin
+
+    def _publish(self, entry: Entry, incoming: receiving.Incoming, placing: commit.Placing) -> int | None:
+        History(self._root).before_commit(placing.folder.name, placing.keep_replaced_as)
+        nbytes = receiving.receive(incoming, copied.identity_of(entry), placing, self._meter(incoming), self._confirm)
+        commit.settle_replaced_steps(self._root, self._confirm)
+        if placing.keep_replaced_as:
+            kept = self._root / placing.keep_replaced_as
+            self._notes[f"the target had another step {entry.step}, which is now {kept}"] = None
+        return nbytes
+
+    def _bring_base(self, entry: Entry, record: Base) -> int | None:
+        """Into the folder where a load looks first. Returns the bytes moved, or None if it is there already."""
+        folder, nbytes = self._root / copy_name(record.digest), None
+        if record.digest in self._settled:
+            return None
+        if folder.exists() and not is_unfinished(folder):
+            try:
+                open_folder(folder).check_files(optimizer=False)
+            except (DamagedCheckpointError, CheckpointNotFoundError):
+                incoming = self._open_base(entry, record)
+                nbytes = receiving.complete(incoming, folder, self._meter(incoming), self._confirm)
+                open_folder(folder).check_files(optimizer=False)
+        else:
+            if self._root.store.renames:  # in a root that was copied down by hand
+                in_place.delete_hidden(folder, self._confirm)
+            incoming, placing = self._open_base(entry, record), commit.Placing(folder, None, self._target.tracked_step)
+            nbytes = receiving.receive(incoming, record.digest, placing, self._meter(incoming), self._confirm)
+        self._settled.add(record.digest)
+        return nbytes
+
+    def _open_base(self, entry: Entry, record: Base) -> receiving.Incoming:
+        try:
+            base = open_step(locate_base(entry.folder.parent, record, self._base))
+        except CheckpointNotFoundError as error:
+            raise MismatchError(
+                f"{entry.folder} holds only trainable weights, and its base cannot be read: {error}. If the base has "
+                "moved, pass `base`.",
+                file=entry.folder,
+            ) from error
+        incoming = receiving.weights_of(base)
+        if base.weights_digest() != record.digest:
+            raise MismatchError(
+                f"{entry.folder} was trained on other base weights than those in {base.path}. If the base has moved, "
+                "pass `base`.",
+                file=entry.folder,
+            )
+        return incoming
+
+    def _meter(self, incoming: receiving.Incoming) -> OnBytes:
+        meter, turn = Meter(self._progress, sum(incoming.sizes.values())), threading.Lock()
+
+        def add(nbytes: int) -> None:
+            with turn:
+                meter.add(nbytes)
+
+        return add
+
+
+def _key(entry: Entry, copy: Location) -> str:
+    """MindFormers may save a step again in the same folder, which only the folder's time shows."""
+    info = None if entry.summary else entry.folder.stat()
+    return f"{copied.identity_of(entry)} {info and info.modified_ns} {copy.name}"

@@ -1,0 +1,217 @@
+"""Bringing a folder from elsewhere into a root, under the commit protocol of a save. Hold the root's lock.
+
+A folder's files gather out of sight: in the work folder, or in a bucket behind the marker of an unfinished step. They
+gather under a name that follows from the folder's identity, so a copy that was cut short finds them again. To any other
+job they are the leftovers of a failed save.
+"""
+
+import secrets
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+from mindformers_ckpt.errors import CheckpointPrunedError, DamagedCheckpointError, StorageError
+from mindformers_ckpt.formats import huggingface, paths
+from mindformers_ckpt.formats.file_copy import FileCopy, OnBytes, are_there, copy_files
+from mindformers_ckpt.formats.identity import is_unfinished
+from mindformers_ckpt.formats.mindspore import strategy
+from mindformers_ckpt.formats.mindspore.opening import NAME_MAP
+from mindformers_ckpt.formats.mindspore.reader import MindSporeCheckpoint
+from mindformers_ckpt.formats.native.manifest import read_manifest
+from mindformers_ckpt.formats.native.reader import NativeCheckpoint
+from mindformers_ckpt.formats.source import FileSource
+from mindformers_ckpt.formats.tensor_file import checksums
+from mindformers_ckpt.root import commit, in_place
+from mindformers_ckpt.root.in_place import Confirm
+from mindformers_ckpt.store.interface import reading
+from mindformers_ckpt.store.location import Location
+
+_INDEX = (paths.MANIFEST, paths.METADATA, paths.COMMON)
+
+
+class Incoming(NamedTuple):
+    """The files of a checkpoint that are to be copied, by the names that they get."""
+
+    source: FileSource
+    origins: dict[str, Location]
+    sizes: dict[str, int]
+    digests: dict[str, str]  # of the headers of our own tensor files
+
+    def files(self, folder: Location, names: Iterable[str]) -> list[FileCopy]:
+        return [FileCopy(self.origins[name], folder / name, self.sizes[name], self.digests.get(name)) for name in names]
+
+
+def whole_step(source: FileSource) -> Incoming:
+    """With whatever users have put into its folder, but not what other attempts and other roots have left there."""
+    return _incoming(source, source.file_names(), None)
+
+
+def weights_of(source: FileSource) -> Incoming:
+    """What is needed of a base."""
+    if not isinstance(source, MindSporeCheckpoint):
+        return _incoming(source, source.file_names(optimizer=False), (*_INDEX, huggingface.CONFIG, huggingface.INDEX))
+    # MindSpore's files lie among those of other saves, and what says how they were cut may lie anywhere near.
+    job, ranks = source.files.folder, [name.partition("/")[0] for name in source.writers if "/" in name]
+    origins = {name: job / name for name in source.writers}
+    if source.location == job:
+        origins[NAME_MAP] = job / NAME_MAP
+    for number, path in enumerate(strategy.find_strategy_files(job, ranks) if ranks else ()):
+        origins[f"{strategy.FOLDER}/{number}_{path.name}"] = path
+    source.check_files(optimizer=False)
+    return Incoming(source, origins, _sizes(origins), {})
+
+
+def _incoming(source: FileSource, needed: Collection[str], others: Collection[str] | None) -> Incoming:
+    folder, records = source.location, source.manifest.records() if isinstance(source, NativeCheckpoint) else {}
+    with source.files.identity.unless_pruned():
+        with reading():
+            found = folder.files()
+        for name in needed:
+            if name not in found or (name in records and found[name] != records[name].nbytes):
+                problem = f"has {found[name]} bytes, not {records[name].nbytes}" if name in found else "is missing"
+                raise DamagedCheckpointError(f"{folder / name} {problem}", file=folder / name)
+        if not records:
+            source.check_files(optimizer=others is None)
+    if others is None:
+        others = [name for name in found if not paths.has_tag(name) and not name.startswith(f"{paths.USED_BY}/")]
+    sizes = {name: found[name] for name in sorted({*needed, *others} & found.keys())}
+    digests = {name: record.digest for name, record in records.items()}
+    return Incoming(source, {name: folder / name for name in sizes}, sizes, digests)
+
+
+def _sizes(files: dict[str, Location]) -> dict[str, int]:
+    infos = next(iter(files.values())).store.each(Location.stat, files.values())
+    return {name: info.nbytes if info else 0 for name, info in zip(files, infos, strict=True)}
+
+
+def remarks(incoming: Incoming) -> list[str]:
+    """What is amiss with a step, without being a reason not to copy it."""
+    folder, notes = incoming.source.location, []
+    if paths.ADAPTER_CONFIG in incoming.sizes:
+        notes.append(f"{folder} is an adapter that MindFormers saved, whose base has to be copied apart")
+    if isinstance(incoming.source, NativeCheckpoint):
+        notes += [
+            f"{folder / name} is missing or has changed since the save; only MindFormers reads it"
+            for name, record in incoming.source.manifest.files.sidecars.items()
+            if incoming.sizes.get(name) != record.nbytes
+        ]
+    return notes
+
+
+def work_name(identity: str) -> str:
+    """What the work folder calls the unfinished copy of the step or the base that `identity` stands for."""
+    return f"copy-{checksums.digest(identity.encode(errors='surrogateescape'))}"
+
+
+def unfinished_copies(root: Location, identities: Iterable[str]) -> list[Location]:
+    """The entries of the work folder that have to stay if the copies of these steps and bases are to carry on."""
+    names = set(map(work_name, identities))
+    return [left for left in commit.leftovers(root) if names.intersection(left.name.split("~")[:2])]
+
+
+def receive(incoming: Incoming, identity: str, placing: commit.Placing, on_bytes: OnBytes, confirm: Confirm) -> int:
+    """Copy, verify and publish a folder. Returns the bytes that were not there from an earlier try."""
+    folder, root, name = placing.folder, placing.folder.parent, work_name(identity)
+    work = root / paths.WORK / (name if root.store.renames else secrets.token_hex(8))
+    intent = in_place.RootChange(root, name, confirm).intent(in_place.MAKING, folder)
+    data = staged = work / "step"
+    staged.make_folder(durable=True)
+    if not root.store.renames:
+        change = in_place.RootChange(root, work.name, confirm)
+        change.stage_marker()
+        if not placing.keep_replaced_as:  # otherwise the step that is there stays until this one is whole
+            _take_folder(change, data := folder, intent, confirm)
+    # A step is published from what has been staged, so that cannot be nothing.
+    last = incoming.sizes.keys() & _INDEX or {min(incoming.sizes, key=incoming.sizes.__getitem__)}
+    files = incoming.files(data, sorted(incoming.sizes.keys() - last)) + incoming.files(staged, sorted(last))
+    try:
+        with incoming.source.files.identity.unless_pruned():
+            missing = _carry_on(files, data, work, confirm)
+            on_bytes(sum(file.nbytes for file in set(files).difference(missing)))
+            nbytes = _gather(missing, work, on_bytes, confirm)
+            for made in {file.target.parent for file in files}:
+                made.sync()
+            _check_unchanged(incoming, staged)
+    except (DamagedCheckpointError, CheckpointPrunedError):  # there is nothing to carry on with
+        with suppress(StorageError):
+            commit.discard(root, [work, intent] if data == folder else [work], confirm)
+        raise
+    confirm()
+    if placing.keep_replaced_as and not root.store.renames:
+        # Unlike a save, a copy may have no `metadata.json` to tell its files from others, so it needs the folder empty.
+        commit.move(root, folder, root / (paths.REPLACED + placing.keep_replaced_as), confirm)
+    commit.publish(staged, data, placing, confirm)
+    with suppress(StorageError):  # whoever comes next clears what is left
+        work.delete()
+        intent.delete()
+    return nbytes
+
+
+def complete(incoming: Incoming, folder: Location, on_bytes: OnBytes, confirm: Confirm) -> int | None:
+    """Put back what a folder that was copied earlier has lost. Returns the bytes, or None if it lacks nothing."""
+    found = folder.files()
+    lost = [
+        name
+        for name, nbytes in incoming.sizes.items()
+        if name not in found or (name in incoming.digests and found[name] != nbytes)
+    ]
+    if not lost:
+        return None
+    work = folder.parent / paths.WORK / secrets.token_hex(8)
+    work.make_folder()
+    with incoming.source.files.identity.unless_pruned():
+        nbytes = _gather(incoming.files(folder, lost), work, on_bytes, confirm)
+    folder.sync()
+    work.delete()
+    return nbytes
+
+
+def _take_folder(change: in_place.RootChange, folder: Location, intent: Location, confirm: Confirm) -> None:
+    """Hide a folder of a bucket, which may hold what an earlier try has left."""
+    if folder.files() and not is_unfinished(folder):
+        raise StorageError(f"another writer has made {folder} during the copy", file=folder)
+    if intent.exists():
+        confirm()
+        folder.store.abort_uploads(folder.key)
+    intent.put(b"")
+    change.hide(folder)
+
+
+def _carry_on(files: list[FileCopy], data: Location, work: Location, confirm: Confirm) -> list[FileCopy]:
+    """Return the files that are still to be copied. Of an earlier try, only those that it has finished stay."""
+    found = {data / name for name in data.files()}
+    done = {file.target for file in are_there([file for file in files if file.target in found])}
+    if work.store.renames:
+        strays = found - done | {work / name for name in work.list()} - {data}
+    else:  # a file that is going to be written again is not deleted, since a deletion may come late
+        strays = found - {data / file.target.name for file in files} - {file.target for file in files}
+        strays -= {data / paths.METADATA}
+    if strays:
+        confirm()
+        in_place.delete_all(list(strays))
+    return [file for file in files if file.target not in done]
+
+
+def _gather(files: list[FileCopy], work: Location, on_bytes: OnBytes, confirm: Confirm) -> int:
+    nbytes = sum(file.nbytes for file in files)
+    if (free := work.store.free_bytes(work.key)) is not None and free < nbytes:
+        root = work.parent.parent
+        raise StorageError(
+            f"the copy needs {nbytes / 1e6:,.1f} MB more, but {root} has only {free / 1e6:,.1f} MB free", file=root
+        )
+    for folder in {file.target.parent for file in files}:
+        folder.make_folder(durable=True)
+    copy_files(files, work, on_bytes, confirm)
+    return nbytes
+
+
+def _check_unchanged(incoming: Incoming, staged: Location) -> None:
+    """The index must be that of the files, although the source may have been saved again, or hidden to be removed."""
+    source = incoming.source
+    if is_unfinished(source.location) or (paths.METADATA in incoming.sizes and is_unfinished(staged)):
+        raise source.files.identity.pruned()
+    if isinstance(source, NativeCheckpoint):
+        if read_manifest(staged) != source.manifest:
+            raise source.files.identity.pruned()
+    elif _sizes(incoming.origins) != incoming.sizes:
+        raise source.files.identity.pruned()
