@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from mindformers_ckpt.convert.peft_models import LORA_KEY, peft_note
 from mindformers_ckpt.engine.gc_pause import collector_paused
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.load.fallback import NearerTier, load
@@ -38,7 +39,10 @@ def load_into(
         state = builder.state(stages, optimizer, for_load=True, extra=given)
         where = locate(path, storage_options=storage_options, store=store)
         base_path = None if base is None else where.locate(base)
-        return LoadRequest(where, state, LoadOptions(**options), base_path, extra=given, **request_fields)
+        lora_config = peft_note(stages).get(LORA_KEY)
+        return LoadRequest(
+            where, state, LoadOptions(**options), base_path, extra=given, lora_config=lora_config, **request_fields
+        )
 
     if loaded := load(group, request, nearer):
         attach_notes(stages, loaded.notes)

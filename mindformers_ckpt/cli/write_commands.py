@@ -6,7 +6,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 from mindformers_ckpt.cli import options as o
-from mindformers_ckpt.cli import root_commands
 from mindformers_ckpt.cli.local_command import local
 from mindformers_ckpt.cli.options import ExitCode
 from mindformers_ckpt.cli.terminal import print_json, progress_bar, say
@@ -178,6 +177,5 @@ COMMANDS: dict[str, Callable[..., ExitCode]] = {
     "import-hf": import_hf,
     "export-hf": export_hf,
     "export-adapter": export_adapter,
-    **root_commands.COMMANDS,
     "local": local,
 }

@@ -48,7 +48,7 @@ class ToHuggingFace(View):
             if original in merged and name not in merged:
                 raise MismatchError(
                     f"{self._config_path} ties {name!r} to {original!r}, so merging the adapter of {original!r} in "
-                    f"{self.path} would change both. Save the model with a head of its own, and untie them.",
+                    f"{self.path} would change both. Set tie_word_embeddings to false in the `config` of `rules`.",
                     file=self._config_path,
                     tensor=name,
                 )

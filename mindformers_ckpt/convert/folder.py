@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from mindformers_ckpt.convert.families import family_of
 from mindformers_ckpt.convert.fp8 import dequantised
 from mindformers_ckpt.convert.rules import Conversion, listed
 from mindformers_ckpt.convert.table import matches
+from mindformers_ckpt.convert.ties import HEADS, TIE_KEY, tied_groups, usual_head
 from mindformers_ckpt.convert.wrappers import ModelNames, plain_name
 from mindformers_ckpt.errors import MismatchError, UnsupportedFormatError
 from mindformers_ckpt.formats.aliased import Aliased
@@ -35,7 +37,22 @@ def unwrapped(folder: Source, config: Mapping[str, Any], given: Conversion, mode
                 file=folder.path,
                 tensor=name,
             )
-    return weights if all(name == stored for name, stored in stored_as.items()) else Aliased(weights, stored_as)
+    shown_weights = (
+        weights if all(name == stored for name, stored in stored_as.items()) else Aliased(weights, stored_as)
+    )
+    is_untied = str(given.config.get(TIE_KEY)).lower() in ("false", "0")
+    return _with_untied_head(shown_weights, config, model) if is_untied else shown_weights
+
+
+def _with_untied_head(weights: Source, config: Mapping[str, Any], model: ModelNames | None) -> Source:
+    """A head that the rules untie starts as a copy of the embedding."""
+    if not weights.tensors.keys().isdisjoint(HEADS):
+        return weights
+    held = [head for head in HEADS if model and model.has(head)]
+    heads = held if held or (model and model.is_at_hand) else [usual_head(weights.tensors, config)]
+    groups = tied_groups(weights.tensors, config, weights.location, weights, by_default=family_of(config) is None)
+    copies = {name: group[0] for group in groups for name in group if name in heads}
+    return Aliased(weights, {name: name for name in weights.tensors} | copies)
 
 
 def refuse_adapter_beside(folder: HuggingFaceFolder) -> None:
@@ -45,6 +62,6 @@ def refuse_adapter_beside(folder: HuggingFaceFolder) -> None:
     if config_file and any(weights):
         raise UnsupportedFormatError(
             f"{folder.path} holds both a model and a PEFT adapter, which may be merged into it already. Move the "
-            f"adapter's files to a folder of their own. To apply it, load that folder with this one as `base`.",
+            "adapter's files to a folder of their own. To apply it, load that folder with this one as `base`.",
             file=folder.path,
         )

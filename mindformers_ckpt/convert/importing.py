@@ -10,6 +10,7 @@ from mindformers_ckpt.convert.folder import unwrapped
 from mindformers_ckpt.convert.forms import standard_form
 from mindformers_ckpt.convert.leftovers import is_leftover, other_heads, unused_sections
 from mindformers_ckpt.convert.links import Link, fused_parts
+from mindformers_ckpt.convert.lora import refuse_lost_adapters
 from mindformers_ckpt.convert.own_names import Fitting
 from mindformers_ckpt.convert.peft import PeftAdapter
 from mindformers_ckpt.convert.rules import Conversion
@@ -103,14 +104,7 @@ class FromHuggingFace(View):
         used = {name for name in self.tensors if model.has(name)}
         self.spare |= {first for name, first in self.ties.items() if name in used}
         unused = self.tensors.keys() - used - self.spare
-        if lost := sorted(name for name in unused if adapted_weight(name) in used and model.selects(name)):
-            raise MismatchError(
-                f"{self.path} has the adapters {some_of(lost, 3)}, for which the model has no place, so it would "
-                "compute something else. Give it adapters on the same layers"
-                + (", or none at all, which merges them." if self.adapter else ", or leave them out with `exclude`."),
-                file=self.path,
-                tensor=lost[0],
-            )
+        refuse_lost_adapters(self, model, can_merge=self.adapter is not None)
         if model.is_at_hand:
             sides = ([hf for name in side for hf in self._links[name].hf_names] for side in (unused, used))
             self.unused = unused_sections(*sides)

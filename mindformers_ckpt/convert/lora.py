@@ -9,7 +9,7 @@ import numpy as np
 from mindformers_ckpt.convert.links import fused_parts
 from mindformers_ckpt.convert.lora_options import LoraOptions
 from mindformers_ckpt.convert.view import SLAB_ELEMENTS, Derived, View, temporary
-from mindformers_ckpt.convert.wrappers import adapted_weight, plain_name
+from mindformers_ckpt.convert.wrappers import ModelNames, adapted_weight, plain_name
 from mindformers_ckpt.errors import MismatchError, UnsupportedFormatError, some_of
 from mindformers_ckpt.formats.source import Source, TensorInfo
 from mindformers_ckpt.layout.box import Box
@@ -50,6 +50,18 @@ def refuse_other_adapters(source: Source) -> None:
             f"{source.path} has {some_of(others, 3)}, so its adapters are not a scaled product of two factors. Merge "
             "them in the model, and save that.",
             file=source.path,
+        )
+
+
+def refuse_lost_adapters(source: Source, model: ModelNames, *, can_merge: bool) -> None:
+    """A layer that is loaded without its adapter computes something else."""
+    factors = (name for weight, pair in adapters(source).items() if model.has(weight) for name in pair)
+    if lost := [name for name in factors if not model.has(name) and model.selects(model.renamed(name))]:
+        raise MismatchError(
+            f"{source.path} has the adapters {some_of(lost, 3)}, for which the model has no place. Give it adapters on "
+            f"the same layers, {'or none at all, which merges them, ' * can_merge}or leave them out with `exclude`.",
+            file=source.path,
+            tensor=lost[0],
         )
 
 

@@ -17,7 +17,7 @@ from mindformers_ckpt.convert.model_config import MAX_COUNT, with_values
 from mindformers_ckpt.convert.respelling import respelled
 from mindformers_ckpt.convert.rules import EXPERT, Conversion, Rule, listed
 from mindformers_ckpt.convert.table import Table, matches, respellings
-from mindformers_ckpt.convert.ties import HEADS, TIE_KEY, tied_groups
+from mindformers_ckpt.convert.ties import HEADS, TIE_KEY, tied_groups, usual_head
 from mindformers_ckpt.convert.wrappers import ModelNames, plain_name
 from mindformers_ckpt.errors import MismatchError, UnsupportedFormatError
 from mindformers_ckpt.formats.huggingface import CONFIG
@@ -53,7 +53,7 @@ class Fitting:
         exporting: bool = False,
     ) -> None:
         self._given, self._folder, self._weights, self._exporting = given, folder, weights, exporting
-        self._config, self._model = with_values(config, given.config), model or ModelNames(())
+        self._config, self._model = with_values(config, given.config), model or ModelNames((), is_at_hand=False)
         stored = weights.tensors if weights else map(self._model.origin, self._model.names)
         self._names = dict.fromkeys(name for name in stored if exporting or not matches(name, given.skip))
         self._table: Table | None = None
@@ -129,8 +129,12 @@ class Fitting:
     def _tie(self, group: list[str], spelling: Mapping[str, str]) -> Iterator[Rule]:
         has, first = self._model.has, group[0]
         names = {hf: spelling.get(hf, hf) for hf in group}
-        offered = {} if self._model.names else {HEADS[0]}  # so that an import can record the tie
+        # With no model at hand, nothing shows that the usual ones are absent.
+        usual = {usual_head(self._names, self._config), *(hf for hf in group if hf not in HEADS and "text_" not in hf)}
+        offered = () if self._model.is_at_hand else usual
         others = [hf for hf in group[1:] if hf in self._names or has(names[hf]) or hf in offered]
+        stored = {names[hf] for hf in group if hf in self._names}
+        others = [hf for hf in others if hf in self._names or names[hf] not in stored]
         if self._exporting and not has(names[first]) and (held := [hf for hf in others if has(names[hf])]):
             # A MindSpore Parameter that two layers share has only one name, which may be the head's.
             names[first], names[held[0]] = names[held[0]], names[first]

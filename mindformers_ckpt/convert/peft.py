@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mindformers_ckpt.convert.lora import MergedLora, adapters, refuse_other_adapters
+from mindformers_ckpt.convert.lora import MergedLora, adapters, refuse_lost_adapters, refuse_other_adapters
 from mindformers_ckpt.convert.lora_options import read_lora_options
 from mindformers_ckpt.convert.respelling import respelled
 from mindformers_ckpt.convert.ties import HEADS, tied_groups
@@ -53,13 +53,15 @@ class PeftAdapter(Aliased):
             not (model.strict and model.selects(name)) or name in given or plain_name(name) in given
             for name in model.names
         ):
-            return
+            refuse_lost_adapters(self, model, can_merge=False)
+            if any(map(model.has, self.tensors)):
+                return
         trained_on = self.config.get("base_model_name_or_path")
         raise MismatchError(
             f"{self.path} holds only a PEFT adapter. Pass the folder of the model that it was trained on"
             + f" ({trained_on})" * bool(trained_on)
             + " as `base`"
-            + ", or strict=False if the model has its other weights already" * bool(model),
+            + ", or strict=False if the model has its other weights already" * bool(model and model.has_adapters),
             file=self.path,
         )
 

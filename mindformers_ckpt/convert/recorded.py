@@ -8,6 +8,7 @@ from msgspec.structs import asdict
 
 from mindformers_ckpt.convert.importing import FromHuggingFace
 from mindformers_ckpt.convert.peft import PeftAdapter
+from mindformers_ckpt.convert.peft_models import LORA_KEY as LORA_KEY
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.convert.wrappers import adapted_weight, plain_name
 from mindformers_ckpt.errors import UnsupportedFormatError
@@ -23,7 +24,6 @@ RENAMED_KEY = "hf_renamed"
 TIED_KEY = "hf_tied"  # in the result of `import_hf`, which stores a tied head once
 UNUSED_KEY = "hf_unused"  # the parts of the folder that the model does not have
 ROTARY_KEY = "hf_rotary_in_pairs"  # in a trainable-only step whose base had its rotary rows reordered
-LORA_KEY = "lora_config"
 
 _DEFAULT = Conversion()
 _T = TypeVar("_T")

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator, Mapping
 
 from mindformers_ckpt.convert.lora import as_plain
 from mindformers_ckpt.convert.view import View
-from mindformers_ckpt.convert.wrappers import ModelNames, adapted_weight
+from mindformers_ckpt.convert.wrappers import ModelNames, adapted_weight, plain_name
 from mindformers_ckpt.errors import MismatchError, some_of
 from mindformers_ckpt.formats.aliased import Aliased
 from mindformers_ckpt.formats.source import Source, TensorInfo
@@ -52,6 +52,8 @@ def as_model_names_it(source: Source, model: ModelNames, ties: Mapping[str, str]
     held = {name: name for name in source.tensors}
     held |= {name: first for name, first in ties.items() if name not in held and first in held}
     offered = {model.renamed(name): name for name in held}
+    # A new head that PEFT has wrapped has only the copy that was trained.
+    offered = {plain_name(name): name for name in held if ".modules_to_save." in name} | offered
     spellings: dict[str, list[str]] = defaultdict(list)
     for name in model.names:
         if name not in offered and model.renamed(name) == name and model.selects(name):

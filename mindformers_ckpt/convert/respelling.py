@@ -27,7 +27,15 @@ RESPELLINGS: list[Respelling] = [
     # The language model alone, out of such a folder.
     {r"^language_model\.": ""},
     {r"^model\.language_model\.": "model."},
+    # Mixtures of experts, and GPT-NeoX's head.
     {r"\.block_sparse_moe\.": ".mlp."},
+    {r"\.mlp\.gate\.weight$": ".mlp.router.weight"},
+    {
+        r"_moe\.input_linear\.weight$": "_moe.experts.gate_up_proj",
+        r"_moe\.output_linear\.weight$": "_moe.experts.down_proj",
+        r"_moe\.router\.layer\.": "_moe.router.",
+    },
+    {r"^embed_out\.": "lm_head."},
     # Vision transformers.
     {r"(^|\.)encoder\.layer\.": r"\1layers."},
     {r"\.attention\.attention\.(q|k|v)(?:uery|ey|alue)\.": r".attention.\1_proj."},
@@ -43,19 +51,23 @@ def respelled(names: Collection[str], config: Mapping[str, Any], model_has: Call
     spellings = {name: name for name in names if not model_has(name)}
     taken = set(names).difference(spellings)
     found: dict[str, str] = {}
-    prefixes = list(_backbone_prefixes(names, config.get("model_type")))
-    family = family_of(config)
-    in_memory = (
-        {re.escape(old).replace(r"\^", "^"): new.removeprefix("^") for old, new in family.in_memory} if family else {}
-    )
-    # A prefix may show only once the rest of a name is right, and the other way round.
-    for respelling in [in_memory, *prefixes, in_memory, *RESPELLINGS, *prefixes]:
-        tried = _applied(respelling, spellings)
-        gained = {name: new for name, new in tried.items() if new != spellings[name] and model_has(new)}
-        if gained and taken.isdisjoint(tried.values()) and len(set(tried.values())) == len(tried):
-            found |= gained
-            taken.update(gained.values())
-            spellings = {name: new for name, new in tried.items() if name not in gained}
+    choices = [*_backbone_prefixes(names, config.get("model_type")), *RESPELLINGS]
+    if family := family_of(config):
+        choices.append({re.escape(old).replace(r"\^", "^"): new.removeprefix("^") for old, new in family.in_memory})
+
+    def gain(tried: Mapping[str, str]) -> dict[str, str]:
+        is_distinct = taken.isdisjoint(tried.values()) and len(set(tried.values())) == len(tried)
+        return {name: new for name, new in tried.items() if is_distinct and new != spellings[name] and model_has(new)}
+
+    # The best comes first, and each is used once. Another may show only after it.
+    while spellings and choices:
+        best = max(choices, key=lambda choice: len(gain(_applied(choice, spellings))))
+        if not (gained := gain(tried := _applied(best, spellings))):
+            break
+        choices.remove(best)
+        found |= gained
+        taken.update(gained.values())
+        spellings = {name: new for name, new in tried.items() if name not in gained}
     return found | {name: new for name, new in spellings.items() if new != name}
 
 

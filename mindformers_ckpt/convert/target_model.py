@@ -2,7 +2,6 @@
 
 import glob
 import logging
-import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 
@@ -19,7 +18,7 @@ from mindformers_ckpt.convert.model_config import text_values
 from mindformers_ckpt.convert.own_names import Fitting
 from mindformers_ckpt.convert.rules import Conversion, listed
 from mindformers_ckpt.convert.table import Table, matches, respellings
-from mindformers_ckpt.convert.ties import HEADS
+from mindformers_ckpt.convert.ties import HEADS, predicts_tokens
 from mindformers_ckpt.convert.wrappers import ModelNames
 from mindformers_ckpt.errors import DamagedCheckpointError, MismatchError, UnsupportedFormatError, some_of
 from mindformers_ckpt.formats.huggingface import CONFIG, HuggingFaceFolder, read_config
@@ -31,7 +30,6 @@ from mindformers_ckpt.store.location import Location
 
 logger = logging.getLogger("mindformers_ckpt")
 
-_PREDICTS_TOKENS = re.compile("ForCausalLM|ForConditionalGeneration|LMHead")
 _KEYS_WITHOUT_SHAPES = ("model_type", "tie_word_embeddings", "rope_interleave")
 
 
@@ -61,9 +59,8 @@ class TargetModel:
     def links_for(self, weights: Source, table: Table) -> list[Link]:
         """A family's model may have another head than `lm_head`, or none, if the folder says so."""
         names = [name for name, info in weights.tensors.items() if info.role == MODEL]
-        kinds = self.config.get("architectures") or ["ForCausalLM"]
         has_lm_head = not table.has_family or (
-            HF_HEAD in self._shapes if self._shapes else any(map(_PREDICTS_TOKENS.search, map(str, listed(kinds))))
+            HF_HEAD in self._shapes if self._shapes else predicts_tokens(self.config)
         )
         heads = other_heads(names, [*self._links, *self._ruled]) if table.has_family else []
         is_open = not self._shapes and not has_lm_head  # nothing says which head it has instead

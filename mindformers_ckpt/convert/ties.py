@@ -17,12 +17,18 @@ HEADS = (
     *("lm_head.weight", "language_model.lm_head.weight", "lm_head.decoder.weight", "cls.predictions.decoder.weight"),
     *("predictions.decoder.weight", "vocab_projector.weight", "generator_lm_head.weight", "proj_out.weight"),
     *("embed_out.weight", "output_projection.weight", "decoder.weight", "pred_layer.proj.weight"),
+    "text_model.lm_head.weight",
 )
 EMBEDDING = re.compile(
-    r"(^|\.)(embed_tokens|wte|word_embeddings?|tok_embeddings|tokens_embed|embed_in|shared|embeddings)\.weight$"
+    r"(^|\.)(embed_tokens|wte|word_embeddings?|tok_embeddings|tokens_embed|embed_in|shared|embeddings|transformer\.w)\.weight$"
 )
 _SEQ2SEQ = re.compile(r"(.*\.)?(shared|encoder\.embed_tokens|decoder\.embed_tokens)\.weight")
 _USUAL_EMBEDDINGS = ("model.embed_tokens.weight", "transformer.wte.weight")
+_HEADS_BESIDE = {
+    "lm_head.dense.weight": "lm_head.decoder.weight",
+    **{f"{head}.bias": f"{head}.decoder.weight" for head in ("cls.predictions", "predictions")},
+    **{f"{head}.bias": f"{head}.weight" for head in ("vocab_projector", "generator_lm_head", "decoder")},
+}
 _HEAD_BIASES = ("cls.predictions.", "lm_head.", "predictions.")
 
 
@@ -39,11 +45,12 @@ def tied_groups(
     seq2seq = [_SEQ2SEQ.fullmatch(name) for name in embeddings]
     prefixes = {found[1] or "" for found in seq2seq if found}
     if all(seq2seq) and len(prefixes) == 1:
-        parts, prefix = ("shared", "decoder.embed_tokens", "encoder.embed_tokens"), prefixes.pop()
+        parts = ("shared", *(f"{text}{side}coder.embed_tokens" for text in ("", "text_") for side in ("de", "en")))
+        prefix = prefixes.pop()
         shares = f"{prefix}shared.weight" in names or (config.get("is_encoder_decoder") and _is_tied(config, path))
-        embeddings = [f"{prefix}{part}.weight" for part in parts] if shares else embeddings[:1] * (len(embeddings) == 1)
+        embeddings = [f"{prefix}{part}.weight" for part in parts] if shares else embeddings * (len(embeddings) == 1)
     elif len(embeddings) > 1:
-        embeddings = [name for name in embeddings if re.search(r"(language|text)_model\.(model\.)?embed_tokens", name)]
+        embeddings = [name for name in embeddings if re.search(r"(language|text)_model\.(model\.)?(decoder\.)?embed_tokens", name)]
         embeddings *= len(embeddings) == 1
     is_stated = text_values(config).get(TIE_KEY) is not None
     is_tied = _is_tied(config, path) if is_stated else by_default
@@ -53,6 +60,23 @@ def tied_groups(
         embeddings = [name for name in _USUAL_EMBEDDINGS if any(n.startswith(name.split(".")[0] + ".") for n in names)]
     if embeddings:
         yield from _group([*embeddings, *HEADS * is_tied], names, folder, trusted)
+
+
+def usual_head(names: Collection[str], config: Mapping[str, Any]) -> str | None:
+    """What the folder's own kind of model calls the head that predicts tokens. None if it has no such head."""
+    if head := next((head for beside, head in _HEADS_BESIDE.items() if beside in names), None):
+        return head
+    if not predicts_tokens(config):
+        return None
+    return "proj_out.weight" if config.get("model_type") == "whisper" else HEADS[0]
+
+
+def predicts_tokens(config: Mapping[str, Any]) -> bool:
+    """Also true if the config does not say."""
+    return (
+        re.search("None|ForCausalLM|ForConditionalGeneration|LMHead", str(config.get("architectures") or None))
+        is not None
+    )
 
 
 def _is_tied(config: Mapping[str, Any], path: Location) -> bool:

@@ -93,7 +93,7 @@ def export_adapter(
     factors = {name: pair for name, pair in adapters(weights).items() if not trained.table.is_skipped(pair[0])}
     if not factors:
         raise MismatchError(f"{weights.path} has no LoRA adapters: no names have lora_a and lora_b", file=weights.path)
-    original = target.as_model_sees(ModelNames({*weights.tensors, *factors}), weights)
+    original = target.as_model_sees(ModelNames({*weights.tensors, *factors}, is_at_hand=False), weights)
     options = find_lora_options(trained.stored, lora_alpha)
     ranks = {name: _rank(trained, original, options, name, pair) for name, pair in factors.items()}
     alphas = options.alphas({trained.known_as[name]: rank for name, rank in ranks.items()})
@@ -108,7 +108,11 @@ def export_adapter(
 
     settings = {layer: (ranks[name], alphas[trained.known_as[name]]) for name in factors for layer in layers[name]}
     written = Aliased(source, {_peft_name(name, settings): name for name in sorted(source.tensors)})
-    config = _config(settings, options, recorded_lora_config(trained.stored), target.config, target.folder)
+    recorded = recorded_lora_config(trained.stored)
+    config = _config(settings, options, recorded, target.folder)
+    has_new_head = original and not original.tensors.keys() >= set(whole)
+    is_causal = re.search("ForCausalLM|LMHeadModel", str(target.config.get("architectures"))) and not has_new_head
+    config["task_type"] = recorded.get("task_type", "CAUSAL_LM" if is_causal else None)
     config["fan_in_fan_out"] = any(is_transposed(name, options, target.config) for name in factors)
     modules = {_module(name) for name in source.tensors if not adapted_weight(name)}
     config["modules_to_save"] = sorted(modules - settings.keys()) or None
@@ -217,18 +221,13 @@ def _config(
     settings: Mapping[str, tuple[int, float]],
     options: LoraOptions,
     recorded: Mapping[str, Any],
-    model_config: Mapping[str, Any],
     folder: Location,
 ) -> dict[str, Any]:
     """`settings` has each layer's rank and alpha."""
     rank, alpha = Counter(settings.values()).most_common(1)[0][0]
-    is_causal = any(
-        str(kind).endswith(("ForCausalLM", "LMHeadModel")) for kind in model_config.get("architectures") or ()
-    )
     hub = _SNAPSHOT.fullmatch(str(folder))
     return {
         "peft_type": "LORA",
-        "task_type": recorded.get("task_type", "CAUSAL_LM" if is_causal else None),
         "base_model_name_or_path": f"{hub[1]}/{hub[2]}" if hub else str(folder),
         "inference_mode": True,
         "r": rank,

@@ -11,6 +11,7 @@ from mindformers_ckpt.convert.target_model import TargetModel
 from mindformers_ckpt.convert.wrappers import ModelNames, adapted_weight, plain_name
 from mindformers_ckpt.engine.load.sources import names_of
 from mindformers_ckpt.errors import CheckpointNotFoundError
+from mindformers_ckpt.formats.aliased import Aliased
 from mindformers_ckpt.formats.huggingface import CONFIG, HuggingFaceFolder
 from mindformers_ckpt.formats.layered import LayeredSource
 from mindformers_ckpt.offline.hf_adapters import check_base_is_used, open_with_base
@@ -60,7 +61,8 @@ class TrainedModel:
         self.target = TargetModel(folder, laid_over(recorded_rules(stored), self._given), model)
         self._names = {name: self._exported_name(name, model) for name in stored.tensors}
         originals = (name for name in stored.tensors if ".original_module." in name)
-        self.weights = Renamed(stored, self._names, stored.spare.union(originals))
+        kept = {name: name for name in stored.tensors if ".lora_" not in name or not matches(name, self._given.skip)}
+        self.weights = Renamed(Aliased(stored, kept), self._names, stored.spare.union(originals))
         self.known_as = {
             adapted_weight(new) or new: adapted_weight(plain := plain_name(name)) or plain
             for name, new in self._names.items()

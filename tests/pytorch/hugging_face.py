@@ -32,3 +32,8 @@ def build(kind, seed=0):
 
 def assert_same_folder(actual, expected):
     assert_same(*(load_file(folder / "model.safetensors") for folder in (actual, expected)))
+
+
+def logits(model):
+    with torch.no_grad():
+        return model.eval()(torch.tensor([[3, 17, 42, 9, 5]])).logits

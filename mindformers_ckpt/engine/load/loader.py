@@ -9,6 +9,7 @@ import msgspec
 import xxhash
 
 from mindformers_ckpt.arguments import whole_number
+from mindformers_ckpt.convert.peft_models import check_same_scale
 from mindformers_ckpt.convert.recorded import LORA_KEY, import_notes
 from mindformers_ckpt.convert.wrappers import ModelNames
 from mindformers_ckpt.engine.collectives import agree, from_first_rank, share, together
@@ -46,6 +47,7 @@ class LoadRequest:
     extra: Mapping[str, Any] = field(default_factory=dict)
     global_batch_size: int | None = None  # from now on
     step: int | None = None  # to carry on from, in place of the stored one
+    lora_config: Mapping[str, Any] | None = None  # of a model that PEFT has wrapped
 
     def __post_init__(self) -> None:
         if self.global_batch_size is not None:
@@ -168,6 +170,8 @@ class Loader:
         notes = import_notes(source, options.rules, options.renamed)
         checked = Checked(source, matches, report, notes, self._rates.carrying_on(source, matches, rank))
         if source.format == HuggingFaceFolder.format and LORA_KEY in notes:
+            if request.lora_config:
+                check_same_scale(source.path, notes[LORA_KEY], request.lora_config)
             checked = checked._replace(restore_extra=lambda: {LORA_KEY: notes[LORA_KEY]})
         if options.weights_only:
             report.step, report.consumed_samples, report.skipped_samples = 0, 0, 0
