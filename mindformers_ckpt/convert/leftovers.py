@@ -1,7 +1,7 @@
 """The tensors of a folder that a model may do without: derived ones, heads, and parts that it does not have."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from mindformers_ckpt.convert.table import NOT_WEIGHTS
@@ -26,10 +26,11 @@ def is_leftover(name: str, shape: Shape, config: Mapping[str, Any]) -> bool:
     return bool(found and layers and int(found[2]) >= layers)  # a layer for multi-token prediction
 
 
-def other_heads(names: Iterable[str], ruled: Iterable[str]) -> list[str]:
+def other_heads(names: Collection[str], ruled: Iterable[str]) -> list[str]:
     """The tensors that lie outside everything that a table describes, such as a reward model's `score.weight`."""
     inner = {part for name in ruled for part in (name.split(".")[0], name.removeprefix("model.").split(".")[0])}
-    return [name for name in names if name.split(".")[0] not in inner]
+    heads = [name for name in names if name.split(".")[0] not in inner]
+    return heads if len(heads) < len(names) else []  # all of them lie under a prefix instead
 
 
 def section_of(name: str) -> str:

@@ -26,6 +26,7 @@ from mindformers_ckpt.store.location import Location
 
 OWN_NAMES = "none"  # as a `family`
 _EXPERT = re.compile(r"(.*experts\.)(\d+)\.(gate_proj|up_proj|down_proj|w1|w3|w2)\.weight")
+_MINDFORMERS = re.compile(r"^embedding\.word_embeddings\.|^decoder\.layers\.\d+\.(self_attention|mlp)\.linear_")
 _STACK = re.compile(r".*\.experts\.(gate_up|down)_proj")
 _STACKS: dict[str, list[tuple[str, ...]]] = {
     "gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")],
@@ -61,7 +62,7 @@ class Fitting:
         self.is_own = False
         if given.rules or "*" in listed(given.keep) or str(given.family or OWN_NAMES).lower() != OWN_NAMES:
             return
-        with suppress(UnsupportedFormatError, MismatchError):
+        with suppress(UnsupportedFormatError, MismatchError):  # raised again if the table is chosen
             self._table = Table(replace(given, family=None, keep=()), folder / CONFIG, config)
         if given.family is None and self._has_names_of_table():
             return
@@ -71,8 +72,11 @@ class Fitting:
             self.rules = replace(self.recorded, keep=("*", *listed(given.keep)), rules=tuple(rules), hf_aliases={})
 
     def _has_names_of_table(self) -> bool:
-        links = self._table.links if self._table else []
-        return any(self._model.has(link.name) and link.name not in link.hf_names for link in links)
+        if self._table is None:  # the config is at fault, or the model_type has no table
+            ours = (self._model.origin(name) for name in self._model.names)
+            is_mindformers = any(_MINDFORMERS.search(name) for name in ours)
+            return is_mindformers and not (self._weights and any(map(_MINDFORMERS.search, self._names)))
+        return any(self._model.has(link.name) and link.name not in link.hf_names for link in self._table.links)
 
     def _has_own_names(self, rules: list[Rule]) -> bool:
         if not self._model.names:

@@ -101,7 +101,9 @@ class TargetModel:
         if unknown := [name for name in exported if self._is_unknown(name, exported[name].shape)]:
             problems.append(f"the model has no {some_of(unknown)}")
         absent, sections = self._lacking(exported), set(unused).difference(map(section_of, exported))
-        if lacking := [name for name in absent if section_of(name) not in sections]:
+        if lacking := [
+            name for name in absent if section_of(name) not in sections and not self.table.is_in_tower(name)
+        ]:
             problems.append(f"the export would lack {some_of(lacking)}")
         if problems:
             raise MismatchError(
@@ -132,7 +134,7 @@ class TargetModel:
             for name, shape in self._shapes.items()
             if name not in exported
             and (name not in self._links or (self.is_own and not self._links[name].tied_to))
-            and not (self.table.is_skipped(name) or self.table.is_in_tower(name))
+            and not self.table.is_skipped(name)
             and not (is_leftover(name, shape, self.config) or (is_tied and name == HF_HEAD))
         ]
 

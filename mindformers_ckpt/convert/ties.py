@@ -50,7 +50,9 @@ def tied_groups(
         shares = f"{prefix}shared.weight" in names or (config.get("is_encoder_decoder") and _is_tied(config, path))
         embeddings = [f"{prefix}{part}.weight" for part in parts] if shares else embeddings * (len(embeddings) == 1)
     elif len(embeddings) > 1:
-        embeddings = [name for name in embeddings if re.search(r"(language|text)_model\.(model\.)?(decoder\.)?embed_tokens", name)]
+        embeddings = [
+            name for name in embeddings if re.search(r"(language|text)_model\.(model\.)?(decoder\.)?embed_tokens", name)
+        ]
         embeddings *= len(embeddings) == 1
     is_stated = text_values(config).get(TIE_KEY) is not None
     is_tied = _is_tied(config, path) if is_stated else by_default

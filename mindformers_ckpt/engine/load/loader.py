@@ -23,6 +23,7 @@ from mindformers_ckpt.engine.load.options import LoadOptions
 from mindformers_ckpt.engine.load.rates import Rates, align_counters
 from mindformers_ckpt.engine.load.report import LoadReport, log_surprises
 from mindformers_ckpt.engine.load.restoring import plan_extra
+from mindformers_ckpt.engine.load.shared_tensors import check_shared_tensors
 from mindformers_ckpt.engine.load.sources import native_part, open_source
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.engine.visibility import SeenFiles, await_files, seen_files
@@ -166,6 +167,8 @@ class Loader:
         matches, report = match(
             self._job, source, options, self._state, whole_model=request.resuming, same_model=is_own_run
         )
+        if source.format == HuggingFaceFolder.format:
+            check_shared_tensors(source, self._state, matches)
         report.divergence = source.divergence
         notes = import_notes(source, options.rules, options.renamed)
         checked = Checked(source, matches, report, notes, self._rates.carrying_on(source, matches, rank))
