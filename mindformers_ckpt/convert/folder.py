@@ -48,8 +48,7 @@ def _with_untied_head(weights: Source, config: Mapping[str, Any], model: ModelNa
     """A head that the rules untie starts as a copy of the embedding."""
     if not weights.tensors.keys().isdisjoint(HEADS):
         return weights
-    held = [head for head in HEADS if model and model.has(head)]
-    heads = held if held or (model and model.is_at_hand) else [usual_head(weights.tensors, config)]
+    heads = {head for head in HEADS if model and model.has(head)} or {usual_head(weights.tensors, config)}
     groups = tied_groups(weights.tensors, config, weights.location, weights, by_default=family_of(config) is None)
     copies = {name: group[0] for group in groups for name in group if name in heads}
     return Aliased(weights, {name: name for name in weights.tensors} | copies)

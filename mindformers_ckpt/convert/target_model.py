@@ -63,8 +63,12 @@ class TargetModel:
             HF_HEAD in self._shapes if self._shapes else predicts_tokens(self.config)
         )
         heads = other_heads(names, [*self._links, *self._ruled]) if table.has_family else []
-        is_open = not self._shapes and not has_lm_head  # nothing says which head it has instead
-        heads = [name for name in heads if not table.mentions(name) and (is_open or name in self._shapes)]
+        heads = [name for name in heads if not table.mentions(name)]
+        is_replaced = not any(link.name in names for link in table.links if link.hf_names == [HF_HEAD])
+        if heads and self._shapes and is_replaced:
+            has_lm_head = False  # `check` compares the heads with the folder's
+        elif self._shapes or has_lm_head:
+            heads = [name for name in heads if name in self._shapes]
 
         def needs(link: Link) -> list[str]:
             return [] if link.hf_names == [HF_HEAD] and not has_lm_head and link.name not in names else [link.name]
@@ -133,7 +137,7 @@ class TargetModel:
             name
             for name, shape in self._shapes.items()
             if name not in exported
-            and (name not in self._links or (self.is_own and not self._links[name].tied_to))
+            and (name not in self._links or ((self.is_own or name == HF_HEAD) and not self._links[name].tied_to))
             and not self.table.is_skipped(name)
             and not (is_leftover(name, shape, self.config) or (is_tied and name == HF_HEAD))
         ]

@@ -9,10 +9,18 @@ from huggingface_hub import snapshot_download
 from mindspore.common.initializer import initializer
 from mindspore.nn.utils import no_init_parameters
 
-from mindformers_ckpt import Checkpointer, load_hf_checkpoint, mark_padded, mark_sharded, open_checkpoint
+from mindformers_ckpt import (
+    Checkpointer,
+    export_adapter,
+    load_hf_checkpoint,
+    mark_padded,
+    mark_sharded,
+    open_checkpoint,
+)
 from mindformers_ckpt.offline.export_hf import export_hf
-from tests.convert import forward
-from tests.convert.folders import EMBEDDING, HEAD, config_of, stored, transformers_logits
+from tests.convert import forward, smollm2
+from tests.convert.folders import EMBEDDING, HEAD, HERE, config_of, run, stored, transformers_logits
+from tests.support.environments import PEERS_PYTHON
 from tests.support.ranks import run_ranks
 from tests.support.tensors import cell_of
 
@@ -51,9 +59,40 @@ def lazy_stage(rank, pp, tp, vocabulary=VOCABULARY):
     return cell_of(params)
 
 
-def test_smollm2_goes_through_two_layouts_and_back(tmp_path, root, out):
+@pytest.fixture(scope="module")
+def hub():
     wanted = ["*.json", "merges.txt", "model.safetensors"]
-    hub = Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=wanted))
+    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=wanted))
+
+
+def test_smollm2_with_its_own_names_trains_an_adapter_with_no_rules(hub, tmp_path, root):
+    stages = smollm2.two_stages()
+    load_hf_checkpoint(hub, stages)
+    untuned = smollm2.logits(stages, TOKENS).asnumpy()
+    optimizer = smollm2.add_lora(stages, seed=0)
+    with Checkpointer(root, base=hub) as ckpt:
+        smollm2.train_step(stages, optimizer, TOKENS)
+        ckpt.save(1, stages, optimizer, trainable_only=True, extra={"lora_config": {"lora_alpha": smollm2.ALPHA}})
+    expected = smollm2.logits(stages, TOKENS).asnumpy()
+
+    stages = smollm2.two_stages()
+    optimizer = smollm2.add_lora(stages, seed=1)
+    with Checkpointer(root, base=hub) as ckpt:
+        assert ckpt.resume(stages, optimizer).step == 1
+        step = ckpt.save(2, stages, optimizer, trainable_only=True).wait()  # it keeps the scale that it resumed with
+    adapter = export_adapter(root, tmp_path / "adapter", config_from=hub)
+    merged = export_hf(root, tmp_path / "merged", config_from=hub, merge_lora=True, dtype="fp32")
+
+    np.testing.assert_array_equal(smollm2.logits(stages, TOKENS).asnumpy(), expected)
+    assert np.abs(expected - untuned).max() > 0.5 and optimizer.moment2[-1].asnumpy().any()
+    assert sum(file.stat().st_size for file in step.iterdir()) < 4 << 20
+    assert "HuggingFaceTB/SmolLM2-135M-Instruct" in (adapter / "adapter_config.json").read_text()
+    run([PEERS_PYTHON, HERE / "peer_peft.py", tmp_path / "logits.npz", hub, adapter, merged])
+    for kind in ("adapter", "merged"):
+        np.testing.assert_allclose(np.load(tmp_path / "logits.npz")[kind], expected, atol=2e-3)
+
+
+def test_smollm2_goes_through_two_layouts_and_back(hub, tmp_path, root, out):
     size = (hub / "model.safetensors").stat().st_size
 
     def start(group):

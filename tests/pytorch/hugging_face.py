@@ -1,5 +1,7 @@
 """Tiny `transformers` models with seeded weights."""
 
+from copy import deepcopy
+
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -24,10 +26,30 @@ CONFIGS = {
 }
 
 
-def build(kind, seed=0):
+_SMALL = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+_VISION = _SMALL | {"image_size": 8, "patch_size": 4}
+OTHER_KINDS = {
+    "BertForMaskedLM": _SMALL | {"vocab_size": 61},
+    "T5ForConditionalGeneration": {"vocab_size": 61, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1},
+    "ViTForImageClassification": _VISION,
+    "GPTNeoXForCausalLM": _SMALL | {"vocab_size": 61},
+    "MixtralForCausalLM": _SIZES | {"num_local_experts": 3},
+    "GraniteMoeForCausalLM": _SIZES | {"num_local_experts": 3},
+    "LlavaForConditionalGeneration": {"text_config": _SIZES, "vision_config": _VISION},
+    "Gemma3ForConditionalGeneration": {"text_config": _SIZES, "vision_config": _VISION, "mm_tokens_per_image": 4},
+}
+
+
+def build_other(kind, seed):
+    torch.manual_seed(seed)
+    model_class = getattr(transformers, kind)
+    return model_class(model_class.config_class(**deepcopy(OTHER_KINDS[kind])))
+
+
+def build(kind, seed=0, **changes):
     torch.manual_seed(seed)
     model_type, sizes = CONFIGS[kind]
-    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **sizes))
+    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **sizes | changes))
 
 
 def assert_same_folder(actual, expected):

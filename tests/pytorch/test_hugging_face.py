@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from mindformers_ckpt import Checkpointer, MismatchError, export_hf, load_hf_checkpoint
-from tests.pytorch.hugging_face import CONFIGS, assert_same_folder, build
+from tests.pytorch.hugging_face import CONFIGS, OTHER_KINDS, assert_same_folder, build, build_other
 from tests.pytorch.models import assert_same, save
 
 
@@ -37,6 +37,31 @@ def test_an_export_that_would_lose_or_lack_a_weight_is_refused(tmp_path):
         save(tmp_path / name, 1, weights)
         with pytest.raises(MismatchError, match=name):
             export_hf(tmp_path / name, tmp_path / "out", config_from=tmp_path / "hf")
+
+
+def test_a_model_that_ties_what_the_folder_has_apart_is_refused(tmp_path):
+    (original := build("tied llama", tie_word_embeddings=False)).save_pretrained(tmp_path / "hf")
+    with pytest.raises(MismatchError, match=r"one tensor in the model.*tie_word_embeddings=False.*`exclude`"):
+        load_hf_checkpoint(tmp_path / "hf", model := build("tied llama", seed=1))
+    load_hf_checkpoint(tmp_path / "hf", model, exclude="lm_head.*")
+    assert torch.equal(model.lm_head.weight, original.model.embed_tokens.weight)
+    load_hf_checkpoint(tmp_path / "hf", model := build("tied llama", seed=1, tie_word_embeddings=False))
+    assert_same(model.state_dict(), original.state_dict())
+
+
+@pytest.mark.parametrize("kind", OTHER_KINDS)
+def test_other_kinds_of_model_and_their_backbones(tmp_path, kind):
+    """Their folders have other names than they have in memory, or store tied tensors once."""
+    (original := build_other(kind, 0)).save_pretrained(tmp_path / "hf")
+    load_hf_checkpoint(tmp_path / "hf", model := build_other(kind, 1))
+    assert_same(model.state_dict(), original.state_dict())
+    save(tmp_path / "run", 1, original)
+    assert_same_folder(export_hf(tmp_path / "run", tmp_path / "out", config_from=tmp_path / "hf"), tmp_path / "hf")
+
+    load_hf_checkpoint(tmp_path / "hf", backbone := build_other(kind, 2).base_model)
+    assert_same(backbone.state_dict(), original.base_model.state_dict())
+    save(tmp_path / "bare", 1, backbone)
+    assert_same_folder(export_hf(tmp_path / "bare", tmp_path / "again", config_from=tmp_path / "hf"), tmp_path / "hf")
 
 
 def test_a_folder_can_be_the_base_of_a_run_that_trains_one_weight(tmp_path):

@@ -19,8 +19,8 @@ def check_shared_tensors(source: Source, state: LocalState, matches: Mapping[str
             first = seen.setdefault(id(tensor), stored := ties.get(stored, stored))
             if first != stored and not are_equal(source, {name: source.tensors[name] for name in (first, stored)}):
                 raise MismatchError(
-                    f"{first!r} and {stored!r} differ in {source.path}, but are one tensor in the model. Give the model "
-                    "a tensor for each, as tie_word_embeddings=False does, or leave one out with `exclude`.",
+                    f"{first!r} and {stored!r} differ in {source.path}, but are one tensor in the model. Give the "
+                    "model a tensor for each, as tie_word_embeddings=False does, or leave one out with `exclude`.",
                     file=source.path,
                     tensor=shard.name,
                 )
