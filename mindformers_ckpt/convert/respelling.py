@@ -22,6 +22,7 @@ RESPELLINGS: list[Respelling] = [
         r"^language_model\.model\.": "model.language_model.",
         r"^language_model\.lm_head\.": "lm_head.",
     },
+    {r"^language_model\.model\.": "language_model."},
     {r"^model\.(?!language_model\.|visual\.)": "model.language_model.", r"^visual\.": "model.visual."},
     {r"(^|\.)(vision_tower|vision_encoder)\.vision_model\.": r"\1\2."},
     # The language model alone, out of such a folder.

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from mindformers_ckpt.convert.adapter_links import factor_links, unchanged
 from mindformers_ckpt.convert.casting import cast_dtype, float_dtype
 from mindformers_ckpt.convert.exporting import ToHuggingFace
+from mindformers_ckpt.convert.families.common import DERIVED
 from mindformers_ckpt.convert.importing import FromHuggingFace
 from mindformers_ckpt.convert.leftovers import is_leftover
 from mindformers_ckpt.convert.links import Link
@@ -104,9 +105,16 @@ def export_adapter(
     chosen = [unchanged(factor, factor) for name in factors.keys() - links.keys() for factor in factors[name]]
     chosen += factor_links(links.values(), lambda link: link.name in factors)
     chosen += (replace(links[name], tied_to=None) if name in links else unchanged(name, name) for name in whole)
-    source = ToHuggingFace(weights, trained.table, chosen)
+    converted, in_memory = ToHuggingFace(weights, trained.table, chosen), trained.table.name_in_memory
+    if derived := [name.partition(DERIVED)[0] for name in converted.tensors if DERIVED in name]:
+        raise UnsupportedFormatError(f"an adapter cannot replace {some_of(derived, 3)}. {_MERGE_INSTEAD}")
+    source = Aliased(converted, {in_memory(name): name for name in converted.tensors})
 
-    settings = {layer: (ranks[name], alphas[trained.known_as[name]]) for name in factors for layer in layers[name]}
+    settings = {
+        in_memory(f"{layer}.")[:-1]: (ranks[name], alphas[trained.known_as[name]])
+        for name in factors
+        for layer in layers[name]
+    }
     written = Aliased(source, {_peft_name(name, settings): name for name in sorted(source.tensors)})
     recorded = recorded_lora_config(trained.stored)
     config = _config(settings, options, recorded, target.folder)

@@ -16,6 +16,7 @@ from mindformers_ckpt import (
     Rule,
     UnsupportedFormatError,
     export_hf,
+    load_checkpoint,
     load_hf_checkpoint,
     mark_fused,
     offline,
@@ -79,6 +80,17 @@ def test_a_trainable_only_step_on_a_hugging_face_base(hf, root, out, is_marked):
         assert_same(arrays(out), original | {name: original[name] + delta for name, delta in deltas})
     else:
         assert_same(imported(out), merged(moved))
+
+
+def test_the_scale_stays_with_the_adapters_that_were_trained_for_it(hf, tmp_path, root, out):
+    save(root, imported(hf) | ADAPTER, extra={"lora_config": {"lora_alpha": 8}})
+    for name, exclude in {"same": (), "new": "*lora*"}.items():
+        model = {name: parameter(value, name) for name, value in (imported(hf) | ADAPTER).items()}
+        load_checkpoint(root, model, weights_only=True, exclude=exclude)
+        save(tmp_path / name, model)
+    with pytest.raises(InvalidArgumentError, match="pass lora_alpha"):
+        export_hf(tmp_path / "new", out, config_from=hf, merge_lora=True)
+    assert_same(imported(export_hf(tmp_path / "same", out, config_from=hf, merge_lora=True)), merged(hf))
 
 
 def test_an_adapter_as_mindformers_saves_it(hf, tmp_path, out):

@@ -49,7 +49,9 @@ def build_other(kind, seed):
 def build(kind, seed=0, **changes):
     torch.manual_seed(seed)
     model_type, sizes = CONFIGS[kind]
-    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **sizes | changes))
+    return transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(model_type, **sizes | changes)
+    )
 
 
 def assert_same_folder(actual, expected):

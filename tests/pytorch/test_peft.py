@@ -20,6 +20,7 @@ from mindformers_ckpt import (
     offline,
     open_checkpoint,
 )
+from mindformers_ckpt.convert.peft_models import peft_note
 from tests.pytorch.hugging_face import build, logits
 from tests.pytorch.models import save
 
@@ -110,7 +111,7 @@ def test_an_adapter_goes_in_and_out_alone_and_merged(tmp_path, case):
 def test_a_model_that_we_never_loaded_records_pefts_own_config(tmp_path):
     model = trained(tmp_path, "a family with no table", target_modules=["c_proj"], use_rslora=True)
     with Checkpointer(tmp_path / "run", base=tmp_path / "hf") as ckpt:
-        ckpt.save(1, model, trainable_only=True)
+        ckpt.save(1, model, trainable_only=True, extra=peft_note(model))
     assert all("lora" in name for name in open_checkpoint(tmp_path / "run").names())
     alone = export_adapter(tmp_path / "run", tmp_path / "alone", config_from=tmp_path / "hf")
     assert_alike(PeftModel.from_pretrained(from_folder(tmp_path / "hf"), alone), model)

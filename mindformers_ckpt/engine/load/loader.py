@@ -9,6 +9,7 @@ import msgspec
 import xxhash
 
 from mindformers_ckpt.arguments import whole_number
+from mindformers_ckpt.convert.lora import is_adapter
 from mindformers_ckpt.convert.peft_models import check_same_scale
 from mindformers_ckpt.convert.recorded import LORA_KEY, import_notes
 from mindformers_ckpt.convert.wrappers import ModelNames
@@ -171,6 +172,8 @@ class Loader:
             check_shared_tensors(source, self._state, matches)
         report.divergence = source.divergence
         notes = import_notes(source, options.rules, options.renamed)
+        if LORA_KEY in notes and not any(map(is_adapter, matches)):
+            del notes[LORA_KEY]  # new adapters may have another scale
         checked = Checked(source, matches, report, notes, self._rates.carrying_on(source, matches, rank))
         if source.format == HuggingFaceFolder.format and LORA_KEY in notes:
             if request.lora_config:
