@@ -37,6 +37,8 @@ KINDS = {
     "dp2_tp2": Job(2, 2, steps=(2, 4)),
     "pp2_dp2_tp2_deduplicated": Job(2, 2, stages=2, format="safetensors", remove_redundancy=True),
     "dp4_tp2_partly_sharded": Job(4, 2, optimizer_shards=2, remove_redundancy=True, cuts_twice=True),
+    "dp4_tp2_json": Job(4, 2, strategy_format="json", cuts_twice=True),
+    "pp2": Job(1, 1, stages=2),
     "tp2_frozen": Job(1, 2, format="safetensors", strategy_format="json", frozen="blocks.0.up"),
 }
 

@@ -45,7 +45,7 @@ def refusal(path, kind, cause):
     return str(raised.value)
 
 
-@pytest.mark.parametrize("kind", ["dp2_tp2", PIPELINE, "dp4_tp2_partly_sharded"])
+@pytest.mark.parametrize("kind", ["dp2_tp2", PIPELINE, "dp4_tp2_partly_sharded", "dp4_tp2_json", "pp2"])
 def test_every_tensor_is_whole_again(kind):
     assert_is_step(JOBS / kind / "checkpoint", 4)
     assert offline.verify(JOBS / kind / "checkpoint").ok

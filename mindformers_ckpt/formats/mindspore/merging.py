@@ -93,7 +93,7 @@ class Merger:
             return None
         ranks = [rank for rank in self._holders[name] if rank // size == stage]
         info = self._local(name, ranks[0])
-        fragments, of_rank = strategy.pieces(name, stage, len(info.shape))
+        fragments, of_rank, stated = strategy.pieces(name, stage, len(info.shape))
         replicas = self._replicas.setdefault(name, [[] for _ in range(prod(fragments))])
         for rank in ranks:
             if self._local(name, rank) != info:
@@ -106,7 +106,7 @@ class Merger:
         cuts = zip(info.shape, fragments, strict=True)
         grid = Grid(tuple(tuple(length * piece for piece in range(count + 1)) for length, count in cuts))
         whole = TensorInfo(info.dtype, tuple(edges[-1] for edges in grid.edges))
-        if (stated := strategy.cuts[name][stage].tensor_shape) and stated != whole.shape:
+        if stated and stated != whole.shape:
             problem = f"the pieces of {name!r} add up to {whole.shape}, not to {stated}"
             raise self._foreign_strategy(strategy, problem, name)
         holders = frozenset(rank for own in strategy.cuts[name] for rank in range(own * size, (own + 1) * size))

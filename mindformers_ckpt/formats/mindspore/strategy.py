@@ -10,6 +10,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 import numpy as np
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from mindformers_ckpt.errors import DamagedCheckpointError, LayoutError, UnsupportedFormatError
 from mindformers_ckpt.formats.mindspore.protobuf import Field, MalformedError, Messages, only
@@ -41,6 +42,7 @@ class Cut(Struct, frozen=True):
 class Pieces(NamedTuple):
     fragments: Shape  # along each dim
     of_rank: list[int]  # the piece, numbered row-major, that each rank of a stage holds
+    shape: Shape  # of the whole tensor, or empty if the file does not say
 
 
 class _Stage(Struct):
@@ -117,7 +119,7 @@ class Strategy:
     def pieces(self, name: str, stage: int, ndim: int) -> Pieces:
         key = self.cuts[name][stage], ndim
         if key not in self._pieces:
-            self._pieces[key] = self._place(*key, name)
+            self._pieces[key] = self._place(_folded(*key), ndim, name)
         return self._pieces[key]
 
     def _place(self, cut: Cut, ndim: int, name: str) -> Pieces:
@@ -138,15 +140,15 @@ class Strategy:
         is_cut = shares > 1 or sharding.piece_count > 1
         if shares < 1 or replicas % shares or (is_cut and (not ndim or len(cut.tensor_map) not in (0, ndim))):
             raise LayoutError(
-                f"{where} does not fit its {ndim} dims, so it is from another job", file=self.folder, tensor=name
+                f"{where} does not fit its {ndim} dims, so it may be from another job", file=self.folder, tensor=name
             )
         if not is_cut:
-            return Pieces((1,) * ndim, [0] * self.stage_size)
+            return Pieces((1,) * ndim, [0] * self.stage_size, cut.tensor_shape)
         # Optimizer parallelism cuts the first dim once more, among neighbouring replicas.
         row, column = np.divmod(np.arange(len(ranks))[:, None], columns := prod(fragments[1:]))
         of_rank = np.empty(self.stage_size, int)
         of_rank[ranks] = (row * shares + np.arange(replicas) % shares) * columns + column
-        return Pieces((fragments[0] * shares, *fragments[1:]), of_rank.tolist())
+        return Pieces((fragments[0] * shares, *fragments[1:]), of_rank.tolist(), cut.tensor_shape)
 
     def _entries(self, content: bytes, path: Location) -> Iterator[tuple[int, str, Cut]]:
         try:
@@ -167,6 +169,23 @@ class Strategy:
                 raise DamagedCheckpointError(f"{path} does not say which stage {name!r} is in", file=path, tensor=name)
             self.stages.add(stage)
             yield stage, name, cut
+
+
+def _folded(cut: Cut, ndim: int) -> Cut:
+    """Where several axes cut one dim, a JSON file gives each but the last a dim of its own, which it cuts to 1."""
+    if not ndim < len(cut.tensor_shape) == len(cut.tensor_map):
+        return cut
+    sizes = dict(enumerate(reversed(cut.dev_matrix)))
+    dims: list[list[tuple[int, int]]] = [[]]
+    for axis, length in zip(cut.tensor_map, cut.tensor_shape, strict=True):
+        if not isinstance(axis, int):
+            return cut
+        dims[-1].append((axis, length))
+        dims += [] if sizes.get(axis) == length else [[]]
+    dims = list(filter(None, dims))
+    tensor_map = tuple(tuple(axis for axis, _ in dim) for dim in dims)
+    shape = tuple(prod(length for _, length in dim) for dim in dims)
+    return replace(cut, tensor_map=tensor_map, tensor_shape=shape) if len(dims) == ndim else cut
 
 
 def _parse_protobuf(content: bytes) -> _StrategyFile:
