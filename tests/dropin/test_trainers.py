@@ -152,6 +152,14 @@ def test_a_callback_of_ones_own_keeps_the_section_and_the_installed_options(insi
     assert "keep_every is 3 in your CheckpointCallback, but 2" in conflict
 
 
+def test_following_the_advice_of_the_drop_in_works(inside):
+    refusals, saved, resumed_after_install = inside("advice_followed")
+    assert "give it in one place" in refusals["one place"] and "make the second one" in refusals["second"]
+    assert saved == {"one place": [2, 3], "second": [3], "other": [2, 3]}
+    if inside.version == "2.1.0":  # which alone refused this resume before `install`
+        check_carries_on(inside, resumed_after_install, 5, 9)
+
+
 def test_unexpected_trainers_are_refused(inside):
     found = inside("refusals")
     assert "'overlap'" in found["option"]

@@ -13,7 +13,8 @@ from mindformers_ckpt.layout.prefixes import prefix_change
 
 Kinds = Mapping[str, Hashable]  # by name, what two tensors must share to be the same one
 
-_MAX_TRIES = 12
+_MAX_TRIES = 32
+_MAX_NAMES_TRIED = 400_000  # each try goes through all names
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
@@ -70,7 +71,7 @@ def _one_of_each(names: Kinds) -> Kinds:
 def _search(stored: Kinds, job: Kinds, missing: Kinds, table: dict[str, str]) -> dict[str, str]:
     """Add to `table` for one missing name at a time."""
     pairing, tried = _Pairing(stored, job, _function_of(table)), set()
-    for _ in range(_MAX_TRIES):
+    for _ in range(min(_MAX_TRIES, 1 + _MAX_NAMES_TRIED // (1 + len(stored)))):
         name = next((name for name in missing if name not in pairing.stored_as and name not in tried), None)
         if name is None:
             break
@@ -82,7 +83,7 @@ def _search(stored: Kinds, job: Kinds, missing: Kinds, table: dict[str, str]) ->
         spellings = _function_of(table)(nearest), nearest  # the table may have settled a part of the difference
         for changes in (changes for old in spellings for changes in _changes(old.split("."), name.split("."))):
             if (after := _Pairing(stored, job, _function_of(changes | table))).improves_on(pairing):
-                table, pairing = changes | table, after
+                table, pairing, tried = changes | table, after, set()
                 break
     return table
 

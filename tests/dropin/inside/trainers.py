@@ -267,6 +267,28 @@ def own_callback_with_other_options(folder):
     return [steps_in(folder), open_checkpoint(folder).extra["hf_conversion"]["qkv"], error_of(conflict.train)]
 
 
+def advice_followed(folder):
+    """For each of the drop-in's refusals: its text, and then the steps that are saved once its advice is followed."""
+    stock_kind = import_module("mindformers.pynative.callback").CheckpointCallback
+    cases = {
+        "one place": [
+            [CheckpointCallback(folder / "one place", keep_every=3), DropIn(keep_every=2)],
+            [DropIn(keep_every=2)],
+        ],
+        "second": [
+            [kind(str(folder / "other"), save_interleaved_steps=2)] for kind in (stock_kind, CheckpointCallback)
+        ],
+    }
+    results = {}
+    for name, (refused, advised) in cases.items():
+        section = {"save_path": folder / name, "save_interleaved_steps": 1, "save_max": 1}
+        results[name] = error_of(build(3, section, callbacks=refused).train)
+        train(build(3, section, callbacks=advised))
+    saved = {name: steps_in(folder / name) for name in (*cases, "other")}
+    resuming = CheckpointCallback(folder.parent / "our_callback_in_the_stock_trainer", auto_resume=True)
+    return results, saved, train(build(9, NO_SAVES, seed=1, callbacks=[resuming]))
+
+
 def subclass_with_its_own_loader(folder):
     trainer = build(1, NO_SAVES)
     trainer.__class__ = type("Custom", (CpuTrainer,), {"_load_checkpoint": lambda *args: None})
@@ -277,7 +299,7 @@ SCENARIOS = [
     *(unbroken, real_handler, our_callback_in_the_stock_trainer, stock_saves, refusals),
     *([stock_saves_an_adapter, throughput_of_a_real_config] if IS_NEWEST else []),
     *(yaml_entry, hooked_up, shuffled_data, from_a_stock_checkpoint, batch_size_change, other_starts, sigterm),
-    skipped_data,
+    *(skipped_data, advice_followed),
     *(from_hugging_face, own_callbacks, own_callback_with_other_options, subclass_with_its_own_loader),
     *([] if IS_OLDEST else [master_weights]),
     *([from_a_stock_adapter, ramp_up] if IS_NEWEST else []),
