@@ -15,7 +15,7 @@ A table can ask for a cut itself, with an ending on a Hugging Face name:
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -67,10 +67,7 @@ def standard_form(folder: Source, table: Table, aliases: Mapping[str, str]) -> S
 
 
 def stored_form(standard: Source, table: Table, original: Source | None) -> Source:
-    """Show an export in the form of the folder `original`, or else in the table's own.
-
-    The encoders beside a language model come from `original`, unless the export has them.
-    """
+    """Show an export in the form of the folder `original`, or else in the table's own."""
     stored_names = original.tensors if original else {}
     found = _find_cuts(table, stored_names, {})
     cuts = {name: found.get(name) or _own_cut(name) for name in standard.tensors}
@@ -82,7 +79,7 @@ def stored_form(standard: Source, table: Table, original: Source | None) -> Sour
                 f"{some_of(homeless, 3)} are stored. Give the whole folder of the model that was trained.",
                 file=table.config.path,
             )
-    return _Stored(standard, cuts, original, [name for name in stored_names if table.is_in_tower(name)])
+    return _Stored(standard, cuts)
 
 
 def _own_cut(name: str, stored: str | None = None) -> Cut:
@@ -181,9 +178,9 @@ class _Standard(View):
 
 
 class _Stored(View):
-    def __init__(self, inner: Source, cuts: Mapping[str, Cut], original: Source | None, towers: list[str]) -> None:
+    def __init__(self, inner: Source, cuts: Mapping[str, Cut]) -> None:
         super().__init__(inner)
-        self._groups, self._original = _by_stored_name(cuts), original
+        self._groups = _by_stored_name(cuts)
         self.tensors: dict[str, TensorInfo] = {}
         for name in (name for name, cut in cuts.items() if cut.ending == "ones"):
             if (inner.read(name) != 1).any():
@@ -199,14 +196,6 @@ class _Stored(View):
                 raise MismatchError(f"the parts of {stored!r} in {self.path} are incomplete or unlike", tensor=stored)
             dtype = "int64" if first.ending == "int32" else info.dtype
             self.tensors[stored] = TensorInfo(dtype, _stored_shape(info.shape, group.values()))
-        if original:
-            self.tensors |= {name: original.tensors[name] for name in towers if name not in self._groups}
-
-    def fill(self, requests: Iterable[Request], *, shared: bool = False) -> None:
-        requests = list(requests)
-        super().fill((request for request in requests if request.name in self._groups), shared=shared)
-        if self._original:
-            self._original.fill([request for request in requests if request.name not in self._groups], shared=shared)
 
     def restate(self, request: Request) -> Iterator[Request]:
         for name, cut in self._groups[request.name].items():

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from mindformers_ckpt import export_hf, load_hf_checkpoint
+from mindformers_ckpt import export_adapter, export_hf, load_hf_checkpoint, offline, open_checkpoint
 from tests.convert import peer_families
 from tests.pytorch.hugging_face import assert_same_folder
 from tests.pytorch.models import assert_same, save
@@ -39,3 +40,18 @@ def test_a_quantised_folder_fills_a_model_of_floats(models, tmp_path, name, floa
     save(tmp_path / "run", 1, model := loaded(folder, models / f"deepseek_{floats}"))
     out = export_hf(tmp_path / "run", tmp_path / "out", config_from=folder)
     assert_same(AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32).state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("name", ["deepseek_v4_dequantised", "mistral3", "mixtral"])
+def test_peft_computes_with_an_exported_adapter_what_its_merge_does(models, tmp_path, name):
+    folder, layer = models / name, "decoder.layers.1.self_attention.linear_proj"
+    source = open_checkpoint(offline.import_hf(folder, tmp_path / "imported").out)
+    rows, columns = source.tensors[f"{layer}.weight"].shape
+    adapter = {f"{layer}.lora_a": torch.randn(2, columns), f"{layer}.lora_b": torch.randn(rows, 2)}
+    weights = {key: torch.from_numpy(source.read(key)) for key in source.names()}
+    save(run := tmp_path / "run", 1, weights | adapter, extra={"lora_config": {"lora_alpha": 4}})
+    kind = AutoModelForImageTextToText if name == "mistral3" else AutoModelForCausalLM
+    merged = kind.from_pretrained(export_hf(run, tmp_path / "merged", config_from=folder, merge_lora=True))
+    exported = export_adapter(run, tmp_path / "adapter", config_from=folder)
+    adapted, tokens = PeftModel.from_pretrained(kind.from_pretrained(folder), exported), torch.arange(8)[None]
+    torch.testing.assert_close(adapted(tokens).logits, merged(tokens).logits, atol=1e-4, rtol=0)

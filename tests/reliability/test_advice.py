@@ -9,6 +9,7 @@ import shutil
 from contextlib import redirect_stderr
 from io import StringIO
 from pathlib import Path
+from unittest.mock import patch
 
 import mindspore as ms
 import numpy as np
@@ -507,6 +508,15 @@ def a_load_path_that_the_run_has_left_behind():
     return after(lambda: mfckpt("rollback", "run", 1), training(3, load_path=STEP_1))
 
 
+@advises("has gone on from there to step 2. To carry on", {"load_path": "run"}, {"overwrite": True})
+def a_kept_step_that_the_run_has_left_behind():
+    training(1)()
+    training(1, overwrite=True, keep_steps=[1])()
+    kept = next(Path("run").glob("kept_*"))
+    training(2, load_path=kept)()
+    return training(3, load_path=kept)
+
+
 @advises("remove one of the two", {"no_save_optim": False}, {"load_path": None})
 def resuming_with_no_optimizer_state():
     return training(1, load_path="run", no_save_optim=True)
@@ -643,6 +653,17 @@ def a_number_among_the_weights():
     return attempt
 
 
+@advises("pass large tensors among the stages instead", {"in_extra": False})
+def a_large_tensor_in_extra():
+    def attempt(in_extra=True):
+        large = {"table": full(1, 30_000)}
+        with patch("mindformers_ckpt.formats.values.MAX_VALUE_BYTES", 100_000):
+            save({"w": full(1)}, extra=large) if in_extra else save([{"w": full(1)}, large])
+        assert open_checkpoint("run").read("table").all()
+
+    return attempt
+
+
 class Counter:
     count = 0
 
@@ -736,6 +757,16 @@ def a_graph_mode_file():
 @advises("use plain spaces", PLAIN_YAML)
 def a_tab_in_yaml():
     return reading_yaml(PLAIN_YAML["text"].replace("  ", "\t"))
+
+
+@advises("belongs under `checkpoint:`; indent it", PLAIN_YAML)
+def a_key_that_has_lost_its_indent():
+    return reading_yaml(PLAIN_YAML["text"].replace("  save_path", "save_path"))
+
+
+@advises("put it in quotes", {"text": PLAIN_YAML["text"].replace("new", "'no'")})
+def text_that_yaml_reads_as_false():
+    return reading_yaml(PLAIN_YAML["text"].replace("new", "no"))
 
 
 @advises("keep one entry", PLAIN_YAML)
@@ -852,6 +883,11 @@ def a_tensor_that_no_rule_covers():
     return importing(folder(llama_weights() | {"model.layers.0.gadget": full(1)}))
 
 
+@advises("with hf_aliases={'tuned.': ''}", {"rules": Conversion(hf_aliases={"tuned.": ""})})
+def a_prefix_in_the_folder():
+    return importing(folder({f"tuned.{name}": value for name, value in llama_weights().items()}))
+
+
 @advises("with prefixes={'': 'net.'}", {"rules": Conversion(prefixes={"": "net."})})
 def a_prefix_in_the_checkpoint():
     save({f"net.{name}": value for name, value in imported(folder()).items()})
@@ -920,6 +956,21 @@ def a_cache_of_the_hub():
     for name in ("blobs", "refs"):
         Path("cache", name).mkdir()
     return lambda path="cache": importing(path)()
+
+
+@advises("index.json; download it", FIRST)
+def an_index_that_is_absent():
+    index = (folder(shards=2) / "model.safetensors.index.json").rename("index")
+    return after(lambda: index.rename("hf/model.safetensors.index.json"), importing())
+
+
+@advises("would change both. Set tie_word_embeddings to false in the `config` of `rules`", {"rules": UNTIED})
+def an_adapter_of_a_tied_embedding():
+    weights = imported(folder({name: w for name, w in llama_weights().items() if name != "lm_head.weight"}, TIED))
+    layer, original = EMBEDDING.removesuffix(".weight"), weights[HEAD]
+    weights |= {f"{layer}.lora_a": np.ones((1, 16), "f4"), f"{layer}.lora_b": np.ones((101, 1), "f4")}
+    save(weights, extra={"lora_config": {"lora_alpha": 1}})
+    return exporting({"model.embed_tokens.weight": original + 1, "lm_head.weight": original}, merge_lora=True)
 
 
 @advises("finish the download", FIRST)
