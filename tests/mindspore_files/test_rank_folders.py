@@ -223,6 +223,14 @@ def test_the_strategy_of_a_later_job_is_noticed(job):
     assert_is_step(folder, 4)
 
 
+def test_a_strategy_with_other_layers_in_each_stage_is_noticed(job):
+    folder = job("pp2")
+    for file in (folder.parent / "strategy").iterdir():
+        swapped = file.read_bytes().replace(b"blocks.0", b"blocks.x").replace(b"blocks.1", b"blocks.0")
+        file.write_bytes(swapped.replace(b"blocks.x", b"blocks.1"))
+    refusal(folder, LayoutError, "in the files of another pipeline stage")
+
+
 def test_whole_tensors_beside_a_strategy_are_not_doubled(tmp_path):
     save_ranks(tmp_path / "job", [{"w": unique("w", (4, 2))}] * 2)
     write_strategy(tmp_path / "job" / "strategy.ckpt", {"w": ([2], [0, -1], {})})

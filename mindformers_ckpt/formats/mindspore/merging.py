@@ -52,10 +52,10 @@ class Merger:
         listed = strategy.cuts if strategy else {}
         placed = self._unlisted([name for name in self._holders if name not in listed])
         if strategy:
-            placed |= {n: found for n in self._holders if n in listed and (found := self._listed(n, strategy))}
+            placed |= {name: self._listed(name, strategy) for name in self._holders if name in listed}
             self._check_that_pieces_differ(strategy)
             self._check_that_replicas_agree(strategy)
-        return {name: placed[name] for name in self._holders if name in placed}
+        return {name: placed[name] for name in self._holders}
 
     def _check_ranks(self, strategy: Strategy) -> None:
         size, found = strategy.stage_size, len(self._by_rank)
@@ -85,12 +85,12 @@ class Merger:
                     file=self._job / other,
                 )
 
-    def _listed(self, name: str, strategy: Strategy) -> Placed | None:
+    def _listed(self, name: str, strategy: Strategy) -> Placed:
         """A weight that stages share is taken from the first. Other stages may hold copies that were never trained."""
         size = strategy.stage_size
         stage = min({rank // size for rank in self._holders[name]} & strategy.cuts[name].keys(), default=None)
         if stage is None:
-            return None
+            raise self._foreign_strategy(strategy, f"{name!r} is in the files of another pipeline stage", name)
         ranks = [rank for rank in self._holders[name] if rank // size == stage]
         info = self._local(name, ranks[0])
         fragments, of_rank, stated = strategy.pieces(name, stage, len(info.shape))
