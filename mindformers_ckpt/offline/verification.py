@@ -21,6 +21,7 @@ from mindformers_ckpt.errors import (
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.identity import StepIdentity, moving_on
 from mindformers_ckpt.formats.mindspore.files import MindSporeFiles
+from mindformers_ckpt.formats.mindspore.opening import list_saves
 from mindformers_ckpt.formats.mindspore.reader import MindSporeCheckpoint
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.formats.source import FileSource
@@ -34,7 +35,7 @@ from mindformers_ckpt.offline.streaming import Meter, OnProgress
 from mindformers_ckpt.offline.survey import Survey, bytes_by_rank, survey_opened
 from mindformers_ckpt.root.bases import check_copy, copy_name
 from mindformers_ckpt.root.catalog import Entry, is_root
-from mindformers_ckpt.root.opening import list_existing, open_folder
+from mindformers_ckpt.root.opening import is_mindspore, list_existing, open_folder
 from mindformers_ckpt.store.buffers import in_batches
 from mindformers_ckpt.store.location import Location, PathLike, PublicPath, locate
 from mindformers_ckpt.store.urls import StorageOptions
@@ -107,13 +108,15 @@ def verify(
 
 def _verify(path: Location, all_steps: bool, quick: bool, progress: OnProgress | None) -> Verification:
     verdicts, marked, tracker_problem = [], [], None
-    if is_root(list_existing(path)):
+    if is_root(listing := list_existing(path)):
         catalog = lasting_catalog(path)
         latest = (catalog.resume_order() or catalog.line())[:1]
         for entry in catalog.all_entries if all_steps else latest:
             with nullcontext() if entry in latest else suppress(CheckpointPrunedError):
                 verdicts.append(verify_entry(entry, quick=quick, progress=progress))
         marked, tracker_problem = catalog.passed_over(), catalog.tracker_problem()
+    elif all_steps and is_mindspore(path, listing):
+        verdicts += [_Check(save, quick, progress).run() for save in list_saves(path, listing)]
     else:
         verdicts.append(_Check(path, quick, progress).run())
     diverged = {str(entry.folder): entry.divergence for entry in marked if entry.divergence}

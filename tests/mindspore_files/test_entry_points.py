@@ -130,6 +130,15 @@ def test_an_export_to_hugging_face(tmp_path):
     folders.assert_same(folders.arrays(tmp_path / "out"), folders.arrays(original))
 
 
+def test_every_save_is_listed_and_verified(job):
+    folder = job()
+    assert [(info.step, info.has_optimizer) for info in offline.list_steps(folder).steps] == [(2, True), (4, True)]
+    assert offline.list_steps(folder).resume.step == 4
+    (older := folder / "rank_3" / "toy_rank_3-1_2.ckpt").write_bytes(older.read_bytes()[:-5])
+    assert [bool(check.damage) for check in offline.verify(folder, all_steps=True).steps] == [True, False]
+    assert [info.state for info in offline.list_steps(folder).steps] == ["damaged", "complete"]
+
+
 def test_from_a_bucket(servers):
     top = locate(fresh_url(), storage_options=storage_options(servers("minio").endpoint))
     for path in filter(lambda path: path.is_file(), (JOBS / "dp2_tp2").rglob("*")):

@@ -80,6 +80,15 @@ def list_saves(path: Location, listing: Sequence[str]) -> list[Location]:
     return [path / name for name in saved_files(listing)] or [path]
 
 
+def saves_of_run(latest: Location) -> list[Location]:
+    """The save at this path and those before it in its series, oldest first."""
+    if (last := numbered(latest.name)) is None:
+        return [latest]
+    with reading():
+        saves = {name: numbered(name) for name in saved_files(latest.parent.list())}
+    return [latest.parent / name for name, own in saves.items() if own and own.series == last.series and own <= last]
+
+
 def _rank_folders(job: Location) -> RankFolders:
     with reading():
         return RankFolders(job, job.list())
