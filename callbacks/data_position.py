@@ -66,6 +66,8 @@ class DataPosition:
         now, self._is_fresh = self._now, False
         if record is None:
             self._move_to(samples // now.global_batch_size)
+            if now.batch and self._pipeline.is_shuffled and self._pipeline.seed is None:
+                self._doubt("the checkpoint records no seed for this epoch's shuffle. Set the one that its run had.")
             return
         try:
             old = self._stored = msgspec.convert(record, Record)
@@ -108,7 +110,7 @@ class DataPosition:
         old = self._stored
         compares = self._check_data and now.batch and old and old.global_batch_size == now.global_batch_size
         if not (compares and old and any(old.digests)):
-            together(self._group, lambda: (self._check_unchanged(), pipeline.start_at(index, now.passes + epochs)))
+            together(self._group, lambda: self._seek_unseen(epochs))
             return
         self._last_batch, table = gather_with(self._group, lambda: self._read_again(index - 1, epochs), _COLUMNS)
         # Ranks that read the same shard each add its rows.
@@ -142,6 +144,10 @@ class DataPosition:
     def _read_again(self, index: int, epochs: int) -> tuple[Any, list[int]]:
         batch = next(self._pipeline.start_at(index, self._now.passes + epochs), ())
         return batch, self._run.digests(batch, _COLUMNS)
+
+    def _seek_unseen(self, epochs: int) -> None:
+        self._check_unchanged()
+        self._pipeline.start_at(self._index, self._now.passes + epochs)
 
     def _seek_sink(self) -> None:
         if into := self.steps_into_epoch:

@@ -50,12 +50,16 @@ def _copied_weights(runtime: Runtime, value: Any, parts: list[NamedTensors]) -> 
     except InvalidArgumentError:
         return None  # it has state besides its tensors, which only its `state_dict` knows
     weights = {name: one for part in parts if part.role == MODEL for name, one in part.pairs()}
-    originals = set(map(id, weights.values()))
+    originals = {id(weight): name for name, weight in weights.items()}
     clones = runtime.clones_among(list(weights.values()))
     tensors: dict[str, Any] = {}
     has_copies = False
     for name, tensor in (pair for part in own_parts for pair in part.pairs() if id(pair[1]) not in originals):
-        if not (isinstance(name, str) and hasattr(tensor, "shape")) or tensors.setdefault(name, tensor) is not tensor:
+        if not isinstance(name, str):
+            return None
+        if id(tensor) in clones and not f".{name}".endswith(f".{(original := originals[id(clones[id(tensor)])])}"):
+            name = f"{name.partition('.')[0]}.{original}"  # the weight has been renamed since
+        if tensors.setdefault(name, tensor) is not tensor:
             return None
         namesakes = (weights[suffix] for suffix in (name, *suffixes(name)) if suffix in weights)
         if id(tensor) in clones or any(tuple(weight.shape) == tuple(tensor.shape) for weight in namesakes):

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import TypeVar
 
 from mindformers_ckpt.arguments import whole_number
 from mindformers_ckpt.errors import InvalidArgumentError
@@ -52,7 +53,8 @@ def renumber_layers(stage: _Stage, first_layer: int, *, container: str = "layers
     return stage
 
 
-class _Shift(NamedTuple):
+@dataclass(frozen=True)
+class _Shift:
     """Renames the tensors of one container. It is not a closure, so that the stage can still be pickled."""
 
     pattern: re.Pattern[str]

@@ -127,7 +127,7 @@ class Runtime:
             raise InvalidArgumentError(f"{name!r} is a read-only array", tensor=name)
         if for_load and tensor.size and 0 in np.asarray(tensor).squeeze().strides:
             raise InvalidArgumentError(f"{name!r} is a broadcast array; load into a copy of it", tensor=name)
-        if type(tensor) is not np.ndarray and np.ma.is_masked(tensor):
+        if isinstance(tensor, np.ma.MaskedArray) and np.any(tensor.mask):
             raise InvalidArgumentError(f"{name!r} has a mask, which only `extra` can store", tensor=name)
         return (name, tensor.shape, tensor.dtype, getattr(tensor, ATTRIBUTE, NO_MARKS), False), tensor
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from mindformers_ckpt.convert.peft_models import peft_note
 from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.engine.save.savable import name_clash
 from mindformers_ckpt.engine.state import Duplicate, LocalState, StoredState
@@ -80,7 +81,7 @@ class StateBuilder:
             runtime.transfer,
             duplicates,
             has_optimizer=has_optimizer,
-            notes=self.notes | notes,
+            notes=self.notes | notes | peft_note(stages),
             extra_as_tensors=copies.keys(),
             runtime=runtime.name,
             conventions=CONVENTIONS,

@@ -240,6 +240,10 @@ def test_a_run_that_mindspores_own_callback_saved_carries_on(root, tmp_path):
         theirs = ms.train.ModelCheckpoint("run", str(tmp_path / "old"), config)
         train(None, shuffled, build, crash_at=8, others=[theirs])
         (path,) = (tmp_path / "old").glob("*.ckpt")
+        ds.config.set_seed(NO_SEED)
+        with pytest.raises(MismatchError, match="Set the one that its run had"):
+            train(root, shuffled, build, saving={"load_path": path})
+        ds.config.set_seed(7)
         assert train(root, shuffled, build, saving={"load_path": path}) == (whole[6:], weights)
 
 

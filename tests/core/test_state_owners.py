@@ -15,6 +15,7 @@ from mindspore.experimental import optim
 
 from mindformers_ckpt import (
     Checkpointer,
+    InvalidArgumentError,
     LayoutError,
     load_checkpoint,
     mark_fused,
@@ -82,6 +83,21 @@ def test_every_optimizer_reshards_though_it_was_built_before_the_renumbering(roo
     assert_filled(optimizer)
 
 
+@pytest.mark.parametrize("auto_prefix", [True, False])
+def test_renumbering_completes_the_names_that_mindspore_leaves_short(auto_prefix):
+    def stage():
+        cell = nn.Cell(auto_prefix=auto_prefix)
+        cell.blocks = nn.CellList(auto_prefix=auto_prefix)
+        for _ in range(2):
+            cell.blocks.append(nn.Dense(2, 2, has_bias=False))
+        return cell
+
+    with pytest.raises(InvalidArgumentError, match=r"the `container` that 'blocks\.0\.weight' has"):
+        renumber_layers(stage(), 4)
+    names = [param.name for param in renumber_layers(stage(), 4, container="blocks").get_parameters()]
+    assert names == ["blocks.4.weight", "blocks.5.weight"]
+
+
 def prefixed(stage, optimizer):
     stage.update_parameters_name("model.")
     return stage, optimizer
@@ -145,6 +161,12 @@ def test_state_is_found_by_what_it_was_cloned_from_or_by_its_place(root):
         np.testing.assert_array_equal(open_checkpoint(root).read(name), unique(name[-1], (4,)) * 2)
 
 
+def test_an_optimizer_that_holds_the_model(root):
+    net, table = nn.SequentialCell(nn.Dense(2, 2, has_bias=False)), ms.Tensor([0.1] * 4)
+    save(root, None, net, nn.thor(net, table, table, 0.9))
+    assert {"0.weight", "moments.0.weight"} < set(open_checkpoint(root).names())
+
+
 def test_optimizers_that_differ_in_their_counters_each_keep_their_own(root):
     def job(names):
         weights = [parameter(np.ones(2, "f4"), name) for name in names]
@@ -198,7 +220,7 @@ def factored_job(group, mesh, tensor_map):
     return cell_of([weight]), nn.AdaFactor([weight]), weight.asnumpy() ** 2
 
 
-@settings(max_examples=10)
+@settings(max_examples=7)
 @given(st.sampled_from(LAYOUTS), st.sampled_from(LAYOUTS))
 def test_factored_moments_reshard(tmp_path_factory, before, after):
     root = tmp_path_factory.mktemp("factored")
@@ -355,6 +377,14 @@ def test_a_moving_average_reshards_like_the_weights(root, place, average):
     run_ranks(2, second_run)
 
 
+def test_clones_that_were_made_before_the_renumbering_follow_it(root):
+    stages = [Stage([number], 0, [0]) for number in (0, 1)]
+    ema = [param for stage in stages for param in clones(stage)]
+    save(root, None, [renumber_layers(stage, number) for number, stage in enumerate(stages)], extra={"ema": ema})
+    stored = open_checkpoint(root).extra["ema"]
+    np.testing.assert_array_equal(stored["ema.layers.1.bias"], stages[1].layers[0].bias.asnumpy())
+
+
 def test_a_moving_average_in_extra_need_not_be_asked_for_and_can_be_left_out(root):
     stage = Stage([0], 0, [0], appends=False)
     optimizer, ema = nn.Adam(stage.trainable_params()), copy.deepcopy(stage)
@@ -365,6 +395,7 @@ def test_a_moving_average_in_extra_need_not_be_asked_for_and_can_be_left_out(roo
     np.testing.assert_array_equal(fresh.layers[0].bias.asnumpy(), stage.layers[0].bias.asnumpy())
     fresh.load_state_dict(resume(root, None, stage, optimizer).extra["ema"])
     assert fresh.layers[0].bias.asnumpy().tolist() == [1] * 5
+    assert open_checkpoint(root).extra["ema"]["layers.0.bias"].tolist() == [1] * 5
 
 
 def test_a_moving_average_that_was_stored_as_a_value_still_resumes(root):

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 import mindspore as ms
 import numpy as np
@@ -26,6 +26,7 @@ class Pipeline:
         sources = list(_sources(dataset))
         self.batches: int = dataset.get_dataset_size()  # in one pass
         self.first_batch: int = dataset.get_init_step()
+        self.is_shuffled: bool = dataset.is_shuffled()
         self.shards: int = max(map(_shard_count, sources))
         self.global_batch_size: int = max(1, dataset.get_batch_size()) * self.shards
         # Python code may draw from the global generators. Without fast recovery, transforms are to be repeated too.
@@ -61,7 +62,7 @@ class Pipeline:
             self.start_sink_at(batch)
             iterator.stop()
             type(iterator).__init__(iterator, self._dataset, num_epochs=passes, do_copy=iterator._do_copy)
-        return iter(iterator)
+        return cast(Iterator[Sequence[Any]], iterator)
 
     def note_started(self) -> None:
         """Another iterator over this dataset, as for an evaluation, must not skip too."""

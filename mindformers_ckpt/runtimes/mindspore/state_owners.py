@@ -40,13 +40,16 @@ def clones_of(weight: Any) -> list[Any]:
 def _find(optimizer: Any, weights: list[Any], state: Sequence[Any]) -> dict[int, Owner]:
     tree = cells.all_cells(optimizer)
     first_names = {id(param): param.name for param in [*weights, *state]}
-    first_names |= {id(param): key for cell in tree for key, param in cell._params.items()}
+    # The optimizer's own table decides, since it may also hold the model.
+    first_names |= {id(param): key for cell in reversed(tree) for key, param in cell._params.items()}
     by_first_name = {first_names[id(weight)]: weight for weight in weights}
     sources = {id(clone): weight for weight in weights for clone in clones_of(weight)}
     places = {id(param): (attribute, beside) for cell in tree for param, attribute, beside in _listed(cell, weights)}
     owners = {}
     for param in state:
-        name, (attribute, beside) = first_names[id(param)], places.get(id(param), (None, None))
+        names = first_names[id(param)], param.name  # the first is only an attribute's, unless it was in a tuple
+        name = next((name for name in names if weight_of(name, by_first_name)), names[0])
+        attribute, beside = places.get(id(param), (None, None))
         weight = sources.get(id(param))
         named = by_first_name.get(weight_of(name, by_first_name) or "")
         if weight is None and beside is not None:
