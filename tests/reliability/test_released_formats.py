@@ -1,6 +1,8 @@
 """Checkpoints written by released versions. They are never written again, and must always open.
 
 format_1: four ranks; see `state` for what each held. Step 3 is a trainable-only step on top of step 2.
+format_2/mindspore: the same, with `newer_state`. Step 2 was pinned afterwards, and step 4 has diverged.
+format_2/pytorch is opened by tests/pytorch/test_released_formats.py.
 """
 
 import random
@@ -9,13 +11,15 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pytest
 
-from mindformers_ckpt import Checkpointer, mark_fused, mark_padded, open_checkpoint
+from mindformers_ckpt import Checkpointer, mark_fused, mark_padded, mark_sharded, offline, open_checkpoint
 from tests.support.ranks import run_ranks
 from tests.support.steps import folder, steps_in
 from tests.support.tensors import parameter, raw_bytes, sharded, unique
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "format_1"
+FORMAT_2 = FORMAT_1.with_name("format_2") / "mindspore"
 
 
 def state(rank, scale=1):
@@ -39,6 +43,19 @@ def state(rank, scale=1):
     }
 
 
+def newer_state(rank, scale=1):
+    """With what format 2 added: PyTorch's uneven split, replicas that differ, and a moving average in `extra`."""
+    weights, moments = state(rank, scale)
+    rows = (unique("chunked", (5, 2)) * scale)[2 * rank : 2 * rank + 2]
+    weights["chunked"] = mark_sharded(parameter(rows, "chunked"), (5, 2), (4,), (0, -1), uneven="chunk")
+    weights["drifted"] = mark_sharded(parameter(np.full(3, rank % 2 * scale, "f4"), "drifted"), (3,), (4,), (-1,))
+    return weights, moments, {"ema": {"chunked": parameter(rows / 2, "chunked")}}
+
+
+def bytes_by_name(*mappings):
+    return [{name: raw_bytes(tensor) for name, tensor in mapping.items()} for mapping in mappings]
+
+
 def test_format_1_resumes_whole_and_the_run_carries_on(root):
     shutil.copytree(FORMAT_1, root)
 
@@ -49,8 +66,7 @@ def test_format_1_resumes_whole_and_the_run_carries_on(root):
                 report = ckpt.resume(*job, path=path)
                 assert (report.step, report.consumed_samples, report.rng_restored) == (step, 20, True)
                 assert report.extra["rank"] == group.rank and report.extra["nested"] == {"a": (1, {2}, b"x", 2**70)}
-                for loaded, saved in zip(job, state(group.rank), strict=True):
-                    assert {n: raw_bytes(t) for n, t in loaded.items()} == {n: raw_bytes(t) for n, t in saved.items()}
+                assert bytes_by_name(*job) == bytes_by_name(*state(group.rank))
             ckpt.save(4, *job)
 
     run_ranks(4, body)
@@ -58,8 +74,36 @@ def test_format_1_resumes_whole_and_the_run_carries_on(root):
     assert steps_in(root) == [4]
 
 
-def test_format_1_reads_as_plain_tensors():
-    reader = open_checkpoint(folder(FORMAT_1, 2))
+def test_format_2_resumes_whole_and_the_run_carries_on(root):
+    shutil.copytree(FORMAT_2, root)
+    assert list(folder(root, 2).glob("*-part*"))
+
+    def body(group):
+        with Checkpointer(root, keep_last=1, group=group) as ckpt:
+            for step, path in [(2, folder(root, 2)), (3, None)]:
+                *job, extra = newer_state(group.rank, 0)
+                report = ckpt.resume(*job, extra=extra, path=path)
+                assert (report.step, report.consumed_samples, report.skipped_samples) == (step, 20, 8)
+                assert report.extra["rank"] == group.rank and report.extra["nested"] == {"a": (1, {2}, b"x", 2**70)}
+                *saved, saved_extra = newer_state(group.rank)
+                assert bytes_by_name(*job, extra["ema"]) == bytes_by_name(*saved, saved_extra["ema"])
+            ckpt.save(5, *job)
+
+    run_ranks(4, body)
+    assert random.random() == random.Random(1).random()
+    assert [step for step in steps_in(root) if step != 4] == [2, 5]
+
+
+def test_format_2_keeps_its_marks_and_metrics():
+    listed = {entry.step: entry for entry in offline.list_steps(FORMAT_2).steps}
+    assert [step for step, entry in listed.items() if entry.pinned] == [2]
+    assert [step for step, entry in listed.items() if entry.state == "diverged"] == [4]
+    assert listed[3].metrics == {"loss": 0.75}
+
+
+@pytest.mark.parametrize("fixture", [FORMAT_1, FORMAT_2], ids=["format 1", "format 2"])
+def test_a_released_format_reads_as_plain_tensors(fixture):
+    reader = open_checkpoint(folder(fixture, 2))
     np.testing.assert_array_equal(reader.read("gate_up"), unique("gate_up", (8, 2))[[0, 1, 4, 5, 2, 3, 6, 7]])
     np.testing.assert_array_equal(reader.read("vocabulary"), unique("vocabulary", (6, 2))[:5])
     assert [reader.read("differs", rank=rank)[0] for rank in range(4)] == [0, 0, 1, 1]

@@ -1,0 +1,34 @@
+"""A checkpoint that a released version wrote under PyTorch. It is never written again, and must always open."""
+
+import shutil
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from tests.pytorch.models import resume
+
+FORMAT_2 = Path(__file__).parents[1] / "data" / "format_2" / "pytorch"
+
+
+def job(steps):
+    """Its gradients are given, and all its values are exact in binary, so they are the same on any machine."""
+    model = nn.ParameterDict({"weight": torch.arange(6.0).reshape(2, 3), "bias": torch.ones(2, dtype=torch.bfloat16)})
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=1, gamma=0.5)
+    for _ in range(steps):
+        for weight in model.parameters():
+            weight.grad = torch.ones_like(weight)
+        optimizer.step()
+        scheduler.step()
+    return model, optimizer, {"scheduler": scheduler}
+
+
+def test_format_2_resumes_whole(root):
+    shutil.copytree(FORMAT_2, root)
+    (model, optimizer, extra), (trained, stepped, _) = job(steps=0), job(steps=2)
+    report = resume(root, model, optimizer, extra=extra)
+    assert (report.step, extra["scheduler"].last_epoch, optimizer.param_groups[0]["lr"]) == (2, 2, 0.125)
+    torch.testing.assert_close(model.state_dict(), trained.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(optimizer.state_dict()["state"], stepped.state_dict()["state"], rtol=0, atol=0)
+    assert torch.equal(torch.rand(3), torch.rand(3, generator=torch.Generator().manual_seed(1)))
