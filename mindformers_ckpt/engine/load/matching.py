@@ -79,7 +79,8 @@ class _Matcher:
             wanted = tuple(tensor for tensor in wanted if self._selects(tensor.name, tensor.role == OPTIMIZER))
         report.same_layout = self._source.job is not None and self._source.job.world_size == self._job.world_size
         absent = []
-        if any(tensor.role == OPTIMIZER for tensor in wanted):
+        wants_optimizer = any(t.role == OPTIMIZER and not self._conventions.is_bookkeeping(t.name) for t in wanted)
+        if wants_optimizer:
             self._prefer_masters(wanted)
         for tensor in wanted:
             if (stored := self._stored_names.get(tensor.name)) is None:
@@ -89,7 +90,7 @@ class _Matcher:
         report.loaded = list(self._matches)
         self._refresh_masters()
         self._note_missing([tensor for tensor in absent if tensor.name not in self._matches])
-        self._note_unexpected(any(tensor.role == OPTIMIZER for tensor in wanted), whole_model)
+        self._note_unexpected(wants_optimizer, whole_model)
         if not self._problems and not self._matches:
             self._lacking = [tensor.name for tensor in wanted]
             asked = f", which are {some_of(self._lacking)}" * bool(wanted)
