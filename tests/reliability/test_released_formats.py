@@ -76,7 +76,7 @@ def test_format_1_resumes_whole_and_the_run_carries_on(root):
 
 def test_format_2_resumes_whole_and_the_run_carries_on(root):
     shutil.copytree(FORMAT_2, root)
-    assert list(folder(root, 2).glob("*-part*"))
+    assert list(folder(root, 2).glob("*.part01-*"))
 
     def body(group):
         with Checkpointer(root, keep_last=1, group=group) as ckpt:
