@@ -25,6 +25,7 @@ from mindformers_ckpt.store.location import Location
 from mindformers_ckpt.threads import run_all, thread_count
 
 _MOST_BYTES_IN_FLIGHT = 192 << 20
+_FILES_AT_ONCE = 8  # a file system may take only one write to a file at a time
 
 OnBytes = Callable[[int], None]  # hears of each piece of a file that is done, on any thread
 
@@ -48,7 +49,7 @@ def copy_files(files: Sequence[FileCopy], drafts: Location, on_bytes: OnBytes, c
     buffers = _Buffers(files[0])
     with ExitStack() as stack:
         transfers = [stack.enter_context(closing(_Transfer(file, drafts, buffers, confirm))) for file in files]
-        buffers.run(partial(transfer.move, start, on_bytes) for transfer in transfers for start in transfer.starts)
+        buffers.run(_in_turn(transfers, _FILES_AT_ONCE if drafts.store.renames else 1, on_bytes))
     for file in set(files).difference(are_there(files)):
         confirm()
         file.target.delete()
@@ -85,6 +86,17 @@ def differing(files: Sequence[FileCopy]) -> list[FileCopy]:
 
     buffers.run(partial(compare, file, start) for file in files for start in range(0, file.nbytes, buffers.nbytes))
     return [file for file in files if file in found]
+
+
+def _in_turn(transfers: Sequence["_Transfer"], width: int, on_bytes: OnBytes) -> Iterator[Callable[[], None]]:
+    """A few files advance together, so that an interruption loses only those. The longest go first."""
+    waiting = deque(sorted(transfers, key=lambda transfer: -len(transfer.starts)))
+    begun: deque[tuple[_Transfer, int]] = deque()
+    while waiting or begun:
+        transfer, number = (waiting.popleft(), 0) if waiting and len(begun) < width else begun.popleft()
+        yield partial(transfer.move, transfer.starts[number], on_bytes)
+        if number + 1 < len(transfer.starts):
+            begun.append((transfer, number + 1))
 
 
 def _is_whole(file: FileCopy) -> bool:

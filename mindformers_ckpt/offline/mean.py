@@ -1,8 +1,9 @@
 """The weighted mean of several checkpoints' tensors, slab by slab. Its memory does not grow with their number."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,9 +16,11 @@ from mindformers_ckpt.layout.writes import WriteItem
 from mindformers_ckpt.offline import streaming
 from mindformers_ckpt.offline.streaming import Origin, stream
 from mindformers_ckpt.store.buffers import aligned_buffer
-from mindformers_ckpt.threads import run_all, thread_count
+from mindformers_ckpt.threads import run_all
 
-_CHUNK_ELEMENTS = 1 << 17  # these stay in the processor's cache from one operation to the next
+_CHUNK_ELEMENTS = 1 << 18  # these stay in the processor's cache from one operation to the next
+_TASK_CHUNKS = 4
+_T = TypeVar("_T")
 _AVERAGED = ("bfloat16", "float16", "float32", "float64", "complex64")
 
 
@@ -41,41 +44,48 @@ class Mean:
         self._terms = terms
         self._sum, self._result = (aligned_buffer(2 * streaming.BATCH_BYTES) for _ in range(2))
 
-    def slabs(self, items: Iterable[WriteItem]) -> Iterator[tuple[object, list[Array]]]:
+    def slabs(self, items: Iterable[WriteItem]) -> Generator[tuple[object, list[Array]], None, None]:
         """What `stream` would give. The steps are read in turn, so that the slabs stay large however many there are."""
         wanted = (
-            ((item, slab, number), slab, [term.origin])
+            ((item, slab), slab, [term.origin])
             for item in items
             if item.box.size
             for terms in [self._terms[item.tensor.name]]
             for slab in item.box.slabs(streaming.BATCH_BYTES // max(ITEMSIZE[term.origin.dtype] for term in terms))
-            for number, term in enumerate(terms)
+            for term in terms
         )
-        for (item, slab, number), (values,) in stream(wanted):
-            terms, dtype = self._terms[item.tensor.name], item.tensor.dtype
-            if len(terms) == 1 and values.dtype.name == dtype:
-                yield item, [values]
-                continue
-            mean: Array = np.ndarray(values.size, _working_dtype(terms), self._sum)
-            if number == 0:
-                np.copyto(mean, values.reshape(-1))
-            elif can_be_averaged(dtype):
-                _move_towards(
-                    mean, values.reshape(-1), terms[number].weight / sum(t.weight for t in terms[: number + 1])
-                )
-            elif not np.array_equal(as_bytes(mean), as_bytes(values)):
-                self._note_unequal(item, terms[number].origin)
-            if number == len(terms) - 1:
-                yield item, [self._finished(item, slab, mean)]
+        with closing(stream(wanted)) as slabs:
+            for (item, slab), (newest,) in slabs:
+                terms, others = self._terms[item.tensor.name], (values.reshape(-1) for _, (values,) in slabs)
+                if len(terms) == 1 and newest.dtype == DTYPES[item.tensor.dtype].numpy:
+                    yield item, [newest]
+                elif can_be_averaged(item.tensor.dtype):
+                    yield item, [self._mean(item, slab, newest.reshape(-1), others)]
+                else:
+                    (kept := self._sum[: newest.nbytes])[:] = as_bytes(newest)
+                    for term, values in zip(terms[1:], others, strict=False):
+                        if not np.array_equal(kept, as_bytes(values)):
+                            self._note_unequal(item, term.origin)
+                    yield item, [kept]
 
-    def _finished(self, item: WriteItem, slab: Box, mean: Array) -> Array:
-        name, dtype = item.tensor.name, item.tensor.dtype
-        if can_be_averaged(dtype) and not is_finite(as_bytes(mean), mean.dtype.name):
-            _mend(mean, slab, self._terms[name])
-        if mean.dtype.name == dtype:
-            return mean
-        result: Array = np.ndarray(mean.size, DTYPES[dtype].numpy, self._result)
-        copy_values(name, result, mean)
+    def _mean(self, item: WriteItem, slab: Box, newest: Array, others: Iterator[Array]) -> Array:
+        """A slab that all steps agree on, such as a frozen weight's, is not divided, and so keeps every bit."""
+        name, terms = item.tensor.name, self._terms[item.tensor.name]
+        dtypes, wanted = {term.origin.dtype for term in terms}, DTYPES[item.tensor.dtype].numpy
+        wide = next((dtype for dtype in ("complex64", "float64") if dtype in dtypes), "float32")
+        total: Array = np.ndarray(len(newest), wide, self._sum)
+        result: Array = total if wanted == wide else np.ndarray(len(newest), wanted, self._result)
+        _in_chunks(np.copyto, total, newest)
+        heaviest, is_sum = max(term.weight for term in terms), False
+        weight = terms[0].weight / heaviest
+        for term, values in zip(terms[1:], others, strict=False):
+            if is_sum or not _are_equal(total, values):
+                _in_chunks(partial(_add, 1 if is_sum else weight, term.weight / heaviest), total, values)
+                is_sum = True
+            weight += term.weight / heaviest
+        if not all(_in_chunks(partial(_finish, name, weight if is_sum else 1), total, result)):
+            _mend(total, slab, terms)
+            _in_chunks(partial(_finish, name, 1), total, result)
         return result
 
     def _note_unequal(self, item: WriteItem, origin: Origin) -> None:
@@ -90,50 +100,57 @@ class Mean:
         self.unequal.add(tensor.name)
 
 
-def _working_dtype(terms: Sequence[Term]) -> "np.dtype[np.generic]":
-    dtypes = {term.origin.dtype for term in terms}
-    if not all(map(can_be_averaged, dtypes)):
-        return DTYPES[terms[0].origin.dtype].numpy
-    return np.dtype(next((wide for wide in ("complex64", "float64") if wide in dtypes), "float32"))
+def _in_chunks(work: Callable[[Array, Array], _T], one: Array, other: Array) -> list[_T]:
+    """Call `work` with matching parts of two flat arrays, on every core."""
 
-
-def _move_towards(mean: Array, values: Array, share: float) -> None:
-    """A running mean. Unlike a sum that is divided, it leaves a value that all steps agree on exactly as it is."""
-
-    def move(start: int, end: int) -> None:
-        scratch = np.empty(min(_CHUNK_ELEMENTS, end - start), mean.dtype)
+    def run(starts: range) -> list[_T]:
         with np.errstate(all="ignore"):  # `_mend` sees to that
-            for first in range(start, end, _CHUNK_ELEMENTS):
-                part = mean[first : min(first + _CHUNK_ELEMENTS, end)]
-                gap, other = scratch[: len(part)], values[first : first + len(part)]
-                if other.dtype != mean.dtype:
-                    gap[:], other = other, gap
-                np.subtract(part, other, out=gap)
-                gap *= share
-                part -= gap
+            return [work(one[at : at + _CHUNK_ELEMENTS], other[at : at + _CHUNK_ELEMENTS]) for at in starts]
 
-    if len(mean) <= _CHUNK_ELEMENTS or (threads := thread_count(spare_cores=1)) == 1:
-        move(0, len(mean))
-        return
-    each = _CHUNK_ELEMENTS * -(-len(mean) // (threads * _CHUNK_ELEMENTS))
-    run_all(partial(move, start, min(start + each, len(mean))) for start in range(0, len(mean), each))
+    if len(starts := range(0, len(one), _CHUNK_ELEMENTS)) == 1:
+        return run(starts)
+    shares = (partial(run, starts[first : first + _TASK_CHUNKS]) for first in range(0, len(starts), _TASK_CHUNKS))
+    return [result for results in run_all(shares) for result in results]
+
+
+def _are_equal(total: Array, values: Array) -> bool:
+    """The first few values nearly always settle it."""
+    return bool((total[:16] == values[:16].astype(total.dtype)).all()) and all(
+        _in_chunks(lambda one, other: (one == other.astype(one.dtype, copy=False)).all(), total, values)
+    )
+
+
+def _add(own_weight: float, weight: float, total: Array, values: Array) -> None:
+    values = values.astype(total.dtype, copy=False)
+    if own_weight != 1:
+        total *= own_weight
+    total += values if weight == 1 else values * weight
+
+
+def _finish(name: str, divisor: float, total: Array, result: Array) -> bool:
+    """Returns whether the mean is finite."""
+    if divisor != 1:
+        total /= divisor
+    if result.dtype != total.dtype:
+        copy_values(name, result, total)
+    return is_finite(total.view(np.uint8), total.dtype.name)
 
 
 def _mend(mean: Array, slab: Box, terms: Sequence[Term]) -> None:
     """Work out again the elements that are not finite. An infinity that all steps share, as in a mask, stays."""
     wrong, total = ~np.isfinite(mean), sum(term.weight for term in terms)
-    mean[wrong] = 0
+    exact = np.zeros(wrong.sum(), np.promote_types(mean.dtype, "float64"))
     for term in terms:
         values = np.empty(slab.shape, DTYPES[term.origin.dtype].numpy)
         term.origin.source.fill(term.origin.requests(slab, values))
-        own = values.reshape(-1)[wrong].astype(mean.dtype)
+        own = values.reshape(-1)[wrong].astype(exact.dtype)
         if term is terms[0]:
             first, culprit = own, term
         elif (np.isinf(own) & (own != first)).any() or np.isnan(own).any():
             culprit = term
         with np.errstate(all="ignore"):
             is_shared = (own == first) | (np.isfinite(own) & np.isfinite(first))
-            mean[wrong] = np.where(np.isinf(first), first, mean[wrong] + own * (term.weight / total))
+            exact = np.where(np.isinf(first), first, exact + own * (term.weight / total))
         if not is_shared.all():
             source, name = culprit.origin.source, culprit.origin.name
             raise DivergedError(
@@ -143,3 +160,4 @@ def _mend(mean: Array, slab: Box, terms: Sequence[Term]) -> None:
                 file=source.path,
                 tensor=name,
             )
+    mean[wrong] = exact

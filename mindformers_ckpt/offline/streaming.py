@@ -1,7 +1,8 @@
 """Passing over a checkpoint of any size through a few reused buffers, reading ahead of the consumer."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from functools import partial
 from itertools import cycle
 from typing import NamedTuple, TypeVar
@@ -67,7 +68,7 @@ class Origin(NamedTuple):
 _Wanted = tuple[_T, Box, Sequence[Origin]]
 
 
-def stream(wanted: Iterable[_Wanted[_T]]) -> Iterator[tuple[_T, list[Array]]]:
+def stream(wanted: Iterable[_Wanted[_T]]) -> Generator[tuple[_T, list[Array]], None, None]:
     """Each box, slab by slab in row-major order, from each of its origins. Arrays last until the next are asked for."""
     slabs = (
         ((key, slab, origins), sum(room_for(origin.dtype, slab.shape) for origin in origins))
@@ -77,8 +78,9 @@ def stream(wanted: Iterable[_Wanted[_T]]) -> Iterator[tuple[_T, list[Array]]]:
     )
     buffers = cycle([aligned_buffer(BATCH_BYTES) for _ in range(2)])
     reads = (partial(_read, batch, next(buffers)) for batch in in_batches(slabs, BATCH_BYTES))
-    for filled in run_ahead(reads, threads=1, ahead=1):
-        yield from filled
+    with closing(run_ahead(reads, threads=1, ahead=1)) as batches:
+        for filled in batches:
+            yield from filled
 
 
 def _read(batch: list[_Wanted[_T]], buffer: Array) -> list[tuple[_T, list[Array]]]:

@@ -1,8 +1,10 @@
 """Writing, in one process, the checkpoint that a job on some layout would have saved."""
 
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing
 from functools import partial
+from itertools import tee
 from typing import Any, NamedTuple
 
 from mindformers_ckpt.formats import paths
@@ -15,6 +17,7 @@ from mindformers_ckpt.layout.ownership import Assignment, Holders
 from mindformers_ckpt.layout.writes import WriteItem, plan_writes
 from mindformers_ckpt.offline.streaming import Meter, OnProgress, Origin, stream
 from mindformers_ckpt.store.location import Location
+from mindformers_ckpt.threads import Pool
 
 
 class Contents(NamedTuple):
@@ -28,7 +31,9 @@ class Contents(NamedTuple):
     non_finite_weight: str | None = None  # the mark of a diverged step goes with its weights
 
 
-Values = Callable[[Iterable[WriteItem]], Iterable[tuple[object, list[Array]]]]  # in slabs, as `stream` gives them
+Values = Callable[
+    [Iterable[WriteItem]], Generator[tuple[object, list[Array]], None, None]
+]  # in slabs, as `stream` gives them
 
 
 def write_root(root: Location, contents: Contents, progress: OnProgress | None, read: Values | None = None) -> None:
@@ -39,17 +44,25 @@ def write_root(root: Location, contents: Contents, progress: OnProgress | None, 
     tag, holders = None if root.store.renames else attempt, Holders(job)
     files: list[RankFile] = []
 
-    def values(items: Iterable[WriteItem]) -> Iterator[Array]:
-        wanted = ((item, item.box, [contents.origins[item.tensor.name]]) for item in items)
-        return meter.values(read(items) if read else stream(wanted))
+    def write_ranks() -> None:
+        # One stream serves all the files, so that reading goes on while each is finished.
+        plans, ahead = tee(plan_writes(assignment, rank, holders).files for rank in range(job.world_size))
+        items = (item for plan in ahead for own in plan.values() for item in own)
+        slabs = read(items) if read else stream((i, i.box, [contents.origins[i.tensor.name]]) for i in items)
+        with closing(slabs):
+            values = meter.values(slabs)
+            for rank, plan in enumerate(plans):
+                writer = RankWriter(folder, attempt, tag, contents.prefix, rank, job.world_size)
+                for key, own in plan.items():
+                    layout = file_layout(own)
+                    files.extend(writer.write({key: layout}, partial(feed_arrays, _take(values, layout.data_bytes))))
+                if (random_state := contents.random_state(rank)) or rank == 0:
+                    files.extend(writer.write_state(random_state, contents.extra))
+            next(values, None)  # which counts the last of them
 
     folder.make_folder()
-    for rank in range(job.world_size):
-        writer = RankWriter(folder, attempt, tag, contents.prefix, rank, job.world_size)
-        for key, items in plan_writes(assignment, rank, holders).files.items():
-            files += writer.write({key: file_layout(items)}, partial(feed_arrays, values(items)))
-        if (random_state := contents.random_state(rank)) or rank == 0:
-            files += writer.write_state(random_state, contents.extra)
+    with closing(Pool("rewrite")) as pool:  # or each read would start threads of its own
+        pool.lend(write_ranks)
     lineage = Lineage(secrets.token_hex(8), 1)
     extra: dict[str, tuple[int, ...]] = dict.fromkeys(contents.extra, (0,))
     IndexWriter(assignment, contents.prefix).write(
@@ -60,3 +73,9 @@ def write_root(root: Location, contents: Contents, progress: OnProgress | None, 
         tag=tag,
     )
     (root / paths.TRACKER).write([str(step).encode()])
+
+
+def _take(arrays: Iterator[Array], nbytes: int) -> Iterator[Array]:
+    while nbytes > 0:
+        yield (array := next(arrays))
+        nbytes -= array.nbytes

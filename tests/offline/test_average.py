@@ -70,7 +70,6 @@ def test_any_weighted_mean_on_any_layouts_is_numpy_s(steps, shape, layout, dtype
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(streaming, "BATCH_BYTES", batch)
         patch.setattr(mean, "_CHUNK_ELEMENTS", 7)
-        patch.setattr(mean, "thread_count", lambda **_: len(shape))
         top = in_memory()
         root = write(top / "root", *({"w": value, "scalar": value.flat[0][...], "none": f4()} for value in values))
         cuts = [offline.reshard(folder(root, n), top / str(n), layout=s[0]).out for n, s in enumerate(steps, 1)]
