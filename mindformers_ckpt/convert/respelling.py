@@ -12,19 +12,21 @@ from mindformers_ckpt.convert.families import family_of
 
 Respelling = Mapping[str, str]  # from regular expressions to their replacements, applied in order
 
+# Models with a `text_config` keep their files as they were before their parts were regrouped.
+_LIKE_LLAVA = {
+    r"^(?!language_model\.|lm_head\.|model\.)": "model.",
+    r"^language_model\.model\.": "model.language_model.",
+    r"^language_model\.lm_head\.": "lm_head.",
+}
+_LIKE_QWEN2_VL = {r"^model\.(?!language_model\.|visual\.)": "model.language_model.", r"^visual\.": "model.visual."}
+_FLAT_TOWER = {r"(^|\.)(vision_tower|vision_encoder)\.vision_model\.": r"\1\2."}
+
 RESPELLINGS: list[Respelling] = [
     # Before PyTorch had these layers.
     {r"LayerNorm\.gamma$": "LayerNorm.weight", r"LayerNorm\.beta$": "LayerNorm.bias"},
     {r"\.weight_g$": ".parametrizations.weight.original0", r"\.weight_v$": ".parametrizations.weight.original1"},
-    # Models with a `text_config`, which keep their files as they were before their parts were regrouped.
-    {
-        r"^(?!language_model\.|lm_head\.|model\.)": "model.",
-        r"^language_model\.model\.": "model.language_model.",
-        r"^language_model\.lm_head\.": "lm_head.",
-    },
+    *(_LIKE_LLAVA, _LIKE_QWEN2_VL, _FLAT_TOWER),
     {r"^language_model\.model\.": "language_model."},
-    {r"^model\.(?!language_model\.|visual\.)": "model.language_model.", r"^visual\.": "model.visual."},
-    {r"(^|\.)(vision_tower|vision_encoder)\.vision_model\.": r"\1\2."},
     # The language model alone, out of such a folder.
     {r"^language_model\.": ""},
     {r"^model\.language_model\.": "model."},
@@ -70,6 +72,25 @@ def respelled(names: Collection[str], config: Mapping[str, Any], model_has: Call
         taken.update(gained.values())
         spellings = {name: new for name, new in tried.items() if name not in gained}
     return found | {name: new for name, new in spellings.items() if new != name}
+
+
+def in_memory(names: Collection[str], held: Collection[str], config: Mapping[str, Any]) -> dict[str, str]:
+    """What transformers calls these tensors of a model that was ported with its folder's names, and has `held`.
+
+    It covers the cases in which PEFT would otherwise find a layer, and only warn that it finds no weights for it.
+    """
+    tops, kinds = {name.partition(".")[0] for name in held}, str(config.get("architectures"))
+    family = family_of(config)
+    spellings = {
+        name: family.name_in_memory(name) if family and "text_config" not in config else name for name in names
+    }
+    if "LMHeadModel" in kinds and "h" in tops:
+        return _applied({r"^(?!lm_head\.)": "transformer."}, spellings)
+    if "ForConditionalGeneration" in kinds and tops >= {"language_model", "multi_modal_projector"}:
+        return _applied({**_LIKE_LLAVA, **_FLAT_TOWER}, spellings)
+    if "ForConditionalGeneration" in kinds and tops >= {"model", "visual"}:
+        return _applied(_LIKE_QWEN2_VL, spellings)
+    return spellings
 
 
 def _applied(respelling: Respelling, spellings: Mapping[str, str]) -> dict[str, str]:

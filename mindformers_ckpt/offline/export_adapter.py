@@ -17,6 +17,7 @@ from mindformers_ckpt.convert.leftovers import is_leftover
 from mindformers_ckpt.convert.links import Link
 from mindformers_ckpt.convert.lora import adapters, is_transposed, refuse_other_adapters
 from mindformers_ckpt.convert.lora_options import LoraOptions
+from mindformers_ckpt.convert.respelling import in_memory
 from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.convert.ties import EMBEDDING
 from mindformers_ckpt.convert.view import are_equal
@@ -42,6 +43,7 @@ _PEFT_ENDINGS = {
     ".lora_embedding_a": ".lora_embedding_A",
     ".lora_embedding_b": ".lora_embedding_B",
 }
+_PEFT_PREFIX = "base_model.model."
 _MERGE_INSTEAD = "Export the merged model instead, with export_hf and merge_lora."
 _SNAPSHOT = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/[^/]+")
 
@@ -105,13 +107,14 @@ def export_adapter(
     chosen = [unchanged(factor, factor) for name in factors.keys() - links.keys() for factor in factors[name]]
     chosen += factor_links(links.values(), lambda link: link.name in factors)
     chosen += (replace(links[name], tied_to=None) if name in links else unchanged(name, name) for name in whole)
-    converted, in_memory = ToHuggingFace(weights, trained.table, chosen), trained.table.name_in_memory
+    converted = ToHuggingFace(weights, trained.table, chosen)
     if derived := [name.partition(DERIVED)[0] for name in converted.tensors if DERIVED in name]:
         raise UnsupportedFormatError(f"an adapter cannot replace {some_of(derived, 3)}. {_MERGE_INSTEAD}")
-    source = Aliased(converted, {in_memory(name): name for name in converted.tensors})
+    known = _names_in_peft(trained, [*converted.tensors, *(f"{one}.weight" for own in layers.values() for one in own)])
+    source = Aliased(converted, {known[name]: name for name in converted.tensors})
 
     settings = {
-        in_memory(f"{layer}.")[:-1]: (ranks[name], alphas[trained.known_as[name]])
+        _module(known[f"{layer}.weight"]): (ranks[name], alphas[trained.known_as[name]])
         for name in factors
         for layer in layers[name]
     }
@@ -140,7 +143,12 @@ def _rank(
 ) -> int:
     """Also checks that the factors fit the weight that PEFT will add them to."""
     path, tensors, is_embedding = trained.weights.path, trained.weights.tensors, pair[0].endswith("embedding_b")
-    if not pair[0].endswith(tuple(_PEFT_ENDINGS)) or (EMBEDDING.search(name) and not is_embedding):
+    # transformers keeps a layer's experts in one tensor, so PEFT finds no layer for an adapter of one.
+    if (
+        not pair[0].endswith(tuple(_PEFT_ENDINGS))
+        or ".experts." in name
+        or (EMBEDDING.search(name) and not is_embedding)
+    ):
         raise UnsupportedFormatError(f"PEFT has no form for the adapter of {name!r}. {_MERGE_INSTEAD}", file=path)
     if lacking := [factor for factor in pair if factor not in tensors]:
         raise MismatchError(f"{path} has an adapter for {name!r}, but lacks {lacking[0]!r}", file=path, tensor=name)
@@ -215,6 +223,14 @@ def _is_original(trained: TrainedModel, original: Source | None, name: str) -> b
     return are_equal(both, {"ours": both.tensors["ours"], "theirs": both.tensors["theirs"]})
 
 
+def _names_in_peft(trained: TrainedModel, names: list[str]) -> dict[str, str]:
+    if not trained.target.is_own:
+        return {name: trained.table.name_in_memory(name) for name in names}
+    if any(name.startswith(_PEFT_PREFIX) for name in trained.stored.tensors):
+        return {name: name for name in names}
+    return in_memory(names, trained.weights.tensors, trained.target.config)
+
+
 def _module(name: str) -> str:
     return name.rpartition(".")[0]
 
@@ -222,7 +238,7 @@ def _module(name: str) -> str:
 def _peft_name(name: str, adapted: Collection[str]) -> str:
     module, ending = _module(name), name.removeprefix(_module(name))
     within = _PEFT_ENDINGS.get(ending) or (f".base_layer{ending}" if module in adapted else ending)
-    return f"base_model.model.{module}{within}"
+    return f"{_PEFT_PREFIX}{module}{within}"
 
 
 def _config(

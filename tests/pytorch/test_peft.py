@@ -1,12 +1,14 @@
 """Adapters go to and from PEFT, which judges them by its logits."""
 
 import json
+import warnings
 from copy import deepcopy
 
 import pytest
 import torch
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
 
 from mindformers_ckpt import (
     Checkpointer,
@@ -21,7 +23,7 @@ from mindformers_ckpt import (
     open_checkpoint,
 )
 from mindformers_ckpt.convert.peft_models import peft_note
-from tests.pytorch.hugging_face import build, logits
+from tests.pytorch.hugging_face import build, build_other, logits
 from tests.pytorch.models import save
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -232,3 +234,39 @@ def test_adapters_under_mindformers_names_are_split_for_peft_and_fused_again(tmp
         load_hf_checkpoint(folder / "adapter", plain, base=hf)
         save(folder / "run", 1, plain)
         assert_alike(from_folder(export_hf(folder / "run", folder / "out", config_from=hf)), expected)
+
+
+def ported(folder, layer):
+    """The folder's tensors under its own names, with adapters, as a model of another framework would have them."""
+    weights = load_file(folder / "model.safetensors")
+    for name in [name for name in weights if name.endswith(f"{layer}.weight")]:
+        rows, columns = weights[name].shape
+        weights[name.replace("weight", "lora_A")] = torch.randn(2, columns) / 4
+        weights[name.replace("weight", "lora_B")] = torch.randn(rows, 2) / 4
+    return weights
+
+
+@pytest.mark.parametrize(
+    ("kind", "layer"),
+    [("GPT2LMHeadModel", "attn.c_proj"), ("LlavaForConditionalGeneration", "v_proj"), ("MixtralForCausalLM", "w2")],
+)
+def test_a_model_that_was_ported_with_the_names_in_its_folder(tmp_path, kind, layer):
+    model = build("a family with no table") if "GPT2" in kind else build_other(kind, 0)
+    model.save_pretrained(hf := tmp_path / "hf")
+    if "GPT2" in kind:  # as the published one
+        bare = {name.removeprefix("transformer."): w.clone() for name, w in load_file(hf / "model.safetensors").items()}
+        save_file(bare, hf / "model.safetensors", {"format": "pt"})
+    save(tmp_path / "run", 1, ported(hf, layer), extra={"lora_config": {"lora_alpha": 4}})
+    merged = type(model).from_pretrained(export_hf(tmp_path / "run", tmp_path / "out", config_from=hf, merge_lora=True))
+    assert not torch.allclose(logits(merged), logits(model), atol=1e-4)
+    if "Mixtral" in kind:
+        with pytest.raises(UnsupportedFormatError, match="export_hf and merge_lora"):
+            export_adapter(tmp_path / "run", tmp_path / "alone", config_from=hf)
+        return
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Found (missing|unexpected)")
+        alone = export_adapter(tmp_path / "run", tmp_path / "alone", config_from=hf)
+        assert_alike(PeftModel.from_pretrained(model, alone), merged)
+    load_hf_checkpoint(alone, again := ported(hf, layer), base=hf)
+    stored = open_checkpoint(tmp_path / "run")
+    assert all(torch.equal(again[name], torch.from_numpy(stored.read(name))) for name in stored.names())
