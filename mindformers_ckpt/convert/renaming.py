@@ -52,14 +52,15 @@ def as_model_names_it(source: Source, model: ModelNames, ties: Mapping[str, str]
     held = {name: name for name in source.tensors}
     held |= {name: first for name, first in ties.items() if name not in held and first in held}
     offered = {model.renamed(name): name for name in held}
-    # A new head that PEFT has wrapped has only the copy that was trained.
-    offered = {plain_name(name): name for name in held if ".modules_to_save." in name} | offered
+    copies = {plain_name(name): name for name in held if ".modules_to_save." in name}
     spellings: dict[str, list[str]] = defaultdict(list)
     for name in model.names:
         if name not in offered and model.renamed(name) == name and model.selects(name):
             # A step shows only some of its model's wrapped names, so those do not replace the base's.
             origin = model.origin(name) if model.is_at_hand else model.earlier.get(name, name)
-            if stored := origin if origin in held and model.earlier else offered.get(origin):
+            stored = origin if origin in held and model.earlier else offered.get(origin)
+            # A new head that PEFT has wrapped is stored only as the copy that was trained.
+            if stored := stored or (copies.get(origin) if ".original_module." in name else None):
                 spellings[stored].append(name)
     if not spellings and len(held) == len(source.tensors):
         return source
