@@ -40,15 +40,18 @@ def unwrapped(folder: Source, config: Mapping[str, Any], given: Conversion, mode
     shown_weights = (
         weights if all(name == stored for name, stored in stored_as.items()) else Aliased(weights, stored_as)
     )
-    is_untied = str(given.config.get(TIE_KEY)).lower() in ("false", "0")
-    return _with_untied_head(shown_weights, config, model) if is_untied else shown_weights
+    return _with_untied_head(shown_weights, config, model) if unties(given) else shown_weights
+
+
+def unties(rules: Conversion) -> bool:
+    return str(rules.config.get(TIE_KEY)).lower() in ("false", "0")
 
 
 def _with_untied_head(weights: Source, config: Mapping[str, Any], model: ModelNames | None) -> Source:
     """A head that the rules untie starts as a copy of the embedding."""
     if not weights.tensors.keys().isdisjoint(HEADS):
         return weights
-    heads = {head for head in HEADS if model and model.has(head)} or {usual_head(weights.tensors, config)}
+    heads = [head for head in HEADS if model and model.has(head)] or [usual_head(weights.tensors, config) or ""]
     groups = tied_groups(weights.tensors, config, weights.location, weights, by_default=family_of(config) is None)
     copies = {name: group[0] for group in groups for name in group if name in heads}
     return Aliased(weights, {name: name for name in weights.tensors} | copies)

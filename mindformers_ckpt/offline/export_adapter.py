@@ -13,21 +13,18 @@ from mindformers_ckpt.convert.casting import cast_dtype, float_dtype
 from mindformers_ckpt.convert.exporting import ToHuggingFace
 from mindformers_ckpt.convert.families.common import DERIVED
 from mindformers_ckpt.convert.importing import FromHuggingFace
-from mindformers_ckpt.convert.leftovers import is_leftover
 from mindformers_ckpt.convert.links import Link
 from mindformers_ckpt.convert.lora import adapters, is_transposed, refuse_other_adapters
 from mindformers_ckpt.convert.lora_options import LoraOptions
 from mindformers_ckpt.convert.respelling import in_memory
 from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.convert.ties import EMBEDDING
-from mindformers_ckpt.convert.view import are_equal
 from mindformers_ckpt.convert.wrappers import ModelNames, adapted_weight
 from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, UnsupportedFormatError, some_of
 from mindformers_ckpt.formats.aliased import Aliased
 from mindformers_ckpt.formats.huggingface import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from mindformers_ckpt.formats.layered import LayeredSource
-from mindformers_ckpt.formats.source import Source, TensorInfo
-from mindformers_ckpt.layout.shard import MODEL
+from mindformers_ckpt.formats.source import TensorInfo
+from mindformers_ckpt.offline.changed_modules import MERGE_INSTEAD, changed_modules, module_of
 from mindformers_ckpt.offline.hf_adapters import find_lora_options, recorded_lora_config
 from mindformers_ckpt.offline.hf_files import write_one_file
 from mindformers_ckpt.offline.output import for_others, new_folder
@@ -44,7 +41,6 @@ _PEFT_ENDINGS = {
     ".lora_embedding_b": ".lora_embedding_B",
 }
 _PEFT_PREFIX = "base_model.model."
-_MERGE_INSTEAD = "Export the merged model instead, with export_hf and merge_lora."
 _SNAPSHOT = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/[^/]+")
 
 
@@ -103,18 +99,18 @@ def export_adapter(
 
     links = {} if target.is_own else {link.name: link for link in trained.table.links if not link.rule.copy}
     layers = {name: _layers(links.get(name), name, weights.path) for name in factors}
-    whole = _whole_modules(trained, original, factors)
+    whole = changed_modules(trained, original, factors, links)
     chosen = [unchanged(factor, factor) for name in factors.keys() - links.keys() for factor in factors[name]]
     chosen += factor_links(links.values(), lambda link: link.name in factors)
     chosen += (replace(links[name], tied_to=None) if name in links else unchanged(name, name) for name in whole)
     converted = ToHuggingFace(weights, trained.table, chosen)
     if derived := [name.partition(DERIVED)[0] for name in converted.tensors if DERIVED in name]:
-        raise UnsupportedFormatError(f"an adapter cannot replace {some_of(derived, 3)}. {_MERGE_INSTEAD}")
+        raise UnsupportedFormatError(f"an adapter cannot replace {some_of(derived, 3)}. {MERGE_INSTEAD}")
     known = _names_in_peft(trained, [*converted.tensors, *(f"{one}.weight" for own in layers.values() for one in own)])
     source = Aliased(converted, {known[name]: name for name in converted.tensors})
 
     settings = {
-        _module(known[f"{layer}.weight"]): (ranks[name], alphas[trained.known_as[name]])
+        module_of(known[f"{layer}.weight"]): (ranks[name], alphas[trained.known_as[name]])
         for name in factors
         for layer in layers[name]
     }
@@ -125,7 +121,7 @@ def export_adapter(
     is_causal = re.search("ForCausalLM|LMHeadModel", str(target.config.get("architectures"))) and not has_new_head
     config["task_type"] = recorded.get("task_type", "CAUSAL_LM" if is_causal else None)
     config["fan_in_fan_out"] = any(is_transposed(name, options, target.config) for name in factors)
-    modules = {_module(name) for name in source.tensors if not adapted_weight(name)}
+    modules = {module_of(name) for name in source.tensors if not adapted_weight(name)}
     config["modules_to_save"] = sorted(modules - settings.keys()) or None
     config["bias"] = "lora_only" if modules & settings.keys() else "none"
     tensors = {
@@ -149,7 +145,7 @@ def _rank(
         or ".experts." in name
         or (EMBEDDING.search(name) and not is_embedding)
     ):
-        raise UnsupportedFormatError(f"PEFT has no form for the adapter of {name!r}. {_MERGE_INSTEAD}", file=path)
+        raise UnsupportedFormatError(f"PEFT has no form for the adapter of {name!r}. {MERGE_INSTEAD}", file=path)
     if lacking := [factor for factor in pair if factor not in tensors]:
         raise MismatchError(f"{path} has an adapter for {name!r}, but lacks {lacking[0]!r}", file=path, tensor=name)
     left, right = (tensors[factor].plain_shape for factor in pair)
@@ -173,54 +169,8 @@ def _rank(
 def _layers(link: Link | None, weight: str, path: object) -> list[str]:
     """The Hugging Face layers that one of the model's stands for."""
     if link and not any(factor_links([link], lambda _: True)):
-        raise UnsupportedFormatError(f"PEFT has no form for the adapter of {weight!r}. {_MERGE_INSTEAD}", file=path)
-    return [_module(name) for name in (link.hf[0] if link else [weight])]
-
-
-def _whole_modules(trained: TrainedModel, original: FromHuggingFace | None, adapted: Collection[str]) -> list[str]:
-    """The weights that have to go with the adapters: those of each module that training has changed."""
-    weights, config = trained.weights, trained.target.config
-    names = [
-        name
-        for name, info in weights.tensors.items()
-        if info.role == MODEL
-        and not (adapted_weight(name) or trained.table.is_skipped(name) or is_leftover(name, info.shape, config))
-    ]
-    changed = {name for name in names if not (trained.is_from_target(name) or _is_original(trained, original, name))}
-    # PEFT unties a module that it replaces, so a model that has one tensor for both needs both replaced.
-    ties = original.ties if original else {}
-    repeats = {name: first for name, first in ties.items() if first in changed}
-    if absent := [name for name in repeats if name not in names]:
-        weights.show_also({name: repeats[name] for name in absent})
-    changed.update(absent)
-    modules = {_module(name) for name in changed if _module(name) + ".weight" not in adapted}
-    inner = [name for name in adapted if any(name.startswith(f"{module}.") for module in modules)]
-    beyond = [name for name in changed if name in adapted or "." not in name or ".experts." in name]
-    if beyond := sorted(beyond + inner):
-        raise UnsupportedFormatError(
-            f"{some_of(beyond, 3)} in {weights.path} differ from those in {trained.target.folder}, and an adapter "
-            f"cannot replace them. {_MERGE_INSTEAD}",
-            file=weights.path,
-            tensor=beyond[0],
-        )
-    prefixes = tuple(f"{module}." for module in modules)
-    return sorted(changed.union(name for name in names if name.startswith(prefixes)))
-
-
-def _is_original(trained: TrainedModel, original: Source | None, name: str) -> bool:
-    weights = trained.weights
-    if original is None:
-        if isinstance(trained.stored, LayeredSource):
-            return weights.stored_as[name] in trained.stored.spare
-        raise MismatchError(
-            f"{trained.target.folder} has no weights, so nothing says whether {name!r} was trained. Pass the whole "
-            "folder of the model as `config_from`.",
-            file=trained.target.folder,
-        )
-    if name not in original.tensors:
-        return False
-    both = LayeredSource(Aliased(weights, {"ours": name}), Aliased(original, {"theirs": name}))
-    return are_equal(both, {"ours": both.tensors["ours"], "theirs": both.tensors["theirs"]})
+        raise UnsupportedFormatError(f"PEFT has no form for the adapter of {weight!r}. {MERGE_INSTEAD}", file=path)
+    return [module_of(name) for name in (link.hf[0] if link else [weight])]
 
 
 def _names_in_peft(trained: TrainedModel, names: list[str]) -> dict[str, str]:
@@ -231,12 +181,8 @@ def _names_in_peft(trained: TrainedModel, names: list[str]) -> dict[str, str]:
     return in_memory(names, trained.weights.tensors, trained.target.config)
 
 
-def _module(name: str) -> str:
-    return name.rpartition(".")[0]
-
-
 def _peft_name(name: str, adapted: Collection[str]) -> str:
-    module, ending = _module(name), name.removeprefix(_module(name))
+    module, ending = module_of(name), name.removeprefix(module_of(name))
     within = _PEFT_ENDINGS.get(ending) or (f".base_layer{ending}" if module in adapted else ending)
     return f"{_PEFT_PREFIX}{module}{within}"
 

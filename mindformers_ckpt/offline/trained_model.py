@@ -1,5 +1,8 @@
 """What both kinds of export start from: a checkpoint's weights, fitted to the folder of the model that was trained."""
 
+from msgspec.structs import replace
+
+from mindformers_ckpt.convert.folder import unties
 from mindformers_ckpt.convert.importing import FromHuggingFace
 from mindformers_ckpt.convert.lora import adapters
 from mindformers_ckpt.convert.own_names import OWN_NAMES
@@ -8,6 +11,7 @@ from mindformers_ckpt.convert.renaming import Renamed
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.convert.table import matches
 from mindformers_ckpt.convert.target_model import TargetModel
+from mindformers_ckpt.convert.ties import TIE_KEY
 from mindformers_ckpt.convert.wrappers import ModelNames, adapted_weight, plain_name
 from mindformers_ckpt.engine.load.sources import names_of
 from mindformers_ckpt.errors import CheckpointNotFoundError
@@ -57,8 +61,8 @@ class TrainedModel:
             check_base_is_used(stored)
         stored.check_files(optimizer=False)
 
-        model = names_of(stored, recorded_names(stored))
-        self.target = TargetModel(folder, laid_over(recorded_rules(stored), self._given), model)
+        model, recorded = names_of(stored, recorded_names(stored)), recorded_rules(stored)
+        self.target = TargetModel(folder, laid_over(recorded, self._given), model)
         self._names = {name: self._exported_name(name, model) for name in stored.tensors}
         originals = (name for name in stored.tensors if ".original_module." in name)
         kept = {name: name for name in stored.tensors if ".lora_" not in name or not matches(name, self._given.skip)}
@@ -67,6 +71,11 @@ class TrainedModel:
             adapted_weight(new) or new: adapted_weight(plain := plain_name(name)) or plain
             for name, new in self._names.items()
         }
+        if unties(self._given) and not unties(recorded):  # in training, a model with no head used its embedding
+            values = {key: value for key, value in self._given.config.items() if key != TIE_KEY}
+            links = TargetModel(folder, laid_over(recorded, replace(self._given, config=values)), model).table.links
+            ties = {link.name: link.tied_to for link in links if link.tied_to and link.tied_to in self.weights.tensors}
+            self.weights.show_also({name: first for name, first in ties.items() if name not in self.weights.tensors})
         self.table = self.target.table
         if not self._given.skip:
             self.table = self.target.table_that_skips_only_surplus(self.weights.tensors)

@@ -183,6 +183,10 @@ def test_an_adapter_of_a_tied_embedding_does_not_reach_the_head(hf, tmp_path, ro
     weights[EMBEDDING.replace("weight", "lora_b")] = unique("b", (101, 2))
     with pytest.raises(MismatchError, match="would change both"):
         export_hf(save(root, weights), out, config_from=tied, merge_lora=True, lora_alpha=8)
+    untie = Conversion(config={"tie_word_embeddings": False})
+    exported = imported(export_hf(root, out, config_from=tied, merge_lora=True, lora_alpha=8, rules=untie))
+    delta = 4 * unique("b", (101, 2)) @ ADAPTER[LORA_A]
+    assert_same(exported, imported(hf) | {EMBEDDING: weights[EMBEDDING] + delta, HEAD: weights[EMBEDDING]})
 
 
 def test_a_merge_that_overflows_is_refused(hf, root, out):

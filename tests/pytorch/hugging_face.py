@@ -40,10 +40,10 @@ OTHER_KINDS = {
 }
 
 
-def build_other(kind, seed):
+def build_other(kind, seed, sizes=None):
     torch.manual_seed(seed)
     model_class = getattr(transformers, kind)
-    return model_class(model_class.config_class(**deepcopy(OTHER_KINDS[kind])))
+    return model_class(model_class.config_class(**deepcopy(sizes or OTHER_KINDS[kind])))
 
 
 def build(kind, seed=0, **changes):

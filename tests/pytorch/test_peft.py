@@ -22,7 +22,6 @@ from mindformers_ckpt import (
     offline,
     open_checkpoint,
 )
-from mindformers_ckpt.convert.peft_models import peft_note
 from tests.pytorch.hugging_face import build, build_other, logits
 from tests.pytorch.models import save
 
@@ -113,7 +112,7 @@ def test_an_adapter_goes_in_and_out_alone_and_merged(tmp_path, case):
 def test_a_model_that_we_never_loaded_records_pefts_own_config(tmp_path):
     model = trained(tmp_path, "a family with no table", target_modules=["c_proj"], use_rslora=True)
     with Checkpointer(tmp_path / "run", base=tmp_path / "hf") as ckpt:
-        ckpt.save(1, model, trainable_only=True, extra=peft_note(model))
+        ckpt.save(1, model, trainable_only=True)
     assert all("lora" in name for name in open_checkpoint(tmp_path / "run").names())
     alone = export_adapter(tmp_path / "run", tmp_path / "alone", config_from=tmp_path / "hf")
     assert_alike(PeftModel.from_pretrained(from_folder(tmp_path / "hf"), alone), model)
@@ -270,3 +269,20 @@ def test_a_model_that_was_ported_with_the_names_in_its_folder(tmp_path, kind, la
     load_hf_checkpoint(alone, again := ported(hf, layer), base=hf)
     stored = open_checkpoint(tmp_path / "run")
     assert all(torch.equal(again[name], torch.from_numpy(stored.read(name))) for name in stored.names())
+
+
+def test_a_routers_bias_that_moved_in_training_goes_with_the_adapter(tmp_path):
+    sizes = {"vocab_size": 61, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 8}
+    sizes |= {"num_key_value_heads": 2, "first_k_dense_replace": 0, "moe_intermediate_size": 8}
+    base = build_other("Glm4MoeForCausalLM", 0, sizes | {"n_routed_experts": 4, "num_experts_per_tok": 2})
+    base.save_pretrained(hf := tmp_path / "hf")
+    offline.import_hf(hf, tmp_path / "imported")
+    stored, layer = open_checkpoint(tmp_path / "imported"), "decoder.layers.0."
+    weights = {name: torch.from_numpy(stored.read(name)) for name in stored.names()}
+    weights[f"{layer}mlp.expert_bias"] = torch.tensor([9.0, 0, 0, 9])
+    weights[f"{layer}self_attention.linear_proj.lora_a"] = torch.randn(2, 16)
+    weights[f"{layer}self_attention.linear_proj.lora_b"] = torch.randn(16, 2)
+    save(tmp_path / "run", 1, weights, extra={"lora_config": {"lora_alpha": 1}})
+    model = PeftModel.from_pretrained(base, export_adapter(tmp_path / "run", tmp_path / "alone", config_from=hf))
+    assert model.peft_config["default"].modules_to_save == ["model.layers.0.mlp.gate"]
+    assert_alike(model, from_folder(export_hf(tmp_path / "run", tmp_path / "out", config_from=hf, merge_lora=True)))
