@@ -3,9 +3,10 @@
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from mindformers_ckpt import export_adapter, export_hf, load_hf_checkpoint, offline, open_checkpoint
+from mindformers_ckpt import Conversion, export_adapter, export_hf, load_hf_checkpoint, offline, open_checkpoint
+from mindformers_ckpt.convert.table import Table
 from tests.convert import peer_families
 from tests.pytorch.hugging_face import assert_same_folder
 from tests.pytorch.models import assert_same, save
@@ -55,3 +56,13 @@ def test_peft_computes_with_an_exported_adapter_what_its_merge_does(models, tmp_
     exported = export_adapter(run, tmp_path / "adapter", config_from=folder)
     adapted, tokens = PeftModel.from_pretrained(kind.from_pretrained(folder), exported), torch.arange(8)[None]
     torch.testing.assert_close(adapted(tokens).logits, merged(tokens).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "mixtral", "qwen2", "qwen3"])
+def test_the_sizes_that_a_text_config_leaves_out_are_those_of_transformers(tmp_path, model_type):
+    whole = AutoConfig.for_model(model_type).to_dict()
+    tables = [
+        Table(Conversion(), tmp_path / "config.json", {"text_config": text})
+        for text in ({"model_type": model_type}, whole)
+    ]
+    assert tables[0].links == tables[1].links != []

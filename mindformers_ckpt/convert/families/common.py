@@ -44,6 +44,13 @@ def unless_stated(key: str, value: int) -> Defaults:
     return {key: lambda config: if_null(config) if config.states(key) else value}
 
 
+def usual_sizes(vocab_size: int, intermediate_size: int) -> Defaults:
+    """transformers' sizes for a dense model. A `text_config`, as in Llava 1.5, may state only those that differ."""
+    sizes = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
+    sizes |= {"vocab_size": vocab_size, "intermediate_size": intermediate_size}
+    return {**DEFAULTS, **{key: unless_stated(key, size)[key] for key, size in sizes.items()}}
+
+
 def under(prefix: str, hf_prefix: str, rules: Iterable[Rule], **changes: Any) -> list[Rule]:
     return [
         replace(rule, name=prefix + rule.name, hf=tuple(hf_prefix + name for name in listed(rule.hf)), **changes)

@@ -1,7 +1,6 @@
 """Mistral, which has Llama's tensors and never a bias, and Mixtral, which has routed experts in every layer."""
 
 from mindformers_ckpt.convert.families.common import (
-    DEFAULTS,
     MLP,
     NORMS,
     NUMBERED_MLP_PARTS,
@@ -14,12 +13,15 @@ from mindformers_ckpt.convert.families.common import (
     qkv,
     routed_experts,
     unless_stated,
+    usual_sizes,
 )
 
 _LAYER = NORMS + attention(qkv("weight"), PROJECTION)
 _EXPERTS = routed_experts("num_local_experts", "intermediate_size", "block_sparse_moe.", NUMBERED_MLP_PARTS)
 
-MISTRAL = Family(OUTER + in_layers(_LAYER + MLP), {**DEFAULTS, **unless_stated("num_key_value_heads", 8)})
+MISTRAL = Family(
+    OUTER + in_layers(_LAYER + MLP), {**usual_sizes(32000, 14336), **unless_stated("num_key_value_heads", 8)}
+)
 
 MIXTRAL = Family(
     OUTER + in_layers(_LAYER + _EXPERTS),

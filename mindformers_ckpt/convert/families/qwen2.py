@@ -1,7 +1,6 @@
 """Qwen2 and Qwen2.5: Q, K and V always have a bias, and the output projection never has."""
 
 from mindformers_ckpt.convert.families.common import (
-    DEFAULTS,
     MLP,
     NORMS,
     OUTER,
@@ -11,9 +10,10 @@ from mindformers_ckpt.convert.families.common import (
     in_layers,
     qkv,
     unless_stated,
+    usual_sizes,
 )
 
 QWEN2 = Family(
     OUTER + in_layers(NORMS + attention(qkv("weight"), qkv("bias"), PROJECTION) + MLP),
-    {**DEFAULTS, **unless_stated("num_key_value_heads", 32)},
+    {**usual_sizes(151936, 22016), **unless_stated("num_key_value_heads", 32)},
 )

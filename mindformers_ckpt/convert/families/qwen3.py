@@ -2,7 +2,6 @@
 
 from mindformers_ckpt.convert.families.common import (
     ATTENTION,
-    DEFAULTS,
     MLP,
     NORMS,
     OUTER,
@@ -10,6 +9,7 @@ from mindformers_ckpt.convert.families.common import (
     attention,
     in_layers,
     unless_stated,
+    usual_sizes,
     vector,
 )
 
@@ -20,5 +20,5 @@ HEAD_NORMS = attention(
 
 QWEN3 = Family(
     OUTER + in_layers(NORMS + ATTENTION + HEAD_NORMS + MLP),
-    {**DEFAULTS, "head_dim": lambda _: 128, **unless_stated("num_key_value_heads", 32)},
+    {**usual_sizes(151936, 22016), "head_dim": lambda _: 128, **unless_stated("num_key_value_heads", 32)},
 )
