@@ -967,7 +967,7 @@ def an_index_that_is_absent():
 @advises("would change both. Set tie_word_embeddings to false in the `config` of `rules`", {"rules": UNTIED})
 def an_adapter_of_a_tied_embedding():
     weights = imported(folder({name: w for name, w in llama_weights().items() if name != "lm_head.weight"}, TIED))
-    layer, original = EMBEDDING.removesuffix(".weight"), weights[HEAD]
+    layer, original = EMBEDDING.removesuffix(".weight"), weights.pop(HEAD)
     weights |= {f"{layer}.lora_a": np.ones((1, 16), "f4"), f"{layer}.lora_b": np.ones((101, 1), "f4")}
     save(weights, extra={"lora_config": {"lora_alpha": 1}})
     return exporting({"model.embed_tokens.weight": original + 1, "lm_head.weight": original}, merge_lora=True)
