@@ -171,6 +171,19 @@ def test_the_folder_of_model_checkpoint_gives_its_latest_save(tmp_path):
     assert open_checkpoint(str(raised.value).rpartition("such as ")[2]).step == 30
 
 
+def test_the_loss_scale_goes_back_into_its_cell_and_stops_no_other_job(tmp_path):
+    def trainer(scale):
+        scaler, network = nn.DynamicLossScaleUpdateCell(scale, 2, 10), Stage(1)
+        return nn.TrainOneStepWithLossScaleCell(network, nn.Adam(network.trainable_params()), scaler)
+
+    ms.save_checkpoint(trainer(64.0), str(path := tmp_path / "net.ckpt"))
+    report = load_checkpoint(path, fresh := trainer(2.0))
+    assert (float(fresh.scale_sense), report.missing, open_checkpoint(path).extra["scale_sense"]) == (64, [], 64)
+    offline.reshard(path, tmp_path / "root")
+    stage = Stage(1)
+    assert Checkpointer(tmp_path / "root").resume(stage, nn.Adam(stage.trainable_params())).step == 0
+
+
 def test_weights_alone_record_no_step(tmp_path):
     ms.save_checkpoint(Stage(1), str(path := tmp_path / "net.ckpt"))
     with pytest.raises(MismatchError, match="weights_only=True"):

@@ -12,13 +12,13 @@ from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Role
 STEP_NAMES = ("step_num", "global_step")  # the first counts the steps whose update was skipped too
 BATCH_SIZE = "global_batch_size"
 
-# What the callbacks append to a file, and the state of the cell that scales the loss.
+# The state of the cell that scales the loss. A job may ask for it as tensors, or find it in `extra`.
+LOSS_SCALING = frozenset({"scale_sense", "current_iterator_step", "last_overflow_iterator_step"})
+# What the callbacks append to a file, and what MindFormers' adaptive loss scale adds. These are only in `extra`.
 RECORDS = frozenset(
     {"epoch_num", "step_num", "loss_scale", BATCH_SIZE, "random_op"}
-    | {"scale_sense", "current_iterator_step", "last_overflow_iterator_step"}
     | {"scale_window", "list_index", "scale_window_up_count", "scale_window_down_count"}
 )
-
 _TOKEN_COUNTS = {"expert_load", "fi_accu"}  # which a graph-mode router keeps of each step
 
 # Of the optimizers of MindSpore and MindFormers: what comes before a weight's name, and what stands alone.
@@ -35,7 +35,8 @@ _STATE = re.compile(
 
 def role_of(name: str, names: Container[str]) -> Role:
     prefix = _STATE_OF_WEIGHT.match(name)
-    return OPTIMIZER if _STATE.fullmatch(name) or (prefix and name[prefix.end() :] in names) else MODEL
+    stands_alone = name in LOSS_SCALING or _STATE.fullmatch(name)
+    return OPTIMIZER if stands_alone or (prefix and name[prefix.end() :] in names) else MODEL
 
 
 def with_roles(stored: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
@@ -52,7 +53,7 @@ def with_roles(stored: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
 
 def may_differ(name: str) -> bool:
     """Whether each rank may have its own values of a tensor that is not cut. The lowest rank's are taken."""
-    return name in RECORDS or leaf(name) in SCRATCH | _TOKEN_COUNTS
+    return name in RECORDS or name in LOSS_SCALING or leaf(name) in SCRATCH | _TOKEN_COUNTS
 
 
 def is_gradient_sum(name: str) -> bool:

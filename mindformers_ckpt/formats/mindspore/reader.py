@@ -48,8 +48,8 @@ class MindSporeCheckpoint(ForeignSource):
         self.spare = frozenset(
             name
             for name, info in self.tensors.items()
-            if not info.shape and "." not in name and info.role == MODEL and name not in self.differing
-        )
+            if name in names.LOSS_SCALING or (not info.shape and "." not in name and info.role == MODEL)
+        ).difference(self.differing)
         self.step = next((count for count in map(self._count, names.STEP_NAMES) if count is not None), None)
         self.global_batch_size = self._count(names.BATCH_SIZE) or None
         if self.step is not None and self.global_batch_size:
