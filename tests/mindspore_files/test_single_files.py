@@ -6,6 +6,7 @@ import zlib
 from math import prod
 
 import mindspore as ms
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
@@ -34,21 +35,8 @@ from tests.support.tensors import parameter, tensor, unique
 from tests.support.training import Stage, build, train_step, values
 
 FORMATS = pytest.mark.parametrize("kind", ["ckpt", "safetensors"])
-DTYPES = [
-    "bool",
-    "int8",
-    "uint8",
-    "int16",
-    "uint16",
-    "int32",
-    "uint32",
-    "int64",
-    "uint64",
-    "float16",
-    "bfloat16",
-    "float32",
-    "float64",
-]
+# Not by name, since MindSpore may have registered a bfloat16 of its own with NumPy.
+DTYPES = [np.dtype(code) for code in (*"?bBhHiIlLefd", ml_dtypes.bfloat16)]
 
 
 def save(path, arrays, **options):
@@ -69,7 +57,7 @@ def assert_holds(path, arrays):
 @FORMATS
 @pytest.mark.parametrize("options", [{}, {"crc_check": True}])
 def test_every_dtype_and_shape(tmp_path, kind, options):
-    arrays = {f"of.{dtype}": (unique(dtype, (3, 5)) % 101).astype(dtype) for dtype in DTYPES}
+    arrays = {f"of.{dtype}": (unique(dtype.name, (3, 5)) % 101).astype(dtype) for dtype in DTYPES}
     arrays |= {"a.scalar": np.array(2.5, "float32"), "层.deep": unique("deep", (2, 1, 3, 2))}
     arrays |= {"a.count": np.array(5_000_000), "a.flag": np.array(True), "one.count": np.array([3])}
     if kind == "safetensors" and options:
