@@ -143,6 +143,10 @@ def test_state_is_found_by_what_it_was_cloned_from_or_by_its_place(root):
             self.backwards = [weight.clone("zeros") for weight in reversed(weights)]
             for number, state in enumerate(self.backwards):
                 state.name = f"slot{number}"
+            of_first = [weights[0].clone("zeros") for _ in range(4)]
+            for state, name in zip(of_first, ["u.a", "u.b", "first", "second"], strict=True):
+                state.name = name
+            self.alike, self.both = of_first[:2], of_first[2:]
             self.reordered = [ms.Parameter(ms.ops.zeros(w.shape), f"v.{w.name}") for w in reversed(weights)]
 
     def job(rank, ranks):
@@ -151,14 +155,15 @@ def test_state_is_found_by_what_it_was_cloned_from_or_by_its_place(root):
 
     def first_run(group):
         stage, optimizer = job(group.rank, [0, 1])
-        for states in (optimizer.nameless, optimizer.backwards[::-1], optimizer.reordered[::-1]):
+        for states in (optimizer.nameless, optimizer.backwards[::-1], optimizer.reordered[::-1], optimizer.alike):
             for state, weight in zip(states, optimizer.parameters, strict=True):
                 state.set_data(weight * 2)
         save(root, group, stage, optimizer)
 
     run_ranks(2, first_run)
-    for name in ("nameless.a", "nameless.b", "backwards.a", "backwards.b", "v.a", "v.b"):
+    for name in ("nameless.a", "nameless.b", "backwards.a", "backwards.b", "v.a", "v.b", "u.a", "u.b"):
         np.testing.assert_array_equal(open_checkpoint(root).read(name), unique(name[-1], (4,)) * 2)
+    assert {"first", "second"} < set(open_checkpoint(root).names())
 
 
 def test_an_optimizer_that_holds_the_model(root):
@@ -390,6 +395,7 @@ def test_a_moving_average_in_extra_need_not_be_asked_for_and_can_be_left_out(roo
     optimizer, ema = nn.Adam(stage.trainable_params()), copy.deepcopy(stage)
     ema.layers[0].bias.set_data(ms.ops.ones(5))
     save(root, None, stage, optimizer, extra={"ema": ema})
+    assert resume(root, None, stage, extra={"ema": copy.deepcopy(stage)}).unexpected == []  # nor need the optimizer
     fresh = copy.deepcopy(stage)
     resume(root, None, stage, optimizer, extra={"ema": fresh}, exclude="extra.ema")
     np.testing.assert_array_equal(fresh.layers[0].bias.asnumpy(), stage.layers[0].bias.asnumpy())

@@ -5,6 +5,7 @@ not the other. So this goes by what does not change: which weight a Parameter wa
 has one entry for each weight, and the keys under which the optimizer first filed both.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -52,6 +53,8 @@ def _find(optimizer: Any, weights: list[Any], state: Sequence[Any]) -> dict[int,
         attribute, beside = places.get(id(param), (None, None))
         weight = sources.get(id(param))
         named = by_first_name.get(weight_of(name, by_first_name) or "")
+        if weight is not None and named is not None and not _kind(name, first_names[id(weight)]):
+            weight = named  # the other only lent its shape
         if weight is None and beside is not None:
             is_named_after_it = _kind(name, first_names[id(beside)]) and (named is None or named is beside)
             # A tuple of the right length may still be in another order, or hold something else.
@@ -60,7 +63,9 @@ def _find(optimizer: Any, weights: list[Any], state: Sequence[Any]) -> dict[int,
         weight = named if weight is None else weight
         if weight is not None and (kind := _kind(name, first_names[id(weight)]) or attribute):
             owners[id(param)] = Owner(weight, kind, _REDUCED_DIMS.get(kind))
-    return owners
+    # Two that would get the same name keep their own.
+    counts = Counter((id(owner.weight), owner.kind) for owner in owners.values())
+    return {key: owner for key, owner in owners.items() if counts[id(owner.weight), owner.kind] == 1}
 
 
 def _kind(state_name: str, weight_name: str) -> str | None:
