@@ -1,4 +1,4 @@
-"""Runs under the peers' Python: `OUT BASE ADAPTER MERGED` writes the logits of the adapter on its base, and merged."""
+"""Runs under the peers' Python. `OUT BASE ADAPTER MERGED` writes the logits of each of the three folders."""
 
 import sys
 
@@ -9,12 +9,19 @@ from transformers import AutoModelForCausalLM
 
 TOKENS = [3, 17, 42, 99, 5, 64, 8, 23]
 
+
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+@torch.no_grad()
+def logits(model):
+    return model(torch.tensor([TOKENS])).logits[0].numpy()
+
+
 if __name__ == "__main__":
     target, base, adapter, merged = sys.argv[1:]
-    models = {
-        name: AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        for name, folder in [("adapter", base), ("merged", merged)]
-    }
-    models["adapter"] = PeftModel.from_pretrained(models["adapter"], adapter)
-    with torch.no_grad():
-        np.savez(target, **{name: model(torch.tensor([TOKENS])).logits[0].numpy() for name, model in models.items()})
+    untuned = logits(model := load(base))
+    np.savez(
+        target, base=untuned, adapter=logits(PeftModel.from_pretrained(model, adapter)), merged=logits(load(merged))
+    )

@@ -68,12 +68,11 @@ def hub():
 def test_smollm2_with_its_own_names_trains_an_adapter_with_no_rules(hub, tmp_path, root):
     stages = smollm2.two_stages()
     load_hf_checkpoint(hub, stages)
-    untuned = smollm2.logits(stages, TOKENS).asnumpy()
     optimizer = smollm2.add_lora(stages, seed=0)
     with Checkpointer(root, base=hub) as ckpt:
         smollm2.train_step(stages, optimizer, TOKENS)
         ckpt.save(1, stages, optimizer, trainable_only=True, extra={"lora_config": {"lora_alpha": smollm2.ALPHA}})
-    expected = smollm2.logits(stages, TOKENS).asnumpy()
+    trained = [param.asnumpy() for param in optimizer.parameters + optimizer.moment2]
 
     stages = smollm2.two_stages()
     optimizer = smollm2.add_lora(stages, seed=1)
@@ -83,13 +82,15 @@ def test_smollm2_with_its_own_names_trains_an_adapter_with_no_rules(hub, tmp_pat
     adapter = export_adapter(root, tmp_path / "adapter", config_from=hub)
     merged = export_hf(root, tmp_path / "merged", config_from=hub, merge_lora=True, dtype="fp32")
 
-    np.testing.assert_array_equal(smollm2.logits(stages, TOKENS).asnumpy(), expected)
-    assert np.abs(expected - untuned).max() > 0.5 and optimizer.moment2[-1].asnumpy().any()
+    for param, value in zip(optimizer.parameters + optimizer.moment2, trained, strict=True):
+        np.testing.assert_array_equal(param.asnumpy(), value)
     assert sum(file.stat().st_size for file in step.iterdir()) < 4 << 20
     assert "HuggingFaceTB/SmolLM2-135M-Instruct" in (adapter / "adapter_config.json").read_text()
     run([PEERS_PYTHON, HERE / "peer_peft.py", tmp_path / "logits.npz", hub, adapter, merged])
-    for kind in ("adapter", "merged"):
-        np.testing.assert_allclose(np.load(tmp_path / "logits.npz")[kind], expected, atol=2e-3)
+    ours, theirs = smollm2.logits(stages, TOKENS).asnumpy(), np.load(tmp_path / "logits.npz")
+    np.testing.assert_allclose(theirs["adapter"], ours, atol=2e-3)
+    np.testing.assert_allclose(theirs["merged"], ours, atol=2e-3)
+    assert np.abs(theirs["base"] - ours).max() > 0.5
 
 
 def test_smollm2_goes_through_two_layouts_and_back(hub, tmp_path, root, out):
