@@ -23,6 +23,7 @@ from mindformers_ckpt.errors import (
 )
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.identity import UNFINISHED, moving_on
+from mindformers_ckpt.formats.mindspore.opening import saves_of_run
 from mindformers_ckpt.formats.native.manifest import Base
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.formats.source import FileSource, Source
@@ -40,6 +41,8 @@ from mindformers_ckpt.offline.streaming import OnProgress, Origin
 from mindformers_ckpt.offline.target import TargetLayout
 from mindformers_ckpt.offline.writing import Contents, write_root
 from mindformers_ckpt.root.bases import keep_base, locate_base
+from mindformers_ckpt.root.catalog import is_root
+from mindformers_ckpt.root.opening import is_mindspore, list_existing, open_folder
 from mindformers_ckpt.runtimes.conventions import CONVENTIONS
 from mindformers_ckpt.store.location import Location, PathLike, PublicPath, locate
 from mindformers_ckpt.store.urls import StorageOptions
@@ -146,6 +149,10 @@ def _shares(weights: Sequence[float], count: int) -> list[float]:
 
 def _newest(root: Location, count: int) -> list[Location]:
     """Oldest first. A step whose manifest is damaged has no place in the line, but must not be passed over unseen."""
+    if saves := _mindspore_saves(root):
+        if len(saves) < count:
+            raise CheckpointNotFoundError(f"{root} has only {len(saves)} saves of its latest run", file=root)
+        return saves[-count:]
     catalog = lasting_catalog(existing_root(root))
     entries = catalog.resume_order()[:count]
     span = range(min(e.step for e in entries) if len(entries) == count else 0, entries[0].step + 1 if entries else 0)
@@ -159,15 +166,23 @@ def _newest(root: Location, count: int) -> list[Location]:
 
 
 def _chosen(root: Location, steps: Sequence[int | PathLike]) -> list[Location]:
-    entries, folders = lasting_catalog(existing_root(root)).entries, []
+    by_number: dict[int | None, Location] = {open_folder(save).step: save for save in _mindspore_saves(root)}
+    by_number = by_number or {e.step: e.folder for e in lasting_catalog(existing_root(root)).entries.values()}
+    folders = []
     for step in steps:
         if isinstance(step, str | Location) or hasattr(step, "__fspath__"):
             folders.append(root.locate(step))
-        elif (number := whole_number("each of `steps`", step)) in entries:
-            folders.append(entries[number].folder)
+        elif (number := whole_number("each of `steps`", step)) in by_number:
+            folders.append(by_number[number])
         else:
-            raise CheckpointNotFoundError(f"{root} has no step {number}, only {some_of(list(entries))}", file=root)
+            raise CheckpointNotFoundError(f"{root} has no step {number}, only {some_of(list(by_number))}", file=root)
     return folders
+
+
+def _mindspore_saves(path: Location) -> list[Location]:
+    """Empty unless the path holds MindSpore's own files."""
+    listing = list_existing(path)
+    return saves_of_run(open_folder(path).location) if not is_root(listing) and is_mindspore(path, listing) else []
 
 
 def _comparable(stored: list[Source], with_base: bool | PathLike) -> list[Source]:
