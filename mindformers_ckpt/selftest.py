@@ -5,16 +5,15 @@ It runs alone or under `msrun` or `torchrun`, works in a new folder inside FOLDE
 
 import argparse
 import os
-import shutil
+import secrets
 import sys
-import tempfile
 import time
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -22,12 +21,13 @@ import numpy as np
 from mindformers_ckpt.checkpointer import Checkpointer
 from mindformers_ckpt.engine.collectives import from_first_rank, gather, together
 from mindformers_ckpt.engine.group import Group
-from mindformers_ckpt.errors import CheckpointError
+from mindformers_ckpt.errors import CheckpointError, StorageError
 from mindformers_ckpt.layout.dtypes import DTYPES, Array, as_bytes
 from mindformers_ckpt.offline.resharding import reshard
 from mindformers_ckpt.offline.target import LayoutRule, TargetLayout
 from mindformers_ckpt.runtimes.marks import mark_sharded
 from mindformers_ckpt.runtimes.runtime import FRAMEWORKS, runtime_of, world
+from mindformers_ckpt.store.location import Location, locate
 
 _LARGE = {
     "layers.0.weight": "bfloat16",
@@ -88,7 +88,7 @@ class _State:
 class _Checks:
     """Each check is collective, returns what it found, and raises on all ranks if it failed on any."""
 
-    def __init__(self, device: Device, group: Group, folder: Path, megabytes: int) -> None:
+    def __init__(self, device: Device, group: Group, folder: Location, megabytes: int) -> None:
         self._group, self._folder, self._megabytes = group, folder, megabytes
         self._device, self._transfer = device, runtime_of(device.upload("any", np.zeros(1, np.float32))).transfer
         self._root = folder / "root"
@@ -153,7 +153,7 @@ class _Checks:
         self._load(out, 0)
         return "rewritten for 2 ranks, read back exactly"
 
-    def _load(self, root: Path, cut_dim: int, **options: Any) -> float:
+    def _load(self, root: Location, cut_dim: int, **options: Any) -> float:
         """Return the rate of the whole job in MB/s."""
         state = self._state(cut_dim, 0)
         with Checkpointer(self._root, group=self._group) as ckpt:
@@ -173,7 +173,7 @@ class _Checks:
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m mindformers_ckpt.selftest", description=__doc__)
-    parser.add_argument("folder", type=Path, help="on the storage that the checkpoints will go to")
+    parser.add_argument("folder", help="a path or a URL on the storage that the checkpoints will go to")
     parser.add_argument("--megabytes", type=int, default=256, help="of state on each rank (default: %(default)s)")
     installed = [kind for package, kind in FRAMEWORKS.items() if find_spec(package)]
     if not installed:
@@ -188,9 +188,11 @@ def _arguments() -> argparse.Namespace:
     return arguments
 
 
-def _new_folder(parent: Path) -> str:
-    parent.mkdir(parents=True, exist_ok=True)
-    return tempfile.mkdtemp(prefix="selftest-", dir=parent.absolute())
+def _new_folder(parent: str) -> str:
+    folder = locate(parent) / f"selftest-{secrets.token_hex(4)}"
+    folder.make_folder(durable=True)
+    (folder / "started").put(b"")  # a bucket has no folders, so only a file shows that it can be written to
+    return str(folder)
 
 
 def main() -> int:
@@ -204,9 +206,9 @@ def main() -> int:
 
     say(f"{device.title}, {group.size} rank(s) with {arguments.megabytes} MB each")
     try:
-        folder = Path(from_first_rank(group, lambda: _new_folder(arguments.folder), str))
+        folder = locate(from_first_rank(group, lambda: _new_folder(arguments.folder), str))
     except CheckpointError as error:
-        say(f"FAILED  Cannot write to {arguments.folder}: {error}")
+        say(f"FAILED  Cannot write to the folder: {error}")  # a mistaken URL may hold a secret
         return 1
     failures = 0
     try:
@@ -218,7 +220,8 @@ def main() -> int:
                 say(f"FAILED  {title}: {error}")
     finally:
         if group.rank == 0:
-            shutil.rmtree(folder, ignore_errors=True)
+            with suppress(StorageError):
+                folder.delete()
     say(f"{failures} check(s) failed." if failures else "Everything works.")
     return int(failures > 0)
 
