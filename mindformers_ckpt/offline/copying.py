@@ -38,8 +38,11 @@ from mindformers_ckpt.root.in_place import Confirm
 from mindformers_ckpt.root.opening import open_folder, open_step
 from mindformers_ckpt.store.location import Location, PathLike, PublicPath, locate
 from mindformers_ckpt.store.urls import StorageOptions
+from mindformers_ckpt.store.waiting import polls
 
 logger = logging.getLogger("mindformers_ckpt")
+
+_LOCK_PATIENCE = 600.0  # seconds
 
 
 class CopiedStep(Struct, frozen=True):
@@ -117,8 +120,8 @@ def copy(
     if follow:
         with closing(following.follow(origin, timeout=timeout, latest_only=True, required=False)) as news:
             for _ in news:
-                moving_on(copier.catch_up)
-    moving_on(copier.catch_up)
+                copier.catch_up()
+    copier.catch_up()
     return copier.result()
 
 
@@ -159,6 +162,16 @@ class _Copier:
         return Copying(self._source.public, self._root.public, self._copied, self._found, latest, list(self._notes))
 
     def catch_up(self) -> None:
+        """Once under way, a follower waits for a lock that something brief has taken, such as `mfckpt prune`."""
+        for _ in polls(_LOCK_PATIENCE if self._settled else 0, 1.0):
+            try:
+                return moving_on(self._copy_missing)
+            except RootInUseError as error:
+                if (busy := error).file != str(self._root):
+                    raise
+        raise busy
+
+    def _copy_missing(self) -> None:
         plan = plan_copy(self._source, self._last)
         if self._base and not plan.bases:
             raise InvalidArgumentError(f"no step of {self._source} has a base, so `base` would have no effect")
@@ -187,9 +200,11 @@ class _Copier:
         """Tidy up as a job does, but leave what an earlier copy has brought of the steps that are still wanted."""
         root = self._root
         unfinished = receiving.unfinished_copies(root, [*map(copied.identity_of, plan.steps), *plan.bases])
-        keep = [leftover.name for leftover in unfinished]
-        commit.fence(root, self._confirm, keep)
-        commit.clear_leftovers(root, keep, self._confirm)
+        commit.fence(root, self._confirm)
+        stale = [leftover for leftover in commit.leftovers(root) if leftover not in unfinished]
+        stuck = commit.discard(root, stale, self._confirm)
+        if stuck and not root.store.renames:  # a folder that is still hidden would pass for a step
+            raise next(iter(stuck.values()))
         commit.settle_replaced_steps(root, self._confirm)
         for entry in plan.steps:  # a user may have made the step's folder to copy into
             root.store.remove_if_empty((root / paths.step_folder(entry.step)).key)

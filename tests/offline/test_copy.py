@@ -26,8 +26,10 @@ from mindformers_ckpt import (
 )
 from mindformers_ckpt.cli.main import run
 from mindformers_ckpt.formats import paths
+from mindformers_ckpt.offline import copying
 from mindformers_ckpt.root.catalog import read_catalog
 from mindformers_ckpt.root.holds import set_pin
+from mindformers_ckpt.store.lock import RootLock
 from tests.convert import folders
 from tests.offline.jobs import DATA, FOREIGN, everything, file_in, flip, foreign_root, save_whole
 from tests.support.buckets import in_memory, value_in, watched
@@ -374,6 +376,20 @@ def test_following_a_job_that_has_yet_to_start(root, target):
     assert [value_in(folder(target, step)) for step in (1, 2, 3)] == [1, 2, 3]
     done = offline.copy(root, target, follow=True, timeout=0)
     assert (done.copied, done.latest) == ([], 3) and numbers(done.already_there).count(3) == 1
+
+
+def test_a_follower_waits_while_something_else_has_the_target_for_a_moment(root, out, monkeypatch):
+    write_steps(root, 1)
+    other, real = RootLock(locate(out) / paths.WORK), copying.polls
+    turns = [other.release, lambda: (other.acquire(), write_steps(root, 2)), lambda: None]
+
+    def polls(*arguments):
+        for _ in real(*arguments):
+            turns and turns.pop()()
+            yield
+
+    monkeypatch.setattr(copying, "polls", polls)
+    assert numbers(offline.copy(root, out, follow=True, timeout=0).copied) == [1, 2] and not turns
 
 
 def test_a_full_disk_is_found_before_a_byte_is_written(root, out):
