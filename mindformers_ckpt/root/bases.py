@@ -63,9 +63,7 @@ def recorded_base(root: Location, given: Location) -> Base | None:
     return None
 
 
-def keep_base(
-    root: Location, record: Base, given: Location, *, is_checked: bool, confirm: Confirm = in_place.unguarded
-) -> KeptBase | None:
+def keep_base(root: Location, record: Base, given: Location, *, is_checked: bool, confirm: Confirm) -> KeptBase | None:
     """Put a base out of the reach of retention. Returns None if it has been removed or replaced already.
 
     `is_checked` says that the files at the recorded path have been hashed, which takes long for a foreign base.

@@ -18,6 +18,7 @@ from mindformers_ckpt.convert.wrappers import ModelNames
 from mindformers_ckpt.engine.collectives import from_first_rank, share, together
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.load.sources import open_source
+from mindformers_ckpt.engine.save.committer import Committer
 from mindformers_ckpt.engine.save.frozen import FrozenWeights
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.engine.visibility import SeenFiles, await_files, seen_files
@@ -96,14 +97,14 @@ class BaseWeights:
         part = state.select(lambda shard: _changes_in_training(shard) or shard.name in stored)
         return dataclasses.replace(part, notes=part.notes | (self._notes or {}))
 
-    def settle(self) -> None:
+    def settle(self, committer: Committer | None) -> None:
         """Collective. Protect the base if it is not protected, and otherwise agree on the weights to store."""
         blobs = share(
             self._group, lambda: [msgspec.msgpack.encode(sorted(self._own) if self._is_placed else None)]
         ).blobs
         names = [msgspec.msgpack.decode(blob) for blob in blobs]
         if None in names:
-            self._place()
+            self._place(committer)
         else:
             self._announced, self._stored = self._own, set().union(*names)
 
@@ -118,16 +119,17 @@ class BaseWeights:
             raise InvalidArgumentError(f"{source.path} holds only trainable weights, so it cannot be a base")
         return Base(str(source.path), source.weights_digest())
 
-    def _place(self) -> None:
-        placed = from_first_rank(self._group, self._protect, _Placed)
+    def _place(self, committer: Committer | None) -> None:
+        placed = from_first_rank(self._group, lambda: self._protect(committer), _Placed)
         if record := placed.record:
             together(self._group, lambda: await_files(self._root.locate(record.path), placed.seen))
         self._notes = None
         self.record, self._proof, self._is_placed = record, self._root.locate(placed.proof or self._root), True
 
-    def _protect(self) -> _Placed:
+    def _protect(self, committer: Committer | None) -> _Placed:
+        assert committer  # which the first rank has
         wanted = self._wanted
-        kept = keep_base(self._root, wanted, self._path, is_checked=wanted == self._opened)
+        kept = keep_base(self._root, wanted, self._path, is_checked=wanted == self._opened, confirm=committer.reclaim())
         if kept is None:
             logger.warning("The base %s has been removed or replaced, so steps are saved in full", wanted.path)
             return _Placed()

@@ -26,6 +26,7 @@ from mindformers_ckpt.root.dependents import without_bases
 from mindformers_ckpt.root.drop_requests import DROP, DropListener, pending_requests, request_for
 from mindformers_ckpt.root.history import History
 from mindformers_ckpt.root.holds import Holds, delete_notes, read_holds
+from mindformers_ckpt.root.in_place import Confirm
 from mindformers_ckpt.root.opening import list_existing
 from mindformers_ckpt.root.replacing import check_replaceable, place
 from mindformers_ckpt.root.retention import KeepBest, KeepLast, KeepPolicy, steps_to_prune, still_in_question
@@ -131,6 +132,13 @@ class Committer:
                 for entry in () if self._was_overtaken else catalog.all_entries:
                     if entry.summary and entry.summary.lineage == self.parent:
                         self._prune(catalog, entry, policies)
+
+    def reclaim(self) -> Confirm:
+        """For a change to the root ahead of a save: take the lock again if it was lost, and return its check."""
+        if not self._holds_lock():
+            with self._drops.busy():
+                self._claim(keep=(self._last_attempt,))
+        return self._confirm
 
     def check_room(self, nbytes: int) -> None:
         with self._drops.busy():

@@ -102,7 +102,7 @@ class Planner:
             pending.settle(None)
         _, digests, chances, must_settle, fingerprint_totals, threads = table.T
         if self._base and must_settle.any():
-            self._base.settle()
+            self._base.settle(self._committer)
             return self.agree(collect, settings, None, compare_replicas=compare_replicas)
         attempt_id = self._seed = f"{int(chances[0]):016x}"
         known, files = self._know(state, settings), _FILES_PER_THREAD * int(threads.max())
