@@ -20,6 +20,7 @@ from mindformers_ckpt.threads import run_all
 
 _CHUNK_ELEMENTS = 1 << 18  # these stay in the processor's cache from one operation to the next
 _TASK_CHUNKS = 4
+_READERS = 3  # far more is read than written, and one batch is too little to keep a store busy
 _T = TypeVar("_T")
 _AVERAGED = ("bfloat16", "float16", "float32", "float64", "complex64")
 
@@ -54,7 +55,7 @@ class Mean:
             for slab in item.box.slabs(streaming.BATCH_BYTES // max(ITEMSIZE[term.origin.dtype] for term in terms))
             for term in terms
         )
-        with closing(stream(wanted)) as slabs:
+        with closing(stream(wanted, _READERS)) as slabs:
             for (item, slab), (newest,) in slabs:
                 terms, others = self._terms[item.tensor.name], (values.reshape(-1) for _, (values,) in slabs)
                 if len(terms) == 1 and newest.dtype == DTYPES[item.tensor.dtype].numpy:

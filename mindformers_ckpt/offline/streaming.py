@@ -68,17 +68,20 @@ class Origin(NamedTuple):
 _Wanted = tuple[_T, Box, Sequence[Origin]]
 
 
-def stream(wanted: Iterable[_Wanted[_T]]) -> Generator[tuple[_T, list[Array]], None, None]:
-    """Each box, slab by slab in row-major order, from each of its origins. Arrays last until the next are asked for."""
+def stream(wanted: Iterable[_Wanted[_T]], readers: int = 1) -> Generator[tuple[_T, list[Array]], None, None]:
+    """Each box, slab by slab in row-major order, from each of its origins. Arrays last until the next are asked for.
+
+    `readers` batches are read at once.
+    """
     slabs = (
         ((key, slab, origins), sum(room_for(origin.dtype, slab.shape) for origin in origins))
         for key, box, origins in wanted
         if box.size
         for slab in box.slabs(BATCH_BYTES // len(origins) // max(ITEMSIZE[origin.dtype] for origin in origins))
     )
-    buffers = cycle([aligned_buffer(BATCH_BYTES) for _ in range(2)])
+    buffers = cycle([aligned_buffer(BATCH_BYTES) for _ in range(readers + 1)])
     reads = (partial(_read, batch, next(buffers)) for batch in in_batches(slabs, BATCH_BYTES))
-    with closing(run_ahead(reads, threads=1, ahead=1)) as batches:
+    with closing(run_ahead(reads, threads=readers, ahead=readers)) as batches:
         for filled in batches:
             yield from filled
 

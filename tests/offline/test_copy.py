@@ -74,6 +74,8 @@ def test_a_root_arrives_byte_for_byte_and_a_second_call_writes_no_step(saved, ta
 def test_between_two_real_servers_that_have_the_same_url_and_back(servers, root, out):
     weights = {"large": np.arange(9 << 20, dtype="u4"), "odd": np.ones(12345, "u1"), "empty": np.ones((0, 2))}
     save_whole(root, weights)
+    (folder(root, 7) / "empty").touch()
+    (folder(root, 7) / "samples.bin").write_bytes(weights["large"].tobytes()[: 17 << 20] + b"odd")
     url, (first, second) = fresh_url(), (storage_options(servers(name).endpoint) for name in ("minio", "rclone"))
     offline.copy(root, url, storage_options=first)
     offline.copy(url, url, storage_options=first, target_storage_options=second)
