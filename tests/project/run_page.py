@@ -22,7 +22,7 @@ def small_job():
 
 def run(page):
     text = page.read_text()
-    stands_alone = page.parent.name == "recipes" or "\nimport torch" in text
+    stands_alone = "recipes" in page.parts or page.stem == "quickstart" or "\nimport torch" in text
     namespace = {"__name__": "__main__"} if stands_alone else small_job()
     sys.path.insert(0, "")
     for block in BLOCK.finditer(text):
