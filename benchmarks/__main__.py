@@ -20,7 +20,10 @@ CONTENDERS = {
     "Orbax": "jax_orbax",
 }
 USUAL = ["large:1", "mixed:1", "small:10000", "tmpfs:large:1", "ranks:large:1", "scale:4096"]
-HEAVY = ["large:6", "mixed:6", "small:100000", "scale:16384", "huggingface:3", "cli:6", "tiers:1"]
+HEAVY = [
+    *("large:6", "mixed:6", "small:100000", "scale:16384"),
+    *("huggingface:3", "cli:6", "tiers:1", "copying:1.5", "mindspore_files:2.5"),
+]
 MOST_RANKS_FOR_MINDFORMERS = 4096  # its memory grows by 0.7 GB for every 1,000
 
 
@@ -67,7 +70,7 @@ def on_card(workload, parent, names, repeats):
 def run_case(case, arguments):
     kind, rest = case.split(":", 1)
     parent, rounds = arguments.folder, arguments.rounds
-    if kind in ("huggingface", "cli"):
+    if kind in ("huggingface", "cli", "copying", "mindspore_files"):
         command = [sys.executable, "-m", f"benchmarks.{kind}", "--gigabytes", rest, "--folder"]
         in_scratch(parent, lambda folder: subprocess.run([*command, folder.parent], check=True))
         return None
@@ -97,7 +100,8 @@ def main():
         nargs="*",
         help="large:GB[:LAYERS], mixed:GB[:LAYERS] (bfloat16 with masters), small:COUNT, tmpfs:<one of those>, "
         "card:GB[:WIDTH] and card:small:COUNT (PyTorch on a CUDA card), "
-        f"ranks:large:GB, scale:RANKS, huggingface:GB, cli:GB, tiers:GB. Default: {' '.join(USUAL)}",
+        "ranks:large:GB, scale:RANKS, huggingface:GB, cli:GB, tiers:GB, copying:GB (copy and average), "
+        f"mindspore_files:GB. Default: {' '.join(USUAL)}",
     )
     parser.add_argument("--all", action="store_true", help=f"also {' '.join(HEAVY)}; needs 20 GB of memory")
     parser.add_argument("--folder", default=".", help="on the disk to measure")
