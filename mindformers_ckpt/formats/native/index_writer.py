@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import astuple
 
-from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats import extra_tensors, paths
 from mindformers_ckpt.formats.mindformers import writer as mindformers_writer
 from mindformers_ckpt.formats.native.manifest import (
     FileRecord,
@@ -23,10 +23,16 @@ from mindformers_ckpt.formats.native.manifest import (
 from mindformers_ckpt.formats.native.rank_writer import RankFile
 from mindformers_ckpt.formats.tensor_file import checksums
 from mindformers_ckpt.layout.ownership import Assignment
+from mindformers_ckpt.layout.shard import OPTIMIZER
 from mindformers_ckpt.store.interface import NotFoundError
 from mindformers_ckpt.store.location import Location
 
 _WRITE_BYTES = 1 << 20
+
+
+def holds_optimizer(assignment: Assignment) -> bool:
+    """Whether training could carry on from the step. A moving average is stored as optimizer state, but is none."""
+    return any(t.role == OPTIMIZER and not t.name.startswith(extra_tensors.PREFIX) for t in assignment.job.tensors)
 
 
 class IndexWriter:
@@ -84,7 +90,7 @@ class IndexWriter:
             attempt,
             created=time.time(),
             world_size=self._assignment.job.world_size,
-            has_optimizer=any(file.kind == "optimizer" for file in files),
+            has_optimizer=holds_optimizer(self._assignment),
             nbytes=sum(file.nbytes for file in files),
             weights_digest=checksums.digest(repr([total % (1 << 64) for total in weights.values()]).encode()),
             non_finite_weight=non_finite_weight,
