@@ -18,7 +18,7 @@ from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.native.manifest import Lineage, Summary
 from mindformers_ckpt.formats.tensor_file import checksums
 from mindformers_ckpt.formats.tensor_file.header import JSON_ERRORS
-from mindformers_ckpt.root.catalog import read_entry, read_tracker
+from mindformers_ckpt.root.catalog import read_catalog, read_entry, read_tracker
 from mindformers_ckpt.store.interface import NotFoundError
 from mindformers_ckpt.store.location import Location
 
@@ -134,8 +134,11 @@ def _digest(record: _Record) -> str:
 
 def _look_at(root: Location) -> _Seen:
     has_tracker, step = read_tracker(root)
-    if step is None or step < 0:
-        return _Seen(_Head(), is_damaged=has_tracker)
+    if step is None or step < 0:  # the head is then the step that a resume of the root would take
+        catalog = read_catalog(root) if root.is_folder() else None
+        if not (line := catalog and (catalog.resume_order() or catalog.line())):
+            return _Seen(_Head(), is_damaged=has_tracker)
+        step = line[0].step
     if not (folder := root / paths.step_folder(step)).exists():
         return _Seen(_Head(step), is_damaged=True)
     entry = read_entry(step, folder)
