@@ -73,6 +73,14 @@ class Survey(NamedTuple):
     def has_work(self) -> bool:
         return bool(self.unreadable) or not all(step.is_unfinished_first for step in self.steps)
 
+    @property
+    def step_beyond_root(self) -> int | None:
+        """The newest step that is healthy and whole, unless that is the root's latest."""
+        usable = (step.summary for step in self.steps if not step.lost_ranks and not step.summary.divergence)
+        newest = next(usable, None)
+        is_beyond = newest and self.standing and newest.attempt != self.standing.head_attempt
+        return newest.progress.step if newest and is_beyond else None
+
 
 def survey(hosts: Hosts, root: Location) -> Survey:
     """Collective."""
@@ -110,11 +118,14 @@ def load_newest(hosts: Hosts, loader: Loader, overwritten: set[str]) -> NearerRe
     root = loader.request.path
     steps, standing, unreadable = found = survey(hosts, root)
     skipped = dict(unreadable)
-    for step in steps:
+    for position, step in enumerate(steps):
         assert standing
         label, is_in_root = f"local step {step.summary.progress.step}", step.summary.attempt == standing.head_attempt
         if step.summary.divergence:
             skipped[label] = f"{label} has diverged: {step.summary.divergence}"
+            continue
+        if _gives_way(step, steps[position + 1 :], hosts, loader):
+            skipped[label] = f"{label} holds no optimizer state"
             continue
         try:
             if step.lost_ranks:
@@ -142,6 +153,14 @@ def load_newest(hosts: Hosts, loader: Loader, overwritten: set[str]) -> NearerRe
         f"the hosts that it had, or delete {root / paths.LOCAL_LINE} to start from scratch."
     )
     return NearerResult(None, skipped, kind(message, file=root))
+
+
+def _gives_way(step: LocalStep, older: Sequence[LocalStep], hosts: Hosts, loader: Loader) -> bool:
+    """Collective. Whether the job needs an optimizer's state, which this step lacks and an older one was kept for."""
+    if step.summary.has_optimizer or not any(one.summary.has_optimizer for one in older):
+        return False
+    is_needed = loader.request.state.has_optimizer and not loader.request.options.weights_only
+    return bool(gather(hosts.group, lambda: [is_needed], 1).any())
 
 
 def _load(step: LocalStep, hosts: Hosts, loader: Loader, overwritten: set[str]) -> Loaded:

@@ -1,6 +1,6 @@
 """Which part in the local folder a save may overwrite, and which go. This is what bounds the tier's memory."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from mindformers_ckpt.engine.save.planner import AgreedSave
@@ -28,6 +28,22 @@ class Slots:
         neighbours = hosts.ranks_on[hosts.host]
         self._tended = {one for rank in neighbours for one in (rank, *wards_of(rank, hosts.ranks_on))}
         self._slots: list[Slot] = []  # the one that was used last comes last
+
+    def check_room(self, sizes: Sequence[int], root: Location) -> None:
+        """Raise unless the folder can take all that this host is going to hold. `sizes` has each rank's share."""
+        hosts, path = self._hosts, self._folder.path
+        if not hosts.is_first_on_host:
+            return
+        ranks = hosts.ranks_on[hosts.host]
+        copied = sum(sizes[ward] for rank in ranks for ward in wards_of(rank, hosts.ranks_on))
+        needed = OWN_PARTS * sum(sizes[rank] for rank in ranks) + COPIED_PARTS * copied
+        self._folder.make(root)
+        if (free := path.store.free_bytes(path.key)) is not None and (room := free + self._folder.nbytes()) < needed:
+            raise StorageError(
+                f"the local tier takes {needed / 1e6:,.1f} MB on this host, but {path.parent} has room for only "
+                f"{room / 1e6:,.1f} MB. `mfckpt local {path.parent}` shows what other jobs have left there.",
+                file=path.parent,
+            )
 
     def take(self, save: AgreedSave, transfer: Transfer, kept: Collection[str]) -> Slot:
         """A draft for the next step: the oldest slot that nothing needs, or else a new one."""
