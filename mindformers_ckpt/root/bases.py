@@ -60,7 +60,10 @@ def recorded_base(root: Location, given: Location) -> Base | None:
             folder = locate_base(root, base, given)
             if _holds(folder, base.digest, if_foreign=folder.name == copy_name(base.digest)):
                 return Base(str(folder), base.digest)
-    return None
+    # So far the run may have only local steps. The root's one copy of a base is then theirs.
+    names = root.list() if (root / paths.LOCAL_LINE).exists() else ()
+    copies = [name for name in names if name.startswith(copy_name(""))]
+    return Base(str(root / copies[0]), copies[0].removeprefix(copy_name(""))) if len(copies) == 1 else None
 
 
 def keep_base(root: Location, record: Base, given: Location, *, is_checked: bool, confirm: Confirm) -> KeptBase | None:
