@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from mindspore import nn
+from mindspore.experimental import optim
 from mindspore.train import serialization
 from mindspore.train.checkpoint_pb2 import Checkpoint
 
@@ -112,6 +113,10 @@ def test_a_scalar_as_earlier_releases_wrote_it(tmp_path):
     assert open_checkpoint(path).step == 7
 
 
+def weights_in(path):
+    return sorted(name for name, info in open_checkpoint(path).tensors.items() if info.role == "model")
+
+
 def with_momentum(weights, learning_rate):
     return nn.Momentum(weights, learning_rate, 0.9)
 
@@ -133,8 +138,20 @@ def test_training_carries_on_bit_for_bit(tmp_path, kind, optimizer):
     assert (report.step, report.missing, report.unexpected) == (2, [], [])
     assert train_step(new_stages, new) == train_step(stages, own)
     assert values(new_stages, new) == values(stages, own)
-    weights = {name for name, info in open_checkpoint(path).tensors.items() if info.role == "model"}
-    assert weights == values(stages).keys()
+    assert weights_in(path) == sorted(values(stages))
+
+
+def test_a_layer_that_is_named_like_optimizer_state_is_a_weight(tmp_path):
+    names = ["bias", *(f"{prefix}bias" for prefix in ("eta_", "linear.", "mu_", "prev.", "stat."))]
+    ms.save_checkpoint([{"name": name, "data": ms.ops.ones(2)} for name in names], str(path := tmp_path / "net.ckpt"))
+    assert weights_in(path) == names
+
+
+@pytest.mark.parametrize("optimizer", [nn.FTRL, nn.Rprop, optim.ASGD, optim.NAdam])
+def test_state_that_is_named_like_a_layer_is_no_weight(tmp_path, optimizer):
+    weights = nn.SequentialCell(nn.Dense(2, 2)).trainable_params()
+    ms.save_checkpoint(optimizer(weights), str(path := tmp_path / "net.ckpt"))
+    assert [name for name in weights_in(path) if name.endswith((".bias", ".weight"))] == ["0.bias", "0.weight"]
 
 
 def test_the_folder_of_model_checkpoint_gives_its_latest_save(tmp_path):

@@ -25,8 +25,15 @@ _TOKEN_COUNTS = {"expert_load", "fi_accu"}  # which a graph-mode router keeps of
 _STATE_OF_WEIGHT = re.compile(
     r"(accum(_update)?|adam_[mv]|ax_?|exp_avg(_sq)?|exp_inf|fp32_params?|lamb_[mv]|linear|main_param|max_exp_avg_sq"
     r"|mean_(grad|square)|moment[12s]?|momentum_buf|muon_m|pma_weight_\w+|prev|stat|step_size|vhat)\."
-    r"|exp_avg_((sq|insta)_(row|col)|sq)_|eta_|mu_"
+    r"|exp_avg_((sq|insta)_(row|col)|sq)_|eta_|mu_(product_)?"
 )
+# A layer may well have such a name, so these are state only beside another prefix of the same optimizer.
+_ONLY_BESIDE = {
+    "linear.": ("moments.",),
+    "stat.": ("accum.",),
+    "prev.": ("step_size.",),
+    **dict.fromkeys(("eta_", "mu_"), ("ax.", "ax_.")),
+}
 _STATE = re.compile(
     r"global_step|learning_rate(_group_\d+)?|beta[12]_power|momentum|afactor_step|(state_)?step|step_t|fake_(lr|param)"
     r"|(adam_[mv]|muon_m)\..*"
@@ -34,9 +41,13 @@ _STATE = re.compile(
 
 
 def role_of(name: str, names: Container[str]) -> Role:
-    prefix = _STATE_OF_WEIGHT.match(name)
-    stands_alone = name in LOSS_SCALING or _STATE.fullmatch(name)
-    return OPTIMIZER if stands_alone or (prefix and name[prefix.end() :] in names) else MODEL
+    """Whether one of a file's `names` is a weight or optimizer state."""
+    if name in LOSS_SCALING or _STATE.fullmatch(name):
+        return OPTIMIZER
+    if (prefix := _STATE_OF_WEIGHT.match(name)) is None or (weight := name[prefix.end() :]) not in names:
+        return MODEL
+    is_state = prefix[0] not in _ONLY_BESIDE or any(other + weight in names for other in _ONLY_BESIDE[prefix[0]])
+    return OPTIMIZER if is_state else MODEL
 
 
 def with_roles(stored: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
