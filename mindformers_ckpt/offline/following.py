@@ -25,7 +25,7 @@ from mindformers_ckpt.layout.reads import Request
 from mindformers_ckpt.root.catalog import Entry, read_catalog, read_entry, read_latest, read_tracker
 from mindformers_ckpt.root.holding import Hold, await_safety, whereabouts
 from mindformers_ckpt.root.holds import step_key
-from mindformers_ckpt.root.opening import find_step, open_step
+from mindformers_ckpt.root.opening import find_step, open_step, other_checkpoint_in
 from mindformers_ckpt.store.location import Location, PathLike, locate
 from mindformers_ckpt.store.urls import StorageOptions
 from mindformers_ckpt.store.waiting import polls
@@ -62,6 +62,7 @@ def follow(
         storage_options: How to reach a bucket.
 
     Raises:
+        InvalidArgumentError: The folder is no root, but holds another kind of checkpoint.
         CheckpointNotFoundError: The time ran out, and the root has never had a healthy step.
         StorageError: The root cannot be read, or the hold cannot be written to it.
 
@@ -73,8 +74,14 @@ def follow(
     check_flags(latest_only=latest_only, required=required)
     if (path / paths.MANIFEST).exists() or paths.any_step_of(path.name) is not None:
         raise InvalidArgumentError(f"{path} is one step; give its root, {path.parent}, or use `hold`")
-    if path.exists() and not path.is_folder():
-        raise InvalidArgumentError(f"{path} is a file; give the folder of a checkpoint root")
+    if path.exists():
+        if not path.is_folder():
+            raise InvalidArgumentError(f"{path} is a file; give the folder of a checkpoint root")
+        if found := other_checkpoint_in(path):  # or it would wait for ever
+            raise InvalidArgumentError(
+                f"{path} is not a root, but holds {found}. Give the folder that has the run's iteration_* folders; if "
+                "this is the one, start its job first"
+            )
     base = with_base if isinstance(with_base, bool) else path.locate(with_base)
     news = _News(path, None if after is None else whole_number("after", after, least=-1), latest_only)
     return _follow(news, math.inf if timeout is None else seconds("timeout", timeout), base, required)

@@ -37,6 +37,12 @@ def is_mindspore(path: Location, listing: Sequence[str]) -> bool:
     return not is_huggingface(listing) and mindspore_files.holds_mindspore_files(path, listing)
 
 
+def other_checkpoint_in(folder: Location) -> Location | None:
+    """For an existing folder that is meant to be a root: something in it that shows it to be another kind of folder."""
+    listing = folder.list()
+    return None if is_root(listing) or paths.WORK in listing else find_lookalike(folder)
+
+
 def find_step(path: Location) -> Location:
     """The latest healthy step of a root, or `path` itself if it is not a root. Damage is never passed over."""
     if latest := read_latest(path):

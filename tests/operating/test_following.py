@@ -219,3 +219,12 @@ def test_a_step_or_a_file_is_not_followed(tmp_path):
     for path, complaint in ((paths.step_folder(1), "is one step"), (paths.TRACKER, "is a file")):
         with pytest.raises(InvalidArgumentError, match=complaint):
             follow(tmp_path / path)
+
+
+def test_a_folder_that_no_step_will_come_to_is_refused_and_not_waited_on(tmp_path):
+    write_steps(tmp_path / "checkpoints", 1)
+    with pytest.raises(InvalidArgumentError, match=r"not a root, but holds .*checkpoints.*start its job first"):
+        follow(tmp_path)
+    with Checkpointer(tmp_path) as ckpt:
+        save(ckpt, 2)
+        assert next(follow(tmp_path)).step == 2
