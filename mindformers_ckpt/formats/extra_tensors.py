@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from mindformers_ckpt.formats.values import encode_value
 from mindformers_ckpt.layout.dtypes import Array
+from mindformers_ckpt.layout.shard import OPTIMIZER, Role
 
 if TYPE_CHECKING:
     from mindformers_ckpt.formats.source import Source
@@ -15,6 +17,19 @@ PLACEHOLDER = "__mindformers_ckpt__.tensors"  # the value that such a key has am
 def prefix_of(key: str) -> str:
     """What comes before the name of each tensor of `extra[key]`."""
     return f"{PREFIX}{key}."
+
+
+def is_optimizer_state(name: str, role: Role) -> bool:
+    """These tensors lie in the optimizer's files, but training cannot carry on from a step that has nothing else."""
+    return role == OPTIMIZER and not name.startswith(PREFIX)
+
+
+def keys_by_tensor(source: "Source") -> dict[str, str]:
+    """For each tensor that is a part of `extra`, its key there. A key may have dots, so the longest one counts."""
+    names = [name for name in source.tensors if name.startswith(PREFIX)]
+    blobs = source.extra_blobs(wanted=lambda key: any(n.startswith(prefix_of(key)) for n in names)) if names else {}
+    keys = sorted((key for key, blob in blobs.items() if blob == encode_value(PLACEHOLDER, key)), key=len)
+    return {name: key for key in keys for name in names if name.startswith(prefix_of(key))}
 
 
 def resolved(source: "Source", key: str, value: Any, convert: Callable[[Array], Any] = lambda array: array) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Struct
 
 from mindformers_ckpt.errors import InvalidArgumentError, MismatchError
-from mindformers_ckpt.formats.extra_tensors import resolved
+from mindformers_ckpt.formats.extra_tensors import is_optimizer_state, resolved
 from mindformers_ckpt.formats.tensor_file.tensor_reader import TensorFiles
 from mindformers_ckpt.formats.values import decode_value
 from mindformers_ckpt.layout.box import Box, Grid, Shape
@@ -17,7 +17,7 @@ from mindformers_ckpt.layout.dtypes import DTYPES, Array, count_bytes
 from mindformers_ckpt.layout.merge import JobLayout
 from mindformers_ckpt.layout.packing import Packing
 from mindformers_ckpt.layout.reads import ReadItem, Request, plan_reads, to_packed
-from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Role
+from mindformers_ckpt.layout.shard import MODEL, Role
 from mindformers_ckpt.store.location import Location, PublicPath
 
 
@@ -108,7 +108,7 @@ class Source(ABC):
 
     @property
     def has_optimizer(self) -> bool:
-        return any(info.role == OPTIMIZER for info in self.tensors.values())
+        return any(is_optimizer_state(name, info.role) for name, info in self.tensors.items())
 
     def names(self) -> list[str]:
         return sorted(self.tensors)

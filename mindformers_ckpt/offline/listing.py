@@ -150,7 +150,7 @@ def _describe(folder: Location, step: int | None, summary: Summary | None) -> St
             info.nbytes = tree_bytes(folder)
         return info
     info.format, info.layout, info.nbytes = found.format, found.layout, sum(bytes_by_rank(folder, found))
-    info.has_optimizer = any(map(paths.is_optimizer_file, found.files))
+    info.has_optimizer = summary.has_optimizer if summary else any(map(paths.is_optimizer_file, found.files))
     if source := found.source:
         info.step, info.path, info.has_optimizer = source.step, source.path, source.has_optimizer
     info.trainable_only = paths.ADAPTER_CONFIG in found.listing

@@ -24,6 +24,7 @@ from mindformers_ckpt.engine.load.options import LoadOptions, Patterns, Rename
 from mindformers_ckpt.engine.load.sources import native_part
 from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, some_of
 from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.extra_tensors import keys_by_tensor
 from mindformers_ckpt.formats.huggingface import HuggingFaceFolder
 from mindformers_ckpt.formats.identity import UNFINISHED
 from mindformers_ckpt.formats.mindformers.reader import MAX_COMMON_BYTES, MindFormersCheckpoint, read_json
@@ -187,7 +188,10 @@ def plan_rewrite(
         known[TIED_KEY] = {options.renamed(name): options.renamed(first) for name, first in ties.items()}
     blobs = source.extra_blobs() | {key: encode_value(value, key) for key, value in known.items()}
     selection.refuse_idle_options(source, options, blobs)
-    extra = {key: blob for key, blob in blobs.items() if _keeps_extra(source, key, options)}
+    keys, taken = keys_by_tensor(source), set(chosen.values())
+    kept = {key for key in blobs.keys() - keys.values() if _keeps_extra(source, key, options)}
+    kept |= {key for stored, key in keys.items() if stored in taken}  # such a value only stands for its tensors
+    extra = {key: blob for key, blob in blobs.items() if key in kept}
     differing = sorted(selection.differing_copies(source).keys() & chosen.values())
     differing += [f"extra.{key}" for key in extra if key in source.differing_extra]
     problems, notes = placer.problems, placer.notes
@@ -198,6 +202,9 @@ def plan_rewrite(
         )
     if reason := why_inexpressible(assignment) or (progress.base and "it holds only the trainable weights"):
         notes.append(f"stock MindFormers cannot read the result, because {reason}")
+    lost = sorted({f"extra.{key}" for key in keys.values() if options.selects(f"extra.{key}")})
+    if lost and options.weights_only:
+        notes.append(f"the result lacks {some_of(lost)}, since a copy of the weights goes with the optimizer's state")
     if left_out:
         notes.append(f"{some_of(sorted(left_out))} is tied to the embedding, so it is not stored")
     is_same_layout = (

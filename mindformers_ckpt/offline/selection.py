@@ -6,9 +6,11 @@ from mindformers_ckpt.arguments import as_list
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.engine.load.options import LoadOptions
 from mindformers_ckpt.errors import InvalidArgumentError
+from mindformers_ckpt.formats.extra_tensors import keys_by_tensor, prefix_of
 from mindformers_ckpt.formats.huggingface import HuggingFaceFolder
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.formats.source import FileSource, Source
+from mindformers_ckpt.layout.names import weight_of
 from mindformers_ckpt.layout.ownership import Holders
 from mindformers_ckpt.layout.shard import MODEL
 from mindformers_ckpt.offline.hf_adapters import open_with_base
@@ -37,9 +39,18 @@ def tied_heads(source: Source) -> frozenset[str]:
 def select(source: Source, options: LoadOptions) -> dict[str, str]:
     """From new names to stored ones. As in a load, patterns are matched after renaming."""
     chosen: dict[str, str] = {}
+    keys, left_out = keys_by_tensor(source), LoadOptions(include=options.exclude).selects
+    weights = {name for name, info in source.tensors.items() if info.role == MODEL}
     for stored, info in source.tensors.items():
-        name = options.renamed(stored)
-        is_wanted = (info.role == MODEL or not options.weights_only) and options.selects(name, info.role)
+        if options.weights_only and info.role != MODEL:
+            continue
+        if (key := keys.get(stored)) is None:
+            is_wanted = options.selects(name := options.renamed(stored), info.role)
+        else:  # it goes with its key in `extra`, and a weight that is excluded takes its average along
+            name = prefix_of(key) + options.renamed(stored.removeprefix(prefix_of(key)))
+            own_names, weight = (name, f"extra.{key}"), weight_of(stored, weights)
+            is_excluded = any(map(left_out, (*own_names, *([options.renamed(weight)] if weight else []))))
+            is_wanted = any(map(options.selects, own_names)) and not is_excluded
         if is_wanted and chosen.setdefault(name, stored) != stored:
             raise InvalidArgumentError(f"rename turns both {chosen[name]!r} and {stored!r} into {name!r}")
     return chosen

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from mindformers_ckpt.errors import RootInUseError
 from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.native.index_writer import holds_optimizer
 from mindformers_ckpt.formats.native.manifest import Progress, Summary
 from mindformers_ckpt.layout.ownership import Assignment
-from mindformers_ckpt.layout.shard import OPTIMIZER
 from mindformers_ckpt.root import commit
 from mindformers_ckpt.root.catalog import Catalog, Entry
 from mindformers_ckpt.root.dependents import has_dependents
@@ -25,7 +25,7 @@ def check_replaceable(catalog: Catalog, progress: Progress, run_id: str, assignm
             )
     resumable = [summary for summary in catalog.summaries if summary.lineage.run_id == run_id and summary.has_optimizer]
     newest = max(resumable, key=lambda summary: summary.lineage.sequence, default=None)
-    if newest and newest is replaced.summary and not any(t.role == OPTIMIZER for t in assignment.job.tensors):
+    if newest and newest is replaced.summary and not holds_optimizer(assignment):
         raise RootInUseError(
             f"{replaced.folder} holds the run's newest optimizer state, which this save lacks; "
             "choose another step or root",

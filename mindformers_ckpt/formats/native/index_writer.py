@@ -23,7 +23,6 @@ from mindformers_ckpt.formats.native.manifest import (
 from mindformers_ckpt.formats.native.rank_writer import RankFile
 from mindformers_ckpt.formats.tensor_file import checksums
 from mindformers_ckpt.layout.ownership import Assignment
-from mindformers_ckpt.layout.shard import OPTIMIZER
 from mindformers_ckpt.store.interface import NotFoundError
 from mindformers_ckpt.store.location import Location
 
@@ -31,8 +30,8 @@ _WRITE_BYTES = 1 << 20
 
 
 def holds_optimizer(assignment: Assignment) -> bool:
-    """Whether training could carry on from the step. A moving average is stored as optimizer state, but is none."""
-    return any(t.role == OPTIMIZER and not t.name.startswith(extra_tensors.PREFIX) for t in assignment.job.tensors)
+    """Whether training could carry on from the step."""
+    return any(extra_tensors.is_optimizer_state(tensor.name, tensor.role) for tensor in assignment.job.tensors)
 
 
 class IndexWriter:
