@@ -95,7 +95,7 @@ def copy(
         on_step: Is called as each step arrives.
         progress: Is called with the bytes done and their total for each step in turn, from any thread.
         storage_options: How to reach a bucket.
-        target_storage_options: How to reach the target's bucket, if that differs.
+        target_storage_options: How to reach the target's bucket, if that differs. `{}` stands for the environment's.
 
     Raises:
         RootInUseError: A job is writing to the target, or has saved steps there that the source does not know of.

@@ -10,6 +10,7 @@ from mindformers_ckpt.errors import CheckpointError, CheckpointNotFoundError, Da
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.huggingface import HuggingFaceFolder
 from mindformers_ckpt.formats.identity import is_unfinished
+from mindformers_ckpt.formats.mindspore.reader import MindSporeCheckpoint
 from mindformers_ckpt.formats.native.manifest import Base, read_summary
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.formats.source import FileSource
@@ -18,6 +19,7 @@ from mindformers_ckpt.root.catalog import read_catalog
 from mindformers_ckpt.root.dependents import note_dependent
 from mindformers_ckpt.root.in_place import Confirm
 from mindformers_ckpt.root.opening import find_step, open_folder
+from mindformers_ckpt.root.receiving import weights_of
 from mindformers_ckpt.store.interface import (
     reading,
 )
@@ -92,6 +94,8 @@ def is_in_place(record: Base, proof: Location) -> bool:
 
 def _protect(root: Location, base: FileSource, digest: str, confirm: Confirm) -> KeptBase | None:
     folder = base.location
+    if isinstance(base, MindSporeCheckpoint) and base.files.folder.name == copy_name(digest):
+        folder = base.files.folder  # its location is one of its files
     if (real := folder.resolve()).name != folder.name:  # a link such as `best` protects nothing that it points to
         folder = real
     is_step = paths.any_step_of(folder.name) is not None and not isinstance(base, HuggingFaceFolder)
@@ -139,12 +143,15 @@ def keep_copy(root: Location, base: FileSource, digest: str, confirm: Confirm) -
             root.sync()  # an earlier attempt may have failed just before this
             return folder
     staging, damaged = (root / paths.WORK / f"base-{secrets.token_hex(8)}" for _ in range(2))
-    indexes = [name for name in (paths.MANIFEST, paths.METADATA, paths.COMMON) if (base.location / name).exists()]
+    copies = {staging / name: origin for name, origin in weights_of(base).origins.items()}
+    folders = {staging, *(copy.parent for copy in copies)}
     try:
-        staging.make_folder(durable=True)
-        for name in [*indexes, *base.file_names(optimizer=False)]:
-            (staging / name).write(_chunks(base.location / name))
-        staging.sync()
+        for made in folders:
+            made.make_folder(durable=True)
+        for copy, origin in copies.items():
+            copy.write(_chunks(origin))
+        for made in folders:
+            made.sync()
         check_copy(staging, digest)
         confirm()
         if root.store.renames and folder.exists():

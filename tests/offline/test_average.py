@@ -153,6 +153,18 @@ def test_with_the_optimizer_training_resumes_from_the_mean_and_not_from_the_newe
         offline.average(flat, out.parent / "other", last=2, with_optimizer=True)
 
 
+@pytest.mark.parametrize("with_optimizer", [False, True])
+def test_a_moving_average_in_extra_goes_with_the_optimizer_and_leaves_no_empty_key(root, out, with_optimizer):
+    with Checkpointer(root) as ckpt:
+        for step in (1, 2):
+            weights, ema = ({"w": parameter(f4(value), "w")} for value in (step, -step))
+            ckpt.save(step, weights, {"adam_m.w": f4(0)}, extra={"ema": ema})
+    offline.average(root, out, last=2, with_optimizer=with_optimizer)
+    offline.reshard(root, merged := out.parent / "merged", weights_only=not with_optimizer)
+    for extra in (open_checkpoint(out).extra, open_checkpoint(merged).extra):
+        assert dict(extra["ema"]) == {"w": -2} if with_optimizer else "ema" not in extra
+
+
 def test_weights_that_were_fused_and_padded_for_other_tp_sizes(root, out, any_batch_size):
     gate_up, vocabulary = unique("gate_up", (24, 6)), unique("vocabulary", (21, 6))
 

@@ -16,6 +16,7 @@ from mindformers_ckpt import (
     CheckpointNotFoundError,
     DamagedCheckpointError,
     InvalidArgumentError,
+    Location,
     MismatchError,
     RootInUseError,
     StorageError,
@@ -29,12 +30,13 @@ from mindformers_ckpt.formats import paths
 from mindformers_ckpt.offline import copying
 from mindformers_ckpt.root.catalog import read_catalog
 from mindformers_ckpt.root.holds import set_pin
+from mindformers_ckpt.store.gcs_azure import ObstoreBucket
 from mindformers_ckpt.store.lock import RootLock
 from tests.convert import folders
 from tests.offline.jobs import DATA, FOREIGN, everything, file_in, flip, foreign_root, save_whole
 from tests.support.buckets import in_memory, value_in, watched
 from tests.support.disks import FailingDisk, WatchedDisk
-from tests.support.servers import KEY, SECRET, fresh_url, storage_options
+from tests.support.servers import BUCKET, KEY, SECRET, fresh_url, storage_options
 from tests.support.steps import folder, resume, resumed, save, steps_in, write_steps
 from tests.support.tensors import parameter
 
@@ -79,7 +81,12 @@ def test_between_two_real_servers_that_have_the_same_url_and_back(servers, root,
     url, (first, second) = fresh_url(), (storage_options(servers(name).endpoint) for name in ("minio", "rclone"))
     offline.copy(root, url, storage_options=first)
     offline.copy(url, url, storage_options=first, target_storage_options=second)
-    offline.copy(url, out, storage_options=second)
+    keys = {"endpoint": first["endpoint_url"], "access_key_id": KEY, "secret_access_key": SECRET}
+    client = ObstoreBucket("s3", BUCKET, {**keys, "client_options": {"allow_http": True}})  # that of gs:// and az://
+    offline.copy(
+        url, third := Location(client, f"{locate(url).key}-third"), storage_options=second, target_storage_options={}
+    )
+    offline.copy(third, out)
     assert files(out) == files(root)
     with pytest.raises(InvalidArgumentError, match="is its source"):
         offline.copy(url, url, storage_options=first)
@@ -219,8 +226,11 @@ def test_a_copy_and_its_copy_resume_once_the_original_and_its_base_are_gone(kind
     shutil.rmtree(root), shutil.rmtree(tmp_path / "base")
     assert not any("-opt-" in name for name in target.files())
     offline.copy(target, tmp_path / "second")
+    offline.average(tmp_path / "second", tmp_path / "mean", last=2)
     check(target)
     check(tmp_path / "second")
+    shutil.rmtree(tmp_path / "second")
+    assert open_checkpoint(tmp_path / "mean", with_base=True).read("lora")[0] == 1.5
 
 
 def test_a_base_that_has_moved_or_changed_is_asked_for(tmp_path, root, out):
