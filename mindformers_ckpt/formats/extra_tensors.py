@@ -42,7 +42,7 @@ class _StoredTensors(Mapping[str, Any]):
 
     def __init__(self, source: "Source", key: str, convert: Callable[[Array], Any]) -> None:
         prefix = prefix_of(key)
-        self._names = {name.removeprefix(prefix): name for name in source.tensors if name.startswith(prefix)}
+        self._names = {name.removeprefix(prefix): name for name, own in keys_by_tensor(source).items() if own == key}
         self._source, self._convert = source, convert
 
     def __getitem__(self, name: str) -> Any:

@@ -85,3 +85,12 @@ def test_diff_compares_the_average_unless_it_is_left_out(run):
     first = run / "iteration_00000001"
     assert [change.name for change in offline.diff(first, run).changed] == ["extra:ema.module.head.bias"]
     assert offline.diff(first, run, exclude="extra.ema").same and offline.diff(first, run, weights_only=True).same
+
+
+def test_a_key_that_starts_with_another_has_its_own_tensors(tmp_path):
+    model, _, ema = job()
+    with Checkpointer(tmp_path / "run") as ckpt:
+        ckpt.save(1, model, extra={"ema": ema, "ema.slow": copy.deepcopy(model)})
+    extra = open_checkpoint(tmp_path / "run").extra
+    assert (len(extra["ema"]), sorted(extra["ema.slow"])) == (len(WEIGHTS), WEIGHTS)
+    assert averaged_names(offline.reshard(tmp_path / "run", tmp_path / "out", exclude="extra.ema.slow").out) == WEIGHTS
