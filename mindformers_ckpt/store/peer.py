@@ -38,6 +38,7 @@ _LARGEST_READ = 64 << 20
 _GLANCE_MILLISECONDS = 50  # how long a thread waits before it looks whether it should stop
 _KINDS = {kind.__name__: kind for kind in (NotFoundError, ConflictError, DeniedError)}
 _AUTHENTICATION = "inproc://zeromq.zap.01"  # where ZeroMQ asks whether to admit a client
+_STOP = "inproc://stop"
 
 Verb = Literal["read", "stat", "list", "put", "claim", "delete"]
 # Where a key leads for a verb. It raises `NotFoundError` or `DeniedError` for whatever is not offered.
@@ -75,11 +76,14 @@ class PeerServer:
     """Answers on one address and a free port, from a thread of its own, until it is closed."""
 
     def __init__(self, address: str, key: JobKey, offer: Offer) -> None:
-        self._key, self._offer, self._stop = key, offer, threading.Event()
+        self._key, self._offer = key, offer
         self._context = zmq.Context()
         self._context.setsockopt(zmq.LINGER, 1000)  # the last replies still go out
         self._gate, self._socket = self._context.socket(zmq.REP), self._context.socket(zmq.ROUTER)
         self._gate.bind(_AUTHENTICATION)
+        self._stopped, self._stop = self._context.socket(zmq.PAIR), self._context.socket(zmq.PAIR)
+        self._stopped.bind(_STOP)
+        self._stop.connect(_STOP)
         self._socket.curve_secretkey, self._socket.curve_server = key.secret, True
         self._socket.ipv6, self._socket.backlog = ":" in address, 4096
         host = f"[{address}]" if ":" in address else address
@@ -92,21 +96,20 @@ class PeerServer:
         self._thread.start()
 
     def close(self) -> None:
-        self._stop.set()
-        self._thread.join()
+        if not self._stop.closed:
+            self._stop.send(b"")
+            self._thread.join()
+            self._context.destroy()
 
     def _serve(self) -> None:
         poller = zmq.Poller()
-        for socket in (self._gate, self._socket):
+        for socket in (self._gate, self._socket, self._stopped):
             poller.register(socket, zmq.POLLIN)
-        try:
-            while not self._stop.is_set():
-                for socket, _ in poller.poll(_GLANCE_MILLISECONDS):
-                    frames = socket.recv_multipart()
-                    answer = self._admit(frames) if socket is self._gate else [frames[0], *self._answer(frames[1:])]
-                    socket.send_multipart(answer, copy=False)
-        finally:
-            self._context.destroy()
+        while self._stopped not in (ready := dict(poller.poll())):
+            for socket in ready:
+                frames = socket.recv_multipart()
+                answer = self._admit(frames) if socket is self._gate else [frames[0], *self._answer(frames[1:])]
+                socket.send_multipart(answer, copy=False)
 
     def _admit(self, frames: list[bytes]) -> list[Buffer]:
         version, number, _domain, _address, _identity, *credentials = frames
@@ -149,6 +152,9 @@ class PeerClient:
         self._context.setsockopt(zmq.LINGER, 0)
         self._context.max_sockets = self._context.get(zmq.SOCKET_LIMIT)
         self._idle: dict[str, deque[zmq.Socket[bytes]]] = {}
+
+    def store_at(self, endpoint: str, stop: threading.Event | None = None) -> "PeerStore":
+        return PeerStore(self, endpoint, stop)
 
     def exchange(self, endpoint: str, frames: Sequence[bytes], stop: threading.Event) -> list[zmq.Frame]:
         """Send one request, and return the reply. Raises `TimeoutError` if none comes, or once `stop` is set."""

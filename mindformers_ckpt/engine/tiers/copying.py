@@ -2,6 +2,7 @@
 
 import threading
 from functools import partial
+from typing import TYPE_CHECKING, cast
 
 from mindformers_ckpt.engine.tiers.slot import keep_only
 from mindformers_ckpt.errors import StorageError
@@ -10,9 +11,11 @@ from mindformers_ckpt.formats.native.manifest import MAX_MANIFEST_BYTES, read_ma
 from mindformers_ckpt.root.local_folder import PartName
 from mindformers_ckpt.store.host_files import overwriting
 from mindformers_ckpt.store.location import Location
-from mindformers_ckpt.store.peer import PeerStore
 from mindformers_ckpt.store.waiting import polls
 from mindformers_ckpt.threads import run_all
+
+if TYPE_CHECKING:
+    from mindformers_ckpt.store.peer import PeerStore
 
 _REQUESTS = 2  # so that one is encrypted while the other is stored
 
@@ -39,8 +42,7 @@ def copy_part(
 
 
 def _copy_file(source: Location, target: Location, nbytes: int, stop: threading.Event) -> None:
-    store, step = source.store, source.store.limits.read_bytes
-    assert isinstance(store, PeerStore)
+    store, step = cast("PeerStore", source.store), source.store.limits.read_bytes
 
     def copy(offset: int) -> None:
         if stop.is_set():

@@ -22,7 +22,6 @@ from mindformers_ckpt.root.local_folder import Part, PartName
 from mindformers_ckpt.root.local_line import Standing, read_standing
 from mindformers_ckpt.store.interface import Buffer, DeniedError, Info, NotFoundError, RangeReader, Store, Upload
 from mindformers_ckpt.store.location import Location
-from mindformers_ckpt.store.peer import PeerStore
 
 logger = logging.getLogger("mindformers_ckpt")
 
@@ -208,7 +207,7 @@ class _NearestCopies(Store):
     def open(self, key: str) -> RangeReader:
         if (file := self._file(key)) is None:
             raise NotFoundError(f"no host has /{key}", file=f"/{key}")
-        is_watched = isinstance(file.store, PeerStore) and key.endswith(".safetensors")
+        is_watched = file.store is not self._hosts.folder.path.store and key.endswith(".safetensors")
         return _NotedReader(file.open(), self) if is_watched else file.open()
 
     def list(self, key: str) -> Sequence[str]:

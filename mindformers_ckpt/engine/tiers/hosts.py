@@ -7,6 +7,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec import Struct
@@ -22,7 +23,9 @@ from mindformers_ckpt.store.interface import DeniedError, FullError, NotFoundErr
 from mindformers_ckpt.store.location import Location
 from mindformers_ckpt.store.lock import this_kernel
 from mindformers_ckpt.store.memory import MemoryStore
-from mindformers_ckpt.store.peer import JobKey, PeerClient, PeerServer, PeerStore, Verb
+
+if TYPE_CHECKING:  # a job of one rank has no peers, and is spared the import of ZeroMQ
+    from mindformers_ckpt.store.peer import PeerClient, PeerServer, Verb
 
 ADDRESS_VARIABLE = "MFCKPT_ADDRESS"
 PATIENCE = 30.0  # seconds, after which a peer that has not answered counts as unreachable
@@ -46,7 +49,7 @@ class Offers:
         self._folder = folder
         self.files_of = lru_cache(maxsize=16)(self._files_of)
 
-    def __call__(self, verb: Verb, key: str) -> Location:
+    def __call__(self, verb: "Verb", key: str) -> Location:
         first, _, name = key.partition("/")
         if first == _MAIL:
             return Location(self.mail.store, key)
@@ -98,7 +101,7 @@ class Hosts:
     def at(self, rank: int, stop: threading.Event | None = None) -> Location:
         """The local folder of another rank's host, as that rank serves it."""
         assert self._client
-        return Location(PeerStore(self._client, self._endpoints[rank], stop), "")
+        return Location(self._client.store_at(self._endpoints[rank], stop), "")
 
     def check_folder_is_own(self) -> None:
         if others := sorted(self.folder.ranks_at_work(self.job).difference(self.ranks_on[self.host])):
@@ -129,6 +132,8 @@ class Hosts:
                 raise RootInUseError(message, file=self.folder.path)
 
     def _connect(self, is_one_machine: bool, stack: ExitStack) -> None:
+        from mindformers_ckpt.store.peer import JobKey, PeerClient, PeerServer
+
         key = from_first_rank(self.group, JobKey.generate, JobKey)
 
         def listen() -> list[bytes]:
