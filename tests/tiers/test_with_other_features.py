@@ -1,9 +1,14 @@
 """The tier beside bases, pins, hooks, pruning, a lost tracker, and a changed batch size."""
 
+import shutil
+
+import numpy as np
 import pytest
 
 from mindformers_ckpt import Checkpointer, SaveFailedError, offline
 from mindformers_ckpt.engine.save import protocol
+from mindformers_ckpt.root import bases
+from mindformers_ckpt.store.interface import DeniedError
 from tests.support.ranks import run_ranks
 from tests.tiers.model import Model
 
@@ -73,6 +78,21 @@ def test_a_local_step_with_no_optimizer_gives_way_to_the_one_that_was_kept_for_t
 
     site.run(TWO, body)
     assert site.resume(TWO) == (0, 1, "local") and "optimizer" in site.report.skipped["local step 2"]
+
+
+def test_local_steps_outlive_a_base_that_was_copied_into_the_root(site, monkeypatch):
+    def refuse(*_):
+        raise DeniedError("read-only")
+
+    with Checkpointer(base := site.folder / "base") as ckpt:
+        ckpt.save(0, {"frozen": np.arange(5000.0)})
+    monkeypatch.setattr(bases, "note_dependent", refuse)
+    with Checkpointer(site.root, local=site.local(0), base=base) as ckpt:
+        ckpt.save(1, {"frozen": np.arange(5000.0)}, {"moment": np.ones(3)}, trainable_only=True, local_only=True)
+    shutil.rmtree(base)
+    with Checkpointer(site.root, local=site.local(0), base=base) as ckpt:
+        assert ckpt.resume(model := {"frozen": np.zeros(5000)}, {"moment": np.zeros(3)}).step == 1
+    assert model["frozen"][-1] == 4999
 
 
 def test_closing_after_a_rank_has_fallen_silent_needs_no_collective(site, monkeypatch):
