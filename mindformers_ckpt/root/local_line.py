@@ -7,7 +7,8 @@ rollback, another job's save or its removal, makes those local steps void.
 
 import secrets
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import msgspec
@@ -83,6 +84,16 @@ def read_standing(root: Location) -> Standing | None:
     return Standing(record.job, record.inherited, least, parent, head.attempt)
 
 
+@contextmanager
+def keeping_local_steps(root: Location) -> Iterator[None]:
+    """For mending the tracker, which is no rollback: the local steps that counted before still do. Hold the lock."""
+    standing = read_standing(root) if _read_record(root) else None
+    yield
+    if standing:
+        head = _look_at(root).head
+        _write_record(root, _Record(standing.job, standing.inherited, standing.parent, head, standing.least, None))
+
+
 class LocalLine:
     """Keeps the record for one job. Only the holder of the root's lock has one, and two threads may use it."""
 
@@ -116,8 +127,7 @@ class LocalLine:
             if self._is_stored and (stored := _read_record(self._root)) and stored.job != self.job:
                 raise RootInUseError(f"another job has taken {self._root} over", file=self._root)
             head = _look_at(self._root).head
-            record = _Record(self.job, self._inherited, parent, head, self._least, self._upload)
-            (self._root / paths.LOCAL_LINE).put(msgspec.json.encode(_Checked(record, _digest(record))))
+            _write_record(self._root, _Record(self.job, self._inherited, parent, head, self._least, self._upload))
             self._is_stored = True
 
 
@@ -126,6 +136,10 @@ def _read_record(root: Location) -> _Record | None:
         checked = msgspec.json.decode((root / paths.LOCAL_LINE).get(_MAX_BYTES), type=_Checked)
         return checked.record if checked.digest == _digest(checked.record) else None
     return None
+
+
+def _write_record(root: Location, record: _Record) -> None:
+    (root / paths.LOCAL_LINE).put(msgspec.json.encode(_Checked(record, _digest(record))))
 
 
 def _digest(record: _Record) -> str:
