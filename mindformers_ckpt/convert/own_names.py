@@ -41,6 +41,7 @@ class Fitting:
         is_own: The model has the folder's own names, not those of a table.
         recorded: The rules that lead to the same choice again.
         rules: The rules to convert by.
+        family_table: The table for the folder's `model_type`, if there is one and the rules leave the choice open.
     """
 
     def __init__(
@@ -57,13 +58,13 @@ class Fitting:
         self._config, self._model = with_values(config, given.config), model or ModelNames((), is_at_hand=False)
         stored = weights.tensors if weights else map(self._model.origin, self._model.names)
         self._names = dict.fromkeys(name for name in stored if exporting or not matches(name, given.skip))
-        self._table: Table | None = None
+        self.family_table: Table | None = None
         self.recorded = self.rules = given
         self.is_own = False
         if given.rules or "*" in listed(given.keep) or str(given.family or OWN_NAMES).lower() != OWN_NAMES:
             return
         with suppress(UnsupportedFormatError, MismatchError):  # raised again if the table is chosen
-            self._table = Table(replace(given, family=None, keep=()), folder / CONFIG, config)
+            self.family_table = Table(replace(given, family=None, keep=()), folder / CONFIG, config)
         if given.family is None and self._has_names_of_table():
             return
         rules = list(self._own_rules())
@@ -72,11 +73,11 @@ class Fitting:
             self.rules = replace(self.recorded, keep=("*", *listed(given.keep)), rules=tuple(rules), hf_aliases={})
 
     def _has_names_of_table(self) -> bool:
-        if self._table is None:  # the config is at fault, or the model_type has no table
+        if self.family_table is None:  # the config is at fault, or the model_type has no table
             ours = (self._model.origin(name) for name in self._model.names)
             is_mindformers = any(_MINDFORMERS.search(name) for name in ours)
             return is_mindformers and not (self._weights and any(map(_MINDFORMERS.search, self._names)))
-        return any(self._model.has(link.name) and link.name not in link.hf_names for link in self._table.links)
+        return any(self._model.has(link.name) and link.name not in link.hf_names for link in self.family_table.links)
 
     def _has_own_names(self, rules: list[Rule]) -> bool:
         if not self._model.names:
@@ -85,7 +86,7 @@ class Fitting:
             return True
         # With a prefix of its own, the model is best shown these names, so that the error can suggest a `rename`.
         ours, theirs = ({_ending(name) for name in side} for side in (map(plain_name, self._model.names), self._names))
-        return 2 * len(ours & theirs) > len(ours) or (self._table is None and bool(self._given.keep))
+        return 2 * len(ours & theirs) > len(ours) or (self.family_table is None and bool(self._given.keep))
 
     def _own_rules(self) -> Iterator[Rule]:
         has = self._model.has
@@ -128,7 +129,7 @@ class Fitting:
 
     def _ties(self) -> bool:
         """transformers 4 leaves the key out where it is true, but a config written by hand means the family's value."""
-        return self._table.config.holds(TIE_KEY) if self._table else True
+        return self.family_table.config.holds(TIE_KEY) if self.family_table else True
 
     def _tie(self, group: list[str], spelling: Mapping[str, str]) -> Iterator[Rule]:
         has, first = self._model.has, group[0]

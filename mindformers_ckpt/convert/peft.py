@@ -5,7 +5,7 @@ from typing import Any
 
 from mindformers_ckpt.convert.lora import MergedLora, adapters, refuse_lost_adapters, refuse_other_adapters
 from mindformers_ckpt.convert.lora_options import read_lora_options
-from mindformers_ckpt.convert.respelling import respelled
+from mindformers_ckpt.convert.respelling import in_memory, respelled
 from mindformers_ckpt.convert.ties import HEADS, tied_groups
 from mindformers_ckpt.convert.wrappers import ModelNames, adapted_weight, plain_name
 from mindformers_ckpt.errors import DamagedCheckpointError, MismatchError, UnsupportedFormatError, some_of
@@ -71,6 +71,9 @@ class PeftAdapter(Aliased):
         repeats = {name: group[0] for group in groups for name in group[1:] if name not in base.tensors}
         ours = ModelNames([name for name in self.tensors if name == plain_name(name)])
         known_as = respelled([*base.tensors, *repeats], config, ours.has)
+        # An adapter has few layers, so a name that takes several respellings may fit after none of them alone.
+        renamed = in_memory([name for name in base.tensors if not ours.has(name)], base.tensors, config)
+        known_as |= {old: new for old, new in renamed.items() if ours.has(new)}
         in_base = ModelNames((), earlier={new: old for old, new in known_as.items()})
         names = {(in_base.origin(name) if name in ours.names else name): name for name in self.tensors}
         adapter = Aliased(self, names)

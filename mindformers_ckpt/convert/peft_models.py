@@ -4,35 +4,50 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from mindformers_ckpt.errors import MismatchError
+from mindformers_ckpt.errors import InvalidArgumentError, MismatchError
 
 LORA_KEY = "lora_config"
 _DECIDE_THE_SCALE = ("lora_alpha", "use_rslora", "alpha_pattern")
+_STATE_THE_RANK = ("r", "rank_pattern")
+# The tensors show these. They differ between a pipeline's stages, and a record that differs would not reshard.
+_CHOOSE_THE_LAYERS = ("target_modules", "exclude_modules", "modules_to_save", "layers_to_transform", "layers_pattern")
 
 
 def peft_note(stages: Any) -> dict[str, Any]:
-    """The entry of `extra` that records the options. It is empty unless the stages have exactly one adapter."""
+    """The entry of `extra` that records the options on which all of the stages' adapters agree."""
+    configs = []
     for stage in stages if isinstance(stages, list | tuple) else [stages]:
-        configs = getattr(getattr(stage, "module", stage), "peft_config", None)
-        if isinstance(configs, Mapping) and len(configs) == 1:
-            (config,) = configs.values()
-            return {LORA_KEY: json.loads(json.dumps(config.to_dict(), default=_plain))}
-    return {}
+        by_adapter = getattr(getattr(stage, "module", stage), "peft_config", None)
+        if isinstance(by_adapter, Mapping):
+            _refuse_merged(stage)
+            configs += (json.loads(json.dumps(config.to_dict(), default=_plain)) for config in by_adapter.values())
+    if not configs:
+        return {}
+    disputed = {key for config in configs for key in config if any(config[key] != one.get(key) for one in configs)}
+    for together in (_DECIDE_THE_SCALE, _STATE_THE_RANK):  # a part of either would be taken for the whole
+        if not disputed.isdisjoint(together):
+            disputed.update(together)
+    left_out = disputed.union(_CHOOSE_THE_LAYERS)
+    return {LORA_KEY: {key: value for key, value in configs[0].items() if key not in left_out}}
 
 
 def check_same_scale(path: object, stored: Mapping[str, Any], own: Mapping[str, Any]) -> None:
     """Factors that were trained for one scale compute something else under another."""
-    if differing := [key for key in _DECIDE_THE_SCALE if _setting(stored, key) != _setting(own, key)]:
+    if "lora_alpha" not in stored or "lora_alpha" not in own:
+        return
+    if differing := [key for key in _DECIDE_THE_SCALE if (stored.get(key) or None) != (own.get(key) or None)]:
         wanted = ", ".join(f"{key}={stored.get(key)!r}" for key in differing)
         raise MismatchError(
             f"the adapter in {path} was trained with {wanted}, and the model has another scale. Give its LoraConfig "
-            "the same values.",
+            f"the same values, or pass exclude='extra.{LORA_KEY}' to change the scale.",
             file=path,
         )
 
 
-def _setting(config: Mapping[str, Any], key: str) -> Any:
-    return config.get(key) or None
+def _refuse_merged(stage: Any) -> None:
+    """No tensor shows that an adapter is in its weight already, so a resume or an export would add it again."""
+    if hasattr(stage, "modules") and any(vars(layer).get("merged_adapters") for layer in stage.modules()):
+        raise InvalidArgumentError("PEFT has merged the model's adapters into its weights; call unmerge_adapter first")
 
 
 def _plain(value: object) -> object:

@@ -20,6 +20,14 @@ _LIKE_LLAVA = {
 }
 _LIKE_QWEN2_VL = {r"^model\.(?!language_model\.|visual\.)": "model.language_model.", r"^visual\.": "model.visual."}
 _FLAT_TOWER = {r"(^|\.)(vision_tower|vision_encoder)\.vision_model\.": r"\1\2."}
+_LIKE_GPT_NEOX = {r"^embed_out\.": "lm_head."}
+_LIKE_VIT = [
+    {r"(^|\.)encoder\.layer\.": r"\1layers."},
+    {r"\.attention\.attention\.(q|k|v)(?:uery|ey|alue)\.": r".attention.\1_proj."},
+    {r"\.attention\.output\.dense\.": ".attention.o_proj."},
+    {r"(\d)\.intermediate\.dense\.": r"\1.mlp.fc1.", r"(\d)\.output\.dense\.": r"\1.mlp.fc2."},
+]
+_VIT_TYPES = ("vit", "deit", "beit", "ijepa", "vit_msn", "vivit", "audio-spectrogram-transformer")
 
 RESPELLINGS: list[Respelling] = [
     # Before PyTorch had these layers.
@@ -30,7 +38,7 @@ RESPELLINGS: list[Respelling] = [
     # The language model alone, out of such a folder.
     {r"^language_model\.": ""},
     {r"^model\.language_model\.": "model."},
-    # Mixtures of experts, and GPT-NeoX's head.
+    # Mixtures of experts.
     {r"\.block_sparse_moe\.": ".mlp."},
     {r"\.mlp\.gate\.weight$": ".mlp.router.weight"},
     {
@@ -38,12 +46,8 @@ RESPELLINGS: list[Respelling] = [
         r"_moe\.output_linear\.weight$": "_moe.experts.down_proj",
         r"_moe\.router\.layer\.": "_moe.router.",
     },
-    {r"^embed_out\.": "lm_head."},
-    # Vision transformers.
-    {r"(^|\.)encoder\.layer\.": r"\1layers."},
-    {r"\.attention\.attention\.(q|k|v)(?:uery|ey|alue)\.": r".attention.\1_proj."},
-    {r"\.attention\.output\.dense\.": ".attention.o_proj."},
-    {r"(\d)\.intermediate\.dense\.": r"\1.mlp.fc1.", r"(\d)\.output\.dense\.": r"\1.mlp.fc2."},
+    _LIKE_GPT_NEOX,
+    *_LIKE_VIT,
 ]
 # What a model with a head calls its backbone, if that is not its `model_type`.
 _BACKBONES = ("model", "transformer", "backbone", "roberta", "bert", "vit")
@@ -77,7 +81,7 @@ def respelled(names: Collection[str], config: Mapping[str, Any], model_has: Call
 def in_memory(names: Collection[str], held: Collection[str], config: Mapping[str, Any]) -> dict[str, str]:
     """What transformers calls these tensors of a model that was ported with its folder's names, and has `held`.
 
-    It covers the cases in which PEFT would otherwise find a layer, and only warn that it finds no weights for it.
+    PEFT goes by these names. It leaves out an adapter whose layer it does not find, as long as it finds another.
     """
     tops, kinds = {name.partition(".")[0] for name in held}, str(config.get("architectures"))
     family = family_of(config)
@@ -90,6 +94,10 @@ def in_memory(names: Collection[str], held: Collection[str], config: Mapping[str
         return _applied({**_LIKE_LLAVA, **_FLAT_TOWER}, spellings)
     if "ForConditionalGeneration" in kinds and tops >= {"model", "visual"}:
         return _applied(_LIKE_QWEN2_VL, spellings)
+    if config.get("model_type") == "gpt_neox":
+        return _applied(_LIKE_GPT_NEOX, spellings)
+    if config.get("model_type") in _VIT_TYPES:
+        return _applied({old: new for respelling in _LIKE_VIT for old, new in respelling.items()}, spellings)
     return spellings
 
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from mindformers_ckpt.convert.adapter_links import unchanged
+from mindformers_ckpt.convert.config_check import misfits
 from mindformers_ckpt.convert.families.common import HF_HEAD
 from mindformers_ckpt.convert.folder import unwrapped
 from mindformers_ckpt.convert.forms import standard_form
@@ -31,6 +32,7 @@ from mindformers_ckpt.store.location import Location
 logger = logging.getLogger("mindformers_ckpt")
 
 _KEYS_WITHOUT_SHAPES = ("model_type", "tie_word_embeddings", "rope_interleave")
+_UNCHECKED = "rules=Conversion(family='none', keep='*')"
 
 
 class TargetModel:
@@ -46,10 +48,13 @@ class TargetModel:
         self._stored, self.weights = self._open(conversion, model)
         fitting = Fitting(conversion, folder, self.config, self.weights, model, exporting=True)
         self.is_own, self._conversion = fitting.is_own, fitting.recorded
+        self._family_table = fitting.family_table
+        self._are_names_vouched_for = bool(conversion.family or conversion.keep or conversion.rules)
         self.table = Table(fitting.rules, folder / CONFIG, self.config)
         self._links = {name: link for link in self.table.links for name in link.hf_names}
         self._ruled = {link.name for link in self.table.links}
-        self._shapes = self._stored_shapes()
+        aliases = {} if self.is_own else {**USUAL_ALIASES, **self._conversion.hf_aliases}
+        self._shapes = _shapes_by_table(self.weights, self.table, aliases) if self.weights else {}
 
     def as_model_sees(self, model: ModelNames, marked: Source) -> FromHuggingFace | None:
         """The folder's weights under the names of `model`, and fused as those in `marked` are."""
@@ -88,14 +93,15 @@ class TargetModel:
         surplus = tuple(glob.escape(name) for name in names if self.table.is_skipped(name) and not self.knows(name))
         return Table(replace(conversion, skip=surplus), self.folder / CONFIG, self.config)
 
-    def check(self, checkpoint: Location, exported: Mapping[str, TensorInfo], unused: Collection[str]) -> list[str]:
+    def check(self, source: Source, unused: Collection[str]) -> list[str]:
         """Raise unless the names and shapes to export are the model's.
 
         Returns the tensors to take from the folder: those in the parts that the trained model never had, `unused`.
         """
+        checkpoint, exported = source.location, source.tensors
         if not self._shapes:
             if not self.table.has_family:
-                logger.warning("%s has no weights to check the export's names and shapes against", self.folder)
+                self._check_without_weights(source)
             return []
         problems = [
             f"{name!r} has shape {info.shape}, not {self._shapes[name]}"
@@ -117,6 +123,26 @@ class TargetModel:
                 file=checkpoint,
             )
         return absent
+
+    def _check_without_weights(self, source: Source) -> None:
+        """A family's table can stand in for them. With no table, an import or the caller has to vouch for the names."""
+        if self.is_own and (family := self._family_table):
+            shapes = _shapes_by_table(source, family, USUAL_ALIASES)
+            if problems := list(misfits(family, self.config, shapes, self._conversion.keep)):
+                raise MismatchError(
+                    f"{source.path} does not fit the model in {self.folder / CONFIG}: {'; '.join(problems[-4:])}. Pass "
+                    f"the folder of the model that was trained, or {_UNCHECKED} to export the weights as they are.",
+                    file=source.path,
+                )
+        elif self._are_names_vouched_for:
+            logger.warning("%s has no weights to check the export's names and shapes against", self.folder)
+        else:
+            raise MismatchError(
+                f"{self.folder} has no weights, and no table describes its model, so nothing shows that transformers "
+                f"knows the names in {source.path}, such as {some_of(source.names(), 3)}. Pass the model's whole "
+                "folder as `config_from`, or rules=Conversion(family='none') if these are its own names.",
+                file=self.folder,
+            )
 
     def _is_sized_by_config(self, name: str) -> bool:
         link = self._links.get(name)
@@ -161,10 +187,11 @@ class TargetModel:
                 return (stored, weights) if weights.tensors else (None, None)
         return None, None
 
-    def _stored_shapes(self) -> dict[str, Shape]:
-        aliases = {} if self.is_own else {**USUAL_ALIASES, **self._conversion.hf_aliases}
-        shapes = {}
-        for name, info in standard_form(self.weights, self.table, aliases).tensors.items() if self.weights else ():
-            spellings = (name, *respellings(name, aliases))
-            shapes[next((spelling for spelling in spellings if spelling in self._links), name)] = info.shape
-        return shapes
+
+def _shapes_by_table(weights: Source, table: Table, aliases: Mapping[str, str]) -> dict[str, Shape]:
+    """The shapes of a folder's tensors, under the table's name for each that has one."""
+    known, shapes = {name for link in table.links for name in link.hf_names}, {}
+    for name, info in standard_form(weights, table, aliases).tensors.items():
+        spellings = (name, *respellings(name, aliases))
+        shapes[next((spelling for spelling in spellings if spelling in known), name)] = info.shape
+    return shapes

@@ -8,6 +8,7 @@ import numpy as np
 
 from mindformers_ckpt.engine.state import LocalState, Transfer
 from mindformers_ckpt.errors import InvalidArgumentError
+from mindformers_ckpt.formats.extra_tensors import StoredTensors
 from mindformers_ckpt.formats.values import decode_value, encode_value
 
 
@@ -19,6 +20,8 @@ def encode_extra(extra: Mapping[str, Any], transfer: Transfer) -> dict[str, byte
 
 def encode_part(value: Any, where: str, transfer: Transfer) -> bytes:
     def state_of(item: Any) -> Any:
+        if isinstance(item, StoredTensors):
+            return item.in_memory
         return item if (holder := transfer.stateful(item)) is None else holder.state_dict()
 
     return encode_value(value, where, lambda item: transfer.to_array(local_part(item)), state_of)

@@ -1,6 +1,7 @@
 """A copy of the weights in `extra`, such as a moving average. It is stored as named tensors, so that it reshards."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from mindformers_ckpt.formats.values import encode_value
@@ -34,16 +35,21 @@ def keys_by_tensor(source: "Source") -> dict[str, str]:
 
 def resolved(source: "Source", key: str, value: Any, convert: Callable[[Array], Any] = lambda array: array) -> Any:
     """A decoded value of `extra`, or the tensors that it stands for."""
-    return _StoredTensors(source, key, convert) if isinstance(value, str) and value == PLACEHOLDER else value
+    return StoredTensors(source, key, convert) if isinstance(value, str) and value == PLACEHOLDER else value
 
 
-class _StoredTensors(Mapping[str, Any]):
+class StoredTensors(Mapping[str, Any]):
     """Reads each whole tensor when it is asked for, since together they are as large as the model."""
 
     def __init__(self, source: "Source", key: str, convert: Callable[[Array], Any]) -> None:
         prefix = prefix_of(key)
         self._names = {name.removeprefix(prefix): name for name, own in keys_by_tensor(source).items() if own == key}
         self._source, self._convert = source, convert
+
+    @cached_property
+    def in_memory(self) -> dict[str, Any]:
+        """All of the tensors, for a job that saves them again. They are kept, since their step may be pruned."""
+        return dict(self)
 
     def __getitem__(self, name: str) -> Any:
         return self._convert(self._source.read(self._names[name]))

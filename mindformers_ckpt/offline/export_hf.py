@@ -79,7 +79,7 @@ def export_hf(
     source = ToHuggingFace(weights, trained.table, target.links_for(weights, trained.table))
     if not source.tensors:
         raise MismatchError(f"the rules leave nothing of {stored.path} to export", file=stored.path)
-    unused = target.check(stored.location, source.tensors, recorded_unused(stored))
+    unused = target.check(source, recorded_unused(stored))
     source.check_ties(trained.untrained_repeats(), merged)
 
     written = stored_form(source, trained.table, target.weights)

@@ -70,6 +70,11 @@ def recorded_lora_config(source: Source) -> Any:
 
 def find_lora_options(source: Source, alpha: float | None) -> LoraOptions:
     """The tensors give the rank of an adapter, but not its scale. `alpha` replaces the recorded `lora_alpha`."""
+    if LORA_KEY in source.differing_extra and alpha is None:
+        raise InvalidArgumentError(
+            f"the ranks that saved {source.path} recorded different values of {LORA_KEY}. If all of its adapters have "
+            "one scale, pass lora_alpha."
+        )
     return read_lora_options(source.location, recorded_lora_config(source), alpha)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from mindformers_ckpt.engine.state import StoredState
 from mindformers_ckpt.errors import InvalidArgumentError
-from mindformers_ckpt.formats.extra_tensors import PREFIX, prefix_of
+from mindformers_ckpt.formats.extra_tensors import PREFIX, StoredTensors, prefix_of
 from mindformers_ckpt.layout.names import suffixes
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER
 from mindformers_ckpt.runtimes.runtime import NamedTensors, Runtime, framework_of
@@ -36,6 +36,8 @@ def without_copies(stored: StoredState) -> StoredState:
 
 def _holds_parameters(value: Any) -> bool:
     """Whether this is a Cell, a Module or a Parameter, or a container of those."""
+    if isinstance(value, StoredTensors):  # a look at its values would read them
+        return False
     members = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else [value]
     return bool(members) and all(
         framework_of(one.__class__) and any(k.__name__ in ("Cell", "Module", "Parameter") for k in type(one).__mro__)

@@ -71,6 +71,35 @@ def test_any_model_type_loads_and_exports_with_no_rules(tmp_path, root, out, con
     assert stored(export_hf(save(root, model), out, config_from=folder)) == stored(folder)
 
 
+@pytest.mark.parametrize(
+    ("weights", "problem"),
+    [
+        ({name: value for name, value in HF.items() if ".0.mlp." not in name}, r"would lack 'model\.layers\.0\.mlp"),
+        (BACKBONE, "would lack 'lm_head"),
+        (HF | {"model.layers.9.input_layernorm.weight": HF["model.norm.weight"]}, r"has no 'model\.layers\.9"),
+        (HF | {EMBED: HF[EMBED][1:]}, "has shape"),
+        ({"0.weight": HF[EMBED]}, r"has no '0\.weight'"),
+    ],
+)
+def test_a_table_checks_an_export_where_there_is_only_a_config(tmp_path, root, out, weights, problem):
+    (folder := write_folder(tmp_path / "hf", HF)).joinpath("model.safetensors").unlink()
+    step = save(root, weights)
+    with pytest.raises(MismatchError, match=problem):
+        export_hf(step, out, config_from=folder)
+    export_hf(step, out, config_from=folder, rules=Conversion(family="none", keep="*"))
+    assert open_checkpoint(out).names() == sorted(weights)
+
+
+def test_names_that_nothing_can_check_are_exported_only_on_the_callers_word(tmp_path, root, out):
+    (folder := write_folder(tmp_path / "hf", HF, OTHER)).joinpath("model.safetensors").unlink()
+    step = save(root, HF)
+    with pytest.raises(MismatchError, match="family='none'"):
+        export_hf(step, out, config_from=folder)
+    assert open_checkpoint(export_hf(step, out, config_from=folder, rules=Conversion(family="none"))).names() == sorted(
+        HF
+    )
+
+
 def test_a_model_with_no_table_keeps_its_names_offline(tmp_path, root, out):
     offline.import_hf(folder := write_folder(tmp_path / "hf", BACKBONE, OTHER | TIED), root)
     assert open_checkpoint(root).names() == sorted(BACKBONE)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
-from mindformers_ckpt import Checkpointer, mark_sharded, renumber_layers
+from mindformers_ckpt import Checkpointer, MismatchError, mark_sharded, renumber_layers
 from tests.support.ranks import run_ranks
 
 
@@ -47,6 +47,20 @@ def test_an_averaged_model_reshards(root, place):
 
     run_ranks(3, first_run)
     run_ranks(2, second_run)
+
+
+def test_no_part_of_an_average_is_dropped(root):
+    model, average = stage_of([0, 1], 0, [0]), stage_of([0, 1], 0, [0])
+    average.layers[1].weight.data.fill_(7)
+    with Checkpointer(root, keep_last=1) as ckpt:
+        ckpt.save(1, model, extra={"ema": average, "ema.slow": stage_of([0, 1], 0, [0])})
+        with pytest.raises(MismatchError, match=r"no rank has a place for 'extra:ema\.layers\.1\.weight' "):
+            ckpt.resume(model, extra={"ema": stage_of([0], 0, [0])})
+        carried = ckpt.resume(model).extra
+        for step in (2, 3, 4):  # a job that only hands the averages on, beyond the life of their step
+            ckpt.save(step, model, extra=carried)
+        ckpt.resume(model, extra={"ema": (again := stage_of([0, 1], 0, [0]))})
+    assert torch.equal(again.layers[1].weight, average.layers[1].weight)
 
 
 def test_a_marked_model_can_still_be_pickled():

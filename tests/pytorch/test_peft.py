@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from mindformers_ckpt import (
     Checkpointer,
     Conversion,
+    InvalidArgumentError,
     MismatchError,
     UnsupportedFormatError,
     export_adapter,
@@ -24,6 +25,7 @@ from mindformers_ckpt import (
 )
 from tests.pytorch.hugging_face import build, build_other, logits
 from tests.pytorch.models import save
+from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -162,6 +164,48 @@ def test_a_model_with_another_scale_is_refused(tmp_path):
         load_hf_checkpoint(tmp_path / "adapter", wrapped("qwen2", {"target_modules": ["q_proj"]}), base=tmp_path / "hf")
 
 
+def test_a_step_is_not_resumed_at_another_scale_unless_that_is_asked_for(tmp_path):
+    save(tmp_path, 1, wrapped("qwen2", {"target_modules": ["q_proj"]}))
+    model = wrapped("qwen2", {"target_modules": ["q_proj"], "use_rslora": True})
+    with Checkpointer(tmp_path) as ckpt:
+        with pytest.raises(MismatchError, match=r"use_rslora=False.*exclude='extra\.lora_config'"):
+            ckpt.resume(model)
+        assert ckpt.resume(model, exclude="extra.lora_config").step == 1
+
+
+def test_a_model_whose_adapters_are_in_its_weights_already_is_not_saved(tmp_path):
+    (model := wrapped("qwen2", {"target_modules": ["q_proj"]})).merge_adapter()
+    with pytest.raises(InvalidArgumentError, match="unmerge_adapter"):
+        save(tmp_path, 1, model)
+    model.unmerge_adapter()
+    save(tmp_path, 1, model)
+
+
+@pytest.mark.parametrize("last_alpha", [6, 7])
+def test_stages_that_adapt_different_layers_reshard_and_export_at_one_scale(tmp_path, last_alpha):
+    def stage(layer, alpha):
+        config = LoraConfig(r=1, lora_alpha=alpha, target_modules=[layer])
+        return get_peft_model(torch.nn.ModuleDict({layer: torch.nn.Linear(2, 2, bias=False)}), config)
+
+    def job(group):
+        with Checkpointer(tmp_path / "run", group=group) as ckpt:
+            ckpt.save(1, stages[group.rank])
+            ckpt.resume(stages[group.rank])
+
+    stages, hf = [stage("first", 6), stage("last", last_alpha)], tmp_path / "hf"
+    run_ranks(2, job)
+    hf.mkdir()
+    (hf / "config.json").write_text("{}")
+    save_file({f"{layer}.weight": torch.zeros(2, 2) for layer in ("first", "last")}, hf / "model.safetensors")
+    if last_alpha == 6:
+        export_hf(tmp_path / "run", tmp_path / "out", config_from=hf, merge_lora=True)
+        with Checkpointer(tmp_path / "run") as ckpt:
+            assert ckpt.resume(stages).extra["lora_config"]["lora_alpha"] == 6
+    else:
+        with pytest.raises(InvalidArgumentError, match="different values of lora_config"):
+            export_hf(tmp_path / "run", tmp_path / "out", config_from=hf, merge_lora=True)
+
+
 def test_one_of_several_adapters_is_chosen(tmp_path):
     expected, model = trained(tmp_path), wrapped("qwen2", {"target_modules": ["q_proj", "v_proj"]}, 1)
     model.add_adapter("other", LoraConfig(r=2, target_modules=["q_proj"]))
@@ -173,6 +217,9 @@ def test_one_of_several_adapters_is_chosen(tmp_path):
     with pytest.raises(MismatchError, match="`skip`"):
         export_adapter(out=tmp_path / "alone", **arguments)
     arguments["rules"] = Conversion(skip="*.other.*")
+    with pytest.raises(InvalidArgumentError, match="pass lora_alpha"):  # the step cannot say whose scale is meant
+        export_adapter(out=tmp_path / "alone", **arguments)
+    arguments["lora_alpha"] = 6
     alone = export_adapter(out=tmp_path / "alone", **arguments)
     assert_alike(PeftModel.from_pretrained(from_folder(tmp_path / "hf"), alone), expected)
     assert_alike(from_folder(export_hf(out=tmp_path / "out", merge_lora=True, **arguments)), expected)
@@ -269,6 +316,19 @@ def test_a_model_that_was_ported_with_the_names_in_its_folder(tmp_path, kind, la
     load_hf_checkpoint(alone, again := ported(hf, layer), base=hf)
     stored = open_checkpoint(tmp_path / "run")
     assert all(torch.equal(again[name], torch.from_numpy(stored.read(name))) for name in stored.names())
+
+
+@pytest.mark.parametrize(("kind", "layer"), [("ViTForImageClassification", "dense"), ("GPTNeoXForCausalLM", "_out")])
+def test_peft_finds_the_layers_that_transformers_renames(tmp_path, kind, layer):
+    (model := build_other(kind, 0)).save_pretrained(hf := tmp_path / "hf")
+    save(tmp_path / "run", 1, weights := ported(hf, layer), extra={"lora_config": {"lora_alpha": 4}})
+    alone = export_adapter(tmp_path / "run", tmp_path / "alone", config_from=hf)
+    load_hf_checkpoint(alone, again := ported(hf, layer), base=hf)
+    torch.testing.assert_close(again, weights)
+    load_hf_checkpoint(alone, merged := build_other(kind, 1), base=hf)
+    torch.testing.assert_close(
+        PeftModel.from_pretrained(model, alone).merge_and_unload().state_dict(), merged.state_dict()
+    )
 
 
 def test_a_routers_bias_that_moved_in_training_goes_with_the_adapter(tmp_path):

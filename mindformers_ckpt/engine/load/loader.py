@@ -174,10 +174,11 @@ class Loader:
         notes = import_notes(source, options.rules, options.renamed)
         if LORA_KEY in notes and not any(map(is_adapter, matches)):
             del notes[LORA_KEY]  # new adapters may have another scale
+        # Where the ranks recorded different scales, the note is only rank 0's.
+        if LORA_KEY not in source.differing_extra and not options.excludes(f"extra.{LORA_KEY}"):
+            check_same_scale(source.path, notes.get(LORA_KEY, {}), request.lora_config or {})
         checked = Checked(source, matches, report, notes, self._rates.carrying_on(source, matches, rank))
         if source.format == HuggingFaceFolder.format and LORA_KEY in notes:
-            if request.lora_config:
-                check_same_scale(source.path, notes[LORA_KEY], request.lora_config)
             checked = checked._replace(restore_extra=lambda: {LORA_KEY: notes[LORA_KEY]})
         if options.weights_only:
             report.step, report.consumed_samples, report.skipped_samples = 0, 0, 0

@@ -13,6 +13,7 @@ from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.engine.load.suggestions import suggest_rename
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.errors import MismatchError, some_of
+from mindformers_ckpt.formats.extra_tensors import keys_by_tensor
 from mindformers_ckpt.formats.source import Source, TensorInfo
 from mindformers_ckpt.layout import names
 from mindformers_ckpt.layout.box import Shape
@@ -248,13 +249,13 @@ class _Matcher:
             self._refuse(needed[0].name, f"it lacks {lacking} (see `rename`, `exclude` and strict=False)")
 
     def _note_unexpected(self, wants_optimizer: bool, whole_model: bool) -> None:
+        averaged = self._averages_in_use()
         for name, stored in self._stored_names.items():
             if name in self._job_names or stored in self._source.spare:
                 continue
-            if self._conventions.is_bookkeeping(name):
-                continue
             is_optimizer = self._source.tensors[stored].role == OPTIMIZER
-            if (is_optimizer and not wants_optimizer) or not self._selects(name, is_optimizer):
+            is_unwanted = self._conventions.is_bookkeeping(name) or (is_optimizer and not wants_optimizer)
+            if (is_unwanted and stored not in averaged) or not self._selects(name, is_optimizer):
                 continue
             is_translated = is_optimizer and self._report.other_runtime
             if is_translated and self._conventions.is_setting(name):
@@ -265,6 +266,12 @@ class _Matcher:
         if refused and whole_model and self._options.strict:
             self._shows_unused, unused = True, some_of(refused)
             self._refuse(refused[0], f"no rank has a place for {unused} (see `rename`, `exclude` and strict=False)")
+
+    def _averages_in_use(self) -> set[str]:
+        """The stored tensors of each copy of the weights in `extra` that this load fills."""
+        keys = keys_by_tensor(self._source)
+        filled = {keys.get(match.stored) for match in self._matches.values()} if keys else set()
+        return {stored for stored, key in keys.items() if key in filled}
 
     def _is_optional(self, name: str) -> bool:
         is_spare = bool(self._report.other_runtime) and self._conventions.is_spare(name)

@@ -47,9 +47,11 @@ class LoadOptions:
     def selects(self, name: str, role: Role = MODEL) -> bool:
         """A pattern for a weight also takes in that weight's optimizer state."""
         names = [name, *suffixes(name)][:2] if role == OPTIMIZER else [name]
-        return (self.include is None or any(map(self._included.match, names))) and not any(
-            map(self._excluded.match, names)
-        )
+        is_included = self.include is None or any(map(self._included.match, names))
+        return is_included and not any(map(self.excludes, names))
+
+    def excludes(self, name: str) -> bool:
+        return self._excluded.match(name) is not None
 
     @cached_property
     def renamed(self) -> Callable[[str], str]:
