@@ -46,7 +46,7 @@ from .model_types import Tensor as Tensor
 from .offline.export_adapter import export_adapter as export_adapter
 from .offline.export_hf import export_hf as export_hf
 from .offline.following import follow as follow
-from .offline.following import hold as hold
+from .offline.holding import hold as hold
 from .reader import get_checkpoint_path as get_checkpoint_path
 from .reader import open_checkpoint as open_checkpoint
 from .root.retention import KeepBest as KeepBest

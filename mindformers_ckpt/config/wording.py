@@ -19,6 +19,7 @@ CALLBACK_NAMES = {
 COMMAND_NAMES = {
     "lora_alpha has an effect only with merge_lora": "--lora-alpha has an effect only with --merge-lora",
     "pass merge_lora": "pass --merge-lora",
+    "with export_adapter": "with `mfckpt export-adapter`",
     "pass lora_alpha": "pass --lora-alpha",
     "lora_alpha must": "--lora-alpha must",
     "max_shard_bytes must": "--max-shard-size must",

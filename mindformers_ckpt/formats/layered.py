@@ -7,6 +7,7 @@ from mindformers_ckpt.formats.tensor_file import checksums
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.layout.reads import Request
 from mindformers_ckpt.layout.shard import MODEL
+from mindformers_ckpt.store.location import PublicPath
 
 
 class LayeredSource(Source):
@@ -27,6 +28,10 @@ class LayeredSource(Source):
         self.spare = frozenset(below)
         self.differing = adapter.differing | (base.differing & self.spare)
         self.differing_extra = adapter.differing_extra
+
+    @property
+    def path(self) -> PublicPath:
+        return self.adapter.path
 
     @property
     def bytes_read(self) -> int:

@@ -22,7 +22,7 @@ from mindformers_ckpt.errors import (
     some_of,
 )
 from mindformers_ckpt.formats import paths
-from mindformers_ckpt.formats.identity import UNFINISHED, moving_on
+from mindformers_ckpt.formats.identity import moving_on
 from mindformers_ckpt.formats.mindspore.opening import saves_of_run
 from mindformers_ckpt.formats.native.manifest import Base
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
@@ -31,7 +31,7 @@ from mindformers_ckpt.formats.values import decode_value, encode_value
 from mindformers_ckpt.layout import names
 from mindformers_ckpt.layout.merge import GlobalTensor
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER
-from mindformers_ckpt.offline import following, selection
+from mindformers_ckpt.offline import holding, selection
 from mindformers_ckpt.offline.hf_adapters import check_base_is_used
 from mindformers_ckpt.offline.maintenance import existing_root, lasting_catalog, locked
 from mindformers_ckpt.offline.mean import Mean, Term, can_be_averaged
@@ -41,7 +41,7 @@ from mindformers_ckpt.offline.streaming import OnProgress, Origin
 from mindformers_ckpt.offline.target import TargetLayout
 from mindformers_ckpt.offline.writing import Contents, write_root
 from mindformers_ckpt.root.bases import keep_base, locate_base
-from mindformers_ckpt.root.catalog import is_root
+from mindformers_ckpt.root.catalog import is_root, read_catalog
 from mindformers_ckpt.root.opening import is_mindspore, list_existing, open_folder
 from mindformers_ckpt.runtimes.conventions import CONVENTIONS
 from mindformers_ckpt.store.location import Location, PathLike, PublicPath, locate
@@ -126,12 +126,14 @@ def average(
         with ExitStack() as holds:
             chosen = _chosen(path, steps) if steps else _newest(path, count)
             try:
-                stored = [holds.enter_context(following.hold(step, required=False)) for step in chosen]
+                stored = [holds.enter_context(holding.hold(step, required=False)) for step in chosen]
             except CheckpointNotFoundError as error:
                 raise error if steps else CheckpointPrunedError(str(error), file=error.file) from None
             sources = _comparable(stored, with_base)
             check_output(folder, [place for source in sources for place in folders_of(source)])
-            return _write(folder, sources, shares or [1 / count] * count, target, options, cast, progress)
+            notes = _abandoned(chosen) if steps else []
+            done = _write(folder, sources, shares or [1 / count] * count, target, options, cast, progress)
+            return replace(done, notes=notes + done.notes)
 
     return attempt() if steps else moving_on(attempt)
 
@@ -177,6 +179,17 @@ def _chosen(root: Location, steps: Sequence[int | PathLike]) -> list[Location]:
         else:
             raise CheckpointNotFoundError(f"{root} has no step {number}, only {some_of(list(by_number))}", file=root)
     return folders
+
+
+def _abandoned(folders: list[Location]) -> list[str]:
+    """Return a note for each step that is not in the history of its root's latest, which no number shows."""
+    in_roots = [folder for folder in folders if paths.any_step_of(folder.name) is not None]
+    lines = {root: read_catalog(root).line() for root in {folder.parent for folder in in_roots}}
+    return [
+        f"{folder} does not lead to its root's latest step; a rollback or another run has left it behind"
+        for folder in in_roots
+        if (line := lines[folder.parent]) and all(entry.folder != folder for entry in line)
+    ]
 
 
 def _mindspore_saves(path: Location) -> list[Location]:
@@ -246,8 +259,6 @@ def _write(
     record = {"steps": [source.step for source in sources], "weights": shares}
     contents = _as_new_step(contents, newest, encode_value(record, AVERAGE_KEY))
     with new_folder(out, ()) as staging:
-        if not staging.store.renames:
-            (staging / paths.step_folder(contents.progress.step) / paths.METADATA).put(UNFINISHED)
         write_root(staging, contents, progress, mean.slabs)
     if base := contents.progress.base:
         with locked(out) as confirm:

@@ -1,15 +1,19 @@
 """Two checkpoints by value, whatever their layouts and formats."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
 from msgspec import Struct
 
+from mindformers_ckpt.convert.recorded import laid_over, recorded_names, recorded_rules
 from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.engine.load.options import LoadOptions, Patterns, Rename
+from mindformers_ckpt.engine.load.sources import names_of, open_source
 from mindformers_ckpt.errors import InvalidArgumentError
-from mindformers_ckpt.formats.source import Source
+from mindformers_ckpt.formats.huggingface import HuggingFaceFolder
+from mindformers_ckpt.formats.source import FileSource, Source
 from mindformers_ckpt.layout.box import Box, Shape
 from mindformers_ckpt.layout.dtypes import Array, as_bytes, count_bytes
 from mindformers_ckpt.offline import arrays
@@ -67,8 +71,9 @@ def diff(
 ) -> Comparison:
     """Compare two checkpoints by value, on any layouts. NaN equals NaN.
 
-    A Hugging Face folder is converted by `rules`, unless both are such. `rename` applies to the first checkpoint, and
-    `tolerance` is the absolute difference that still counts as equal. The other options choose tensors as in a load.
+    Beside a step, a Hugging Face folder is converted as it was for that step's model, or by `rules`. `rename` applies
+    to the first checkpoint, and `tolerance` is the absolute difference that still counts as equal. The other options
+    choose tensors as in a load.
 
     Example:
         >>> offline.diff("saved", "saved/iteration_00000002").same
@@ -77,9 +82,7 @@ def diff(
     if isinstance(tolerance, bool) or not isinstance(tolerance, int | float) or not tolerance >= 0:
         raise InvalidArgumentError(f"tolerance must be a number of at least 0, not {tolerance!r}")
     first = locate(first, storage_options=storage_options)
-    stored = open_stored(first), open_stored(first.locate(second))
-    as_they_are = stored[0].format == stored[1].format and not with_base
-    a, b = (one if as_they_are else as_model_sees(one, with_base, rules) for one in stored)
+    a, b = _under_like_names(open_stored(first), open_stored(first.locate(second)), with_base, rules, rename)
     in_a, in_b = (
         select(source, LoadOptions(include=include, exclude=exclude, rename=renaming, weights_only=weights_only))
         for source, renaming in ((a, rename), (b, None))
@@ -108,6 +111,22 @@ def diff(
         {name: (x.dtype, y.dtype) for name, (x, y) in infos.items() if x.dtype != y.dtype},
         sorted(key for key in extra_a.keys() | extra_b.keys() if extra_a.get(key) != extra_b.get(key)),
     )
+
+
+def _under_like_names(
+    first: FileSource, second: FileSource, with_base: bool, rules: Conversion | None, rename: Rename | None
+) -> tuple[Source, Source]:
+    """Beside a step, a Hugging Face model gets the names that a load would have given it for that step's model."""
+    if first.format == second.format and not with_base:
+        return first, second
+    folders = [one for one in (first, second) if isinstance(one, HuggingFaceFolder)]
+    if len(folders) != 1 or (folder := folders[0]).is_adapter:
+        return as_model_sees(first, with_base, rules), as_model_sees(second, with_base, rules)
+    step = as_model_sees(second if folder is first else first, with_base, rules)
+    model, renamed = names_of(step, {} if rename else recorded_names(step)), LoadOptions(rename=rename).renamed
+    model = replace(model, renamed=renamed) if folder is first else replace(model, names={*map(renamed, model.names)})
+    converted = open_source(folder.location, rules=laid_over(recorded_rules(step), rules), model=model)
+    return (converted, step) if folder is first else (step, converted)
 
 
 def _compare(

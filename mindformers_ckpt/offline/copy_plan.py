@@ -9,8 +9,7 @@ from mindformers_ckpt.formats.mindformers.reader import MindFormersCheckpoint
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.offline.maintenance import lasting_catalog
 from mindformers_ckpt.root.catalog import Catalog, Entry, is_root
-from mindformers_ckpt.root.lookalikes import find_lookalike
-from mindformers_ckpt.root.opening import list_existing, open_step
+from mindformers_ckpt.root.opening import list_existing, open_step, other_checkpoint_in
 from mindformers_ckpt.store.location import Location
 
 
@@ -88,7 +87,7 @@ def target_root(source: Location, target: Location) -> Location:
     if target.exists():
         if not target.is_folder():
             raise InvalidArgumentError(f"the target {target} is a file; choose a folder")
-        if not is_root(listing := target.list()) and paths.WORK not in listing and (found := find_lookalike(target)):
+        if found := other_checkpoint_in(target):
             raise InvalidArgumentError(
                 f"the target {target} is not a root, but holds {found}; choose a new folder for the steps to go in"
             )

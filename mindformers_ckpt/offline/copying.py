@@ -25,7 +25,7 @@ from mindformers_ckpt.formats.identity import is_unfinished, moving_on
 from mindformers_ckpt.formats.native.manifest import Base
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.formats.source import FileSource
-from mindformers_ckpt.offline import following
+from mindformers_ckpt.offline import following, holding
 from mindformers_ckpt.offline.copy_plan import CopyPlan, plan_copy, target_root
 from mindformers_ckpt.offline.maintenance import locked
 from mindformers_ckpt.offline.streaming import Meter, OnProgress
@@ -261,7 +261,7 @@ class _Copier:
         if twin and twin.is_kept_aside and is_tracked:
             twin = None  # the tracker cannot name it there
         if not twin or _key(entry, twin.folder) not in self._settled:
-            with following.hold(entry.folder, required=False) as step:
+            with holding.hold(entry.folder, required=False) as step:
                 assert isinstance(step, FileSource)
                 if isinstance(step, NativeCheckpoint) and step.manifest.summary != entry.summary:
                     raise step.files.identity.pruned()

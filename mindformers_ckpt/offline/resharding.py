@@ -26,7 +26,6 @@ from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, some_of
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.extra_tensors import keys_by_tensor
 from mindformers_ckpt.formats.huggingface import HuggingFaceFolder
-from mindformers_ckpt.formats.identity import UNFINISHED
 from mindformers_ckpt.formats.mindformers.reader import MAX_COMMON_BYTES, MindFormersCheckpoint, read_json
 from mindformers_ckpt.formats.mindformers.writer import why_inexpressible
 from mindformers_ckpt.formats.native.manifest import Progress
@@ -117,8 +116,6 @@ def reshard(
         if problems:
             raise MismatchError(f"{source.path} does not fit that layout: " + "; ".join(problems[:3]), file=source.path)
         with new_folder(folder, ()) as staging:
-            if not staging.store.renames:
-                (staging / paths.step_folder(contents.progress.step) / paths.METADATA).put(UNFINISHED)
             write_root(staging, contents, progress)
     job, written = contents.assignment.job, _bytes_by_rank(contents.assignment)
     step = contents.progress.step

@@ -8,6 +8,7 @@ from itertools import tee
 from typing import Any, NamedTuple
 
 from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.identity import UNFINISHED
 from mindformers_ckpt.formats.native.index_writer import IndexWriter
 from mindformers_ckpt.formats.native.manifest import Lineage, Progress
 from mindformers_ckpt.formats.native.rank_writer import RankFile, RankWriter, file_layout
@@ -61,6 +62,8 @@ def write_root(root: Location, contents: Contents, progress: OnProgress | None, 
             next(values, None)  # which counts the last of them
 
     folder.make_folder()
+    if not root.store.renames:  # the folder is in sight while it is written, and must not pass for a step
+        (folder / paths.METADATA).put(UNFINISHED)
     with closing(Pool("rewrite")) as pool:  # or each read would start threads of its own
         pool.lend(write_ranks)
     lineage = Lineage(secrets.token_hex(8), 1)

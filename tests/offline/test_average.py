@@ -336,3 +336,13 @@ def test_the_command_in_a_bucket(servers, monkeypatch, capsys):
     assert run(["average", url, f"{url}-2", "--step", "1", "--step", f"{url}-mean", "--weights", "3, 1"]) == 0
     assert "0.7500 x" in capsys.readouterr().out and everything(f"{url}-2")["shared"][0] == 1.25
     assert run(["average", url, f"{url}-3"]) == 2 and "either --last or --step" in capsys.readouterr().err
+
+
+def test_a_step_that_a_rollback_has_left_behind_gets_a_note(root, tmp_path):
+    with Checkpointer(root) as ckpt:
+        for step in (1, 2, 3):
+            ckpt.save(step, {"w": np.full(2, step, "f4")})
+    offline.rollback(root, 2)
+    assert offline.average(root, tmp_path / "kept", steps=[1, 2]).notes == []
+    (note,) = offline.average(root, tmp_path / "mixed", steps=[2, 3]).notes
+    assert "iteration_00000003 does not lead to its root's latest step" in note

@@ -4,8 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from mindformers_ckpt import DamagedCheckpointError, InvalidArgumentError, offline
+from mindformers_ckpt import DamagedCheckpointError, InvalidArgumentError, load_hf_checkpoint, offline
+from tests.convert.folders import LLAMA, llama_weights, write_folder
 from tests.offline.jobs import DATA, QKV, file_in, flip, model, save_on_four_ranks, save_whole
+from tests.support.tensors import parameter
 
 
 @pytest.mark.usefixtures("any_batch_size")
@@ -69,3 +71,18 @@ def test_damage_and_empty_selections_are_errors_and_not_verdicts(saved):
     flip(file_in(saved, "*model*"))
     with pytest.raises(DamagedCheckpointError, match="checksum"):
         offline.diff(saved, saved)
+
+
+@pytest.mark.parametrize("rename", [None, {"model": "net", "self_attn": "attn"}])
+def test_a_folder_is_compared_under_the_names_of_the_step_that_was_loaded_from_it(tmp_path, root, rename):
+    hf = write_folder(tmp_path / "hf", weights := llama_weights(), LLAMA)
+    prefix, attention = (rename or {"model": "model", "self_attn": "self_attn"}).values()
+    own = {n.replace("model", prefix).replace("self_attn", attention): parameter(w * 0, n) for n, w in weights.items()}
+    load_hf_checkpoint(hf, own, rename=rename)
+    save_whole(root, own)
+    for found in (offline.diff(hf, root), offline.diff(root, hf), offline.diff(hf, root, rename=rename)):
+        assert found.same and found.compared == len(weights)
+    del own[lost := f"{prefix}.norm.weight"]
+    own["lm_head.weight"] = weights["lm_head.weight"] + 1
+    found = offline.diff(hf, save_whole(tmp_path / "changed", own))
+    assert found.only_in_first == [lost] and [change.name for change in found.changed] == ["lm_head.weight"]

@@ -228,3 +228,11 @@ def test_a_folder_that_no_step_will_come_to_is_refused_and_not_waited_on(tmp_pat
     with Checkpointer(tmp_path) as ckpt:
         save(ckpt, 2)
         assert next(follow(tmp_path)).step == 2
+
+
+def test_the_path_of_a_held_step_follows_it_when_its_number_is_saved_again(root):
+    with Checkpointer(root) as ckpt:
+        save(ckpt, 1, blocking=True)
+        with hold(root) as reader:
+            save(ckpt, 1, 5, blocking=True)
+            assert paths.kept_step_of(reader.path.name) == 1 and value(reader) == 1
