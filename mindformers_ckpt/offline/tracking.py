@@ -15,6 +15,7 @@ from mindformers_ckpt.offline.streaming import OnProgress
 from mindformers_ckpt.offline.verification import verify_entry
 from mindformers_ckpt.root import commit
 from mindformers_ckpt.root.catalog import Catalog, Entry, read_catalog
+from mindformers_ckpt.root.local_line import keeping_local_steps
 from mindformers_ckpt.store.location import PathLike, PublicPath, locate
 from mindformers_ckpt.store.urls import StorageOptions
 
@@ -70,7 +71,8 @@ def rollback(
                 (path / paths.LOCAL_LINE).delete()
                 path.sync()
             if entry.step != catalog.tracked_step:
-                commit.point_tracker(path, entry.step, confirm)
+                with keeping_local_steps(path):
+                    commit.point_tracker(path, entry.step, confirm)
             later = [other for other in catalog.entries if other > entry.step]
             notes = [damage.message for damage in verdict.damage]
             return Rollback(path.public, entry.step, catalog.tracked_step, skipped, later, verdict.unchecked, notes)

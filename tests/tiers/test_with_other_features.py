@@ -106,3 +106,12 @@ def test_closing_after_a_rank_has_fallen_silent_needs_no_collective(site, monkey
         ckpt.close(after_error=group.rank == 1)
 
     run_ranks(2, job)
+
+
+def test_mending_the_tracker_past_a_damaged_step_costs_no_local_step(site):
+    site.train(TWO, full=[2, 4], local=[5])
+    next((site.root / "iteration_00000004").glob("*model*.safetensors")).write_bytes(b"")
+    assert offline.rollback(site.root).step == 2
+    assert site.resume(TWO) == (0, 5, "local")
+    site.train(TWO, full=[6], finishes=True)
+    assert site.resume(TWO) == (0, 6, "root")
