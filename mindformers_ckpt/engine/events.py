@@ -175,7 +175,7 @@ class Events:
 
 
 def _submit(pool: Pool, job: Callable[[], None]) -> None:
-    """In a context of its own, so that a hook which reads a checkpoint does not borrow the threads of a save."""
+    """The job gets a context of its own, so that a hook which reads a checkpoint does not borrow a save's threads."""
     Context().run(pool.submit, job)
 
 

@@ -59,7 +59,7 @@ def copy_files(files: Sequence[FileCopy], drafts: Location, on_bytes: OnBytes, c
 
 
 def are_there(files: Sequence[FileCopy]) -> list[FileCopy]:
-    """Those that an earlier `copy_files` has finished."""
+    """Return the files that an earlier `copy_files` has finished."""
     if not files:
         return []
     whole = [file for file, ok in zip(files, files[0].target.store.each(_is_whole, files), strict=True) if ok]
@@ -68,7 +68,7 @@ def are_there(files: Sequence[FileCopy]) -> list[FileCopy]:
 
 
 def differing(files: Sequence[FileCopy]) -> list[FileCopy]:
-    """Those whose targets, which have the right size, hold other bytes than their sources. It reads both in full."""
+    """Read both sides in full, and return the files whose targets have the right size but other bytes."""
     if not files:
         return []
     buffers, found = _Buffers(files[0]), set()

@@ -150,7 +150,7 @@ def _shares(weights: Sequence[float], count: int) -> list[float]:
 
 
 def _newest(root: Location, count: int) -> list[Location]:
-    """Oldest first. A step whose manifest is damaged has no place in the line, but must not be passed over unseen."""
+    """Return the newest healthy steps, oldest first. One among them whose manifest is damaged is an error."""
     if saves := _mindspore_saves(root):
         if len(saves) < count:
             raise CheckpointNotFoundError(f"{root} has only {len(saves)} saves of its latest run", file=root)
@@ -193,7 +193,7 @@ def _abandoned(folders: list[Location]) -> list[str]:
 
 
 def _mindspore_saves(path: Location) -> list[Location]:
-    """Empty unless the path holds MindSpore's own files."""
+    """Return the saves of the latest run if the path holds MindSpore's own files, and otherwise nothing."""
     listing = list_existing(path)
     return saves_of_run(open_folder(path).location) if not is_root(listing) and is_mindspore(path, listing) else []
 

@@ -24,7 +24,7 @@ class CopyPlan(NamedTuple):
 
     @property
     def bases(self) -> set[str]:
-        """Their digests."""
+        """The digests of the bases that the steps rest on."""
         return {
             entry.summary.progress.base.digest for entry in self.steps if entry.summary and entry.summary.progress.base
         }

@@ -308,7 +308,7 @@ class _Copier:
         return nbytes
 
     def _bring_base(self, entry: Entry, record: Base) -> int | None:
-        """Into the folder where a load looks first. Returns the bytes moved, or None if it is there already."""
+        """Copy a base to where a load looks first. Returns the bytes moved, or None if it is there already."""
         folder, nbytes = self._root / copy_name(record.digest), None
         if record.digest in self._settled:
             return None

@@ -39,7 +39,7 @@ def tied_heads(source: Source) -> frozenset[str]:
 def select(source: Source, options: LoadOptions) -> dict[str, str]:
     """From new names to stored ones. As in a load, patterns are matched after renaming."""
     chosen: dict[str, str] = {}
-    keys, left_out = keys_by_tensor(source), LoadOptions(include=options.exclude).selects
+    keys = keys_by_tensor(source)
     weights = {name for name, info in source.tensors.items() if info.role == MODEL}
     for stored, info in source.tensors.items():
         if options.weights_only and info.role != MODEL:
@@ -49,7 +49,7 @@ def select(source: Source, options: LoadOptions) -> dict[str, str]:
         else:  # it goes with its key in `extra`, and a weight that is excluded takes its average along
             name = prefix_of(key) + options.renamed(stored.removeprefix(prefix_of(key)))
             own_names, weight = (name, f"extra.{key}"), weight_of(stored, weights)
-            is_excluded = any(map(left_out, (*own_names, *([options.renamed(weight)] if weight else []))))
+            is_excluded = any(map(options.excludes, (*own_names, *([options.renamed(weight)] if weight else []))))
             is_wanted = any(map(options.selects, own_names)) and not is_excluded
         if is_wanted and chosen.setdefault(name, stored) != stored:
             raise InvalidArgumentError(f"rename turns both {chosen[name]!r} and {stored!r} into {name!r}")

@@ -61,7 +61,7 @@ class Hold:
 
 
 def await_safety(entry: Entry) -> Entry:
-    """After a note was left: return the step once no removal can have missed the note.
+    """Call this after leaving a note. It returns the step once no removal can have missed that note.
 
     Raises:
         CheckpointPrunedError: The note came too late.

@@ -30,7 +30,7 @@ _MAX_BYTES = 4096
 
 
 def step_key(step: int, summary: Summary | None) -> str:
-    """What a note's name says of its step. MindFormers' steps have no summary."""
+    """Return the part of a note's name that identifies its step. MindFormers' steps have no summary."""
     base = summary.progress.base if summary else None
     return f"{step}~{_as_name(summary.attempt if summary else '')}~{_as_name(base.digest) if base else ''}"
 
@@ -98,7 +98,7 @@ def set_pin(root: Location, step: int, summary: Summary | None, is_pinned: bool)
 
 
 def delete_notes(notes: list[Location]) -> None:
-    """Best effort, since the notes of a step that is gone, or of a reader that is, do no harm."""
+    """Errors are ignored, since the note of a step or of a reader that is gone does no harm."""
     for note in notes:
         with suppress(StorageError):
             note.store.delete_files([note.key])

@@ -38,7 +38,7 @@ def is_mindspore(path: Location, listing: Sequence[str]) -> bool:
 
 
 def other_checkpoint_in(folder: Location) -> Location | None:
-    """For an existing folder that is meant to be a root: something in it that shows it to be another kind of folder."""
+    """If an existing folder is no root and no job has opened it, return a file in it that looks like a checkpoint."""
     listing = folder.list()
     return None if is_root(listing) or paths.WORK in listing else find_lookalike(folder)
 

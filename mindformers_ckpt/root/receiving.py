@@ -42,12 +42,12 @@ class Incoming(NamedTuple):
 
 
 def whole_step(source: FileSource) -> Incoming:
-    """With whatever users have put into its folder, but not what other attempts and other roots have left there."""
+    """List a step's files and those that users have added, but not what other attempts or roots have left there."""
     return _incoming(source, source.file_names(), None)
 
 
 def weights_of(source: FileSource) -> Incoming:
-    """What is needed of a base."""
+    """List the files that a checkpoint needs in order to serve as a base."""
     if not isinstance(source, MindSporeCheckpoint):
         return _incoming(source, source.file_names(optimizer=False), (*_INDEX, huggingface.CONFIG, huggingface.INDEX))
     # MindSpore's files lie among those of other saves, and what says how they were cut may lie anywhere near.
@@ -85,7 +85,7 @@ def _sizes(files: dict[str, Location]) -> dict[str, int]:
 
 
 def remarks(incoming: Incoming) -> list[str]:
-    """What is amiss with a step, without being a reason not to copy it."""
+    """Return a note on each flaw of a step that is no reason not to copy it."""
     folder, notes = incoming.source.location, []
     if paths.ADAPTER_CONFIG in incoming.sizes:
         notes.append(f"{folder} is an adapter that MindFormers saved, whose base has to be copied apart")

@@ -48,13 +48,13 @@ class MindSporeFiles(TensorFiles):
         super().read(by_part, shared=shared)
 
     def read_whole(self, wanted: Iterable[tuple[str, str]]) -> list[Array]:
-        """For each file and name, the tensor as that file holds it."""
+        """For each file and name, return the tensor as that file holds it."""
         return self._read_boxes(
             [(file, name, Box.whole(self.index(file).tensors[name].shape)) for file, name in wanted]
         )
 
     def unequal(self, copies: Iterable[tuple[str, Sequence[str]]]) -> Iterator[str]:
-        """Of some names, each with its files, those whose values differ between the files.
+        """Given some names, each with its files, yield those whose values differ between the files.
 
         All of a small tensor is compared, and the start, the middle and the end of a larger one.
         """

@@ -32,7 +32,7 @@ def has_rank_folders(listing: Sequence[str]) -> bool:
 
 
 def holds_mindspore_files(folder: Location, listing: Sequence[str]) -> bool:
-    """For a folder of no other kind. Several safetensors files that are not numbered saves make up one checkpoint."""
+    """Ask this only of a folder of no other kind. Several unnumbered safetensors files are a step of MindFormers'."""
     if paths.METADATA in listing or paths.COMMON in listing or paths.step_of(folder.name) is not None:
         return False
     if not (files := saved_files(listing)):

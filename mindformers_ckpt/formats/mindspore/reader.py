@@ -56,7 +56,7 @@ class MindSporeCheckpoint(ForeignSource):
             self.consumed_samples = self.step * self.global_batch_size
 
     def pieces(self, name: str, rank: int | None = None) -> tuple[Grid | None, Sequence[str]]:
-        """Takes a name as it is stored."""
+        """`name` is the one in the files, which may differ from the one in `tensors`."""
         return self._placed[name].grid, self._placed[name].files
 
     def holders(self, name: str) -> frozenset[int]:

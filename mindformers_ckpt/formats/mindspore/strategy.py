@@ -59,7 +59,7 @@ def is_strategy_file(name: str) -> bool:
 
 
 def find_strategy_files(job: Location, rank_folders: Sequence[str]) -> list[Location]:
-    """Those nearest to the folder that holds the rank folders. MindFormers has them in `strategy` beside it."""
+    """Return those nearest to `job`, which holds the rank folders. MindFormers has them in `strategy` beside it."""
 
     def listed(folder: Location, pattern: re.Pattern[str]) -> list[Location]:
         with suppress(NotFoundError):
