@@ -96,6 +96,12 @@ class Start:
         if options.load_path:
             if saves and not options.overwrite and (step := _own_step(options)) is not None:
                 together(self.group, lambda: None if self.group.rank else self._refuse_going_back(step))
+                tier = self.checkpointer.tier if self.checkpointer else None
+                if tier and (later := tier.step_beyond_root()) is not None:
+                    raise RootInUseError(
+                        f"load_path names step {step}, but the run has gone on to step {later} in local_path. To carry "
+                        "on, make load_path equal to save_path. To go back, set overwrite=True."
+                    )
             if report := self._load_run(
                 options.load_path,
                 is_own=_continues_own_run(options),
