@@ -233,7 +233,7 @@ class CheckpointCallback(TrainerCallback):
             loop = together(group, lambda: LoopState(host, self._extra, self._lora_config, lr_scheduler))
             start = Start(
                 *(options, self.checkpointer, group, self._store, stages, optimizer, self._extra, self._rules),
-                host.batch_size(state),
+                *(host.batch_size(state), self._lora_config),
             )
             self.loaded, carries_on = start.load()
             together(group, lambda: self._find_place(loop, self.loaded if carries_on else None, state, dataset))

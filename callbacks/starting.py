@@ -85,6 +85,7 @@ class Start:
     extra: Mapping[str, Any]
     rules: Conversion
     global_batch_size: int | None
+    lora_config: Mapping[str, Any]
 
     def load(self) -> tuple[LoadReport | None, bool]:
         """What was loaded, and whether the run carries on from its step. Only a job that saves may find no root."""
@@ -201,13 +202,15 @@ class Start:
             "extra": {} if choices.get("weights_only") else self.extra,
             "global_batch_size": self.global_batch_size,
         }
+        builder = self.checkpointer.builder if self.checkpointer else self._builder()
+        builder.lora_config = self.lora_config
         if self.checkpointer:
             where = None if is_optional else path
             report = self.checkpointer.resume(self.stages, self.optimizer, path=where, **shared, **chosen)
         else:
             shared |= {"base": options.base_load_path or None, "resuming": True}
             chosen["threads"] = options.threads
-            job = self.group, self._builder(), path, self.stages, self.optimizer
+            job = self.group, builder, path, self.stages, self.optimizer
             report = loaded.report if (loaded := load_into(*job, chosen, **shared)) else None
         return report
 

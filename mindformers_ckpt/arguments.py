@@ -52,6 +52,8 @@ def checks_keywords(call: Callable[_P, _T]) -> Callable[_P, _T]:
     @wraps(call)
     def checked(*args: _P.args, **kwargs: _P.kwargs) -> _T:
         for name in sorted(kwargs.keys() - known):
+            if name == "extra":
+                raise InvalidArgumentError(f"{owner} takes no `extra`; Checkpointer.resume restores it")
             raise InvalidArgumentError(f"{owner}: {unknown_name('option', name, known)}")
         return call(*args, **kwargs)
 

@@ -39,7 +39,7 @@ def load_into(
         state = builder.state(stages, optimizer, for_load=True, extra=given)
         where = locate(path, storage_options=storage_options, store=store)
         base_path = None if base is None else where.locate(base)
-        lora_config = peft_note(stages).get(LORA_KEY)
+        lora_config = peft_note(stages).get(LORA_KEY) or builder.lora_config
         return LoadRequest(
             where, state, LoadOptions(**options), base_path, extra=given, lora_config=lora_config, **request_fields
         )

@@ -38,8 +38,8 @@ def check_same_scale(path: object, stored: Mapping[str, Any], own: Mapping[str, 
     if differing := [key for key in _DECIDE_THE_SCALE if (stored.get(key) or None) != (own.get(key) or None)]:
         wanted = ", ".join(f"{key}={stored.get(key)!r}" for key in differing)
         raise MismatchError(
-            f"the adapter in {path} was trained with {wanted}, and the model has another scale. Give its LoraConfig "
-            f"the same values, or pass exclude='extra.{LORA_KEY}' to change the scale.",
+            f"the adapter in {path} was trained with {wanted}, and the model has another scale. Give it the same "
+            f"values, or name 'extra.{LORA_KEY}' in `exclude` to change the scale.",
             file=path,
         )
 

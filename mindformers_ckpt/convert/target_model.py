@@ -22,6 +22,7 @@ from mindformers_ckpt.convert.table import Table, matches, respellings
 from mindformers_ckpt.convert.ties import HEADS, predicts_tokens
 from mindformers_ckpt.convert.wrappers import ModelNames
 from mindformers_ckpt.errors import DamagedCheckpointError, MismatchError, UnsupportedFormatError, some_of
+from mindformers_ckpt.formats.aliased import Aliased
 from mindformers_ckpt.formats.huggingface import CONFIG, HuggingFaceFolder, read_config
 from mindformers_ckpt.formats.source import Source, TensorInfo
 from mindformers_ckpt.layout.box import Shape
@@ -84,6 +85,13 @@ class TargetModel:
     def knows(self, name: str) -> bool:
         """Whether a weight of the checkpoint has a place in the model under this name."""
         return name in self._ruled or (name in self._shapes and name not in self._links)
+
+    def with_own_prefix(self, export: Source) -> Source:
+        """In a model that brings its own code, TRL's name for the wrapped model may be that of a real part."""
+        if not (self.is_own and self._stored and self.config.get("auto_map")):
+            return export
+        prefixed = {name: f"pretrained_model.{name}" for name in export.tensors}
+        return Aliased(export, {new if new in self._stored.tensors else name: name for name, new in prefixed.items()})
 
     def table_that_skips_only_surplus(self, names: Iterable[str]) -> Table:
         """A `skip` that was meant for the import must not drop a weight that has been trained since."""

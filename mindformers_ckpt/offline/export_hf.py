@@ -86,6 +86,7 @@ def export_hf(
     if unused and target.weights:
         logger.warning("The model had no %s, so they are copied from %s", some_of(unused, 3), target.folder)
         written = LayeredSource(written, Aliased(target.weights, {name: name for name in unused}))
+    written = target.with_own_prefix(written)
     tensors = {
         name: TensorInfo(cast_dtype(name, info.dtype, dtype), info.shape) for name, info in written.tensors.items()
     }

@@ -33,6 +33,7 @@ class StateBuilder:
 
     def __init__(self, rank: int, scratch: Iterable[str] = ()) -> None:
         self.notes: dict[str, Any] = {}  # for every save, besides those that the tensors carry
+        self.lora_config: Mapping[str, Any] = {}  # the caller's word for a model that PEFT has not wrapped
         self._rank = rank
         self._scratch = names.SCRATCH.union(scratch)
         self._key: object = None  # all that the shards below were built from
@@ -175,11 +176,14 @@ class StateBuilder:
 
 
 def attach_notes(stages: Any, notes: dict[str, Any]) -> None:
-    """The rules of an import stay with the weights, so that whichever call saves them records those too."""
+    """The rules of an import stay with the weights, so that whichever call saves them records those too.
+
+    Earlier notes remain, since a later load may fill only some of the weights, such as the adapters.
+    """
     for part in runtime_of(stages).collect(stages, None, for_load=True).parts if notes else ():
         for tensor in part.tensors:
             if hasattr(tensor, "__dict__"):
-                vars(tensor)[_NOTES] = notes
+                vars(tensor)[_NOTES] = vars(tensor).get(_NOTES, {}) | notes
 
 
 def _geometry(local_shape: Shape, dtype: str, marks: Marks, rank: int) -> tuple[str, Shape, Box]:

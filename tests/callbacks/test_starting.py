@@ -121,6 +121,17 @@ def test_advice_names_the_callbacks_options(root, tmp_path):
         run_to(1, {"w": np.ones(2, "f4")}, root, load_path=root, no_load_optim=True)
 
 
+@pytest.mark.parametrize("saves", [True, False])
+def test_adapters_get_another_scale_only_on_purpose(tmp_path, saves):
+    model = {"l.weight": np.ones((2, 2), "f4"), "l.lora_a": np.ones((1, 2), "f4"), "l.lora_b": np.ones((2, 1), "f4")}
+    run_to(1, model, tmp_path / "first", lora_config={"lora_alpha": 4})
+    options = {"load_path": tmp_path / "first", "lora_config": {"lora_alpha": 8}, "enable_save": saves}
+    with pytest.raises(MismatchError, match=r"lora_alpha=4.*load_exclude"):
+        run_to(2, model, tmp_path / "second", **options)
+    run_to(2, model, tmp_path / "second", load_exclude=["extra.lora_config"], **options)
+    assert not saves or open_checkpoint(tmp_path / "second").extra["lora_config"] == {"lora_alpha": 8}
+
+
 @pytest.mark.parametrize("start", ["import", "folder", "base"])
 def test_the_import_rules_reach_the_export(tmp_path, start):
     hf, rules = write_folder(tmp_path / "hf", llama_weights()), Conversion(qkv="blocks", gate_up="halves")

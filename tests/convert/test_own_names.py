@@ -140,6 +140,23 @@ def test_prefixes_of_training_wrappers_and_leftovers(hf, tmp_path, root, out, wr
     )
 
 
+def test_a_model_with_its_own_code_keeps_a_part_that_is_named_like_a_wrapper(tmp_path, root, out):
+    weights = {f"pretrained_model.{name}": value for name, value in BACKBONE.items()} | {"score.weight": HF[LM_HEAD]}
+    folder = write_folder(tmp_path / "hf", weights, OTHER | {"auto_map": {"AutoModel": "reward.Model"}})
+    assert stored(export_hf(save(root, loaded(folder, weights)[0]), out, config_from=folder)) == stored(folder)
+
+
+def test_a_later_load_of_adapters_leaves_the_rules_of_the_import(hf, tmp_path, root, out):
+    rules, layer = Conversion(qkv="blocks"), QKV.removesuffix(".weight")
+    weights = imported(hf, rules)
+    factors = {f"{layer}.lora_a": weights[QKV][:1] * 0, f"{layer}.lora_b": weights[QKV][:, :1] * 0}
+    with Checkpointer(tmp_path / "adapters") as ckpt:
+        ckpt.save(1, factors, extra={"lora_config": {"lora_alpha": 1}})
+    load_hf_checkpoint(hf, model := blank(weights | factors), rules=rules)
+    load_checkpoint(tmp_path / "adapters", model, strict=False)
+    assert stored(export_hf(save(root, model), out, config_from=hf, merge_lora=True)) == stored(hf)
+
+
 def test_two_tensors_under_one_name_are_settled_by_skip(tmp_path):
     folder = write_folder(tmp_path / "hf", HF | {f"module.{K}": HF[K] + 1})
     with pytest.raises(MismatchError, match=r"both stand for.*`skip`"):

@@ -168,7 +168,7 @@ def test_a_step_is_not_resumed_at_another_scale_unless_that_is_asked_for(tmp_pat
     save(tmp_path, 1, wrapped("qwen2", {"target_modules": ["q_proj"]}))
     model = wrapped("qwen2", {"target_modules": ["q_proj"], "use_rslora": True})
     with Checkpointer(tmp_path) as ckpt:
-        with pytest.raises(MismatchError, match=r"use_rslora=False.*exclude='extra\.lora_config'"):
+        with pytest.raises(MismatchError, match=r"use_rslora=False.*'extra\.lora_config' in `exclude`"):
             ckpt.resume(model)
         assert ckpt.resume(model, exclude="extra.lora_config").step == 1
 

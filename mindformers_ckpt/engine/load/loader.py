@@ -49,7 +49,7 @@ class LoadRequest:
     extra: Mapping[str, Any] = field(default_factory=dict)
     global_batch_size: int | None = None  # from now on
     step: int | None = None  # to carry on from, in place of the stored one
-    lora_config: Mapping[str, Any] | None = None  # of a model that PEFT has wrapped
+    lora_config: Mapping[str, Any] | None = None  # the model's own, if it is known
 
     def __post_init__(self) -> None:
         if self.global_batch_size is not None:

@@ -36,7 +36,7 @@ class LoadReport:
     learning_rates: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # configured, and stored instead
     kept_learning_rates: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # configured, and stored but unused
     same_layout: bool = False
-    rng_restored: bool = False
+    rng_restored: bool = False  # the global generators; MindSpore's nn.Dropout has its own, which cannot be restored
     skipped: dict[str, str] = field(default_factory=dict)  # damaged or diverged newer steps, and why
     bytes_read: int = 0
     divergence: str | None = None  # what is not finite, if the step that was asked for is marked as diverged
