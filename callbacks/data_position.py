@@ -20,7 +20,7 @@ _ADVICE = "To carry on although this epoch may repeat or skip samples, pass chec
 
 
 class Record(Struct, kw_only=True):
-    """What each step holds of it. This is the same on all ranks, so that it loads on any number of them."""
+    """The place in the data, as a step stores it. All ranks have the same, so it loads on any number of them."""
 
     passes: int  # over the dataset, that are complete
     batch: int  # the number taken from the next one
@@ -36,7 +36,7 @@ class Record(Struct, kw_only=True):
 
 
 class DataPosition:
-    """Belongs to one run. `run` is the runtime's view of that."""
+    """Follows one run through its dataset. `run` is the runtime's view of that run."""
 
     def __init__(self, run: Any, group: Group, *, check_data: bool) -> None:
         self._run, self._pipeline, self._group, self._check_data = run, run.pipeline, group, check_data
@@ -134,7 +134,7 @@ class DataPosition:
             self._move_to((self._now.passes + 1) * self._now.batches)
 
     def record(self) -> dict[str, Any]:
-        """Collective."""
+        """Collective. Return what a save stores of this position."""
         table = gather(self._group, lambda: self._run.digests(self._last_batch, _COLUMNS), _COLUMNS)
         return msgspec.structs.asdict(self._now) | {"digests": table.sum(axis=0).tolist()}
 
@@ -177,7 +177,7 @@ class DataPosition:
             now.generators = blobs if len(blobs) == 1 else [blobs[own[0]] for own in by_rank]
 
     def _check_unchanged(self) -> None:
-        """For when there is no batch to compare. Another batch size alone leaves the samples in their order."""
+        """Compare the settings, where there is no batch to compare. Another batch size alone keeps the order."""
         old, now = self._stored, self._now
         if not (old and now.batch):
             return

@@ -158,7 +158,7 @@ class FromHuggingFace(View):
                 yield Request(self._stored_as[parts[part]], box.along(0, start + first, last - first), rows)
 
     def _stored_names(self, table: Table, aliases: Mapping[str, str]) -> dict[str, str]:
-        """From the name in the rules to the name in the files."""
+        """Map each name in the rules to the name in the files."""
         known = {name for link in table.links for name in link.hf_names}
         known |= {factor(name, which) for name in known for which in "ab"} if self.adapter else set()
         stored_as: dict[str, str] = {}
@@ -208,7 +208,7 @@ class FromHuggingFace(View):
 
 
 def _common_dtype(dtypes: set[str]) -> str | None:
-    """The narrowest that holds the values of all of a tensor's parts."""
+    """Return the narrowest dtype that holds the values of all of a tensor's parts."""
     choices = [*sorted(dtypes), "float32"]
     return next((wide for wide in choices if all(is_lossless(dtype, wide) for dtype in dtypes)), None)
 

@@ -136,7 +136,7 @@ class MergedLora(View):
 
 
 def as_plain(info: TensorInfo) -> TensorInfo:
-    """Still says which parts it is made of."""
+    """Describe a tensor without its repeats and padding, but with the parts that it is made of."""
     packing = info.packing and Packing(info.packing.dim, info.packing.parts, info.packing.heads, 1)
     return TensorInfo(info.dtype, info.plain_shape, info.role, packing)
 

@@ -114,7 +114,7 @@ class Fitting:
                 yield Rule(spelling[name], name, optional=True)
 
     def _experts_within(self, stack: str, spelling: str) -> Iterator[Rule]:
-        """For a model that keeps apart the experts which the folder has in one tensor. `forms.py` cuts them out."""
+        """Yield rules for a model that keeps apart the experts of one stored tensor. `forms.py` cuts them out."""
         shape = self._weights.tensors[stack].shape if self._weights else ()
         (stored, _, kind), prefix = stack.rpartition("."), spelling.rpartition(".")[0]
         parts = _STACKS[kind][0]

@@ -109,7 +109,7 @@ def _recorded(source: Source, key: str, kind: type[_T]) -> _T | None:
 
 
 def laid_over(recorded: Conversion, given: Conversion | None) -> Conversion:
-    """Key by key, so that a rule about something else does not undo the recorded order of rows."""
+    """Merge key by key, so that a rule about something else does not undo the recorded order of rows."""
     merged = asdict(recorded)
     for key, value in asdict(checked_conversion(given)).items():
         if value != getattr(_DEFAULT, key):

@@ -70,7 +70,7 @@ class Table:
         return next(respellings(name, {"model.": "model.language_model."}), name) if self.has_towers else name
 
     def mentions(self, name: str) -> bool:
-        """For one of the model's tensors."""
+        """Whether the caller's rules name, skip or keep this tensor of the model."""
         return name in self._own_names or self.is_skipped(name) or self._keeps(name)
 
     def select(
@@ -150,7 +150,7 @@ class Table:
 
 
 def respellings(name: str, prefixes: Mapping[str, str]) -> Iterator[str]:
-    """Longest prefix first."""
+    """Yield the name with each matching prefix replaced, the longest prefix first."""
     for old in sorted(prefixes, key=len, reverse=True):
         if name.startswith(old):
             yield prefixes[old] + name.removeprefix(old)

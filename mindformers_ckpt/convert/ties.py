@@ -74,7 +74,7 @@ def usual_head(names: Collection[str], config: Mapping[str, Any]) -> str | None:
 
 
 def predicts_tokens(config: Mapping[str, Any]) -> bool:
-    """Also true if the config does not say."""
+    """Whether the model has a head that predicts tokens. A config that names no architecture is taken to."""
     return (
         re.search("None|ForCausalLM|ForConditionalGeneration|LMHead", str(config.get("architectures") or None))
         is not None
@@ -95,7 +95,7 @@ def _group(
 
 
 def _are_alike(folder: Source | None, first: str, second: str) -> bool:
-    """By one row, which every rank can afford to read. The whole tensors are compared later."""
+    """Compare one row, which every rank can afford to read. The whole tensors are compared later."""
     if folder is None or (shape := folder.tensors[first].shape) != folder.tensors[second].shape or not all(shape):
         return False
     box = Box.whole(shape).along(0, shape[0] // 2, 1) if len(shape) > 1 else Box.whole(shape)

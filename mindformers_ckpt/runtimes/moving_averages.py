@@ -15,7 +15,7 @@ from mindformers_ckpt.runtimes.runtime import NamedTensors, Runtime, framework_o
 def copies_of_weights(
     runtime: Runtime, extra: Mapping[str, Any], parts: list[NamedTensors], stored: StoredState | None
 ) -> dict[str, NamedTensors]:
-    """By their keys. With `stored`, only those that the step holds as tensors and that the load is to fill."""
+    """Return the copies by their keys. With `stored`, leave out those that the load will not fill from tensors."""
     found = {}
     for key, value in extra.items():
         if not (isinstance(key, str) and _holds_parameters(value)):
@@ -30,7 +30,7 @@ def copies_of_weights(
 
 
 def without_copies(stored: StoredState) -> StoredState:
-    """A runtime would take them for its optimizer's state."""
+    """Hide the stored copies from a runtime, which would take them for its optimizer's state."""
     return stored._replace(tensors={name: info for name, info in stored.tensors.items() if not name.startswith(PREFIX)})
 
 

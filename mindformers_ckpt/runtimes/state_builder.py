@@ -20,7 +20,7 @@ from mindformers_ckpt.layout.dtypes import DTYPES
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Shard
 from mindformers_ckpt.layout.sharding import MAX_DIMS
 from mindformers_ckpt.runtimes.conventions import CONVENTIONS
-from mindformers_ckpt.runtimes.following import Described, FactoredMoment, as_stored, inherited
+from mindformers_ckpt.runtimes.like_weights import Described, FactoredMoment, as_stored, inherited
 from mindformers_ckpt.runtimes.marks import NO_MARKS, Marks
 from mindformers_ckpt.runtimes.moving_averages import copies_of_weights, without_copies
 from mindformers_ckpt.runtimes.runtime import Follows, NamedTensors, Runtime, Traits, framework_of, runtime_of

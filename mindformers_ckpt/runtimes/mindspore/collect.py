@@ -137,7 +137,7 @@ class _Collector:
         return Collected(parts, follows={key: Follows(id(one.weight), one.reduced_dim) for key, one in owners.items()})
 
     def _has_own_names(self, stored: StoredState) -> bool:
-        """Decided for all tensors at once, since after renumbering one tensor's own name may be another's name here."""
+        """Whether the step has MindSpore's names. One answer holds for all, since renumbered names can overlap."""
         weights = {name for part in self._parts if part.role == MODEL for name in part.names}
         new_weights = {name for name in weights if name not in stored.tensors and name not in self._own_names}
         pairs = [pair for pair in self._own_names.items() if weight_of(pair[0], new_weights) is None]

@@ -74,7 +74,7 @@ class Pipeline:
 
 
 def column_digests(batch: Sequence[Any], count: int) -> list[int]:
-    """Of a batch's first `count` columns. Each is a sum over the rows, so it adds up over any number of shards."""
+    """Digest a batch's first `count` columns. Each digest is a sum over rows, so it adds up over any shards."""
     tensors = [one for one in batch if isinstance(one, ms.Tensor) and one.dtype != ms.string]
     columns = list(map(MindSporeTransfer().to_array, tensors))
     rows = (np.atleast_1d(column) for column in columns[:count] if column is not None)

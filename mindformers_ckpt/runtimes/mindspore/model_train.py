@@ -53,7 +53,7 @@ class Run:
 
     @property
     def epoch(self) -> int:
-        """The one under way, counted from 1."""
+        """The epoch that is under way, counted from 1."""
         return int(self._facts.cur_epoch_num)
 
     @epoch.setter
@@ -62,7 +62,7 @@ class Run:
 
     @property
     def batch(self) -> Sequence[Any]:
-        """Empty in sink mode, where the host never sees it."""
+        """The current batch. It is empty in sink mode, where the host never sees it."""
         batch: Sequence[Any] = self._facts.train_dataset_element or ()
         return batch
 
@@ -73,7 +73,7 @@ class Run:
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """Of the evaluation at the end of this epoch."""
+        """The results of the evaluation at the end of this epoch."""
         return dict(self._facts.get("metrics") or self._facts.get("eval_results") or {})
 
     @property
@@ -103,7 +103,7 @@ class Run:
         return {name: tensor for part in parts if part.role == MODEL for name, tensor in part.pairs()}
 
     def take_loss_scale(self, records: Mapping[str, Any]) -> None:
-        """From the numbers that MindSpore's own files hold."""
+        """Set the loss scale from the numbers that MindSpore's own files hold."""
         scale = next((records[name] for name in _SCALE_NAMES if name in records), None)
         values = {**records, **dict.fromkeys(_SCALE_NAMES, scale)}
         scaling = optimizers.loss_scaling_of([self.network])
@@ -118,7 +118,7 @@ class Run:
                 param.set_data(ms.Tensor(np.full(param.shape, values[param.name]), param.dtype))
 
     def callbacks_outside(self) -> list[Any]:
-        """Those of the user's own that `Model.train` was given besides the result of `for_model_train`."""
+        """Return the callbacks that `Model.train` was given besides the result of `for_model_train`."""
         listed = self._facts.list_callback
         places = [number for number, one in enumerate(listed) if isinstance(one, _Before | _After)]
         outside = listed[: places[0]] + listed[places[-1] + 1 :]

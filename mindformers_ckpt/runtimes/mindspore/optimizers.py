@@ -50,7 +50,7 @@ def rates_by_weight(optimizer: Any, *, is_one_of_several: bool) -> Iterator[tupl
 
 
 def listed_parameters(cells: Sequence[Any]) -> list[Any]:
-    """Those in plain lists and tuples, as torch-style optimizers have them, are in no table of their Cell."""
+    """Return the Parameters in plain lists and tuples, where torch-style optimizers keep their state."""
     return [
         item
         for cell in cells
@@ -97,7 +97,7 @@ class ParameterState:
 
 
 class ManagerState:
-    """The same for a `LossScaleManager`, whose state is plain numbers."""
+    """Gives a `LossScaleManager`, whose state is plain numbers, the two methods that `extra` needs."""
 
     def __init__(self, manager: Any) -> None:
         self._manager = manager
