@@ -15,7 +15,7 @@ _CHOOSE_THE_LAYERS = ("target_modules", "exclude_modules", "modules_to_save", "l
 
 def peft_note(stages: Any) -> dict[str, Any]:
     """The entry of `extra` that records the options on which all of the stages' adapters agree."""
-    configs = []
+    configs: list[dict[str, Any]] = []
     for stage in stages if isinstance(stages, list | tuple) else [stages]:
         by_adapter = getattr(getattr(stage, "module", stage), "peft_config", None)
         if isinstance(by_adapter, Mapping):
