@@ -5,7 +5,9 @@ import shutil
 import numpy as np
 import pytest
 
-from mindformers_ckpt import Checkpointer, SaveFailedError, offline
+from mindformers_ckpt import Checkpointer, RootInUseError, SaveFailedError, offline
+from mindformers_ckpt.callbacks import CheckpointCallback, TrainerState
+from mindformers_ckpt.engine.group import SingleProcess
 from mindformers_ckpt.engine.save import protocol
 from mindformers_ckpt.root import bases
 from mindformers_ckpt.store.interface import DeniedError
@@ -93,6 +95,24 @@ def test_local_steps_outlive_a_base_that_was_copied_into_the_root(site, monkeypa
     with Checkpointer(site.root, local=site.local(0), base=base) as ckpt:
         assert ckpt.resume(model := {"frozen": np.zeros(5000)}, {"moment": np.zeros(3)}).step == 1
     assert model["frozen"][-1] == 4999
+
+
+def test_a_job_that_is_queued_again_does_not_go_back_behind_its_local_steps(site):
+    def begin(**options):
+        step = site.root / "iteration_00000001"
+        callback = CheckpointCallback(site.root, load_path=step, local_path=site.local(0), **options)
+        model = Model(SingleProcess())
+        callback.on_train_begin(None, TrainerState(global_batch_size=4), model=model.weights, optimizer=model.optimizer)
+        callback.close(after_error=True)
+
+    site.train([0], full=[1])
+    begin()
+    site.train([0], local=[2])
+    with pytest.raises(RootInUseError, match="gone on to step 2"):
+        begin()
+    assert site.resume([0]) == (0, 2, "local")
+    begin(overwrite=True)
+    assert site.resume([0]) == (0, 1, "root")
 
 
 def test_closing_after_a_rank_has_fallen_silent_needs_no_collective(site, monkeypatch):
