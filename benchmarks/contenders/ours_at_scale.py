@@ -63,7 +63,7 @@ class CountingDisk(WatchedDisk):
         return carry_out()
 
 
-def commit_once(root, plan, step):
+def commit_once(root, plan, step, when_ready=lambda: None):
     """With every other rank's receipt already in. Returns the seconds it took."""
     attempt, ranks = Attempt(root, f"attempt{step}", 60), plan.assignment.job.world_size
     for folder in (attempt.data, attempt.receipts):
@@ -73,10 +73,10 @@ def commit_once(root, plan, step):
         for file in files:
             (attempt.data / file.name).put(b"", durable=False)
         (attempt.receipts / f"main-{rank}").put(msgspec.msgpack.encode(Receipt(files)), durable=False)
-    own = SimpleNamespace(
-        attempt=attempt, plan=plan, prefix=None, write=lambda: Receipt(simulated_job.simulated_files(0, ranks))
-    )
+    receipt = Receipt(simulated_job.simulated_files(0, ranks))
+    own = SimpleNamespace(attempt=attempt, rank=0, plan=plan, prefix=None, write=lambda: receipt)
     index, leader = IndexWriter(plan.assignment, None, metadata=False), Leader(own, 60)
+    when_ready()
 
     start = time.perf_counter()
     index.write(attempt.data, root, Progress(step), Lineage("run", step), attempt.id, leader.gather().files)
@@ -122,7 +122,7 @@ def main():
     results["render_bytes"] = (rendered / paths.METADATA).stat().nbytes
     results["commit"] = commit_once(root, plan, 1)
     results["peak_memory"] = memory("VmHWM")
-    commit_once(locate(str(root), store=(disk := CountingDisk())), plan, 2)
+    commit_once(locate(str(root), store=(disk := CountingDisk())), plan, 2, disk.counts.clear)
     report({name: [value] for name, value in {**results, **{f"calls/{c}": n for c, n in disk.counts.items()}}.items()})
 
 

@@ -16,7 +16,11 @@ from tests.tiers.cluster import REPO, Cluster
 ROUNDS = 3
 # The rivals listen on every interface and leave shared memory behind, so they get namespaces of their own.
 ISOLATED = ["unshare", "--net", "--uts", "--mount", "--pid", "--kill-child", "--mount-proc", "sh", "-ec"]
-SET_UP = 'ip link set lo up; hostname localhost; mount -t tmpfs none /dev/shm; cd /dev/shm; "$@"; cp samples0.json "$0"'
+SET_UP = (
+    "ip link set lo up; hostname localhost; mount -t tmpfs none /dev/shm; "
+    "mkdir -p /tmp/ckpt_sock; mount -t tmpfs none /tmp/ckpt_sock; "  # DLRover fails on its last run's sockets
+    'cd /dev/shm; "$@"; cp samples0.json "$0"'
+)
 
 
 def collect(samples, files):
