@@ -35,14 +35,17 @@ def without_copies(stored: StoredState) -> StoredState:
 
 
 def _holds_parameters(value: Any) -> bool:
-    """Whether this is a Cell, a Module or a Parameter, or a container of those."""
+    """Whether this is a Cell or a Module, or a container of those or of Parameters. A lone tensor stays a tensor."""
     if isinstance(value, StoredTensors):  # a look at its values would read them
         return False
-    members = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else [value]
-    return bool(members) and all(
-        framework_of(one.__class__) and any(k.__name__ in ("Cell", "Module", "Parameter") for k in type(one).__mro__)
-        for one in members
-    )
+    if not isinstance(value, Mapping | list | tuple):
+        return _is_one_of(value, "Cell", "Module")
+    members = value.values() if isinstance(value, Mapping) else value
+    return bool(members) and all(_is_one_of(one, "Cell", "Module", "Parameter") for one in members)
+
+
+def _is_one_of(value: Any, *class_names: str) -> bool:
+    return bool(framework_of(value.__class__)) and any(kind.__name__ in class_names for kind in type(value).__mro__)
 
 
 def _copied_weights(runtime: Runtime, value: Any, parts: list[NamedTensors]) -> dict[str, Any] | None:

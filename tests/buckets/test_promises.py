@@ -83,7 +83,7 @@ def test_a_second_job_is_refused_until_the_first_closes(root, monkeypatch):
     monkeypatch.setattr(lock, "LEASE_SECONDS", 2.4)
     with Checkpointer(root) as ckpt:
         save(ckpt, 1).wait()
-        for rival in (lambda: Checkpointer(root), lambda: offline.prune(root, keep_last=1, delete=True)):
+        for rival in (lambda: Checkpointer(root), lambda: offline.rollback(root, 1)):
             with pytest.raises(RootInUseError, match="is being written by process"):
                 rival()
         save(ckpt, 2)

@@ -170,3 +170,11 @@ def test_the_callback_gives_the_loop_its_own_numbers_back(root):
 
         Job([CheckpointCallback(root, auto_resume=True, extra=extra)], steps).run(note)
     assert (extra["best"], extra["history"], extra["ema"][0]) == (10, [1, 2, 3, 4], 4)
+
+
+def test_a_lone_copy_of_a_weight_comes_back_as_a_tensor(root):
+    model = ms.nn.Dense(2, 2)
+    with Checkpointer(root) as ckpt:
+        ckpt.save(1, model, extra={"best": model.weight.clone()})
+        restored = ckpt.resume(model).extra["best"]
+    assert isinstance(restored, ms.Tensor) and (restored == model.weight).all()
