@@ -170,6 +170,15 @@ def result(name, value, unit, target):
     return {"name": name, "value": value, "unit": unit, "target": target and f"{target[0]} {target[1]:g}", "met": met}
 
 
+def show_results(results, json_path):
+    width = max(len(row["name"]) for row in results) + 1
+    for row in results:
+        verdict = f"{row['target']:<8}{'met' if row['met'] else 'MISSED'}" if row["target"] else ""
+        print(f"{row['name']:<{width}}{row['value']:>8.2f} {row['unit']:<6}{verdict}".rstrip())
+    if json_path:
+        json_path.write_text(json.dumps(results, indent=2) + "\n")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--gigabytes", type=float, default=6)
@@ -182,11 +191,7 @@ def main():
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         os.environ["PYTHONPYCACHEPREFIX"] = str(Path(folder, "bytecode"))
         results = measure(Path(folder), arguments.gigabytes)
-    for row in results:
-        verdict = f"{row['target']:<8}{'met' if row['met'] else 'MISSED'}" if row["target"] else ""
-        print(f"{row['name']:<38}{row['value']:>8.2f} {row['unit']:<6}{verdict}".rstrip())
-    if arguments.json:
-        arguments.json.write_text(json.dumps(results, indent=2) + "\n")
+    show_results(results, arguments.json)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ cache, and the figures are medians. The machine's rate is that of its best plain
 """
 
 import argparse
-import json
 import os
 import shutil
 import statistics
@@ -18,7 +17,7 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
-from benchmarks.cli import BUDGET_MIB, MIB, RandomModel, mfckpt, read_seconds, result, write_model
+from benchmarks.cli import BUDGET_MIB, MIB, RandomModel, mfckpt, read_seconds, result, show_results, write_model
 from benchmarks.contenders.measuring import evict, files_in, sync_tree
 from mindformers_ckpt import locate, offline
 from mindformers_ckpt.formats.native.manifest import Progress
@@ -125,12 +124,7 @@ def main():
     with tempfile.TemporaryDirectory(prefix="mfckpt-bench-", dir=arguments.folder) as name:
         sizes = Path(name), arguments.gigabytes, arguments.rounds
         rows = measure_copy(*sizes) + measure_average(*sizes, "bfloat16") + measure_average(*sizes, "float32")
-    results = [result(*row) for row in rows]
-    for row in results:
-        verdict = f"{row['target']:<8}{'met' if row['met'] else 'MISSED'}" if row["target"] else ""
-        print(f"{row['name']:<48}{row['value']:>8.2f} {row['unit']:<6}{verdict}".rstrip())
-    if arguments.json:
-        arguments.json.write_text(json.dumps(results, indent=2) + "\n")
+    show_results([result(*row) for row in rows], arguments.json)
 
 
 if __name__ == "__main__":
