@@ -10,6 +10,7 @@ from mindformers_ckpt.cli.terminal import (
     count,
     dims,
     say,
+    say_note,
     say_rest,
     say_some,
     say_wrapped,
@@ -57,7 +58,7 @@ def show_resharding(done: Resharding) -> None:
         _show_layout(done.layout, done.bytes_by_rank, every_rank=False)
         say()
     for note in done.notes:
-        say(("Note: ", "yellow"), note)
+        say_note(note)
     if done.problems:
         say(("Does not fit: ", "bold red"), str(done.source))
         say_some(done.problems)

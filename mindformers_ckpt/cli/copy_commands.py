@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from mindformers_ckpt.cli import options as o
 from mindformers_ckpt.cli.options import ExitCode
-from mindformers_ckpt.cli.terminal import count, print_json, progress_bar, say, size
+from mindformers_ckpt.cli.terminal import count, print_json, progress_bar, say, say_note, size
 from mindformers_ckpt.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -67,7 +67,8 @@ def copy(
         return ExitCode.OK
     latest = "" if done.latest is None else f" The latest step of {done.target} is {done.latest}."
     say(f"{count(len(done.copied), 'step')} copied, {len(done.already_there):,} already there.{latest}")
-    _show_notes(done.notes)
+    for note in done.notes:
+        say_note(note)
     return ExitCode.OK
 
 
@@ -131,13 +132,9 @@ def average(
     say(("Wrote ", "green"), f"{done.out} as step {done.step}, with {count(done.tensors, 'tensor')} from")
     for source, weight in zip(done.sources, done.weights, strict=True):
         say(f"  {weight:.4f} x {source}")
-    _show_notes(done.notes)
+    for note in done.notes:
+        say_note(note)
     return ExitCode.OK
-
-
-def _show_notes(notes: list[str]) -> None:
-    for note in notes:
-        say(("Note: ", "yellow"), note)
 
 
 def _read_options(flag: str, pairs: list[str] | None) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """Showing what a check, a comparison or a change to a root came to."""
 
-from mindformers_ckpt.cli.terminal import SHOWN, count, dims, say, say_rest, say_some, show_table, size
+from mindformers_ckpt.cli.terminal import SHOWN, count, dims, say, say_note, say_rest, say_some, show_table, size
 from mindformers_ckpt.offline import Comparison, Pruning, Rollback, Verification
 
 
@@ -50,9 +50,9 @@ def show_comparison(found: Comparison) -> None:
         say_rest(len(found.changed))
     say()
     for (a, b), names in casts.items():
-        say(("Note: ", "yellow"), f"{a} in the first and {b} in the second: {count(len(names), 'tensor')}")
+        say_note(f"{a} in the first and {b} in the second: {count(len(names), 'tensor')}")
     if found.extra_keys:
-        say(("Note: ", "yellow"), f"the extra state differs: {', '.join(found.extra_keys)}")
+        say_note(f"the extra state differs: {', '.join(found.extra_keys)}")
     equal = count(found.compared - len(found.changed), "tensor")
     if found.same:
         say(("Same: ", "bold green"), equal, f", within {found.largest:.3g}" if found.largest else "")

@@ -46,6 +46,7 @@ Renames = Annotated[
 WeightsOnly = Annotated[bool, Option("--weights-only", help="Leave the optimizer's state out.")]
 WithBase = Annotated[bool, Option("--with-base", help="Add the base weights to a trainable-only step.")]
 Base = Annotated[str | None, Option("--base", metavar="DIR", help="Where the base weights are now.")]
+LoraAlpha = Annotated[float | None, Option(metavar="X", help="If the checkpoint does not record it.")]
 Dtype = Annotated[str | None, Option("--dtype", metavar="DTYPE", help="Cast the weights: bf16, fp16 or fp32.")]
 Rules = Annotated[str | None, Option("--rules", metavar="YAML", help="Your own Hugging Face conversion rules.")]
 LayoutFile = Annotated[

@@ -34,6 +34,10 @@ def say(*parts: Cell, stderr: bool = False) -> None:
     console(stderr=stderr).print(text(*parts), soft_wrap=True)
 
 
+def say_note(note: str) -> None:
+    say(("Note: ", "yellow"), note)
+
+
 def say_wrapped(label: Cell, words: str) -> None:
     """Further lines start under the first word."""
     grid = Table.grid(Column(no_wrap=True), Column(overflow="fold"))
