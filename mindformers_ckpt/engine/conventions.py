@@ -16,7 +16,7 @@ class Conventions:
     step_counter: str = ""  # follows the step, and drives the schedule
     update_counters: tuple[str, ...] = ()  # count the updates that were really made, the most exact first
     rates: tuple[str, ...] = ()
-    loss_scaling: tuple[str, ...] = ()  # whole names: the scale and its counters, where a training cell holds them
+    loss_scaling: frozenset[str] = frozenset()  # the scale and its counters, where a training cell holds them
     masters: tuple[str, ...] = ()  # wider copies of the weights
     moments: tuple[tuple[str, ...], ...] = ()  # for each moment, all that the frameworks call it
     spare_moments: tuple[str, ...] = ()  # some optimizers hold these even when they do not use them

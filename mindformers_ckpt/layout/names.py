@@ -6,6 +6,8 @@ from collections.abc import Container, Iterator
 # Last components of names. The optional ones may be absent from the model or from the checkpoint.
 OPTIONAL_SCRATCH = frozenset({"tokens_per_expert", "global_tokens_per_expert", "ga_steps", "max_logits_val"})
 SCRATCH = OPTIONAL_SCRATCH | {"moving_mean", "moving_variance", "running_mean", "running_var", "num_batches_tracked"}
+# Whole names: the state of the cell that scales the loss. A job may ask for it as tensors, or find it in `extra`.
+LOSS_SCALING = frozenset({"scale_sense", "current_iterator_step", "last_overflow_iterator_step"})
 # Frozen, yet changed by training, so a trainable-only checkpoint needs them too.
 UPDATED_WHILE_FROZEN = frozenset({"expert_bias"})
 # Parts that are added to a trained model, or taken off it: LoRA adapters, multi-token prediction, and the indexer of

@@ -1,6 +1,7 @@
 """The frameworks' names for optimizer state. All runtimes share one table, since each reads the others' steps."""
 
 from mindformers_ckpt.engine.conventions import Conventions
+from mindformers_ckpt.layout.names import LOSS_SCALING
 
 LEARNING_RATE = "learning_rate"
 SETTINGS = "settings_"  # then the kind of a PyTorch optimizer, as in `settings_SGD.head.weight`
@@ -9,7 +10,7 @@ CONVENTIONS = Conventions(
     step_counter="global_step",
     update_counters=("step", "state_step", "global_step"),
     rates=(LEARNING_RATE,),
-    loss_scaling=("scale_sense", "current_iterator_step", "last_overflow_iterator_step"),
+    loss_scaling=LOSS_SCALING,
     masters=("main_param", "fp32_params", "fp32_param", "master_weight", "master"),
     moments=(("exp_avg", "adam_m", "moment1"), ("exp_avg_sq", "adam_v", "moment2"), ("max_exp_avg_sq", "vhat")),
     spare_moments=("max_exp_avg_sq",),

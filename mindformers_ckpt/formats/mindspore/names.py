@@ -6,14 +6,12 @@ from collections.abc import Container, Mapping
 from msgspec.structs import replace
 
 from mindformers_ckpt.formats.source import TensorInfo
-from mindformers_ckpt.layout.names import SCRATCH, leaf
+from mindformers_ckpt.layout.names import LOSS_SCALING, SCRATCH, leaf
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Role
 
 STEP_NAMES = ("step_num", "global_step")  # the first counts the steps whose update was skipped too
 BATCH_SIZE = "global_batch_size"
 
-# The state of the cell that scales the loss. A job may ask for it as tensors, or find it in `extra`.
-LOSS_SCALING = frozenset({"scale_sense", "current_iterator_step", "last_overflow_iterator_step"})
 # What the callbacks append to a file, and what MindFormers' adaptive loss scale adds. These are only in `extra`.
 RECORDS = frozenset(
     {"epoch_num", "step_num", "loss_scale", BATCH_SIZE, "random_op"}

@@ -14,6 +14,7 @@ from mindformers_ckpt.formats.source import ForeignSource
 from mindformers_ckpt.formats.values import MAX_VALUE_BYTES, encode_value
 from mindformers_ckpt.layout.box import Grid, Shape
 from mindformers_ckpt.layout.dtypes import Array
+from mindformers_ckpt.layout.names import LOSS_SCALING
 from mindformers_ckpt.layout.reads import ReadItem, Request
 from mindformers_ckpt.layout.shard import MODEL
 from mindformers_ckpt.store.location import Location
@@ -48,7 +49,7 @@ class MindSporeCheckpoint(ForeignSource):
         self.spare = frozenset(
             name
             for name, info in self.tensors.items()
-            if name in names.LOSS_SCALING or (not info.shape and "." not in name and info.role == MODEL)
+            if name in LOSS_SCALING or (not info.shape and "." not in name and info.role == MODEL)
         ).difference(self.differing)
         self.step = next((count for count in map(self._count, names.STEP_NAMES) if count is not None), None)
         self.global_batch_size = self._count(names.BATCH_SIZE) or None
