@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from mindformers_ckpt.config.loading import convert
 from mindformers_ckpt.engine.save.settings import DEFAULT_TIMEOUT
 from mindformers_ckpt.formats.paths import check_prefix
+from mindformers_ckpt.formats.source import DifferingCopies
 from mindformers_ckpt.root.retention import KeepBest, KeepEvery, KeepPolicy, KeepSteps
 from mindformers_ckpt.store.location import Location
 
@@ -56,6 +57,7 @@ class CheckpointOptions(Struct, frozen=True):
     load_cast: bool = False
     load_exclude: str | list[str] = []
     load_rename: dict[str, str] = {}
+    differing_copies: DifferingCopies = "refuse"
     skipped_samples: Annotated[int, Meta(ge=0)] = 0  # the run's total, so that a restart does not skip them again
     scratch: list[str] = []
     allow_non_finite: list[str] = []

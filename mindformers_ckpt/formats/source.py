@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from msgspec import Struct
@@ -19,6 +19,9 @@ from mindformers_ckpt.layout.packing import Packing
 from mindformers_ckpt.layout.reads import ReadItem, Request, plan_reads, to_packed
 from mindformers_ckpt.layout.shard import MODEL, Role
 from mindformers_ckpt.store.location import Location, PublicPath
+
+# What to do with a tensor whose stored copies differ, where the ranks cannot each get their own back.
+DifferingCopies = Literal["refuse", "first"]
 
 
 class TensorInfo(Struct, frozen=True, gc=False):

@@ -5,11 +5,12 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any
+from typing import Any, get_args
 
 from mindformers_ckpt.arguments import as_list, check_flags, whole_number
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.errors import InvalidArgumentError
+from mindformers_ckpt.formats.source import DifferingCopies
 from mindformers_ckpt.layout.names import suffixes
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Role
 
@@ -27,6 +28,8 @@ class LoadOptions:
     rename: Rename | None = None  # from stored names to the model's
     cast: bool = False  # between float dtypes, where that may round
     weights_only: bool = False
+    weights: str | None = None  # a key of `extra`, whose copy of the weights is loaded in their place
+    differing_copies: DifferingCopies = "refuse"
     balanced: bool = False  # one replica reads, and the others receive
     memory_budget: int = DEFAULT_MEMORY_BUDGET
     rules: Conversion | None = None  # for a Hugging Face folder
@@ -37,6 +40,10 @@ class LoadOptions:
         whole_number("memory_budget", self.memory_budget, least=1)
         if self.threads is not None:
             whole_number("threads", self.threads, least=1)
+        if self.weights is not None and not (isinstance(self.weights, str) and self.weights):
+            raise InvalidArgumentError(f"weights must be a key of `extra`, such as 'ema', not {self.weights!r}")
+        if self.differing_copies not in get_args(DifferingCopies):
+            raise InvalidArgumentError(f'differing_copies must be "refuse" or "first", not {self.differing_copies!r}')
         checked_conversion(self.rules)
         _ = self._included, self._excluded, self.renamed
 
