@@ -10,7 +10,7 @@ export PATH := $(BIN):$(PATH)
 demo: $(VENV)/.project
 	@$(BIN)/python examples/demo.py
 
-test: $(VENV)/.judges $(VENV)/.servers $(if $(ARGS),,test-pytorch)
+test: $(VENV)/.judges $(VENV)/.servers $(VENV)/.npu $(if $(ARGS),,test-pytorch)
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
 test-pytorch: $(VENV)/.judges
@@ -57,4 +57,10 @@ $(VENV)/.judges: $(VENV)/.tools requirements/mindformers.txt requirements/peers.
 	done
 	$(PYTHON) -m venv $(VENV)/peers
 	$(VENV)/peers/bin/pip install -q -e ".[torch,test]" -r requirements/peers.txt
+	@touch $@
+
+# PyTorch imports torch_npu by itself, which fails without CANN. So it cannot share the peers' environment.
+$(VENV)/.npu: $(VENV)/.project requirements/npu.txt
+	$(PYTHON) -m venv $(VENV)/npu
+	$(VENV)/npu/bin/pip install -q -e ".[torch,test]" -r requirements/npu.txt
 	@touch $@

@@ -90,6 +90,7 @@ def average(
     ] = False,
     with_base: o.WithBase = False,
     base: o.Base = None,
+    differing_copies: o.DifferingCopies = "refuse",
     layout: o.LayoutFile = None,
     pp: o.Pp = None,
     tp: o.Tp = None,
@@ -124,6 +125,7 @@ def average(
             exclude=exclude or (),
             with_optimizer=with_optimizer,
             with_base=with_base if base is None else base,
+            differing_copies=differing_copies,
             progress=progress,
         )
     if as_json:

@@ -2,7 +2,7 @@
 
 import re
 from enum import IntEnum
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -49,6 +49,9 @@ Base = Annotated[str | None, Option("--base", metavar="DIR", help="Where the bas
 LoraAlpha = Annotated[float | None, Option(metavar="X", help="If the checkpoint does not record it.")]
 Dtype = Annotated[str | None, Option("--dtype", metavar="DTYPE", help="Cast the weights: bf16, fp16 or fp32.")]
 Rules = Annotated[str | None, Option("--rules", metavar="YAML", help="Your own Hugging Face conversion rules.")]
+DifferingCopies = Annotated[
+    Literal["refuse", "first"], Option(help="With 'first', take the lowest rank's copy where saved copies differ.")
+]
 LayoutFile = Annotated[
     str | None, Option("--layout", metavar="YAML", help="A target layout. The flags below override it.")
 ]

@@ -35,6 +35,7 @@ COMMAND_NAMES = {
     "`follow`": "--follow",
     "`timeout`": "--timeout",
     "`with_optimizer`": "--with-optimizer",
+    'differing_copies="first"': "--differing-copies first",
     "pass overwrite=True": "pass --overwrite",
 }
 

@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from types import MappingProxyType
 from typing import Any, Literal
 
 import numpy as np
@@ -22,6 +24,7 @@ from mindformers_ckpt.store.location import Location, PublicPath
 
 # What to do with a tensor whose stored copies differ, where the ranks cannot each get their own back.
 DifferingCopies = Literal["refuse", "first"]
+FIRST_COPY = -1  # as a request's rank: the lowest rank that holds the tensor
 
 
 class TensorInfo(Struct, frozen=True, gc=False):
@@ -60,6 +63,8 @@ class Source(ABC):
     runtime: str = "mindspore"  # whose names the optimizer's state has
     job: JobLayout | None = None  # of the job that saved it, where the format records that
     differing: frozenset[str] = frozenset()  # tensors whose copies differ between ranks
+    # The ranks of each copy, for a format that records no `job` and does not compare its copies when it saves them.
+    copy_holders: Mapping[str, Sequence[frozenset[int]]] = MappingProxyType({})
     spare: frozenset[str] = frozenset()  # tensors that a model need not ask for
     differing_extra: frozenset[str] = frozenset()
 
@@ -67,6 +72,11 @@ class Source(ABC):
     def path(self) -> PublicPath:
         """The folder that is read, or the file."""
         return self.location.public
+
+    @property
+    def is_pipeline(self) -> bool:
+        """Whether the job that saved it had several stages."""
+        return self.job is not None and is_pipeline(self.job)
 
     @abstractmethod
     def check_files(self, *, optimizer: bool = True, part: int = 0, parts: int = 1) -> None:
@@ -83,7 +93,7 @@ class Source(ABC):
         """Why a tensor in `differing` cannot be loaded on another layout, and what to do."""
         return (
             f"the saved copies of {name!r} differ between ranks, so it loads only on the layout that saved it "
-            "(or leave it out with `exclude`)"
+            '(pass differing_copies="first" to take the lowest rank\'s, or leave it out with `exclude`)'
         )
 
     def random_state_blob(self, rank: int) -> bytes | None:
@@ -181,7 +191,8 @@ class FileSource(Source):
     def _plan_one(self, request: Request, info: TensorInfo, items: dict[str, list[ReadItem]]) -> None:
         if not request.out.size:
             return
-        grid, files = self.pieces(request.name, request.rank)
+        rank = self._first_holders.get(request.name) if request.rank == FIRST_COPY else request.rank
+        grid, files = self.pieces(request.name, rank)
         if grid is None:
             items[files[0]].append(ReadItem(request.name, info.dtype, info.shape, request.box, request.out))
             return
@@ -190,6 +201,15 @@ class FileSource(Source):
 
     def fill(self, requests: Iterable[Request], *, shared: bool = False) -> None:
         self.files.read(self.plan(requests), shared=shared)
+
+    @cached_property
+    def _first_holders(self) -> dict[str, int]:
+        """The lowest rank that holds each tensor whose copies differ. For any other, `pieces` needs no rank."""
+        if self.job is None:
+            return {}
+        lowest = [min(map(min, layout.meshes)) for layout in self.job.layouts]
+        differing = (tensor for tensor in self.job.tensors if tensor.name in self.differing)
+        return {tensor.name: min(lowest[layout] for layout in tensor.layouts) for tensor in differing}
 
 
 class ForeignSource(FileSource):
@@ -201,3 +221,10 @@ class ForeignSource(FileSource):
 
     def weights_digest(self) -> str:
         return self.files.digest_contents(self.file_names(optimizer=False))
+
+
+def is_pipeline(job: JobLayout) -> bool:
+    """Whether some weight is held by only some of the ranks."""
+    sizes = [sum(map(len, layout.meshes)) for layout in job.layouts]
+    held_by = {tensor.layouts for tensor in job.tensors if tensor.role == MODEL}
+    return any(sum(sizes[layout] for layout in layouts) < job.world_size for layouts in held_by)

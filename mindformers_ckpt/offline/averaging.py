@@ -26,7 +26,7 @@ from mindformers_ckpt.formats.identity import moving_on
 from mindformers_ckpt.formats.mindspore.opening import saves_of_run
 from mindformers_ckpt.formats.native.manifest import Base
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
-from mindformers_ckpt.formats.source import FileSource, Source
+from mindformers_ckpt.formats.source import DifferingCopies, FileSource, Source
 from mindformers_ckpt.formats.values import decode_value, encode_value
 from mindformers_ckpt.layout import names
 from mindformers_ckpt.layout.merge import GlobalTensor
@@ -75,6 +75,7 @@ def average(
     exclude: Patterns = (),
     with_optimizer: bool = False,
     with_base: bool | PathLike = False,
+    differing_copies: DifferingCopies = "refuse",
     progress: OnProgress | None = None,
     storage_options: StorageOptions | None = None,
 ) -> Averaging:
@@ -96,6 +97,7 @@ def average(
         exclude: Leave out the tensors that match these patterns.
         with_optimizer: Add the newest step's optimizer state, with the mean as its masters, to train on from it.
         with_base: Add the frozen weights of trainable-only steps. A path says where their base is now.
+        differing_copies: With "first", take the lowest rank's copy of a weight whose saved copies differ.
         progress: Is called with the bytes written and their total.
         storage_options: How to reach a bucket.
 
@@ -118,7 +120,10 @@ def average(
         raise InvalidArgumentError(f"layout must be a TargetLayout, not {layout!r}")
     count = len(steps) if steps else whole_number("last", last, least=1)
     shares = None if weights is None else _shares(weights, count)
-    options, cast = LoadOptions(include=include, exclude=exclude, weights_only=not with_optimizer), float_dtype(dtype)
+    options = LoadOptions(
+        include=include, exclude=exclude, weights_only=not with_optimizer, differing_copies=differing_copies
+    )
+    cast = float_dtype(dtype)
     path = locate(root, storage_options=storage_options)
     folder = locate(out, storage_options=path.storage_options)
 
@@ -255,7 +260,7 @@ def _write(
     for source, _ in ranked[1:]:
         _check_same_model(source, newest, options)
     tensors = contents.assignment.job.tensors
-    mean = Mean(_terms(tensors, ranked))
+    mean = Mean(_terms(tensors, ranked, options.copy_rank))
     record = {"steps": [source.step for source in sources], "weights": shares}
     contents = _as_new_step(contents, newest, encode_value(record, AVERAGE_KEY))
     with new_folder(out, ()) as staging:
@@ -287,8 +292,9 @@ def _check_same_model(source: Source, newest: Source, options: LoadOptions) -> N
     for has, lacks, only in ((newest, source, wanted - own), (source, newest, own - wanted)):
         if odd := sorted(n for n in only - selection.tied_heads(has) if names.leaf(n) not in names.OPTIONAL_SCRATCH):
             raise refuse(odd[0], f"{has.path} has {some_of(odd, 4)}, which {lacks.path} lacks")
-    for name in sorted(selection.differing_copies(source).keys() & own):
-        raise refuse(name, f"the saved copies of {name!r} in {source.path} differ between ranks")
+    if options.differing_copies != "first" and (differing := selection.differing_copies(source).keys() & own):
+        name = min(differing)
+        raise MismatchError(f"{source.path}: {source.why_copies_differ(name)}", file=source.path, tensor=name)
     for name in sorted(own & wanted):
         if not _are_alike(source, newest, name) and names.leaf(name) not in names.OPTIONAL_SCRATCH:
             one, other = source.tensors[name], newest.tensors[name]
@@ -313,9 +319,11 @@ def _are_alike(source: Source, newest: Source, name: str) -> bool:
     return one.dtype == other.dtype or all(can_be_averaged(i.dtype) and i.dtype != "complex64" for i in (one, other))
 
 
-def _terms(tensors: Sequence[GlobalTensor], ranked: list[tuple[Source, float]]) -> dict[str, list[Term]]:
+def _terms(
+    tensors: Sequence[GlobalTensor], ranked: list[tuple[Source, float]], rank: int | None
+) -> dict[str, list[Term]]:
     """For each tensor of the result, what it is the mean of. `ranked` has the newest step first."""
-    newest, masters, terms = ranked[0][0], {source: _masters(source) for source, _ in ranked}, {}
+    newest, masters, terms = ranked[0][0], {source: _masters(source, rank) for source, _ in ranked}, {}
     for tensor in tensors:
         name = tensor.name if tensor.role == MODEL else CONVENTIONS.mastered_weight(tensor.name) or ""
         if tensor.role == OPTIMIZER and name in newest.tensors and masters[newest].get(name) != tensor.name:
@@ -326,24 +334,25 @@ def _terms(tensors: Sequence[GlobalTensor], ranked: list[tuple[Source, float]]) 
                 tensor=tensor.name,
             )
         if name not in newest.tensors or not all(_are_alike(source, newest, name) for source, _ in ranked):
-            terms[tensor.name] = [Term(Origin(newest, tensor.name, packing=tensor.packing), 1)]
+            terms[tensor.name] = [Term(Origin(newest, tensor.name, rank, packing=tensor.packing), 1)]
             continue
         is_repacked = len({(s.tensors[name].shape, s.tensors[name].packing) for s, _ in ranked}) > 1
         terms[tensor.name] = [
             Term(
-                Origin(source, masters[source].get(name, name), packing=tensor.packing, zero_padding=is_repacked), share
+                Origin(source, masters[source].get(name, name), rank, packing=tensor.packing, zero_padding=is_repacked),
+                share,
             )
             for source, share in ranked
         ]
     return terms
 
 
-def _masters(source: Source) -> dict[str, str]:
+def _masters(source: Source, rank: int | None) -> dict[str, str]:
     """For each weight, the optimizer's wider copy of it, which has the bits that the weight has lost to rounding."""
     return {
         weight: name
         for name, info in source.tensors.items()
-        if info.role == OPTIMIZER and name not in source.differing and can_be_averaged(info.dtype)
+        if info.role == OPTIMIZER and (rank is not None or name not in source.differing) and can_be_averaged(info.dtype)
         if (weight := CONVENTIONS.mastered_weight(name) or "") in source.tensors
         and (own := source.tensors[weight]).role == MODEL
         and can_be_averaged(own.dtype)

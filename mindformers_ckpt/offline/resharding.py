@@ -30,7 +30,7 @@ from mindformers_ckpt.formats.mindformers.reader import MAX_COMMON_BYTES, MindFo
 from mindformers_ckpt.formats.mindformers.writer import why_inexpressible
 from mindformers_ckpt.formats.native.manifest import Progress
 from mindformers_ckpt.formats.native.reader import RESERVED, NativeCheckpoint
-from mindformers_ckpt.formats.source import Source
+from mindformers_ckpt.formats.source import DifferingCopies, Source
 from mindformers_ckpt.formats.tensor_file.header import METADATA
 from mindformers_ckpt.formats.values import encode_value
 from mindformers_ckpt.layout import names
@@ -77,6 +77,7 @@ def reshard(
     rename: Rename | None = None,
     with_base: bool | PathLike = False,
     rules: Conversion | None = None,
+    differing_copies: DifferingCopies = "refuse",
     dry_run: bool = False,
     progress: OnProgress | None = None,
     storage_options: StorageOptions | None = None,
@@ -97,7 +98,9 @@ def reshard(
         raise InvalidArgumentError("give the folder to write, or ask for a dry run")
     if not isinstance(target := TargetLayout() if layout is None else layout, TargetLayout):
         raise InvalidArgumentError(f"layout must be a TargetLayout, not {layout!r}")
-    options = LoadOptions(include=include, exclude=exclude, rename=rename, weights_only=weights_only)
+    options = LoadOptions(
+        include=include, exclude=exclude, rename=rename, weights_only=weights_only, differing_copies=differing_copies
+    )
     checkpoint = locate(checkpoint, storage_options=storage_options)
     source = selection.as_model_sees(selection.open_stored(checkpoint), with_base, rules)
     if not isinstance(with_base, bool):
@@ -190,11 +193,17 @@ def plan_rewrite(
     kept |= {key for stored, key in keys.items() if stored in taken}  # such a value only stands for its tensors
     extra = {key: blob for key, blob in blobs.items() if key in kept}
     differing = sorted(selection.differing_copies(source).keys() & chosen.values())
-    differing += [f"extra.{key}" for key in extra if key in source.differing_extra]
     problems, notes = placer.problems, placer.notes
-    if differing:
+    if differing and options.differing_copies == "first":
+        notes.append(f"the saved copies of {some_of(differing, 4)} differ, and the result has the lowest rank's")
+    elif differing:
         problems.append(
             f"the saved copies of {some_of(differing, 4)} differ between ranks, so they load only on the layout that "
+            'saved them; pass differing_copies="first" to take the lowest rank\'s, or leave them out with `exclude`'
+        )
+    if own_values := [f"extra.{key}" for key in extra if key in source.differing_extra]:
+        problems.append(
+            f"the saved copies of {some_of(own_values, 4)} differ between ranks, so they load only on the layout that "
             "saved them; leave them out with `exclude`"
         )
     if reason := why_inexpressible(assignment) or (progress.base and "it holds only the trainable weights"):
@@ -212,7 +221,7 @@ def plan_rewrite(
     native = native_part(source)
     contents = Contents(
         assignment,
-        {t.name: Origin(source, chosen[t.name], packing=t.packing, cast_to=t.dtype) for t in job.tensors},
+        {t.name: Origin(source, chosen[t.name], options.copy_rank, t.packing, cast_to=t.dtype) for t in job.tensors},
         progress,
         native.manifest.files.prefix if native else "checkpoint",
         _common(source.location / paths.COMMON),

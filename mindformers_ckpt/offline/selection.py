@@ -84,8 +84,8 @@ def _example(source: Source) -> str:
 
 def differing_copies(source: Source) -> dict[str, list[int]]:
     """For each tensor whose copies differ, scratch aside, one rank of each copy."""
-    if source.job is None or not source.differing:
-        return {}
+    if source.job is None:
+        return {name: list(map(min, ranks)) for name, ranks in source.copy_holders.items() if name in source.differing}
     holders = Holders(source.job, isinstance(source, NativeCheckpoint) and source.manifest.assignment.write_all)
     return {
         tensor.name: [rank for layout in tensor.layouts for rank in holders.ranks(tensor, layout)[:, 0, 0].tolist()]

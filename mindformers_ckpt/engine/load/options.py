@@ -10,7 +10,7 @@ from typing import Any, get_args
 from mindformers_ckpt.arguments import as_list, check_flags, whole_number
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.errors import InvalidArgumentError
-from mindformers_ckpt.formats.source import DifferingCopies
+from mindformers_ckpt.formats.source import FIRST_COPY, DifferingCopies
 from mindformers_ckpt.layout.names import suffixes
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Role
 
@@ -50,6 +50,11 @@ class LoadOptions:
     @property
     def selects_all(self) -> bool:
         return self.include is None and not self.exclude
+
+    @property
+    def copy_rank(self) -> int | None:
+        """Whose copy a command with no ranks of its own reads."""
+        return FIRST_COPY if self.differing_copies == "first" else None
 
     def selects(self, name: str, role: Role = MODEL) -> bool:
         """A pattern for a weight also takes in that weight's optimizer state."""

@@ -1,20 +1,24 @@
 """Reading the checkpoints that MindFormers 1.9 to 2.1 writes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
 from math import prod
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
-from mindformers_ckpt.errors import DamagedCheckpointError, LayoutError, UnsupportedFormatError
+from mindformers_ckpt.errors import DamagedCheckpointError, LayoutError, MismatchError, UnsupportedFormatError
 from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.mindformers.copies import Copy, CopyComparison, find_copies
 from mindformers_ckpt.formats.native.manifest import Count, is_sane_shape
 from mindformers_ckpt.formats.source import ForeignSource, TensorInfo
 from mindformers_ckpt.formats.tensor_file.header import JSON_ERRORS, StoredShape
 from mindformers_ckpt.formats.tensor_file.tensor_reader import TensorFiles
+from mindformers_ckpt.layout import names
 from mindformers_ckpt.layout.box import Grid, Shape
 from mindformers_ckpt.layout.dtypes import FROM_MINDSPORE
+from mindformers_ckpt.layout.reads import Request
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Role
 from mindformers_ckpt.layout.sharding import Sharding, read_sharding
 from mindformers_ckpt.store.interface import reading
@@ -44,6 +48,7 @@ class _Tensor(Struct):
 
 class _Location(Struct, gc=False):
     file_name: str
+    storage_rank: Count = 0
 
 
 class _Metadata(Struct):
@@ -75,10 +80,14 @@ class MindFormersCheckpoint(ForeignSource):
         self.files = TensorFiles(folder)
         self.tensors: dict[str, TensorInfo] = {}
         self._pieces: dict[str, tuple[Grid | None, list[str]]] = {}
+        self._copies: dict[str, list[Copy]] = {}  # where there are several
+        self._compared: dict[str, list[int]] = {}  # one rank of each copy that is compared
+        self._writers: set[frozenset[int]] = set()  # of each weight
         if paths.METADATA in listing:
+            present = frozenset(listing)
             metadata = read_json(folder / paths.METADATA, _Metadata, MAX_METADATA_BYTES)
             for name, tensor in metadata.state_dict_metadata.items():
-                self._add_described(name, tensor, metadata.storage_data)
+                self._add_described(name, tensor, metadata.storage_data, present)
         else:
             for file in sorted(name for name in listing if name.endswith(".safetensors")):
                 self._add_whole_tensors(file)
@@ -92,9 +101,34 @@ class MindFormersCheckpoint(ForeignSource):
         # With no_save_optim, 2.0.0 still lists the optimizer's files.
         if not any(map(paths.is_optimizer_file, listing)):
             self.tensors = {name: info for name, info in self.tensors.items() if info.role == MODEL}
+        self.copy_holders = {name: [copy.ranks for copy in copies] for name, copies in self._copies.items()}
+
+    @property
+    def is_pipeline(self) -> bool:
+        # Copies are stored only where every rank writes all that it holds.
+        return len(self._writers) > 1
+
+    @cached_property
+    def differing(self) -> frozenset[str]:  # type: ignore[override]
+        """The tensors whose copies differ in a sample. `fill` compares the rest."""
+        differing: set[str] = set()
+        for role in (MODEL, OPTIMIZER):  # apart, since weights load even if the optimizer's files are damaged
+            differing |= self._comparison().differing_samples(
+                name for name, info in self.tensors.items() if info.role == role and name in self._compared
+            )
+        return frozenset(differing)
 
     def pieces(self, name: str, rank: int | None = None) -> tuple[Grid | None, Sequence[str]]:
-        return self._pieces[name]
+        grid, files = self._pieces[name]
+        return grid, next((copy.files for copy in self._copies.get(name, ()) if rank in copy.ranks), files)
+
+    def fill(self, requests: Iterable[Request], *, shared: bool = False) -> None:
+        requests = list(requests)
+        boxes = [(one.name, one.box) for one in requests if one.rank is None and one.name in self._compared]
+        if differing := self._comparison().differing_boxes((name, box) for name, box in boxes if box.size):
+            name = min(differing)
+            raise MismatchError(f"{self.path}: {self.why_copies_differ(name)}", file=self.path, tensor=name)
+        super().fill(requests, shared=shared)
 
     def check_files(self, *, optimizer: bool = True, part: int = 0, parts: int = 1) -> None:
         """Nothing ties metadata.json to the files, so also compare what they say."""
@@ -110,6 +144,9 @@ class MindFormersCheckpoint(ForeignSource):
                         file=self.path / file,
                         tensor=name,
                     )
+
+    def _comparison(self) -> CopyComparison:
+        return CopyComparison(self.tensors, self._compared, super().fill)
 
     def _add_whole_tensors(self, file: str) -> None:
         header = self.files.header(file)
@@ -127,18 +164,21 @@ class MindFormersCheckpoint(ForeignSource):
             self.tensors[name] = TensorInfo(header.dtype(name), entry.shape, _role(file))
             self._pieces[name] = None, [file]
 
-    def _add_described(self, name: str, tensor: _Tensor, locations: dict[str, Any]) -> None:
+    def _add_described(
+        self, name: str, tensor: _Tensor, locations: dict[str, list[_Location]], present: Collection[str]
+    ) -> None:
         where = f"{name!r} in {self.path / paths.METADATA}"
         if (dtype := _DTYPE_BY_LOWER_NAME.get(tensor.properties.dtype.lower())) is None:
             raise UnsupportedFormatError(
                 f"{where} has the unsupported dtype {tensor.properties.dtype!r}", file=self.path, tensor=name
             )
         fragments = _fragments(tensor, where)
-        files = []
+        files, writers = [], []
         for piece in range(prod(fragments)):
             if (found := locations.get(str((name, (piece,))))) is None:
                 raise DamagedCheckpointError(f"shard {piece} of {where} is missing", file=self.path, tensor=name)
-            files.append(found[0].file_name)
+            files.append(min(found, key=lambda location: location.storage_rank).file_name)
+            writers.append({one.storage_rank: one.file_name for one in found if one.file_name in present})
         if len(set(files)) < len(files):
             raise DamagedCheckpointError(
                 f"two shards of {where} are said to be in one file, which cannot hold both", file=self.path, tensor=name
@@ -150,6 +190,18 @@ class MindFormersCheckpoint(ForeignSource):
             )
         self.tensors[name] = TensorInfo(dtype, tensor.global_shape, _role(files[0]))
         self._pieces[name] = grid if len(files) > 1 else None, files
+        if self.tensors[name].role == MODEL:
+            self._writers.add(frozenset().union(*writers))
+        if len(writers[0]) > 1 and names.leaf(name) not in names.SCRATCH:
+            self._add_copies(name, writers, prod(tensor.layout.device_matrix) if tensor.layout else None)
+
+    def _add_copies(self, name: str, writers: list[dict[int, str]], mesh_size: int | None) -> None:
+        copies = find_copies(writers, mesh_size)
+        if len(copies) > 1:
+            self._copies[name] = copies
+            # With no mesh every rank has a copy, and reading them all would cost ranks x ranks.
+            compared = copies if mesh_size else [copies[0], copies[-1]]
+            self._compared[name] = [min(copy.ranks) for copy in compared]
 
 
 def _role(file: str) -> Role:
