@@ -17,6 +17,7 @@ from mindformers_ckpt.callbacks.checkpoint import CheckpointCallback
 from mindformers_ckpt.callbacks.hosts import MindFormersLoop
 from mindformers_ckpt.callbacks.loss import LossCallback
 from mindformers_ckpt.callbacks.max_logits import MaxLogitsMonitor
+from mindformers_ckpt.callbacks.outputs import forward_log_lines
 from mindformers_ckpt.config.callback_options import CheckpointOptions, read_arguments
 from mindformers_ckpt.config.loading import convert
 from mindformers_ckpt.convert.rules import Conversion
@@ -98,6 +99,7 @@ def _hook_up() -> Any:
 
     trainer_class.train = train
     setattr(trainer_class, _OPTIONS, {})
+    forward_log_lines(import_module("mindformers.tools.logger").get_logger)  # which changes with the output folder
     registry = import_module("mindformers.tools.register.register")
     entries = {"CheckpointCallback": DropIn} | {k.__name__: k for k in (DropIn, LossCallback, MaxLogitsMonitor)}
     for name, kind in entries.items():

@@ -51,6 +51,7 @@ class LossCallback(TrainerCallback):
         options = {name: value for name, value in locals().items() if name != "self"}
         self.options = read_arguments(options, LossOptions, "LossCallback")
         self._rate_in_use: float | None = None  # of an optimizer whose scheduler moves on before the step is logged
+        self._updates_before: int | None = None  # by the optimizer's count, which a skipped update does not advance
         self._outputs = Outputs(self.options)
         self._reader = MetricReader()
         self._step_began = time.perf_counter()
@@ -64,6 +65,8 @@ class LossCallback(TrainerCallback):
     def on_step_begin(self, args: Any, state: Any, **kwargs: Any) -> None:
         rate = _first_group_rate(kwargs.get("optimizer"))
         self._rate_in_use = rate if isinstance(rate, float) else None
+        is_logged = (state.global_step + 1) % self.options.log_interval == 0
+        self._updates_before = _update_count(kwargs.get("optimizer")) if is_logged else None
         self._step_began = time.perf_counter()
 
     def on_step_end(self, args: Any, state: Any, **kwargs: Any) -> None:
@@ -87,9 +90,7 @@ class LossCallback(TrainerCallback):
             values["loss"] = loss
             for name, total in _by_layer(side_losses).items():
                 values[name] = total / micro_batches
-            values["learning-rate"] = (
-                _learning_rate(given, state.global_step) if self._rate_in_use is None else self._rate_in_use
-            )
+            values["learning-rate"] = self._learning_rate(state, given)
             values["grad-norm"] = self._reader.number("grad_norm", given.get("grad_norm"))
             values["batch-size"] = state.global_batch_size
             if flops := self._flops(config, state.global_batch_size):
@@ -97,6 +98,13 @@ class LossCallback(TrainerCallback):
                 values["throughput"] = flops / (max(seconds, 1e-9) * 1e12 * world().size)
         logger.info("{ %s }", ", ".join(_fields(state, values)))
         self._outputs.record(state, values)
+
+    def _learning_rate(self, state: Any, given: dict[str, Any]) -> float | None:
+        """The rate that this step used."""
+        if self._rate_in_use is not None:
+            return self._rate_in_use
+        updates = max(state.global_step - 1, 0) if self._updates_before is None else self._updates_before
+        return _scheduled_rate(given, updates)
 
     def _flops(self, config: Any, batch_size: int) -> float | None:
         if self.options.flops_per_sample:
@@ -149,20 +157,26 @@ def _first_group_rate(optimizer: Any) -> Any:
     return next((group.get("lr") for group in groups), None)
 
 
-def _learning_rate(given: dict[str, Any], step: int) -> float | None:
-    """The rate that this step used: the schedule at the count before the update."""
+def _update_count(optimizer: Any) -> int | None:
+    """The count at which a MindSpore optimizer is going to look its schedule up, if it has one."""
+    scheduled = (one for one in stages_of(optimizer) if getattr(one, "dynamic_lr", False))
+    return next((int(numbers(one.global_step)[0]) for one in scheduled), None)
+
+
+def _scheduled_rate(given: dict[str, Any], updates: int) -> float | None:
+    """The schedule's rate after this many updates."""
     schedule: Any = given.get("lr_scheduler")
     if schedule is None:
         schedule = getattr(given.get("optimizer"), "learning_rate", _first_group_rate(given.get("optimizer")))
     if hasattr(schedule, "shape") or isinstance(schedule, float):
         return number(schedule)
     if isinstance(schedule, Sequence) or hasattr(schedule, "append"):  # one for each optimizer or group
-        return _learning_rate({"lr_scheduler": schedule[0]}, step) if len(schedule) else None
+        return _scheduled_rate({"lr_scheduler": schedule[0]}, updates) if len(schedule) else None
     if hasattr(schedule, "construct"):  # a MindSpore schedule takes the step as a tensor
-        return number(schedule(runtime_of(schedule).transfer.to_tensor(np.array([max(step - 1, 0)], np.int32))))
+        return number(schedule(runtime_of(schedule).transfer.to_tensor(np.array([updates], np.int32))))
     if hasattr(schedule, "get_last_lr"):
         return number(schedule.get_last_lr()[0])
-    return number(schedule(max(step - 1, 0))) if callable(schedule) else None
+    return number(schedule(updates)) if callable(schedule) else None
 
 
 def _fields(state: Any, values: dict[str, Any]) -> list[str]:

@@ -10,6 +10,9 @@ from mindformers_ckpt.callbacks.base import TrainerCallback
 from mindformers_ckpt.callbacks.outputs import Outputs
 from mindformers_ckpt.callbacks.stages import hooks, numbers, stages_of
 from mindformers_ckpt.config.callback_options import MaxLogitsOptions, read_arguments
+from mindformers_ckpt.engine.collectives import gather_with
+from mindformers_ckpt.layout.dtypes import Array
+from mindformers_ckpt.runtimes.runtime import world
 from mindformers_ckpt.store.location import PathLike
 
 logger = logging.getLogger("mindformers_ckpt")
@@ -18,7 +21,9 @@ _TAG = "max_attention_logit"
 
 
 class MaxLogitsMonitor(TrainerCallback):
-    """Logs each head's largest attention logit. MindFormers turns tracking on when it sees this class's name.
+    """Logs the largest attention logit of each of the rank's heads, and their mean and maximum over the whole job.
+
+    Every rank needs one, with the same interval. MindFormers turns tracking on when it sees this class's name.
 
     Args:
         step_interval: Log the steps that are multiples of this.
@@ -63,15 +68,24 @@ class MaxLogitsMonitor(TrainerCallback):
         self._outputs.close()
 
     def _report(self, state: Any, stages: list[Any]) -> None:
-        layers: dict[str, list[float]] = {}
-        for get in hooks(stages, "get_max_attention_logit"):
-            for name, heads in (get() or {}).items():
-                layers.setdefault(f"{_TAG}/{name}", []).extend(numbers(heads).tolist())
-        if not (everything := [value for heads in layers.values() for value in heads]):
+        layers, table = gather_with(world(), lambda: _own_logits(stages), 3)
+        counts, sums, maxima = table.view(np.float64).T
+        if not counts.any():
             return
-        summary = {f"{_TAG}/mean": sum(everything) / len(everything), f"{_TAG}/max": float(np.max(everything))}
+        summary = {f"{_TAG}/mean": sum(sums.tolist()) / float(counts.sum()), f"{_TAG}/max": float(maxima.max())}
         texts = {tag: f"[{', '.join(f'{value:.4g}' for value in heads)}]" for tag, heads in layers.items()}
         for tag, text in (texts | {tag: f"{value:.4g}" for tag, value in summary.items()}).items():
             logger.info("step:[%5d/%5d] %s: %s", state.global_step, state.max_steps, tag, text)
         peaks = {f"{tag}/max": float(np.max(heads)) for tag, heads in layers.items() if heads}
         self._outputs.record(state, {**layers, **peaks, **summary})
+
+
+def _own_logits(stages: list[Any]) -> tuple[dict[str, list[float]], list[int]]:
+    """Return each layer's logits, and their count, sum and maximum as the words of a collective."""
+    layers: dict[str, list[float]] = {}
+    for get in hooks(stages, "get_max_attention_logit"):
+        for name, heads in (get() or {}).items():
+            layers.setdefault(f"{_TAG}/{name}", []).extend(numbers(heads).tolist())
+    values = [value for heads in layers.values() for value in heads]
+    totals: Array = np.array([len(values), sum(values), np.max(values, initial=-np.inf)], np.float64)
+    return layers, totals.view(np.uint64).tolist()

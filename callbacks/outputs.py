@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -22,6 +22,21 @@ class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if logger.handlers == [self] and not (logger.propagate and logging.getLogger().handlers):
             print(self.format(record), flush=True)
+
+
+class _Forwarder(logging.Handler):
+    def __init__(self, target: Callable[[], logging.Logger]) -> None:
+        super().__init__()
+        self._target = target
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._target().handle(record)
+
+
+def forward_log_lines(target: Callable[[], logging.Logger]) -> None:
+    """Send the library's lines to a trainer's own logger, in place of the console. `target` is asked for each line."""
+    logger.addHandler(_Forwarder(target))
+    show_log_lines()
 
 
 def show_log_lines() -> None:
