@@ -28,6 +28,7 @@ from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.engine.save.handle import SaveHandle
 from mindformers_ckpt.engine.save.settings import DEFAULT_TIMEOUT
 from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, RootInUseError, SaveFailedError
+from mindformers_ckpt.formats.source import DifferingCopies
 from mindformers_ckpt.root.retention import KeepPolicy
 from mindformers_ckpt.runtimes.runtime import runtime_of, world
 from mindformers_ckpt.store.interface import Store
@@ -98,6 +99,7 @@ class CheckpointCallback(TrainerCallback):
         load_cast: bool = False,
         load_exclude: str | Sequence[str] = (),
         load_rename: Mapping[str, str] = MappingProxyType({}),
+        differing_copies: DifferingCopies = "refuse",
         skipped_samples: int = 0,
         scratch: Sequence[str] = (),
         allow_non_finite: Sequence[str] = (),

@@ -198,6 +198,7 @@ class Start:
     def _resume(self, path: Location, is_optional: bool, choices: dict[str, Any]) -> LoadReport | None:
         options = self.options
         chosen = {"balanced": options.load_balanced, "rules": self.rules, **choices}
+        chosen["differing_copies"] = options.differing_copies
         shared: dict[str, Any] = {
             "extra": {} if choices.get("weights_only") else self.extra,
             "global_batch_size": self.global_batch_size,

@@ -19,6 +19,7 @@ from mindformers_ckpt.engine.save.saver import Saver
 from mindformers_ckpt.engine.save.settings import DEFAULT_TIMEOUT, SaveRequest, SaveSettings
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, SaveFailedError
+from mindformers_ckpt.formats.source import DifferingCopies
 from mindformers_ckpt.interrupts import holding_signals
 from mindformers_ckpt.loading import load_into
 from mindformers_ckpt.model_types import Optimizers, Stages
@@ -170,6 +171,8 @@ class Checkpointer:
         balanced: bool = False,
         memory_budget: int = DEFAULT_MEMORY_BUDGET,
         rules: Conversion | None = None,
+        weights: str | None = None,
+        differing_copies: DifferingCopies = "refuse",
     ) -> LoadReport | None:
         """Load the newest step that is intact and healthy. Return None only if the root holds no checkpoint.
 
@@ -190,6 +193,9 @@ class Checkpointer:
             balanced: Let one replica read, and send to the others.
             memory_budget: The bytes of host memory to use for tensors that are on a device.
             rules: How to convert a Hugging Face folder.
+            weights: A key of `extra`, such as "ema", whose copy of the weights is loaded in their place.
+            differing_copies: Where a tensor's saved copies differ and the layout has changed, "first" takes the
+                lowest rank's.
 
         Raises:
             DamagedCheckpointError: No step is intact.
@@ -327,6 +333,16 @@ class Checkpointer:
             return request, self._state(stages, optimizer, request.extra)
 
         self.saver.prepare(collect)
+
+    @property
+    def pending(self) -> SaveHandle | None:
+        """The last save to the root, until every rank knows how it has ended."""
+        return self.saver.pending
+
+    def wait_for_local(self) -> None:
+        """Return once the last local step is committed and copied. If it has failed, that is only logged."""
+        if self.tier:
+            self.tier.wait_for_local(raises=False)
 
     def fence(self) -> None:
         """With `overlap=True`, wait until weights and optimizer state may change again.

@@ -16,6 +16,7 @@ from mindformers_ckpt.engine.save.handle import SaveHandle
 from mindformers_ckpt.engine.save.settings import SaveRequest, SaveSettings
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.errors import InvalidArgumentError
+from mindformers_ckpt.formats.source import DifferingCopies
 from mindformers_ckpt.interrupts import holding_signals
 from mindformers_ckpt.layout.shard import OPTIMIZER
 from mindformers_ckpt.loading import load_into
@@ -132,6 +133,8 @@ def load_checkpoint(
     balanced: bool = False,
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
     rules: Conversion | None = None,
+    weights: str | None = None,
+    differing_copies: DifferingCopies = "refuse",
     threads: int | None = None,
 ) -> LoadReport:
     """Load a step, or a root's latest healthy one, on any layout. The keywords from `strict` on are those of `resume`.
@@ -196,6 +199,8 @@ def load_hf_checkpoint(
     balanced: bool = False,
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
     rules: Conversion | None = None,
+    weights: str | None = None,
+    differing_copies: DifferingCopies = "refuse",
     threads: int | None = None,
 ) -> LoadReport:
     """Fill the stages' shards from a Hugging Face folder, reading only the slices that they need.

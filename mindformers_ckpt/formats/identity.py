@@ -32,6 +32,28 @@ def is_unfinished(folder: Location) -> bool:
     return False
 
 
+def spare_manifest_in(folder: Location) -> Location | None:
+    """Find the copy that stands in for a finished step's missing manifest.
+
+    A bucket may carry out the deletion of a pruned step's manifest after a later step has taken that name.
+    """
+    with suppress(NotFoundError):
+        spares = [name for name in folder.list() if paths.is_spare_manifest(name)]
+        if len(spares) == 1 and not is_unfinished(folder):
+            return folder / spares[0]
+    return None
+
+
+def read_manifest_text(path: Location, limit: int) -> bytes | bytearray:
+    """Read the manifest at `path`, or else its spare."""
+    try:
+        return path.get(limit)
+    except NotFoundError:
+        if (spare := spare_manifest_in(path.parent)) is None:
+            raise
+    return spare.get(limit)
+
+
 class StepIdentity:
     """Which step a folder holds now. Note it before reading anything else there."""
 

@@ -85,8 +85,17 @@ def rank_file(
     return f"{prefix}-{stem}" if prefix else stem
 
 
+def spare_manifest(tag: str) -> str:
+    """The name of the second copy of the manifest that a step has in a bucket. No other save ever uses it."""
+    return f"manifest.{tag}.json"
+
+
+def is_spare_manifest(name: str) -> bool:
+    return re.fullmatch(r"manifest\.[0-9a-f]{16}\.json", name) is not None
+
+
 def has_tag(name: str) -> bool:
-    return (
+    return is_spare_manifest(name) or (
         re.search(r"(^|\.)[0-9a-f]{16}((\.part\d+)?-(model|opt)-.*\.safetensors|\.state|\.copies)$", name) is not None
     )
 

@@ -9,7 +9,9 @@ from mindformers_ckpt.arguments import whole_number
 from mindformers_ckpt.errors import CheckpointNotFoundError, DamagedCheckpointError, InvalidArgumentError, some_of
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.identity import is_unfinished
+from mindformers_ckpt.formats.native.manifest import Base
 from mindformers_ckpt.root import commit
+from mindformers_ckpt.root.bases import keep_base
 from mindformers_ckpt.root.catalog import Catalog, is_root, read_catalog, read_entry
 from mindformers_ckpt.root.in_place import Confirm, unguarded
 from mindformers_ckpt.root.opening import list_existing
@@ -69,6 +71,12 @@ def lasting_catalog(root: Location) -> Catalog:
         elif step != catalog.tracked_step:
             del entries[step]
     return replace(catalog, entries=entries, kept_aside=[e for e in catalog.kept_aside if not is_hidden(e.folder)])
+
+
+def protect_base(root: Location, base: Base) -> bool:
+    """Keep the base of a step that a command has written from being pruned. Returns False if it is gone already."""
+    with locked(root) as confirm:
+        return keep_base(root, base, root.locate(base.path), is_checked=False, confirm=confirm) is not None
 
 
 @contextmanager

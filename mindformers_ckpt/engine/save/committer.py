@@ -18,9 +18,10 @@ from mindformers_ckpt.engine.save.settings import SaveSettings
 from mindformers_ckpt.errors import CheckpointError, RootInUseError, StorageError, some_of
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.native.index_writer import IndexWriter
-from mindformers_ckpt.formats.native.manifest import Lineage, Progress, Summary
+from mindformers_ckpt.formats.native.manifest import Base, Lineage, Progress, Summary
 from mindformers_ckpt.layout.ownership import Assignment
 from mindformers_ckpt.root import commit
+from mindformers_ckpt.root.bases import KeptBase, keep_base
 from mindformers_ckpt.root.catalog import Catalog, Entry, read_entry, read_latest, record_branch
 from mindformers_ckpt.root.dependents import without_bases
 from mindformers_ckpt.root.drop_requests import DROP, DropListener, pending_requests, request_for
@@ -139,6 +140,14 @@ class Committer:
             with self._drops.busy():
                 self._claim(keep=(self._last_attempt,))
         return self._confirm
+
+    def keep_base(self, record: Base, given: Location, *, is_checked: bool) -> KeptBase | None:
+        """Put a base out of the reach of retention. Returns None if it has been removed or replaced already."""
+        return keep_base(self._root, record, given, is_checked=is_checked, confirm=self.reclaim())
+
+    def note_reported(self, names: Sequence[str]) -> None:
+        """Leave out of later warnings the tensors whose copies are known to differ."""
+        self._warned.update(names)
 
     def check_room(self, nbytes: int) -> None:
         with self._drops.busy():
@@ -363,8 +372,8 @@ class Committer:
             self._say(
                 logging.WARNING,
                 f"Ranks hold different values of {some_of(names)}. All are kept, and each rank gets its own back on "
-                "the same layout; another layout will be refused. If these are shards, declare them with "
-                "mark_sharded; if they are different layers, see renumber_layers.",
+                'the same layout; another layout needs differing_copies="first". If these are shards, declare them '
+                "with mark_sharded; if they are different layers, see renumber_layers.",
             )
         self._warned.update(differing, keys)
 

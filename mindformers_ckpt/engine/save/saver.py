@@ -12,6 +12,7 @@ from mindformers_ckpt.engine.gc_pause import collector_paused
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.save.base_weights import BaseWeights
 from mindformers_ckpt.engine.save.committer import Committer
+from mindformers_ckpt.engine.save.copy_check import warn_of_differing_copies
 from mindformers_ckpt.engine.save.handle import SaveHandle
 from mindformers_ckpt.engine.save.plan import RankPlan
 from mindformers_ckpt.engine.save.planner import AgreedSave, Collect, Planner
@@ -79,11 +80,13 @@ class Saver:
         """Do all that a first save would have to do besides copying, and raise whatever would make it fail."""
         save, state = self._helpers.lend(partial(self._agree, collect, compare_replicas=False))
         plan = save.plan
+        reported = warn_of_differing_copies(self._group, plan, state)
 
         def check() -> int:
             metadata = stamp(save.attempt_id, self._group.rank)
             largest = max((file.data_start(metadata) + file.data_bytes for file in plan.layouts.values()), default=0)
             if self.committer:
+                self.committer.note_reported(reported)
                 self.committer.index_writer(plan.assignment, self.settings)
                 self.committer.check_room(sum(count_bytes(t.dtype, t.shape) for t in plan.assignment.job.tensors))
             if not save.request.blocking:
