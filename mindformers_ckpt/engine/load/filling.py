@@ -86,7 +86,7 @@ def fill_duplicates(state: LocalState, matches: Mapping[str, Match]) -> None:
 
 
 def _requests(shard: Shard, box: Box, match: Match, out: Array, source: Source, rank: int) -> list[Request]:
-    request = Request(match.stored, box, out, rank if match.own_copy else None)
+    request = Request(match.stored, box, out, match.whose.rank_for(rank))
     if not match.repack:
         return [request]
     if (packing := shard.packing) is None:

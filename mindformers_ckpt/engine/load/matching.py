@@ -8,6 +8,7 @@ from functools import cache, cached_property
 
 from msgspec import Struct
 
+from mindformers_ckpt.engine.load.copies import CopyChoice, Whose
 from mindformers_ckpt.engine.load.options import LoadOptions
 from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.engine.load.suggestions import suggest_rename
@@ -27,7 +28,11 @@ _PROBLEMS_SHOWN = 6
 class Match(Struct, frozen=True, gc=False):
     stored: str
     repack: bool = False  # go through the plain tensor, because fusing or padding differ
-    own_copy: bool = False  # each rank gets the copy that it saved
+    whose: Whose = Whose.ANY
+
+    @property
+    def own_copy(self) -> bool:
+        return self.whose is Whose.OWN
 
 
 def match(
@@ -72,6 +77,8 @@ class _Matcher:
             self._translate_moments()
         self._saved = {tensor.name: tensor for tensor in source.job.tensors} if source.job else {}
         self._same_layouts = self._layout_comparison()
+        self._copies = CopyChoice(job, source, options)
+        self._report.first_copies = self._copies.replaced
 
     def match(self, whole_model: bool) -> tuple[dict[str, Match], LoadReport]:
         options, report = self._options, self._report
@@ -183,10 +190,10 @@ class _Matcher:
             repack = self._check_shape(tensor, info)
         if info.dtype != tensor.dtype and not is_master:
             self._check_cast(tensor, info)
-        differs = stored in self._source.differing
-        if differs and not is_same_layout and not (saved and saved.scratch):
+        whose = self._copies.choose(tensor, stored, saved, is_same_layout)
+        if whose is None:
             self._refuse(tensor.name, self._source.why_copies_differ(stored))
-        self._matches[tensor.name] = Match(stored, repack, differs and is_same_layout)
+        self._matches[tensor.name] = Match(stored, repack, whose or Whose.ANY)
 
     def _check_shape(self, tensor: GlobalTensor, info: TensorInfo) -> bool:
         """Returns whether the rows have to be rearranged."""

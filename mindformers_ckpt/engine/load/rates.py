@@ -40,7 +40,7 @@ class Rates:
             record = self._state.conventions.rate_record(match.stored)
             if origin.is_scheduled or record not in source.tensors:
                 return origin.is_scheduled
-            earlier = source.read(record, rank=rank if match.own_copy else None)
+            earlier = source.read(record, rank=match.whose.rank_for(rank))
             is_unknown = bool(np.isnan(earlier).any())  # then there is no telling that the user has changed it
             return is_unknown or any(np.array_equal(origin.configured[0], value) for value in earlier)
 

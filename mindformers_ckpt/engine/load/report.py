@@ -44,6 +44,7 @@ class LoadReport:
     other_runtime: str | None = None  # the runtime that saved the step, if this job has another
     not_carried_over: list[str] = field(default_factory=list)  # what only that runtime could have used
     tier: Literal["local", "peer", "root"] = "root"  # the farthest place from which any rank took tensors
+    first_copies: list[str] = field(default_factory=list)  # their saved copies differ, and all ranks got the first
 
     def __repr__(self) -> str:
         counts = {name: len(getattr(self, name)) for name in ("loaded", "missing", "unexpected", "cast", "renamed")}
@@ -62,6 +63,8 @@ def log_surprises(report: LoadReport, rank: int, *, resuming: bool) -> None:
         logger.warning("%s is marked as diverged: %s", report.path, report.divergence)
     if report.not_carried_over:
         logger.warning("From %s, %s could not carry over", report.other_runtime, some_of(report.not_carried_over[::-1]))
+    if report.first_copies:
+        logger.warning("The saved copies of %s differ; every rank got the lowest rank's", some_of(report.first_copies))
     if report.missing:
         logger.warning("%s has nothing that fits %s, which kept their values", report.path, some_of(report.missing))
     if report.unexpected:
