@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 from msgspec.structs import replace
 
-from mindformers_ckpt.convert.links import Link, fused_parts
-from mindformers_ckpt.convert.table import Table
+from mindformers_ckpt.convert.tables.links import Link, fused_parts
+from mindformers_ckpt.convert.tables.table import Table
 from mindformers_ckpt.convert.view import SLAB_ELEMENTS, Derived, View, temporary
 from mindformers_ckpt.errors import MismatchError, some_of
 from mindformers_ckpt.formats.source import Source, TensorInfo

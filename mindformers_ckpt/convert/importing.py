@@ -4,17 +4,17 @@ from collections.abc import Callable, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from mindformers_ckpt.convert.adapter_links import factor, factor_links, unchanged
+from mindformers_ckpt.convert.adapters.links import factor, factor_links, unchanged
+from mindformers_ckpt.convert.adapters.peft_folder import PeftAdapter
 from mindformers_ckpt.convert.families.common import HF_HEAD
-from mindformers_ckpt.convert.folder import unwrapped
-from mindformers_ckpt.convert.forms import standard_form
-from mindformers_ckpt.convert.leftovers import is_leftover, other_heads, unused_sections
-from mindformers_ckpt.convert.links import Link, fused_parts
+from mindformers_ckpt.convert.folders.leftovers import is_leftover, other_heads, unused_sections
+from mindformers_ckpt.convert.folders.unwrapping import unwrapped
 from mindformers_ckpt.convert.lora import refuse_lost_adapters
-from mindformers_ckpt.convert.own_names import Fitting
-from mindformers_ckpt.convert.peft import PeftAdapter
+from mindformers_ckpt.convert.naming.fitting import Fitting
 from mindformers_ckpt.convert.rules import Conversion
-from mindformers_ckpt.convert.table import NOT_WEIGHTS, Table, respellings
+from mindformers_ckpt.convert.tables.forms import standard_form
+from mindformers_ckpt.convert.tables.links import Link, fused_parts
+from mindformers_ckpt.convert.tables.table import NOT_WEIGHTS, Table, respellings
 from mindformers_ckpt.convert.view import View, are_equal
 from mindformers_ckpt.convert.wrappers import ModelNames, adapted_weight
 from mindformers_ckpt.errors import MismatchError, some_of

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from mindformers_ckpt.convert.links import fused_parts
-from mindformers_ckpt.convert.lora_options import LoraOptions
+from mindformers_ckpt.convert.adapters.options import LoraOptions
+from mindformers_ckpt.convert.tables.links import fused_parts
 from mindformers_ckpt.convert.view import SLAB_ELEMENTS, Derived, View, temporary
-from mindformers_ckpt.convert.wrappers import ModelNames, adapted_weight, plain_name
+from mindformers_ckpt.convert.wrappers import ModelNames, adapted_weight
+from mindformers_ckpt.convert.wrappers import is_adapter as is_adapter
 from mindformers_ckpt.errors import MismatchError, UnsupportedFormatError, some_of
 from mindformers_ckpt.formats.source import Source, TensorInfo
 from mindformers_ckpt.layout.box import Box
@@ -24,10 +25,6 @@ _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clv
 _CONV1D_LAYERS = (".c_attn.weight", ".q_attn.weight", ".c_proj.weight", ".c_fc.weight")
 
 
-def is_adapter(name: str) -> bool:
-    return adapted_weight(plain_name(name)) is not None
-
-
 def adapters(source: Source) -> dict[str, tuple[str, str]]:
     """By weight, the factors whose product is added to it, left one first. The names are plain ones.
 
@@ -36,7 +33,7 @@ def adapters(source: Source) -> dict[str, tuple[str, str]]:
     """
     found: dict[str, tuple[str, str]] = {}
     for name, info in source.tensors.items():
-        if info.role == MODEL and (weight := adapted_weight(name)):
+        if info.role == MODEL and (weight := adapted_weight(name)) and not name.endswith(".lora_magnitude"):
             a, b = name[:-1] + "a", name[:-1] + "b"
             found[weight] = (a, b) if name.endswith("_lora_", 0, -1) else (b, a)
     return found
@@ -45,7 +42,7 @@ def adapters(source: Source) -> dict[str, tuple[str, str]]:
 def refuse_other_adapters(source: Source) -> None:
     """Tensors such as DoRA's magnitudes show that a layer is not plain LoRA, even where no config says so."""
     weights = (name for name, info in source.tensors.items() if info.role == MODEL)
-    if others := [name for name in weights if ".lora_" in name and not adapted_weight(name)]:
+    if others := [name for name in weights if ".lora_" in name and (not adapted_weight(name) or "magn" in name)]:
         raise UnsupportedFormatError(
             f"{source.path} has {some_of(others, 3)}, so its adapters are not a scaled product of two factors. Merge "
             "them in the model, and save that.",

@@ -4,31 +4,37 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from mindformers_ckpt.convert.naming.record import LAYER_LISTS
 from mindformers_ckpt.errors import InvalidArgumentError, MismatchError
 
 LORA_KEY = "lora_config"
 _DECIDE_THE_SCALE = ("lora_alpha", "use_rslora", "alpha_pattern")
 _STATE_THE_RANK = ("r", "rank_pattern")
-# The tensors show these. They differ between a pipeline's stages, and a record that differs would not reshard.
-_CHOOSE_THE_LAYERS = ("target_modules", "exclude_modules", "modules_to_save", "layers_to_transform", "layers_pattern")
 
 
 def peft_note(stages: Any) -> dict[str, Any]:
     """The entry of `extra` that records the options on which all of the stages' adapters agree."""
     configs: list[dict[str, Any]] = []
     for stage in stages if isinstance(stages, list | tuple) else [stages]:
-        by_adapter = getattr(getattr(stage, "module", stage), "peft_config", None)
-        if isinstance(by_adapter, Mapping):
+        if by_adapter := adapter_configs(getattr(stage, "module", stage)):
             _refuse_merged(stage)
-            configs += (json.loads(json.dumps(config.to_dict(), default=_plain)) for config in by_adapter.values())
+            configs += by_adapter.values()
     if not configs:
         return {}
     disputed = {key for config in configs for key in config if any(config[key] != one.get(key) for one in configs)}
     for together in (_DECIDE_THE_SCALE, _STATE_THE_RANK):  # a part of either would be taken for the whole
         if not disputed.isdisjoint(together):
             disputed.update(together)
-    left_out = disputed.union(_CHOOSE_THE_LAYERS)
+    left_out = disputed.union(LAYER_LISTS)  # the tensors show these, and they differ between a pipeline's stages
     return {LORA_KEY: {key: value for key, value in configs[0].items() if key not in left_out}}
+
+
+def adapter_configs(model: Any) -> dict[str, dict[str, Any]]:
+    """The config of each of a model's adapters, as JSON would hold it. Empty unless PEFT has wrapped the model."""
+    by_adapter = getattr(model, "peft_config", None)
+    if not isinstance(by_adapter, Mapping):
+        return {}
+    return {name: json.loads(json.dumps(config.to_dict(), default=_plain)) for name, config in by_adapter.items()}
 
 
 def check_same_scale(path: object, stored: Mapping[str, Any], own: Mapping[str, Any]) -> None:

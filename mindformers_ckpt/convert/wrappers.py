@@ -1,32 +1,68 @@
 """The names that tensors have once training wrappers and PEFT are taken off, and what a model's names ask for."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
+
+from mindformers_ckpt.convert.naming.record import ModelRecord
+
+PEFT_PREFIX = "base_model.model."
+MAGNITUDE = ".lora_magnitude"  # of a DoRA layer
+TOKENS = ".trainable_tokens_delta"  # the rows of an embedding that PEFT trains in place of the stored ones
 
 # PEFT's, DDP's, Lightning's and TRL's wrappers come first in a name. The others may come anywhere.
 _WRAPPERS = re.compile(
     r"^(?:(?:base_model\.model|module|_forward_module|pretrained_model|_orig_mod|_fsdp_wrapped_module)\.)+"
-    r"|(?<=\.)(?:_orig_mod|_\w+_wrapped_module|base_layer|original_module|modules_to_save\.[^.]+)\."
+    r"|(?<=\.)(?:_orig_mod|_\w+_wrapped_module|base_layer|original_module|token_adapter|modules_to_save\.[^.]+)\."
 )
-# PEFT puts the adapter's name after a factor in memory, and leaves it out in a file.
+_REPLICATORS = re.compile(r"^(?:(?:module|_orig_mod)\.)+|(?<![^.])(?:_orig_mod|_\w+_wrapped_module)\.")
+# PEFT puts the adapter's name after each of these in memory, and leaves it out in a file.
 _PEFT_FACTOR = re.compile(r"\.lora_(embedding_)?([abAB])(?:\.(?!bias$)[^.]+)?(?:\.weight)?$")
+_PEFT_OTHER = re.compile(r"(\.lora_magnitude(?=_vector)|\.trainable_tokens_delta)\w*(?:\.[^.]+)?(?:\.weight)?$")
+_HOLDERS = frozenset(
+    {"lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B", "lora_magnitude_vector"}
+    | {"modules_to_save", "trainable_tokens_delta"}
+)
 _FACTOR = re.compile(r"(.+)(\.lora_|\.lora_embedding_|_lora_)[ab]")
 
 
 def plain_name(name: str) -> str:
     """The name in the unwrapped model. The factors of `L.weight` are `L.lora_a` and `L.lora_b`, however spelled."""
     name = _WRAPPERS.sub("", name)
-    if "lora_" not in name:
+    if "lora_" not in name and TOKENS not in name:
         return name
+    name = _PEFT_OTHER.sub(r"\1", name)
     return _PEFT_FACTOR.sub(lambda found: f".lora_{found[1] or ''}{found[2].lower()}", name)
 
 
+def without_replicators(name: str) -> str:
+    """The name as a step has it: without the parts that DDP, compiling and activation checkpointing add."""
+    return _REPLICATORS.sub("", name)
+
+
 def adapted_weight(name: str) -> str | None:
-    """The weight that a factor with this plain name adapts, or None if it is not a factor."""
+    """The weight that a factor or a magnitude with this plain name adapts, or None if it is neither."""
+    if name.endswith(MAGNITUDE):
+        return f"{name.removesuffix(MAGNITUDE)}.weight"
     found = _FACTOR.fullmatch(name) if "lora_" in name else None
     return found and (found[1] if found[2] == "_lora_" else f"{found[1]}.weight")
+
+
+def is_adapter(name: str) -> bool:
+    return adapted_weight(plain_name(name)) is not None
+
+
+def adapter_of(name: str, holders: Container[str] = _HOLDERS) -> str | None:
+    """The PEFT adapter that a tensor is a part of. Its name follows that of one of the `holders`."""
+    pairs = pairwise(name.split("."))
+    return next((key for holder, key in pairs if holder in holders and key not in ("weight", "bias")), None)
+
+
+def is_trained_copy(name: str) -> bool:
+    """Whether PEFT trains this tensor in place of the one with the same plain name, which it leaves as it is."""
+    return ".modules_to_save." in name
 
 
 @dataclass(frozen=True)
@@ -39,6 +75,7 @@ class ModelNames:
     selects: Callable[[str], bool] = lambda _: True
     is_at_hand: bool = True  # if not, the names are only those that a step shows
     strict: bool = False  # the names are the whole job's, and each that is selected has to be filled
+    record: ModelRecord | None = None  # what the model itself has said
 
     def has(self, stored: str) -> bool:
         """Whether the model has a place for the tensor that is stored under this name."""
@@ -49,8 +86,9 @@ class ModelNames:
         plain = plain_name(name)
         if known := self.earlier.get(name) or self.earlier.get(plain):
             return known
-        if plain.endswith((".lora_a", ".lora_b")) and (weight := self.earlier.get(adapted_weight(plain) or "")):
-            return weight.removesuffix(".weight") + plain[-len(".lora_a") :]
+        layer, dot, ending = plain.rpartition(".")
+        if dot + ending in (".lora_a", ".lora_b", MAGNITUDE) and (weight := self.earlier.get(f"{layer}.weight")):
+            return weight.removesuffix(".weight") + dot + ending
         return plain
 
     @cached_property

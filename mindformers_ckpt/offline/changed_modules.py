@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Mapping
 
+from mindformers_ckpt.convert.folders.leftovers import is_leftover
 from mindformers_ckpt.convert.importing import FromHuggingFace
-from mindformers_ckpt.convert.leftovers import is_leftover
-from mindformers_ckpt.convert.links import Link
+from mindformers_ckpt.convert.tables.links import Link
 from mindformers_ckpt.convert.view import are_equal
 from mindformers_ckpt.convert.wrappers import adapted_weight
 from mindformers_ckpt.errors import MismatchError, UnsupportedFormatError, some_of

@@ -8,17 +8,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from mindformers_ckpt.convert.adapter_links import factor_links, unchanged
+from mindformers_ckpt.convert.adapters.links import factor_links, unchanged
+from mindformers_ckpt.convert.adapters.options import LoraOptions
 from mindformers_ckpt.convert.casting import cast_dtype, float_dtype
 from mindformers_ckpt.convert.exporting import ToHuggingFace
 from mindformers_ckpt.convert.families.common import DERIVED
 from mindformers_ckpt.convert.importing import FromHuggingFace
-from mindformers_ckpt.convert.links import Link
 from mindformers_ckpt.convert.lora import adapters, is_transposed, refuse_other_adapters
-from mindformers_ckpt.convert.lora_options import LoraOptions
-from mindformers_ckpt.convert.respelling import in_memory
+from mindformers_ckpt.convert.naming.respelling import in_memory
+from mindformers_ckpt.convert.naming.ties import EMBEDDING
 from mindformers_ckpt.convert.rules import Conversion
-from mindformers_ckpt.convert.ties import EMBEDDING
+from mindformers_ckpt.convert.tables.links import Link
 from mindformers_ckpt.convert.wrappers import ModelNames, adapted_weight
 from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, UnsupportedFormatError, some_of
 from mindformers_ckpt.formats.aliased import Aliased

@@ -5,11 +5,11 @@ import logging
 from mindformers_ckpt.arguments import check_flags, whole_number
 from mindformers_ckpt.convert.casting import cast_dtype, float_dtype
 from mindformers_ckpt.convert.exporting import ToHuggingFace
-from mindformers_ckpt.convert.forms import stored_form
 from mindformers_ckpt.convert.lora import MergedLora, adapters
-from mindformers_ckpt.convert.model_config import with_values
 from mindformers_ckpt.convert.recorded import recorded_unused
 from mindformers_ckpt.convert.rules import Conversion
+from mindformers_ckpt.convert.tables.forms import stored_form
+from mindformers_ckpt.convert.tables.model_config import with_values
 from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, some_of
 from mindformers_ckpt.formats.aliased import Aliased
 from mindformers_ckpt.formats.huggingface import ADAPTER_CONFIG

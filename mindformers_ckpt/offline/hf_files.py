@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from mindformers_ckpt.convert.model_config import TEXT_CONFIG, is_nested
+from mindformers_ckpt.convert.tables.model_config import TEXT_CONFIG, is_nested
 from mindformers_ckpt.errors import DamagedCheckpointError
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.huggingface import (

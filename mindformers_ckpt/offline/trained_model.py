@@ -2,16 +2,16 @@
 
 from msgspec.structs import replace
 
-from mindformers_ckpt.convert.folder import unties
+from mindformers_ckpt.convert.folders.target_model import TargetModel
+from mindformers_ckpt.convert.folders.unwrapping import unties
 from mindformers_ckpt.convert.importing import FromHuggingFace
 from mindformers_ckpt.convert.lora import adapters
-from mindformers_ckpt.convert.own_names import OWN_NAMES
+from mindformers_ckpt.convert.naming.fitting import OWN_NAMES
+from mindformers_ckpt.convert.naming.renaming import Renamed
+from mindformers_ckpt.convert.naming.ties import TIE_KEY
 from mindformers_ckpt.convert.recorded import laid_over, recorded_names, recorded_rules, ties_of
-from mindformers_ckpt.convert.renaming import Renamed
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
-from mindformers_ckpt.convert.table import matches
-from mindformers_ckpt.convert.target_model import TargetModel
-from mindformers_ckpt.convert.ties import TIE_KEY
+from mindformers_ckpt.convert.tables.table import matches
 from mindformers_ckpt.convert.wrappers import ModelNames, adapted_weight, plain_name
 from mindformers_ckpt.engine.load.sources import names_of
 from mindformers_ckpt.errors import CheckpointNotFoundError

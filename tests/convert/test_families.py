@@ -17,7 +17,7 @@ from mindformers_ckpt import (
 )
 from mindformers_ckpt.convert.exporting import ToHuggingFace
 from mindformers_ckpt.convert.recorded import ROTARY_KEY
-from mindformers_ckpt.convert.table import Table
+from mindformers_ckpt.convert.tables.table import Table
 from mindformers_ckpt.formats.source import TensorInfo
 from mindformers_ckpt.offline.export_hf import export_hf
 from tests.convert import forward

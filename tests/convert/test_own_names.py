@@ -21,7 +21,7 @@ from mindformers_ckpt import (
     offline,
     open_checkpoint,
 )
-from mindformers_ckpt.convert.respelling import respelled
+from mindformers_ckpt.convert.naming.respelling import respelled
 from tests.convert.folders import (
     EMBEDDING,
     HEAD,

@@ -16,7 +16,7 @@ from mindformers_ckpt import (
     load_rules,
 )
 from mindformers_ckpt.convert.exporting import ToHuggingFace
-from mindformers_ckpt.convert.table import Table
+from mindformers_ckpt.convert.tables.table import Table
 from mindformers_ckpt.engine.load.sources import open_source
 from mindformers_ckpt.store.location import locate
 from tests.convert.folders import (

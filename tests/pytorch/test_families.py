@@ -6,7 +6,7 @@ from peft import PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from mindformers_ckpt import Conversion, export_adapter, export_hf, load_hf_checkpoint, offline, open_checkpoint
-from mindformers_ckpt.convert.table import Table
+from mindformers_ckpt.convert.tables.table import Table
 from tests.convert import peer_families
 from tests.pytorch.hugging_face import assert_same_folder
 from tests.pytorch.models import assert_same, save

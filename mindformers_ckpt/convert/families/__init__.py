@@ -13,7 +13,7 @@ from mindformers_ckpt.convert.families.mistral import MISTRAL, MIXTRAL
 from mindformers_ckpt.convert.families.qwen2 import QWEN2
 from mindformers_ckpt.convert.families.qwen3 import QWEN3
 from mindformers_ckpt.convert.families.qwen3_moe import QWEN3_MOE
-from mindformers_ckpt.convert.model_config import text_values
+from mindformers_ckpt.convert.tables.model_config import text_values
 
 FAMILIES = {
     "llama": LLAMA,

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from mindformers_ckpt.convert.model_config import Defaults
 from mindformers_ckpt.convert.rules import Rule, listed
+from mindformers_ckpt.convert.tables.model_config import Defaults
 
 
 class Family(NamedTuple):

@@ -20,8 +20,8 @@ from mindformers_ckpt.convert.families.common import (
     vector,
     vocabulary,
 )
-from mindformers_ckpt.convert.model_config import Defaults, ModelConfig
 from mindformers_ckpt.convert.rules import Rule
+from mindformers_ckpt.convert.tables.model_config import Defaults, ModelConfig
 
 _QUERIES = "num_attention_heads * qk_nope_head_dim + num_attention_heads * qk_rope_head_dim"
 _KEYS_AND_VALUES = "num_attention_heads * qk_nope_head_dim + num_attention_heads * v_head_dim"

@@ -19,8 +19,8 @@ from mindformers_ckpt.convert.families.common import (
     vector,
     vocabulary,
 )
-from mindformers_ckpt.convert.model_config import Defaults, ModelConfig
 from mindformers_ckpt.convert.rules import Rule
+from mindformers_ckpt.convert.tables.model_config import Defaults, ModelConfig
 from mindformers_ckpt.errors import MismatchError
 
 _STREAMS = "hc_mult * hidden_size"

@@ -12,7 +12,7 @@ from mindformers_ckpt.convert.families.common import (
     unless_stated,
 )
 from mindformers_ckpt.convert.families.qwen3 import HEAD_NORMS
-from mindformers_ckpt.convert.model_config import ModelConfig
+from mindformers_ckpt.convert.tables.model_config import ModelConfig
 
 
 def _layers(config: ModelConfig, *, sparse: bool) -> list[int]:

@@ -3,19 +3,24 @@
 import dataclasses
 from collections.abc import Mapping
 
-from mindformers_ckpt.convert.folder import refuse_adapter_beside
+from mindformers_ckpt.convert.adapters.peft_folder import PeftAdapter
+from mindformers_ckpt.convert.folders.unwrapping import refuse_adapter_beside
 from mindformers_ckpt.convert.importing import FromHuggingFace, PackingOf
-from mindformers_ckpt.convert.peft import PeftAdapter
+from mindformers_ckpt.convert.moving_average import with_weights_from
+from mindformers_ckpt.convert.naming.record import noted_record
+from mindformers_ckpt.convert.naming.renaming import as_model_names_it
 from mindformers_ckpt.convert.recorded import ROTARY_KEY, laid_over, recorded_names, recorded_rules, ties_of
-from mindformers_ckpt.convert.renaming import as_model_names_it
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.convert.wrappers import ModelNames
+from mindformers_ckpt.engine.load.options import LoadOptions
+from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.errors import CheckpointError, DivergedError, InvalidArgumentError, MismatchError
 from mindformers_ckpt.formats.aliased import unaliased
 from mindformers_ckpt.formats.huggingface import HuggingFaceFolder
 from mindformers_ckpt.formats.layered import LayeredSource
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.formats.source import Source
+from mindformers_ckpt.layout.merge import JobLayout
 from mindformers_ckpt.layout.shard import MODEL
 from mindformers_ckpt.root import opening
 from mindformers_ckpt.root.bases import locate_base
@@ -80,6 +85,32 @@ def open_source(
     return LayeredSource(source, below, ties_of(below))
 
 
+def open_for_job(
+    path: Location,
+    base: Location | None,
+    options: LoadOptions,
+    job: JobLayout,
+    state: LocalState,
+    *,
+    check_base: bool,
+) -> Source:
+    """Open `path` for a load into `job`, of which this rank holds `state`. Every rank gets the same view."""
+    packings = {tensor.name: tensor.packing for tensor in job.tensors}
+    weights = dict.fromkeys(tensor.name for tensor in job.tensors if tensor.role == MODEL)
+    record = noted_record(state.notes)
+    if options.rename or (record and record.by_name.keys() != weights.keys()):
+        record = None  # each stage of a pipeline knows only its own names
+    source = open_source(
+        path,
+        base,
+        check_base=check_base,
+        rules=options.rules,
+        packing_of=lambda stored: packings.get(options.renamed(stored)),
+        model=ModelNames(weights, options.renamed, selects=options.selects, strict=options.strict, record=record),
+    )
+    return source if options.weights is None else with_weights_from(source, options.weights)
+
+
 def names_of(step: Source, earlier: Mapping[str, str]) -> ModelNames:
     """What a step shows of its model, where there is no model at hand."""
     weights = (name for name, info in step.tensors.items() if info.role == MODEL)
@@ -87,7 +118,8 @@ def names_of(step: Source, earlier: Mapping[str, str]) -> ModelNames:
 
 
 def native_part(source: Source) -> NativeCheckpoint | None:
-    top = source.adapter if isinstance(source, LayeredSource) else unaliased(source)
+    top = unaliased(source)
+    top = top.adapter if isinstance(top, LayeredSource) else top
     return top if isinstance(top, NativeCheckpoint) else None
 
 

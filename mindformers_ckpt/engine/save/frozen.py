@@ -5,7 +5,7 @@ from functools import partial
 
 import xxhash
 
-from mindformers_ckpt.convert.links import fused_parts
+from mindformers_ckpt.convert.tables.links import fused_parts
 from mindformers_ckpt.engine.load.filling import read_shards
 from mindformers_ckpt.engine.load.matching import Match
 from mindformers_ckpt.engine.load.options import DEFAULT_MEMORY_BUDGET

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from mindformers_ckpt.convert.adapters.options import read_lora_options
 from mindformers_ckpt.convert.lora import MergedLora, adapters, refuse_lost_adapters, refuse_other_adapters
-from mindformers_ckpt.convert.lora_options import read_lora_options
-from mindformers_ckpt.convert.respelling import in_memory, respelled
-from mindformers_ckpt.convert.ties import HEADS, tied_groups
+from mindformers_ckpt.convert.naming.respelling import in_memory, respelled
+from mindformers_ckpt.convert.naming.ties import HEADS, tied_groups
 from mindformers_ckpt.convert.wrappers import ModelNames, adapted_weight, plain_name
 from mindformers_ckpt.errors import DamagedCheckpointError, MismatchError, UnsupportedFormatError, some_of
 from mindformers_ckpt.formats.aliased import Aliased

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from mindformers_ckpt.convert.model_config import text_values
+from mindformers_ckpt.convert.tables.model_config import text_values
 from mindformers_ckpt.convert.view import SLAB_ELEMENTS, Derived, View, temporary
 from mindformers_ckpt.errors import MismatchError, UnsupportedFormatError
 from mindformers_ckpt.formats.huggingface import CONFIG, DTYPE_KEYS, MODEL_DTYPES, QUANTIZATION

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from mindformers_ckpt.convert.families import FAMILIES, family_named
 from mindformers_ckpt.convert.families.common import DEFAULTS, DERIVED, Family
-from mindformers_ckpt.convert.links import Link
-from mindformers_ckpt.convert.model_config import ModelConfig, is_nested, text_values, with_values
 from mindformers_ckpt.convert.rules import EXPERT, LAYER, Conversion, Rule, listed
+from mindformers_ckpt.convert.tables.links import Link
+from mindformers_ckpt.convert.tables.model_config import ModelConfig, is_nested, text_values, with_values
 from mindformers_ckpt.errors import (
     InvalidArgumentError,
     MismatchError,

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from mindformers_ckpt.convert.table import NOT_WEIGHTS
+from mindformers_ckpt.convert.tables.table import NOT_WEIGHTS
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.layout.names import leaf
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 from msgspec.structs import replace
 
-from mindformers_ckpt.convert.links import Link
+from mindformers_ckpt.convert.naming.ties import EMBEDDING
 from mindformers_ckpt.convert.rules import Rule
-from mindformers_ckpt.convert.ties import EMBEDDING
+from mindformers_ckpt.convert.tables.links import Link
 
 _COPY = Rule("factor", "factor", copy=True)
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mindformers_ckpt.convert.families.common import HF_HEAD
-from mindformers_ckpt.convert.leftovers import is_leftover, other_heads
-from mindformers_ckpt.convert.links import Link
-from mindformers_ckpt.convert.table import Table, matches
-from mindformers_ckpt.convert.ties import predicts_tokens
+from mindformers_ckpt.convert.folders.leftovers import is_leftover, other_heads
+from mindformers_ckpt.convert.naming.ties import predicts_tokens
+from mindformers_ckpt.convert.tables.links import Link
+from mindformers_ckpt.convert.tables.table import Table, matches
 from mindformers_ckpt.errors import some_of
 from mindformers_ckpt.layout.box import Shape
 

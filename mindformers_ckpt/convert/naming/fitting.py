@@ -13,11 +13,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from mindformers_ckpt.convert.families import family_of
-from mindformers_ckpt.convert.model_config import MAX_COUNT, with_values
-from mindformers_ckpt.convert.respelling import respelled
+from mindformers_ckpt.convert.naming.respelling import respelled
+from mindformers_ckpt.convert.naming.ties import HEADS, TIE_KEY, tied_groups, usual_head
 from mindformers_ckpt.convert.rules import EXPERT, Conversion, Rule, listed
-from mindformers_ckpt.convert.table import Table, matches, respellings
-from mindformers_ckpt.convert.ties import HEADS, TIE_KEY, tied_groups, usual_head
+from mindformers_ckpt.convert.tables.model_config import MAX_COUNT, with_values
+from mindformers_ckpt.convert.tables.table import Table, matches, respellings
 from mindformers_ckpt.convert.wrappers import ModelNames, plain_name
 from mindformers_ckpt.errors import MismatchError, UnsupportedFormatError
 from mindformers_ckpt.formats.huggingface import CONFIG

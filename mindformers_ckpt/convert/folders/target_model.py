@@ -7,19 +7,19 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from mindformers_ckpt.convert.adapter_links import unchanged
-from mindformers_ckpt.convert.config_check import misfits
+from mindformers_ckpt.convert.adapters.links import unchanged
 from mindformers_ckpt.convert.families.common import HF_HEAD
-from mindformers_ckpt.convert.folder import unwrapped
-from mindformers_ckpt.convert.forms import standard_form
+from mindformers_ckpt.convert.folders.leftovers import is_leftover, other_heads, section_of
+from mindformers_ckpt.convert.folders.unwrapping import unwrapped
 from mindformers_ckpt.convert.importing import USUAL_ALIASES, FromHuggingFace
-from mindformers_ckpt.convert.leftovers import is_leftover, other_heads, section_of
-from mindformers_ckpt.convert.links import Link
-from mindformers_ckpt.convert.model_config import text_values
-from mindformers_ckpt.convert.own_names import Fitting
+from mindformers_ckpt.convert.naming.fitting import Fitting
+from mindformers_ckpt.convert.naming.ties import HEADS, predicts_tokens
 from mindformers_ckpt.convert.rules import Conversion, listed
-from mindformers_ckpt.convert.table import Table, matches, respellings
-from mindformers_ckpt.convert.ties import HEADS, predicts_tokens
+from mindformers_ckpt.convert.tables.config_check import misfits
+from mindformers_ckpt.convert.tables.forms import standard_form
+from mindformers_ckpt.convert.tables.links import Link
+from mindformers_ckpt.convert.tables.model_config import text_values
+from mindformers_ckpt.convert.tables.table import Table, matches, respellings
 from mindformers_ckpt.convert.wrappers import ModelNames
 from mindformers_ckpt.errors import DamagedCheckpointError, MismatchError, UnsupportedFormatError, some_of
 from mindformers_ckpt.formats.aliased import Aliased

@@ -22,7 +22,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mindformers_ckpt.convert.families.common import DERIVED, HF_HEAD
-from mindformers_ckpt.convert.table import Table, respellings
+from mindformers_ckpt.convert.tables.table import Table, respellings
 from mindformers_ckpt.convert.view import Derived, View, temporary
 from mindformers_ckpt.errors import MismatchError, some_of
 from mindformers_ckpt.formats.source import Source, TensorInfo

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mindformers_ckpt.convert.model_config import ModelConfig, text_values
+from mindformers_ckpt.convert.tables.model_config import ModelConfig, text_values
 from mindformers_ckpt.formats.huggingface import CONFIG
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.layout.box import Box

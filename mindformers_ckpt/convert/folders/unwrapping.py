@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from mindformers_ckpt.convert.families import family_of
-from mindformers_ckpt.convert.fp8 import dequantised
+from mindformers_ckpt.convert.folders.fp8 import dequantised
+from mindformers_ckpt.convert.naming.ties import HEADS, TIE_KEY, tied_groups, usual_head
 from mindformers_ckpt.convert.rules import Conversion, listed
-from mindformers_ckpt.convert.table import matches
-from mindformers_ckpt.convert.ties import HEADS, TIE_KEY, tied_groups, usual_head
+from mindformers_ckpt.convert.tables.table import matches
 from mindformers_ckpt.convert.wrappers import ModelNames, plain_name
 from mindformers_ckpt.errors import MismatchError, UnsupportedFormatError
 from mindformers_ckpt.formats.aliased import Aliased
