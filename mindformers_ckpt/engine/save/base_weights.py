@@ -34,7 +34,7 @@ from mindformers_ckpt.formats.native.manifest import Base
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.layout.names import UPDATED_WHILE_FROZEN, leaf
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Shard
-from mindformers_ckpt.root.bases import is_in_place, keep_base, recorded_base
+from mindformers_ckpt.root.bases import is_in_place, recorded_base
 from mindformers_ckpt.root.opening import list_existing
 from mindformers_ckpt.store.location import Location
 
@@ -129,7 +129,7 @@ class BaseWeights:
     def _protect(self, committer: Committer | None) -> _Placed:
         assert committer  # which the first rank has
         wanted = self._wanted
-        kept = keep_base(self._root, wanted, self._path, is_checked=wanted == self._opened, confirm=committer.reclaim())
+        kept = committer.keep_base(wanted, self._path, is_checked=wanted == self._opened)
         if kept is None:
             logger.warning("The base %s has been removed or replaced, so steps are saved in full", wanted.path)
             return _Placed()
