@@ -126,7 +126,7 @@ class HostTransfer:
         raise NotImplementedError
 
     def copy_to_device(self, ranges: Sequence[Range]) -> None:
-        """Copy to tensors that have no `alias`. No range is empty, and a strided tensor's is all of it."""
+        """Copy to tensors that have no `alias`. No range is empty, and it is all of one unless that `takes_ranges`."""
         raise NotImplementedError
 
     def _copy_out(self, ranges: Iterable[tuple[Any, int, Array]]) -> None:
@@ -219,6 +219,6 @@ def copy_range(memory: Array, start: int, buffer: Array) -> None:
 def warn_unpinned(reason: str) -> None:
     """Say, once for each reason, that a card's runtime would not pin host memory."""
     logging.getLogger("mindformers_ckpt").warning(
-        "Host memory could not be pinned: %s. Saves and loads still work, but copy more slowly and do not overlap.",
+        "Host memory could not be pinned: %s. Saves and loads still work, but more slowly. On CUDA, nothing overlaps.",
         reason,
     )

@@ -6,12 +6,15 @@ MindSpore on a scalar.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import mindspore as ms
 import numpy as np
 
 from mindformers_ckpt.layout.dtypes import Array
+from mindformers_ckpt.runtimes.host import cann
+from mindformers_ckpt.runtimes.host.blocks import strided_blocks
 from mindformers_ckpt.runtimes.host.transfer import Range
 from mindformers_ckpt.runtimes.mindspore import pinned_memory
 from mindformers_ckpt.runtimes.mindspore.pinned_memory import has_accelerator
@@ -23,70 +26,87 @@ _INTEGERS = {1: (ms.uint8, np.uint8), 2: (ms.int16, np.int16), 4: (ms.int32, np.
 
 def copy_to_host(ranges: Iterable[Range]) -> None:
     direct, staged = _by_route(ranges)
-    _run(queue_to_host, direct)
+    _run(_queue_to_host, direct)
     for batch in _staging_batches(staged):
-        _run(queue_to_host, [slot for _, slot in batch])
+        _run(_queue_to_host, [slot for _, slot in batch])
         for buffer, slot in batch:
             buffer[:] = slot.buffer[: len(buffer)]
 
 
 def copy_to_device(ranges: Sequence[Range]) -> None:
     """Overwrite the tensors in place, so that every alias of a parameter sees the new values."""
-    direct, staged = _by_route(one for one in ranges if one.tensor.is_contiguous())
-    # A strided tensor has no flat view through which to write a part of it.
-    _run(_queue_to_device, direct + [one for one in ranges if not one.tensor.is_contiguous()])
+    direct, staged = _by_route(ranges)
+    _run(_queue_to_device, direct)
     for batch in _staging_batches(staged):
         for buffer, slot in batch:
             slot.buffer[:] = buffer
         _run(_queue_to_device, [slot for _, slot in batch])
 
 
-def queue_to_host(one: Range) -> None:
-    """Only queue the copy, on the current stream."""
-    on_device, on_host = _both_sides(one)
-    on_host.copy_(on_device if on_device.is_contiguous() else on_device.contiguous(), non_blocking=True)
+def wait_for_card() -> None:
+    """Wait for the current stream, and raise if anything on it has failed.
+
+    `synchronize` alone only logs a kernel's fault, after which the buffers hold old bytes. A blocking copy raises it.
+    """
+    ms.from_numpy(np.empty(1, np.int32)).copy_(_word_on_card())
+    ms.runtime.current_stream().synchronize()
+
+
+@cache
+def _word_on_card() -> Any:
+    word = ms.mint.empty((1,), dtype=ms.int32)
+    word.data_ptr()  # raises here, where nothing is cached yet, if MindSpore has dropped the allocation
+    return word
+
+
+def _queue_to_host(one: Range) -> None:
+    for on_device, on_host in _both_sides(one):
+        on_host.copy_(on_device if on_device.is_contiguous() else on_device.contiguous(), non_blocking=True)
 
 
 def _queue_to_device(one: Range) -> None:
-    on_device, on_host = _both_sides(one)
-    on_device.copy_(on_host, non_blocking=True)
+    for on_device, on_host in _both_sides(one):
+        if on_device.is_contiguous():
+            on_device.copy_(on_host, non_blocking=True)
+        else:
+            block = ms.mint.empty(on_device.shape, dtype=on_device.dtype)
+            block.copy_(on_host, non_blocking=True)
+            on_device.copy_(block)
 
 
 def _run(queue: Callable[[Range], None], ranges: Sequence[Range]) -> None:
-    """Even after an interrupt, no copy is left in flight into memory that the caller will reuse."""
+    """Even after an interrupt or an error, no copy is left in flight into memory that the caller will reuse."""
     if not ranges:
         return
     try:
         for one in ranges:
             queue(one)
-        _wait_for_stream(ranges[0].tensor)
+        _wait_for_copies(ranges[0].tensor)
     except BaseException:
-        _wait_for_stream(ranges[0].tensor)
+        _wait_for_copies(ranges[0].tensor)
         raise
 
 
-def _wait_for_stream(tensor: Any) -> None:
+def _wait_for_copies(tensor: Any) -> None:
     if has_accelerator():
-        ms.runtime.current_stream().synchronize()
+        wait_for_card()
     else:
         tensor.data_ptr()  # the CPU has no streams, but this waits for every queued operator
 
 
-def _both_sides(one: Range) -> tuple[Any, Any]:
+def _both_sides(one: Range) -> Iterator[tuple[Any, Any]]:
+    """Views of the range on the card and on the host, in pairs of one shape. A strided tensor's are small."""
     tensor, width = one.tensor, one.tensor.itemsize
     device_type, host_type = _INTEGERS[width]
-    on_device, values = tensor.view(device_type), one.buffer.view(host_type)
-    if values.size != tensor.size:
-        return _elements(on_device, one.start // width, values.size), ms.from_numpy(values)
-    return on_device, ms.from_numpy(values.reshape(tensor.shape))
-
-
-def _elements(tensor: Any, first: int, count: int) -> Any:
-    if not tensor.is_contiguous():  # gather only the rows that hold the elements
-        row = tensor.size // tensor.shape[0]
-        top, bottom = first // row, -(-(first + count) // row)
-        tensor, first = tensor.narrow(0, top, bottom - top).contiguous(), first % row
-    return tensor.view(-1).narrow(0, first, count)
+    on_device, values, first = tensor.view(device_type), one.buffer.view(host_type), one.start // width
+    if not tensor.is_contiguous():
+        for block in strided_blocks(on_device, first, first + values.size):
+            yield block, ms.from_numpy(values[: block.size].reshape(block.shape))
+            values = values[block.size :]
+    elif values.size == tensor.size:
+        yield on_device, ms.from_numpy(values.reshape(tensor.shape))
+    else:
+        yield on_device.view(-1).narrow(0, first, values.size), ms.from_numpy(values)
 
 
 def _by_route(ranges: Iterable[Range]) -> tuple[list[Range], list[Range]]:
@@ -96,7 +116,7 @@ def _by_route(ranges: Iterable[Range]) -> tuple[list[Range], list[Range]]:
     needs_pinning = has_accelerator()
     for one in ranges:
         if len(one.buffer):
-            is_reachable = not needs_pinning or pinned_memory.is_pinned(one.buffer)
+            is_reachable = not needs_pinning or cann.is_pinned(one.buffer)
             (direct if is_reachable and not len(one.buffer) % one.tensor.itemsize else staged).append(one)
     return direct, staged
 

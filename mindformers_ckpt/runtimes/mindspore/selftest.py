@@ -8,6 +8,7 @@ from mindspore import communication
 from mindspore.common import np_dtype
 
 from mindformers_ckpt.layout.dtypes import Array, as_bytes
+from mindformers_ckpt.runtimes.host import cann
 from mindformers_ckpt.runtimes.mindspore import pinned_memory
 
 
@@ -28,4 +29,4 @@ class Device:
         return as_bytes(tensor.asnumpy())
 
     def is_pinned(self, buffer: Array) -> bool:
-        return pinned_memory.is_pinned(buffer)
+        return cann.is_pinned(buffer)

@@ -12,8 +12,7 @@ from mindformers_ckpt.errors import LayoutError
 from mindformers_ckpt.layout.dtypes import DTYPES, Array, as_bytes
 from mindformers_ckpt.runtimes.host.memory import array_at
 from mindformers_ckpt.runtimes.host.transfer import HostTransfer, Range, WatchedCopy, copy_range
-from mindformers_ckpt.runtimes.mindspore import device_copies, optimizers, pinned_memory
-from mindformers_ckpt.runtimes.mindspore.device_overlap import SideStreamCopy
+from mindformers_ckpt.runtimes.mindspore import device_copies, device_formats, device_overlap, optimizers, pinned_memory
 
 _NUMPY_DTYPES = {
     getattr(ms, name.replace("bool", "bool_")): dtype.numpy
@@ -28,18 +27,22 @@ class MindSporeTransfer(HostTransfer):
 
     def __init__(self) -> None:
         self._zero_copy = is_addressable()
+        self._unpacker = device_formats.Unpacker()
 
     def allocate(self, nbytes: int) -> Array:
         return pinned_memory.allocate(nbytes)
 
+    def pin(self, memory: Array) -> None:
+        pinned_memory.pin(memory)
+
     def overlapped_copy(self) -> WatchedCopy:
-        return WatchedCopy(self, SideStreamCopy())
+        return WatchedCopy(self, device_overlap.new_overlap())
 
     def to_array(self, value: Any) -> Array | None:
         if not isinstance(value, ms.Tensor):
             return super().to_array(value)
         memory = self.alias(_initialised(value))
-        return _fetch(value) if memory is None else memory
+        return self._fetch(value) if memory is None else memory
 
     def to_tensor(self, array: Array) -> Any:
         array = array.copy()
@@ -78,7 +81,9 @@ class MindSporeTransfer(HostTransfer):
         remote = []
         for one in ranges:
             if one.tensor.device == "CPU" and len(one.buffer) < one.tensor.nbytes:  # there, `copy_` fails on a part
-                copy_range(_fetch(one.tensor), one.start, one.buffer)
+                copy_range(self._fetch(one.tensor), one.start, one.buffer)
+            elif device_formats.is_private(one.tensor):
+                self._unpacker.copy_to_host(one)
             else:
                 remote.append(one)
         device_copies.copy_to_host(remote)
@@ -88,6 +93,8 @@ class MindSporeTransfer(HostTransfer):
         for tensor, array in zip(tensors, arrays, strict=True):
             if isinstance(tensor, ms.Parameter) and tensor.init is not None and not pinned_memory.has_accelerator():
                 tensor.set_data(self.to_tensor(array))  # spares the initializer
+            elif isinstance(tensor, ms.Tensor) and device_formats.is_private(tensor):
+                device_formats.assign(tensor, self.to_tensor(array))
             else:
                 others.append((_initialised(tensor), array))
         super().copy_in([tensor for tensor, _ in others], [array for _, array in others])
@@ -97,11 +104,17 @@ class MindSporeTransfer(HostTransfer):
 
     def takes_ranges(self, tensor: Any) -> bool:
         # On the CPU, `copy_` silently does nothing to a part. `copy_in` gives a tensor its storage if it has none.
-        can_take = isinstance(tensor, np.ndarray) or (self.has_values(tensor) and tensor.device != "CPU")
-        return can_take and super().takes_ranges(tensor)
+        if isinstance(tensor, np.ndarray):
+            return True
+        return self.has_values(tensor) and tensor.device != "CPU" and not device_formats.is_private(tensor)
 
     def copy_to_device(self, ranges: Sequence[Range]) -> None:
         device_copies.copy_to_device(ranges)
+
+    def _fetch(self, tensor: Any) -> Array:
+        array = np.empty(tensor.shape, _NUMPY_DTYPES[tensor.dtype])
+        self.copy_to_host([Range(tensor, 0, as_bytes(array))])
+        return array
 
 
 @cache
@@ -139,9 +152,3 @@ def _initialised(tensor: Any) -> Any:
             name = getattr(tensor, "name", None)
             raise LayoutError(f"{name or 'a tensor'} has no storage yet; call init_parameters_data()", tensor=name)
     return tensor
-
-
-def _fetch(tensor: Any) -> Array:
-    array = np.empty(tensor.shape, _NUMPY_DTYPES[tensor.dtype])
-    device_copies.copy_to_host([Range(tensor, 0, as_bytes(array))])
-    return array

@@ -4,7 +4,8 @@ import time
 import mindspore as ms
 import pytest
 
-from mindformers_ckpt.runtimes.mindspore import device_overlap, pinned_memory
+from mindformers_ckpt.runtimes.host.transfer import warn_unpinned
+from mindformers_ckpt.runtimes.mindspore import device_overlap
 from tests.ascend.stand_in import controls
 
 
@@ -13,7 +14,7 @@ def card():
     """The stand-in's counters and switches. Every test must leave no copy in flight and no memory pinned."""
     assert ms.get_current_device().device_target == "Ascend"
     controls.card.reset()
-    pinned_memory.warn_unpinned.cache_clear()
+    warn_unpinned.cache_clear()
     device_overlap._sums_agree_with_the_host.cache_clear()
     yield controls.card
     assert controls.card.bytes_in_flight == 0

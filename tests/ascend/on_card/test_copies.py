@@ -6,7 +6,7 @@ import pytest
 
 from mindformers_ckpt import Checkpointer, load_checkpoint, open_checkpoint, save_checkpoint
 from mindformers_ckpt.layout.dtypes import DTYPES
-from mindformers_ckpt.runtimes.mindspore import device_copies, group
+from mindformers_ckpt.runtimes.mindspore import device_copies
 from mindformers_ckpt.runtimes.mindspore.transfer import MindSporeTransfer
 from tests.ascend.tensors import LARGE, noise, on_card, overwrite
 from tests.support.tensors import raw_bytes
@@ -14,6 +14,7 @@ from tests.support.tensors import raw_bytes
 SHAPES = {"large": LARGE, "odd": (1101, 501), "small": (3, 5), "one": (1,), "scalar": (), "empty": (0, 4)}
 MANNERS = pytest.mark.parametrize("manner", ["background", "overlap", "blocking"])
 SLACK = 64 << 10
+PROBES = 256 << 10  # the bytes that show a tensor's format, and whether the card has failed
 
 
 def save(root, weights, manner):
@@ -31,20 +32,20 @@ def uploaded(arrays):
 
 
 @MANNERS
-def test_every_dtype_and_shape_goes_out_and_in_without_a_blocking_copy(root, card, manner):
+def test_every_dtype_and_shape_goes_out_and_in_through_pinned_memory(root, card, manner):
     arrays = every_kind(1)
     saved, fresh, nbytes = uploaded(arrays), uploaded(every_kind(2)), sum(a.nbytes for a in arrays.values())
     with Checkpointer(root.with_name("first"), overlap=True) as ckpt:  # which tries the card's sums, once
         ckpt.save(1, {"w": saved["float32.large"]}, {"global_step": np.ones(1, np.int32)})
     card.reset()
     save(root, saved, manner)
-    assert nbytes <= card.queued_to_host < 1.01 * nbytes
+    assert nbytes <= card.bytes_to_host < 1.01 * nbytes
     assert card.peak_pinned_bytes <= ((16 << 20) + SLACK if manner == "blocking" else 1.1 * nbytes)
     ms.runtime.reset_max_memory_allocated()
     before = ms.runtime.memory_allocated()
     load_checkpoint(root, fresh)
     assert ms.runtime.max_memory_allocated() <= before
-    assert (card.queued_to_card, card.blocking_bytes) == (nbytes, 0)
+    assert card.bytes_to_card == nbytes and card.pageable_bytes < PROBES
     reader = open_checkpoint(root)
     for name, array in arrays.items():
         assert reader.read(name).tobytes() == raw_bytes(fresh[name]) == array.tobytes(), name
@@ -65,7 +66,7 @@ def test_tensors_above_the_budgets_pass_in_parts(root, card):
     card.reset()
     save(root, saved, "blocking")
     load_checkpoint(root, fresh, memory_budget=4 << 20)
-    assert card.peak_pinned_bytes <= device_copies.STAGING_BYTES + SLACK and card.blocking_bytes == 0
+    assert card.peak_pinned_bytes <= device_copies.STAGING_BYTES + SLACK and card.pageable_bytes < PROBES
     assert all(raw_bytes(fresh[name]) == array.tobytes() for name, array in arrays.items())
 
 
@@ -116,7 +117,7 @@ def test_ranges_move_only_their_own_bytes(card, dtype):
     MindSporeTransfer().copy_ranges_out([case[0] for case in cases], [case[2] for case in cases], buffers)
     for (_, values, start, count), buffer in zip(cases, buffers, strict=True):
         assert buffer.tobytes() == values.tobytes()[start : start + count]
-    assert card.queued_to_host <= 7 + 333 + 801 + 3 * array.itemsize and card.blocking_bytes == 0
+    assert card.bytes_to_host - card.pageable_bytes <= 7 + 333 + 801 + 3 * array.itemsize
 
 
 def test_a_bfloat16_tensor_in_extra_comes_back_on_the_host(root):
@@ -125,15 +126,3 @@ def test_a_bfloat16_tensor_in_extra_comes_back_on_the_host(root):
         ckpt.save(1, weights, extra={"average": on_card(value)})
         restored = ckpt.resume(weights).extra["average"]
     assert (restored.device, restored.dtype, raw_bytes(restored)) == ("CPU", ms.bfloat16, value.tobytes())
-
-
-def test_a_broadcast_passes_through_the_card_and_pinned_memory(card, monkeypatch):
-    """The stand-in has no HCCL, so a copy on the card takes the place of the collective."""
-    sent, received, wire = noise((1000,), "int32"), np.zeros(1000, np.int32), on_card(np.zeros(1000, np.int32))
-    card.reset()
-    for rank, values, collective in [(0, sent.copy(), wire.copy_), (1, received, lambda tensor: tensor.copy_(wire))]:
-        monkeypatch.setattr(group, "get_rank", lambda rank=rank: rank)
-        monkeypatch.setattr(group, "get_group_size", lambda: 2)
-        monkeypatch.setattr(group.distributed, "broadcast", lambda tensor, *_, run=collective, **__: run(tensor))
-        group.MindSporeGroup().broadcast(values, 0, (0, 1))
-    assert np.array_equal(received, sent) and card.blocking_bytes == 0

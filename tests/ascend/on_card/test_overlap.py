@@ -8,6 +8,7 @@ import pytest
 
 from mindformers_ckpt import Checkpointer, SaveFailedError, open_checkpoint
 from tests.ascend.pipeline import Optimizer
+from tests.ascend.stand_in.controls import wait_until
 from tests.ascend.tensors import LARGE, noise, on_card, overwrite
 from tests.support.steps import steps_in
 
@@ -39,7 +40,7 @@ def test_save_returns_before_the_bytes_have_moved_and_the_optimizer_waits_for_th
     with Checkpointer(root, overlap=True) as ckpt:
         ckpt.save(1, *job)
         ms.runtime.current_stream().synchronize()  # as a forward pass does, without waiting for the copy
-        assert card.bytes_in_flight > 0.99 * 2 * VALUES.nbytes
+        assert wait_until(lambda: card.bytes_in_flight > 0.99 * 2 * VALUES.nbytes)
         threading.Timer(0.2, setattr, (card, "is_busy", False)).start()
         job[1](seed=5)
         ms.runtime.current_stream().synchronize()

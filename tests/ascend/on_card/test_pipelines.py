@@ -51,7 +51,7 @@ def weights(arrays=ARRAYS):
 def test_the_first_bytes_are_written_before_the_last_leave_the_card(root, card, monkeypatch, blocking, method):
     def await_a_write(call):
         if call == 2:
-            assert card.queued_to_host < NBYTES and disk.transfers.acquire(timeout=30)
+            assert card.bytes_to_host < NBYTES and disk.transfers.acquire(timeout=30)
 
     saved, disk = weights(), Signalling("write")
     calls = before_each_call(monkeypatch, method, await_a_write)

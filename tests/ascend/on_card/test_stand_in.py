@@ -23,7 +23,7 @@ def test_a_copy_into_pageable_memory_blocks(card):
     card.reset()
     ms.from_numpy(buffer).copy_(source, non_blocking=True)
     ms.runtime.Stream().synchronize()
-    assert buffer.all() and card.blocking_bytes == 8
+    assert buffer.all() and card.pageable_bytes == 8
 
 
 def test_an_operator_that_it_lacks_raises():

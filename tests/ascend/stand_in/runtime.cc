@@ -1,35 +1,35 @@
-// Memory, streams and events, as late and as unforgiving as a real card is allowed to be.
-#include <sys/mman.h>
-#include <unistd.h>
-
+// Devices, streams and events, as late and as unforgiving as a real card is allowed to be.
+#include <algorithm>
 #include <chrono>
 #include <condition_variable>
-#include <cstdint>
 #include <cstring>
 #include <deque>
 #include <map>
-#include <mutex>
 #include <string>
 #include <vector>
 
 #include "card.h"
 
 Controls controls;
+std::recursive_mutex &big_lock = *new std::recursive_mutex;
 
 namespace {
 
-constexpr size_t kCardBytes = size_t{16} << 30;
-constexpr int kOk = 0, kOutOfMemory = 207001, kInvalid = 107000, kReportTimeout = 107012;
+struct Task {
+  std::function<void()> work;
+  int64_t crossing;
+};
 
 struct Stream {
-  std::deque<std::function<void()>> queue;
+  std::deque<Task> queue;
   uint64_t queued = 0, done = 0;
 
   void run_until(uint64_t position) {
     while (done < position && !queue.empty()) {
-      auto work = std::move(queue.front());
+      Task task = std::move(queue.front());
       queue.pop_front();
-      work();
+      if (!controls.has_failed) task.work();
+      add_in_flight(-task.crossing);
       ++done;
     }
   }
@@ -46,48 +46,45 @@ struct Event {
   }
 };
 
-// Never destroyed, because MindSpore still calls in while the process exits.
-struct Card {
-  std::recursive_mutex mutex;
-  char *forbidden, *open;
-  size_t used = 0;
-  std::map<const char *, size_t> pinned;
-  std::vector<Stream *> streams{new Stream};
-  std::deque<std::function<void()>> callbacks;
-  std::condition_variable_any has_callbacks;
+auto &streams = *new std::vector<Stream *>{new Stream};
+auto &callbacks = *new std::deque<std::function<void()>>;
+auto &has_callbacks = *new std::condition_variable_any;
 
-  Card() {
-    int file = memfd_create("card", MFD_CLOEXEC);
-    if (ftruncate(file, kCardBytes)) abort();
-    forbidden = static_cast<char *>(mmap(nullptr, kCardBytes, PROT_NONE, MAP_SHARED, file, 0));
-    open = static_cast<char *>(mmap(nullptr, kCardBytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
-    close(file);
-  }
-} &card = *new Card;
+thread_local int device = -1;
+bool has_default_device;  // torch_npu asks CANN to put every thread that has set no device on card 0
 
-using Locked = std::lock_guard<std::recursive_mutex>;
+Stream &stream_of(void *handle) { return handle ? *static_cast<Stream *>(handle) : *streams[0]; }
 
-Stream &stream_of(void *handle) { return handle ? *static_cast<Stream *>(handle) : *card.streams[0]; }
+int health() { return controls.has_failed ? kKernelFault : kOk; }
 
-bool is_on_card(const void *address) { return address >= card.forbidden && address < card.forbidden + kCardBytes; }
+const char *setting(const char *name, const char *otherwise) { return getenv(name) ? getenv(name) : otherwise; }
 
-bool is_pinned(const void *address, size_t count) {
-  auto after = card.pinned.upper_bound(static_cast<const char *>(address));
-  if (after == card.pinned.begin()) return false;
-  auto [start, size] = *--after;
-  return static_cast<const char *>(address) + count <= start + size;
-}
-
-int drain(void *stream) {
-  Locked locked(card.mutex);
-  stream_of(stream).run_until(stream_of(stream).queued);
+int set_device(int number) {
+  Locked locked(big_lock);
+  if (number < 0 || number >= kCards) return kInvalid;
+  device = number;
+  controls.opened_cards |= 1 << number;
   return kOk;
 }
 
 int create_stream(void **stream) {
-  Locked locked(card.mutex);
-  *stream = card.streams.emplace_back(new Stream);
+  Locked locked(big_lock);
+  if (current_card() < 0) return kNoContext;
+  *stream = streams.emplace_back(new Stream);
   return kOk;
+}
+
+int synchronize_stream(void *stream) {
+  Locked locked(big_lock);
+  if (current_card() < 0) return kNoContext;
+  ++controls.stream_waits;
+  return drain(stream);
+}
+
+int synchronize_device() {
+  Locked locked(big_lock);
+  for (Stream *stream : streams) drain(stream);
+  return health();
 }
 
 int create_event(Event **event) {
@@ -97,18 +94,36 @@ int create_event(Event **event) {
 
 }  // namespace
 
-void enqueue(void *handle, std::function<void()> work) {
-  Locked locked(card.mutex);
-  stream_of(handle).queue.push_back(std::move(work));
+int current_card() {
+  Locked locked(big_lock);
+  if (device >= 0) return device;
+  ++controls.calls_without_device;
+  if (!has_default_device) return -1;
+  controls.opened_cards |= 1;
+  return 0;
+}
+
+void add_in_flight(int64_t bytes) {
+  Locked locked(big_lock);
+  controls.bytes_in_flight += bytes;
+  controls.peak_bytes_in_flight = std::max(controls.peak_bytes_in_flight, controls.bytes_in_flight);
+}
+
+int enqueue(void *handle, std::function<void()> work, int64_t crossing) {
+  Locked locked(big_lock);
+  stream_of(handle).queue.push_back({std::move(work), crossing});
   ++stream_of(handle).queued;
+  add_in_flight(crossing);
+  return kOk;
 }
 
-char *reachable(const void *address) {
-  char *bytes = const_cast<char *>(static_cast<const char *>(address));
-  return is_on_card(address) ? card.open + (bytes - card.forbidden) : bytes;
+int drain(void *stream) {
+  Locked locked(big_lock);
+  stream_of(stream).run_until(stream_of(stream).queued);
+  return health();
 }
 
-// The plugin registers its error texts here as it loads.
+// MindSpore's plugin registers its error texts here as it loads.
 namespace ge {
 struct StatusFactory {
   std::map<uint32_t, std::string> descriptions;
@@ -122,119 +137,70 @@ StatusFactory *StatusFactory::Instance() {
 
 extern "C" {
 
-const char *aclrtGetSocName() { return "Ascend910B1"; }
+// What the card claims to be
+
+const char *aclrtGetSocName() { return setting("STAND_IN_SOC", "Ascend910B1"); }
 const char *aclGetRecentErrMsg() { return "the stand-in card refused"; }
-int aclrtGetDeviceCount(uint32_t *count) { return *count = 8, kOk; }
-int aclrtGetDevice(int32_t *device) { return *device = 0, kOk; }
-int aclrtCreateContext(void **context, int32_t) { return *context = &card, kOk; }
-int aclrtGetCurrentContext(void **context) { return *context = &card, kOk; }
-int aclrtGetMemInfo(int, size_t *free, size_t *total) { return *free = *total = kCardBytes / 2, kOk; }
 
-// Memory
-
-int aclrtMalloc(void **address, size_t count, int) {
-  Locked locked(card.mutex);
-  if (count > kCardBytes - card.used) return kOutOfMemory;
-  *address = card.forbidden + card.used;
-  card.used += (count + 511) / 512 * 512;
+int aclsysGetCANNVersion(int package, char *version) {
+  constexpr int kDriver = 7;
+  strcpy(version, package == kDriver ? setting("STAND_IN_DRIVER", "25.5.0") : "8.5.0");
   return kOk;
 }
 
-int aclrtMallocAlign32(void **address, size_t count, int policy) { return aclrtMalloc(address, count, policy); }
-
-// CANN promises an alignment of only 64 bytes.
-int aclrtMallocHost(void **address, size_t count) {
-  Locked locked(card.mutex);
-  if (!count) return kInvalid;
-  if (controls.refuses_pinning) return kOutOfMemory;
-  void *pages = mmap(nullptr, count + 64, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (pages == MAP_FAILED) return kOutOfMemory;
-  *address = static_cast<char *>(pages) + 64;
-  card.pinned[static_cast<char *>(*address)] = count;
-  controls.pinned_bytes += count;
-  controls.peak_pinned_bytes = std::max(controls.peak_pinned_bytes, controls.pinned_bytes);
-  return kOk;
+int aclsysGetVersionStr(const char *package, char *version) {
+  return aclsysGetCANNVersion(strcmp(package, "driver") ? 0 : 7, version);
 }
 
-// The addresses are never used again, so a copy that is still queued for them faults.
-int aclrtFreeHost(char *address) {
-  Locked locked(card.mutex);
-  auto block = card.pinned.extract(address);
-  if (!block) return kInvalid;
-  controls.pinned_bytes -= block.mapped();
-  mmap(address - 64, block.mapped() + 64, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
-  return kOk;
+int aclGetCompileoptSize(int) { return sizeof "disable"; }
+int aclGetCompileopt(int, char *value, size_t) { return strcpy(value, "disable"), kOk; }
+int aclmdlRICaptureGetInfo(void *, int *is_capturing, void **) { return *is_capturing = 0, kOk; }
+
+// Devices. A context is its card's number plus one.
+
+int aclInit(const char *config) { return has_default_device = config && strstr(config, "acl_default"), kOk; }
+int aclrtGetDeviceCount(uint32_t *count) { return *count = kCards, kOk; }
+int aclrtSetDevice(int32_t number) { return set_device(number); }
+int aclrtSetCurrentContext(intptr_t context) { return set_device(context - 1); }
+int aclrtCreateContext(intptr_t *context, int32_t number) { return *context = number + 1, set_device(number); }
+int aclrtGetCurrentContext(intptr_t *context) { return device < 0 ? kNoContext : (*context = device + 1, kOk); }
+
+int aclrtGetDevice(int32_t *number) {
+  if (device < 0 && !has_default_device) return kNoContext;
+  return *number = std::max(device, 0), kOk;
 }
 
-// As on a real card, this does not wait for any stream.
-int aclrtMemcpy(void *target, size_t room, const void *source, size_t count, int) {
-  Locked locked(card.mutex);
-  if (count > room) return kInvalid;
-  if (is_on_card(target) != is_on_card(source)) controls.blocking_bytes += count;
-  memmove(reachable(target), reachable(source), count);
-  return kOk;
-}
-
-int aclrtMemcpyAsync(void *target, size_t room, const void *source, size_t count, int kind, void *stream) {
-  Locked locked(card.mutex);
-  if (count > room) return kInvalid;
-  bool to_card = is_on_card(target), from_card = is_on_card(source);
-  if (!(to_card || is_pinned(target, count)) || !(from_card || is_pinned(source, count))) {
-    drain(stream);
-    return aclrtMemcpy(target, room, source, count, kind);
-  }
-  size_t crossing = to_card == from_card ? 0 : count;
-  (to_card ? controls.queued_to_card : controls.queued_to_host) += crossing;
-  controls.bytes_in_flight += crossing;
-  enqueue(stream, [=] {
-    memmove(reachable(target), reachable(source), count);
-    controls.bytes_in_flight -= crossing;
-  });
-  return kOk;
-}
-
-int aclrtMemset(void *target, size_t, int32_t value, size_t count) {
-  memset(reachable(target), value, count);
-  return kOk;
-}
-
-int aclrtMemsetAsync(void *target, size_t room, int32_t value, size_t count, void *stream) {
-  enqueue(stream, [=] { aclrtMemset(target, room, value, count); });
-  return kOk;
+int aclrtGetPrimaryCtxState(int32_t number, uint32_t *, int32_t *is_open) {
+  return *is_open = controls.opened_cards >> number & 1, kOk;
 }
 
 // Streams
 
 int aclrtCreateStream(void **stream) { return create_stream(stream); }
 int aclrtCreateStreamWithConfig(void **stream, uint32_t, uint32_t) { return create_stream(stream); }
-int aclrtSynchronizeStream(void *stream) { return drain(stream); }
-int aclrtSynchronizeStreamWithTimeout(void *stream, int32_t) { return drain(stream); }
-
-int aclrtSynchronizeDeviceWithTimeout(int32_t) {
-  Locked locked(card.mutex);
-  for (Stream *stream : card.streams) drain(stream);
-  return kOk;
-}
+int aclrtSynchronizeStream(void *stream) { return synchronize_stream(stream); }
+int aclrtSynchronizeStreamWithTimeout(void *stream, int32_t) { return synchronize_stream(stream); }
+int aclrtSynchronizeDevice() { return synchronize_device(); }
+int aclrtSynchronizeDeviceWithTimeout(int32_t) { return synchronize_device(); }
 
 int aclrtStreamQuery(void *stream, int *is_unfinished) {
-  Locked locked(card.mutex);
+  Locked locked(big_lock);
   return *is_unfinished = !stream_of(stream).queue.empty(), kOk;
 }
 
 int aclrtLaunchCallback(void (*callback)(void *), void *argument, int, void *stream) {
-  enqueue(stream, [=] {
-    card.callbacks.push_back([=] { callback(argument); });
-    card.has_callbacks.notify_one();
+  return enqueue(stream, [=] {
+    callbacks.push_back([=] { callback(argument); });
+    has_callbacks.notify_one();
   });
-  return kOk;
 }
 
 int aclrtProcessReport(int32_t) {
-  std::unique_lock locked(card.mutex);
-  auto any = [] { return !card.callbacks.empty(); };
-  if (!card.has_callbacks.wait_for(locked, std::chrono::milliseconds(50), any)) return kReportTimeout;
-  auto callback = std::move(card.callbacks.front());
-  card.callbacks.pop_front();
+  std::unique_lock locked(big_lock);
+  auto any = [] { return !callbacks.empty(); };
+  if (!has_callbacks.wait_for(locked, std::chrono::milliseconds(50), any)) return kReportTimeout;
+  auto callback = std::move(callbacks.front());
+  callbacks.pop_front();
   locked.unlock();
   callback();
   return kOk;
@@ -244,30 +210,33 @@ int aclrtProcessReport(int32_t) {
 
 int aclrtCreateEventWithFlag(Event **event, uint32_t) { return create_event(event); }
 int aclrtCreateEventExWithFlag(Event **event, uint32_t) { return create_event(event); }
+int aclrtQueryEventWaitStatus(Event *, int *is_awaited) { return *is_awaited = 0, kOk; }
 
 int aclrtRecordEvent(Event *event, void *stream) {
-  Locked locked(card.mutex);
+  Locked locked(big_lock);
   *event = Event{&stream_of(stream), stream_of(stream).queued};
   return kOk;
 }
 
 int aclrtStreamWaitEvent(void *stream, Event *event) {
-  Locked locked(card.mutex);
-  enqueue(stream, [as_recorded = *event] { as_recorded.force(); });
-  return kOk;
+  Locked locked(big_lock);
+  return enqueue(stream, [as_recorded = *event] { as_recorded.force(); });
 }
 
 int aclrtSynchronizeEvent(Event *event) {
-  Locked locked(card.mutex);
+  Locked locked(big_lock);
+  current_card();
   event->force();
-  return kOk;
+  return health();
 }
 
 // Only a caller that keeps asking sees the event pass.
 int aclrtQueryEventStatus(Event *event, int *has_passed) {
-  Locked locked(card.mutex);
+  Locked locked(big_lock);
+  current_card();
   if (!controls.is_busy && ++event->queries > 2) event->force();
-  return *has_passed = event->has_passed(), kOk;
+  *has_passed = event->has_passed();
+  return health();
 }
 
 }  // extern "C"

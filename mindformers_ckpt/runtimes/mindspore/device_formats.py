@@ -1,0 +1,81 @@
+"""Tensors whose memory on an Ascend card is in a private order, such as FRACTAL_NZ.
+
+MindSpore's views and copies ignore that order, and it has no call that names a tensor's format. Only `asnumpy` heeds
+it. So a twin of the tensor is given a known pattern for its memory, and `asnumpy` shows whether that is rearranged.
+"""
+
+from enum import Enum, auto
+from functools import cache
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore.ops.auto_generate import format_cast
+
+from mindformers_ckpt.layout.dtypes import Array, as_bytes
+from mindformers_ckpt.runtimes.host.transfer import Range
+
+_NOTE = "_mfckpt_format"  # an attribute of a tensor: the address of its memory, and the format that was found there
+_ACL_FRACTAL_NZ = 29
+_PATTERN = np.arange(32 * 32, dtype=np.float16).reshape(32, 32)
+_PATTERN_READ_AS_NZ = np.hstack(list(_PATTERN.reshape(2, 32, 16)))  # that format holds strips of 16 columns
+
+
+class _Format(Enum):
+    PLAIN = auto()
+    FRACTAL_NZ = auto()
+    OTHER = auto()
+
+
+def is_private(tensor: Any) -> bool:
+    return _format_of(tensor) is not _Format.PLAIN
+
+
+class Unpacker:
+    """Copies from tensors in private formats. It keeps a tensor's values until its last range has been asked for."""
+
+    def __init__(self) -> None:
+        self._tensor: Any = None
+        self._bytes: Array = np.empty(0, np.uint8)
+
+    def copy_to_host(self, one: Range) -> None:
+        if one.tensor is not self._tensor or not one.start:
+            self._tensor, self._bytes = one.tensor, as_bytes(one.tensor.asnumpy())
+        end = one.start + len(one.buffer)
+        one.buffer[:] = self._bytes[one.start : end]
+        if end == len(self._bytes):
+            self._tensor, self._bytes = None, np.empty(0, np.uint8)
+
+
+def assign(tensor: Any, values: Any) -> None:
+    """Give a tensor new memory with these values, as MindSpore's own load does. FRACTAL_NZ is kept."""
+    if _format_of(tensor) is _Format.FRACTAL_NZ:
+        values = format_cast(values, _ACL_FRACTAL_NZ)
+    tensor.assign_value(values)
+
+
+def _format_of(tensor: Any) -> _Format:
+    if tensor.ndim < 2 or not tensor.size or not tensor.device.startswith("Ascend"):
+        return _Format.PLAIN
+    address, found = getattr(tensor, _NOTE, (None, _Format.PLAIN))
+    if address != tensor.data_ptr():
+        found = _try_pattern(tensor)
+        setattr(tensor, _NOTE, (tensor.data_ptr(), found))
+    return found
+
+
+def _try_pattern(tensor: Any) -> _Format:
+    twin = ms.Tensor(tensor)
+    twin._update_data(_pattern_on_card())
+    seen = twin.asnumpy()
+    if np.array_equal(seen, _PATTERN):
+        return _Format.PLAIN
+    return _Format.FRACTAL_NZ if np.array_equal(seen, _PATTERN_READ_AS_NZ) else _Format.OTHER
+
+
+@cache
+def _pattern_on_card() -> Any:
+    pattern = ms.mint.empty(_PATTERN.shape, dtype=ms.float16)
+    pattern.copy_(ms.from_numpy(_PATTERN))
+    pattern.data_ptr()  # raises here, where nothing is cached yet, if the card has dropped the copy
+    return pattern
