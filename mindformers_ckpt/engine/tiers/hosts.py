@@ -1,8 +1,6 @@
 """Which ranks share a local folder, who keeps whose copy, and how they reach each other."""
 
-import os
 import secrets
-import socket
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -18,6 +16,7 @@ from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, RootI
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.native.manifest import read_manifest
 from mindformers_ckpt.root.local_folder import LocalFolder, PartName
+from mindformers_ckpt.store.addresses import ADDRESS_VARIABLE, own_address
 from mindformers_ckpt.store.host_files import place_of, this_network
 from mindformers_ckpt.store.interface import DeniedError, FullError, NotFoundError
 from mindformers_ckpt.store.location import Location
@@ -27,9 +26,7 @@ from mindformers_ckpt.store.memory import MemoryStore
 if TYPE_CHECKING:  # a job of one rank has no peers, and is spared the import of ZeroMQ
     from mindformers_ckpt.store.peer import PeerClient, PeerServer, Verb
 
-ADDRESS_VARIABLE = "MFCKPT_ADDRESS"
 PATIENCE = 30.0  # seconds, after which a peer that has not answered counts as unreachable
-_LEADER_VARIABLES = ("MASTER_ADDR", "MS_SCHED_HOST")  # as torchrun and msrun set them
 _MAIL = "mail"
 
 
@@ -163,20 +160,3 @@ def wards_of(rank: int, ranks_on: Sequence[Sequence[int]]) -> list[int]:
     host = next(number for number, ranks in enumerate(ranks_on) if rank in ranks)
     own = ranks_on[host]
     return list(ranks_on[host - 1][own.index(rank) :: len(own)]) if len(ranks_on) > 1 else []
-
-
-def own_address() -> str:
-    """The address that this host uses towards the job's leader, or else that of its name. No packet is sent."""
-    given = os.environ.get(ADDRESS_VARIABLE)
-    leader = next(filter(None, map(os.environ.get, _LEADER_VARIABLES)), None)
-    try:
-        family, kind, _, _, target = socket.getaddrinfo(
-            given or leader or socket.gethostname(), 1, type=socket.SOCK_DGRAM
-        )[0]
-        if given or not leader:
-            return str(target[0])
-        with socket.socket(family, kind) as probe:
-            probe.connect(target)  # this only looks the route up
-            return str(probe.getsockname()[0])
-    except OSError as error:
-        raise StorageError(f"cannot find this host's address: {error}. Set {ADDRESS_VARIABLE} to it.") from None
