@@ -10,6 +10,7 @@ from mindformers_ckpt.engine.collectives import gather, together
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.errors import CheckpointError, StorageError
 from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.identity import StepIdentity
 from mindformers_ckpt.root.catalog import read_latest
 from mindformers_ckpt.store.interface import FullError, NotFoundError
 from mindformers_ckpt.store.location import Location
@@ -99,13 +100,14 @@ class SeenFiles(Struct, frozen=True):
 
     file_count: int = 0
     last_sequence: int = 0  # of the latest step in its root, or that step's number if MindFormers wrote it
+    manifest_opening: bytes = b""  # an earlier step of the same number has as many files
 
 
 def seen_files(folder: Location) -> SeenFiles:
     if not folder.store.may_lag:
         return SeenFiles()
     last_sequence = _last_sequence(folder.parent)  # first, so that it is from before any pruning of the step
-    return SeenFiles(_count_files(folder), last_sequence)
+    return SeenFiles(_count_files(folder), last_sequence, StepIdentity(folder).opening)
 
 
 def await_files(folder: Location, seen: SeenFiles) -> None:
@@ -114,7 +116,8 @@ def await_files(folder: Location, seen: SeenFiles) -> None:
     A rank that sees a later commit than rank 0 did is not lagging: the step has been pruned.
     """
     for _ in polls(_LONGEST_WAIT) if seen.file_count else ():
-        if _count_files(folder) >= seen.file_count or _last_sequence(folder.parent) > seen.last_sequence:
+        is_same = _count_files(folder) >= seen.file_count and StepIdentity(folder).opening == seen.manifest_opening
+        if is_same or _last_sequence(folder.parent) > seen.last_sequence:
             return
         interrupts.allow()
 

@@ -18,12 +18,13 @@ from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.store import interface
 from mindformers_ckpt.store.buffers import ALIGNMENT, ReadBuffers, align_up, aligned_buffer
 from mindformers_ckpt.store.interface import Buffer, Info, IOLimits, RangeReader, Store, Upload
+from mindformers_ckpt.store.mounts import mount_of, read_mounts, revalidate
 from mindformers_ckpt.store.system_calls import File, SystemCalls
 from mindformers_ckpt.store.waiting import retried
 
 MOUNTS = Path("/proc/self/mounts")
 # These copy a folder that is renamed, file by file, and acknowledge an fsync before the bytes have left the host.
-_BUCKET_MOUNTS = re.compile(r"fuse\.(rclone|s3fs|goofys|geesefs|ossfs2?|cosfs|blobfuse2?|obsfs)")
+_BUCKET_MOUNTS = re.compile(r"fuse\.(rclone|s3fs|goofys|geesefs|ossfs2?|cosfs|blobfuse2?|obsfs|gcsfuse|mountpoint-s3)")
 _SMALLEST_DIRECT = 512 << 10  # smaller reads need the kernel's read-ahead
 _DIRECT_WRITERS = 4
 
@@ -85,20 +86,28 @@ class PosixStore(Store):
     def put(self, key: str, data: bytes, *, only_if_absent: bool = False, durable: bool = True) -> None:
         path = Path("/", key)
         draft = path if only_if_absent else path.with_name(f".{path.name}.{secrets.token_hex(8)}")
+        is_durable = durable and not only_if_absent
         with typed_errors("write to", path):
-            with closing(self.calls.create(draft)) as file:
-                file.write(data, 0)
-                if only_if_absent:
-                    return
-                if durable:
-                    file.sync()
-            self.calls.rename(draft, path)
-            if durable:
+            file = self.calls.create(draft)
+            try:
+                with closing(file):  # NFS may report a full disk only on closing
+                    file.write(data, 0)
+                    if is_durable:
+                        file.sync()
+                if not only_if_absent:
+                    self.calls.rename(draft, path)
+            except BaseException:
+                with suppress(OSError):
+                    self.calls.remove(draft)
+                raise
+            if is_durable:
                 self.calls.sync_folder(path.parent)
 
     def get(self, key: str, limit: int) -> bytes | bytearray:
         def read() -> bytearray:  # opened again at each try, since NFS's handle of a replaced file stays stale
             with closing(self.calls.open(path)) as file:
+                if file.is_on_nfs:
+                    file.forget_cached()
                 data = bytearray(self.within_limit(key, file.size(), limit))
                 del data[file.read_into([data], 0) :]
                 return data
@@ -110,6 +119,7 @@ class PosixStore(Store):
 
     def stat(self, key: str) -> Info | None:
         path, info = Path("/", key), None
+        revalidate(path)
         with suppress(interface.NotFoundError):
             status = _read(path, lambda: os.lstat(path))
             if is_link := stat.S_ISLNK(status.st_mode):
@@ -158,16 +168,11 @@ class PosixStore(Store):
         return None
 
     def check_root(self, key: str) -> None:
-        path, kind, longest = Path("/", self.resolve(key)), "", -1
-        for line in MOUNTS.read_text(errors="surrogateescape").splitlines():
-            _, escaped, mount_type, *_ = line.split(" ")
-            point = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), escaped)
-            if path.is_relative_to(point) and len(point) >= longest:
-                kind, longest = mount_type, len(point)
-        if _BUCKET_MOUNTS.fullmatch(kind):
+        mount = mount_of(Path("/", self.resolve(key)), read_mounts(MOUNTS))
+        if mount and _BUCKET_MOUNTS.fullmatch(mount.kind):
             raise StorageError(
-                f"{self.url(key)} is on a mount of a bucket ({kind}), where a step cannot be committed atomically and "
-                "could be lost. Give the bucket's URL instead, such as s3://bucket/run.",
+                f"{self.url(key)} is on a mount of a bucket ({mount.kind}), where a step cannot be committed "
+                "atomically and could be lost. Give the bucket's URL instead, such as s3://bucket/run.",
                 file=self.url(key),
             )
 
@@ -179,10 +184,10 @@ class _CachedReader(RangeReader):
         self._file = _read(path, lambda: calls.open(path))
 
     def size(self) -> int:
-        return _read(self._path, self._file.size)
+        return self._read(self._file.size)
 
     def read_into(self, buffers: Sequence[Buffer], offset: int, *, is_private: bool = False) -> int:
-        return _read(self._path, lambda: self._file.read_into(buffers, offset))
+        return self._read(lambda: self._file.read_into(buffers, offset))
 
     def for_range(self, start: int, end: int, *, shared: bool) -> tuple[RangeReader, bool]:
         # Ask about the end, since the start may be there only by a neighbour's read-ahead.
@@ -196,6 +201,25 @@ class _CachedReader(RangeReader):
         self._file.close()
         if self._direct:
             self._direct.close()
+
+    def _read(self, call: Callable[[], _T]) -> _T:
+        """On NFS an open file does not outlive its removal by another host. That is no error that passes."""
+
+        def once() -> _T:
+            try:
+                return call()
+            except OSError as error:
+                if error.errno == errno.ESTALE:
+                    with closing(self._calls.open(self._path)) as now:
+                        if _version(now.status) != _version(self._file.status):
+                            raise FileNotFoundError(errno.ENOENT, "It has been replaced") from error
+                raise
+
+        return _read(self._path, once)
+
+
+def _version(status: os.stat_result) -> tuple[int, int]:
+    return status.st_ino, status.st_mtime_ns
 
 
 class _DirectReader(_CachedReader):

@@ -17,6 +17,7 @@ import numpy as np
 
 from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.store.interface import Buffer
+from mindformers_ckpt.store.mounts import ask_server, revalidate
 
 _MOST_BUFFERS = 1024  # in one call
 
@@ -45,6 +46,9 @@ os.register_at_fork(
 
 class File:
     _descriptor = -1
+    # Of a file that was opened for reading, as they were then:
+    status: os.stat_result
+    is_on_nfs = False
 
     def __init__(self, path: Path, flags: int, mode: int = _FILE_MODE) -> None:
         self._mapping: tuple[int, Array] | None = None  # with its address
@@ -59,9 +63,6 @@ class File:
 
     def fileno(self) -> int:
         return self._descriptor
-
-    def is_regular(self) -> bool:
-        return stat.S_ISREG(os.fstat(self._descriptor).st_mode)
 
     def size(self) -> int:
         return os.fstat(self._descriptor).st_size
@@ -122,7 +123,13 @@ class File:
         return False
 
     def is_at(self, path: Path) -> bool:
+        if revalidate(path) and ask_server(self._descriptor) == errno.ESTALE:
+            return False  # another host has removed it, and a new file may have got its number
         return path.exists() and os.path.samestat(os.fstat(self._descriptor), path.stat())
+
+    def forget_cached(self) -> None:
+        """NFS trusts its copy while this host has the file open for writing, or if it changed twice in one tick."""
+        os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
     def close(self) -> None:
         with _no_fork:
@@ -157,20 +164,29 @@ class SystemCalls:
 
     def open(self, path: Path) -> File:
         # Non-blocking, so that a named pipe in a checkpoint cannot hang the reader.
+        is_on_nfs = revalidate(path)
         file = File(path, os.O_RDONLY | os.O_NONBLOCK)
-        if not file.is_regular():
+        file.is_on_nfs = is_on_nfs
+        file.status = os.fstat(file.fileno())
+        if not stat.S_ISREG(file.status.st_mode):
             file.close()
             raise OSError(errno.EISDIR, "Not a regular file", str(path))
         return file
 
     def create(self, path: Path, *, exclusive: bool = True) -> File:
         """Open for writing. An existing file is an error if `exclusive`, and is never truncated."""
+        revalidate(path)
         return File(path, os.O_RDWR | os.O_CREAT | (os.O_EXCL if exclusive else 0), self.file_mode)
 
     def list_folder(self, path: Path) -> list[str]:
-        return os.listdir(path)
+        if not revalidate(path):
+            return os.listdir(path)
+        with closing(File(path, os.O_RDONLY | os.O_DIRECTORY)) as folder:
+            folder.forget_cached()
+            return os.listdir(folder.fileno())
 
     def make_folder(self, path: Path) -> None:
+        revalidate(path)
         os.mkdir(path, self.folder_mode)
 
     def sync_folder(self, path: Path) -> None:
@@ -182,8 +198,11 @@ class SystemCalls:
                     raise
 
     def rename(self, source: Path, target: Path) -> None:
+        revalidate(source)
+        revalidate(target)
         os.replace(source, target)
 
     def remove(self, path: Path) -> None:
         """A file, a link or an empty folder."""
+        revalidate(path)
         (os.rmdir if stat.S_ISDIR(os.lstat(path).st_mode) else os.unlink)(path)
