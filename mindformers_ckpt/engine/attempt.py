@@ -9,6 +9,8 @@ from typing import TypeVar
 
 import msgspec
 
+from mindformers_ckpt.engine.link import Link
+from mindformers_ckpt.engine.mailbox import FolderMailbox
 from mindformers_ckpt.errors import StorageError
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.store.interface import (
@@ -26,7 +28,7 @@ _T = TypeVar("_T")
 class Attempt:
     """One try at saving one step, as every rank sees it in the root's work folder."""
 
-    def __init__(self, root: Location, attempt_id: str, timeout: float) -> None:
+    def __init__(self, root: Location, attempt_id: str, timeout: float, link: Link | None = None) -> None:
         self._timeout = timeout
         self.id = attempt_id
         self.tag = None if root.store.renames else attempt_id  # in the names of its tensor files
@@ -34,6 +36,7 @@ class Attempt:
         self.staged = self.folder / "data"  # is published as the step's folder
         self.data = self.staged  # takes the tensor files, unless rank 0 says that they go straight to their place
         self.receipts = self.folder / "receipts"
+        self.mail = link.mailbox(self.folder, timeout) if link else FolderMailbox(self.folder, timeout)
 
     def make_folders(self, *folders: Location) -> None:
         """Every rank does, so none waits for another."""

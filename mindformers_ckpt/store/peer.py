@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -43,6 +43,7 @@ _STOP = "inproc://stop"
 Verb = Literal["read", "stat", "list", "put", "claim", "delete"]
 # Where a key leads for a verb. It raises `NotFoundError` or `DeniedError` for whatever is not offered.
 Offer = Callable[[Verb, str], Location]
+Handlers = dict["zmq.Socket[bytes]", Callable[[], None]]
 
 
 class JobKey(Struct, frozen=True):
@@ -72,27 +73,35 @@ class _Reply(Struct, array_like=True):
     error: tuple[str, str] | None = None  # its kind and its message
 
 
-class PeerServer:
-    """Answers on one address and a free port, from a thread of its own, until it is closed."""
+class Listener:
+    """Sockets on one address that admit only the job's ranks. Call `bind` for each, then `start`, and `close`."""
 
-    def __init__(self, address: str, key: JobKey, offer: Offer) -> None:
-        self._key, self._offer = key, offer
+    def __init__(self, address: str, key: JobKey) -> None:
+        self._address, self._key = address, key
         self._context = zmq.Context()
         self._context.setsockopt(zmq.LINGER, 1000)  # the last replies still go out
-        self._gate, self._socket = self._context.socket(zmq.REP), self._context.socket(zmq.ROUTER)
+        self._gate = self._context.socket(zmq.REP)
         self._gate.bind(_AUTHENTICATION)
         self._stopped, self._stop = self._context.socket(zmq.PAIR), self._context.socket(zmq.PAIR)
         self._stopped.bind(_STOP)
         self._stop.connect(_STOP)
-        self._socket.curve_secretkey, self._socket.curve_server = key.secret, True
-        self._socket.ipv6, self._socket.backlog = ":" in address, 4096
-        host = f"[{address}]" if ":" in address else address
+
+    def bind(self, kind: int) -> tuple["zmq.Socket[bytes]", str]:
+        """Listen on a free port, and return the socket with its endpoint."""
+        socket = _lasting_socket(self._context, kind)
+        socket.curve_secretkey, socket.curve_server = self._key.secret, True
+        socket.ipv6, socket.backlog = ":" in self._address, 4096
+        host = f"[{self._address}]" if socket.ipv6 else self._address
         try:
-            self.endpoint = f"{host}:{self._socket.bind_to_random_port(f'tcp://{host}')}"
+            return socket, f"{host}:{socket.bind_to_random_port(f'tcp://{host}')}"
         except zmq.ZMQError as error:
             self._context.destroy()
-            raise StorageError(f"cannot listen on {address}: {error}") from None
-        self._thread = threading.Thread(target=self._serve, name="mfckpt-peer", daemon=True)
+            raise StorageError(f"cannot listen on {self._address}: {error}") from None
+
+    def start(self, handlers: Handlers) -> None:
+        """From now on, a thread of its own calls a socket's handler whenever the socket has something to read."""
+        handlers = {self._gate: self._admit, **handlers}
+        self._thread = threading.Thread(target=self._serve, args=(handlers,), name="mfckpt-peer", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
@@ -101,20 +110,52 @@ class PeerServer:
             self._thread.join()
             self._context.destroy()
 
-    def _serve(self) -> None:
+    def _serve(self, handlers: Handlers) -> None:
         poller = zmq.Poller()
-        for socket in (self._gate, self._socket, self._stopped):
+        for socket in (*handlers, self._stopped):
             poller.register(socket, zmq.POLLIN)
         while self._stopped not in (ready := dict(poller.poll())):
             for socket in ready:
-                frames = socket.recv_multipart()
-                answer = self._admit(frames) if socket is self._gate else [frames[0], *self._answer(frames[1:])]
-                socket.send_multipart(answer, copy=False)
+                handlers[socket]()
 
-    def _admit(self, frames: list[bytes]) -> list[Buffer]:
-        version, number, _domain, _address, _identity, *credentials = frames
+    def _admit(self) -> None:
+        version, number, _domain, _address, _identity, *credentials = self._gate.recv_multipart()
         is_ours = credentials == [b"CURVE", z85.decode(self._key.public)]
-        return [version, number, b"200" if is_ours else b"400", b"", b"", b""]
+        self._gate.send_multipart([version, number, b"200" if is_ours else b"400", b"", b"", b""])
+
+
+def connect(context: "zmq.Context[zmq.Socket[bytes]]", kind: int, endpoint: str, key: JobKey) -> "zmq.Socket[bytes]":
+    """Connect to a `Listener` in the background, and again whenever the connection breaks."""
+    socket = _lasting_socket(context, kind)
+    socket.curve_serverkey = socket.curve_publickey = key.public
+    socket.curve_secretkey, socket.ipv6 = key.secret, endpoint.startswith("[")
+    socket.reconnect_ivl_max = 2000
+    socket.connect(f"tcp://{endpoint}")
+    return socket
+
+
+def _lasting_socket(context: "zmq.Context[zmq.Socket[bytes]]", kind: int) -> "zmq.Socket[bytes]":
+    """Between two saves a connection may idle for hours, and firewalls forget those that do."""
+    socket = context.socket(kind)
+    socket.tcp_keepalive, socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = 1, 60, 5
+    return socket
+
+
+class PeerServer:
+    """Answers on one address and a free port, from a thread of its own, until it is closed."""
+
+    def __init__(self, address: str, key: JobKey, offer: Offer) -> None:
+        self._offer, self._listener = offer, Listener(address, key)
+        self._socket, self.endpoint = self._listener.bind(zmq.ROUTER)
+        self._listener.start({self._socket: self._serve})
+
+    def close(self) -> None:
+        self._listener.close()
+
+    def _serve(self) -> None:
+        client, *request = self._socket.recv_multipart()
+        reply: list[Any] = [client, *self._answer(request)]
+        self._socket.send_multipart(reply, copy=False)
 
     def _answer(self, frames: list[bytes]) -> list[Buffer]:
         try:
@@ -162,7 +203,7 @@ class PeerClient:
         try:
             socket = idle.pop()
         except IndexError:
-            socket = self._connect(endpoint)
+            socket = connect(self._context, zmq.DEALER, endpoint, self._key)
         try:
             socket.send_multipart(frames, zmq.NOBLOCK)
             while not socket.poll(_GLANCE_MILLISECONDS):
@@ -186,13 +227,6 @@ class PeerClient:
     def close(self) -> None:
         if os.getpid() == self._process:
             self._context.destroy()
-
-    def _connect(self, endpoint: str) -> "zmq.Socket[bytes]":
-        socket = self._context.socket(zmq.DEALER)
-        socket.curve_serverkey = socket.curve_publickey = self._key.public
-        socket.curve_secretkey, socket.ipv6 = self._key.secret, endpoint.startswith("[")
-        socket.connect(f"tcp://{endpoint}")
-        return socket
 
 
 class PeerStore(Store):
