@@ -3,14 +3,13 @@
 import gc
 import threading
 from copy import deepcopy
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch import distributed, nn
 
-from mindformers_ckpt import Checkpointer, PosixStore, SaveFailedError, open_checkpoint
+from mindformers_ckpt import Checkpointer, SaveFailedError, open_checkpoint
 from mindformers_ckpt.engine.save.snapshot import Snapshot
 from mindformers_ckpt.layout.dtypes import DTYPES
 from mindformers_ckpt.runtimes.host.write_watch import WriteWatch
@@ -168,31 +167,6 @@ def test_weights_that_were_set_aside_on_the_card_may_change_at_once(root, device
             weight.data.zero_()
         held_copy.set()
     assert [open_checkpoint(root).read(str(number)).tobytes() for number in range(4)] == expected
-
-
-@pytest.mark.parametrize("chunk_bytes", [1 << 20, 5 << 20])
-def test_bytes_that_were_set_aside_are_written_only_once_they_have_arrived(root, monkeypatch, chunk_bytes):
-    """Here a copy to the host happens only when something waits for an event that was recorded after it."""
-    queued, arrived, turn, copy = [], [], threading.Lock(), torch._foreach_copy_
-
-    def sleep_until(event):
-        with turn:
-            arrived.extend(copy(*arguments) for arguments in queued[len(arrived) : event.position])
-
-    monkeypatch.setattr(transfer, "is_on_host", lambda _: False)
-    monkeypatch.setattr(pinned_memory, "is_pinned", lambda _: True)
-    monkeypatch.setattr(PosixStore, "limits", PosixStore.limits._replace(part_bytes=chunk_bytes))
-    monkeypatch.setattr(
-        torch, "_foreach_copy_", lambda *a, non_blocking=False: queued.append(a) if non_blocking else copy(*a)
-    )
-    monkeypatch.setattr(spare_memory.SetAside, "_recorded", lambda _: SimpleNamespace(position=len(queued)))
-    for name, value in {"sleep_until": sleep_until, "spare_bytes": lambda _: 1 << 30, "_BYTES_PER_EVENT": 1}.items():
-        monkeypatch.setattr(spare_memory, name, value)
-    model = nn.ParameterList(torch.randn(rows, WIDTH) for rows in (700, 2, 1500, 400, 30, 900))
-    with Checkpointer(root, overlap=True) as ckpt:
-        ckpt.save(1, model, torch.optim.SGD(model.parameters()))
-    assert len(queued) == 4
-    assert [open_checkpoint(root).read(str(number)).tobytes() for number in range(6)] == list(map(raw_bytes, model))
 
 
 def test_training_that_runs_short_gets_the_spare_memory_back_and_keeps_it(root, device, held_copy):

@@ -60,8 +60,8 @@ def staging_batches(state: LocalState, indexes: Sequence[int], budget: int) -> I
     shards = {index: state.shards[index] for index in indexes}
     sizes = {index: room_for(shard.dtype, shard.box.shape) for index, shard in shards.items()}
     nbytes = min(sum(sizes.values()), max(budget // 2, *sizes.values()))
-    # Pinned memory is scarce, so a shard above the budget waits in plain memory and is uploaded in parts.
-    memory = state.transfer.allocate(nbytes) if nbytes <= budget else aligned_buffer(nbytes)
+    # Pinned memory is scarce, so a shard above our half waits in plain memory and is uploaded in parts.
+    memory = state.transfer.allocate(nbytes) if nbytes <= budget // 2 else aligned_buffer(nbytes)
     for batch in in_batches(sizes.items(), nbytes):
         arrays = arrays_in(memory, ((shards[index].dtype, shards[index].box.shape) for index in batch))
         yield dict(zip(batch, arrays, strict=True)), memory[: sum(sizes[index] for index in batch)]

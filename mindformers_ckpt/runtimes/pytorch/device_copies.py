@@ -1,12 +1,12 @@
 """Copies between a card and host memory, on the current stream, that have ended by the time they return.
 
-Each copy costs about as much as moving 100 KB. So small tensors are joined on the card, and cross together.
+Each copy costs about as much as moving 100 KB. So small tensors are joined on the card, and cross together. A strided
+tensor crosses a block at a time, so that it needs no second copy of itself on the card.
 """
 
-import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,61 +15,82 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.runtimes.host.transfer import Range
+from mindformers_ckpt.store.buffers import in_batches
 
 SMALL_BYTES = 64 << 10
-JOINED_BYTES = 8 << 20  # the most card memory that joining takes
-_POLL_SECONDS = 0.001
+BLOCK_BYTES = 8 << 20  # of a strided tensor's block, and of small tensors that are joined
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 _Pair = tuple[Any, Array]  # a tensor, and as many flat bytes in host memory
 
 
 def copy_to_host(ranges: Sequence[Range]) -> None:
-    small: list[_Pair] = []
-    with _waiting_for(one.tensor for one in ranges):
-        for tensor, start, buffer in ranges:
-            if len(buffer) >= SMALL_BYTES:
-                torch.from_numpy(buffer).copy_(_bytes_of(tensor, start, len(buffer)), non_blocking=True)
-            elif len(buffer):
-                small.append(
-                    (tensor if len(buffer) == tensor.nbytes else _bytes_of(tensor, start, len(buffer)), buffer)
-                )
-        for batch in _batches(small):
-            joined = _flatten_dense_tensors([tensor for tensor, _ in batch])
-            data, end = _bytes_of(joined, 0, joined.nbytes).cpu().numpy().data, 0
-            for _, buffer in batch:
-                buffer.data[:] = data[end : (end := end + len(buffer))]
+    for device, own in _by_device(ranges).items():
+        with working_on(device):
+            small: list[_Pair] = []
+            for block, buffer in _blocks(own):
+                if len(buffer) < SMALL_BYTES:
+                    small.append((block, buffer))
+                else:
+                    torch.from_numpy(buffer).copy_(_bytes_of(block.contiguous()), non_blocking=True)
+            for batch in _joinable(small):
+                data = _bytes_of(_flatten_dense_tensors([block for block, _ in batch]).contiguous()).cpu().numpy().data
+                end = 0
+                for _, buffer in batch:
+                    buffer.data[:] = data[end : (end := end + len(buffer))]
 
 
 def copy_to_device(ranges: Sequence[Range]) -> None:
     """Overwrite the tensors in place, so that every alias of a parameter sees the new values."""
-    small: list[_Pair] = []
-    with _waiting_for(one.tensor for one in ranges):
-        for tensor, start, data in ranges:
-            if tensor.nbytes == len(data) < SMALL_BYTES:
-                small.append((tensor, data))
-            elif tensor.is_contiguous():
-                _bytes_of(tensor, start, len(data)).copy_(torch.from_numpy(data), non_blocking=True)
-            else:
-                tensor.copy_(torch.from_numpy(data).to(tensor.device).view(tensor.dtype).view(tensor.shape))
-        for batch in _batches(small):
-            # As integers, since CUDA's joined copy lacks some dtypes, and converts others, which changes a NaN's bits.
-            targets = [tensor.view(_INTEGERS[tensor.itemsize]) for tensor, _ in batch]
-            joined = torch.from_numpy(np.concatenate([data for _, data in batch])).to(targets[0].device)
-            torch._foreach_copy_(targets, _unflatten_dense_tensors(joined.view(targets[0].dtype), targets))
+    for device, own in _by_device(ranges).items():
+        with working_on(device):
+            small: list[_Pair] = []
+            for block, data in _blocks(own):
+                if len(data) < SMALL_BYTES:
+                    small.append((block, data))
+                elif block.is_contiguous():
+                    _bytes_of(block).copy_(torch.from_numpy(data), non_blocking=True)
+                else:
+                    block.copy_(
+                        torch.from_numpy(data).to(device, non_blocking=True).view(block.dtype).view(block.shape)
+                    )
+            for batch in _joinable(small):
+                _upload_together(batch)
+
+
+@contextmanager
+def working_on(device: Any) -> Iterator[None]:
+    """Make a card this thread's own, and afterwards wait for its current stream.
+
+    Even after an interrupt, no copy is then left in flight into memory that the caller will reuse.
+    """
+    with on_card(device), torch.no_grad():
+        try:
+            yield
+        finally:
+            wait_for(device)
+
+
+def on_card(device: Any) -> Any:
+    """A context in which nothing falls back on card 0, the current device of every new thread."""
+    return nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device)
 
 
 def wait_for(device: Any, stream: Any = None) -> None:
-    """Wait for the work that is queued on a stream, by default the current one, and not for any other."""
+    """Wait for the work that is queued on a stream, by default the current one. Raise if the card has failed.
+
+    After an operator has failed, torch_npu drops all later work. A wait for an event then never ends, and one for the
+    stream may succeed. So the event serves only as proof that the stream has done its work.
+    """
+    if device.type == "cpu":
+        return
     module = torch.get_device_module(device)
-    (event := module.Event()).record(stream or module.current_stream(device))
-    event.synchronize()
-
-
-def sleep_until(event: Any) -> None:
-    """For a thread beside training. The event's own wait would spin on a core."""
-    while not event.query():
-        time.sleep(_POLL_SECONDS)
+    stream, proof = stream or module.current_stream(device), module.Event()
+    proof.record(stream)
+    stream.synchronize()
+    if not proof.query():
+        module.synchronize(device)  # which raises the operator's error, unless the job has caught that already
+        raise RuntimeError(f"{device} does no more work, because an earlier operator has failed on it")
 
 
 def words_of(tensor: Any) -> Any:
@@ -77,34 +98,62 @@ def words_of(tensor: Any) -> Any:
     return tensor.view(-1).view(torch.int32)
 
 
-@contextmanager
-def _waiting_for(tensors: Iterable[Any]) -> Iterator[None]:
-    """Even after an interrupt, no copy is left in flight into memory that the caller will reuse."""
-    devices = {tensor.device for tensor in tensors}
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for device in devices:
-            wait_for(device)
+def _by_device(ranges: Sequence[Range]) -> dict[Any, list[Range]]:
+    found = defaultdict(list)
+    for one in ranges:
+        found[one.tensor.device].append(one)
+    return found
 
 
-def _bytes_of(tensor: Any, start: int, count: int) -> Any:
-    """A view of some of the row-major bytes, or a copy of them if the tensor is strided."""
-    data = tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-    return data if count == tensor.nbytes else data[start : start + count]
+def _blocks(ranges: Sequence[Range]) -> Iterator[_Pair]:
+    """Views that make up the ranges, each with its part of the buffer."""
+    for tensor, start, buffer in ranges:
+        if not len(buffer):
+            continue
+        if len(buffer) == tensor.nbytes <= BLOCK_BYTES:
+            yield tensor, buffer
+        elif tensor.is_contiguous():
+            yield _bytes_of(tensor)[start : start + len(buffer)], buffer
+        else:
+            used = 0
+            for block in _strided_blocks(tensor, start // tensor.itemsize, (start + len(buffer)) // tensor.itemsize):
+                yield block, buffer[used : used + block.nbytes]
+                used += block.nbytes
+            if used < len(buffer):  # the range ends within an element
+                (last,) = _strided_blocks(tensor, index := (start + used) // tensor.itemsize, index + 1)
+                yield _bytes_of(last)[: len(buffer) - used], buffer[used:]
 
 
-def _batches(pairs: Sequence[_Pair]) -> Iterator[list[_Pair]]:
-    """Tensors that can be joined have one device and one dtype."""
-    alike: dict[tuple[Any, Any], list[_Pair]] = defaultdict(list)
+def _strided_blocks(tensor: Any, first: int, end: int) -> Iterator[Any]:
+    """Views of at most `BLOCK_BYTES` that hold the row-major elements from `first` to `end`, in order."""
+    row_size = tensor.numel() // len(tensor)
+    while first < end:
+        row, offset = divmod(first, row_size)
+        whole_rows = min(end - first, BLOCK_BYTES // tensor.itemsize) // row_size
+        if whole_rows and not offset:
+            yield tensor[row : row + whole_rows]
+            first += whole_rows * row_size
+        else:
+            count = min(end - first, row_size - offset)
+            yield from _strided_blocks(tensor[row], offset, offset + count)
+            first += count
+
+
+def _bytes_of(contiguous: Any) -> Any:
+    return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
+
+
+def _joinable(pairs: Sequence[_Pair]) -> Iterator[list[_Pair]]:
+    """Batches of one dtype."""
+    alike: dict[Any, list[tuple[_Pair, int]]] = defaultdict(list)
     for pair in pairs:
-        alike[pair[0].device, pair[0].dtype].append(pair)
+        alike[pair[0].dtype].append((pair, len(pair[1])))
     for members in alike.values():
-        first, used = 0, 0
-        for number, (_, buffer) in enumerate(members):
-            if used + len(buffer) > JOINED_BYTES:
-                yield members[first:number]
-                first, used = number, 0
-            used += len(buffer)
-        yield members[first:]
+        yield from in_batches(members, BLOCK_BYTES)
+
+
+def _upload_together(batch: Sequence[_Pair]) -> None:
+    # As integers, since CUDA's joined copy lacks some dtypes, and converts others, which changes a NaN's bits.
+    targets = [block.view(_INTEGERS[block.itemsize]) for block, _ in batch]
+    joined = torch.from_numpy(np.concatenate([data for _, data in batch])).to(targets[0].device)
+    torch._foreach_copy_(targets, _unflatten_dense_tensors(joined.view(targets[0].dtype), targets))

@@ -8,6 +8,7 @@ misses writes through `.data`, by a replayed graph, and by any kernel that is gi
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -17,7 +18,8 @@ import torch
 from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.runtimes.host import word_sums
 from mindformers_ckpt.runtimes.host.word_sums import ROW_WORDS, SMALLEST_BYTES, WORD_BYTES
-from mindformers_ckpt.runtimes.pytorch import device_copies, pinned_memory
+from mindformers_ckpt.runtimes.pytorch import device_copies, device_formats, pinned_memory
+from mindformers_ckpt.runtimes.pytorch.device_streams import SideStream, beside_training, side_stream
 from mindformers_ckpt.runtimes.pytorch.spare_memory import SetAside
 
 
@@ -34,19 +36,18 @@ class SideStreamCopy:
         self._expected: dict[int, tuple[Array, list[Array]]] = {}
 
     def takes(self, tensor: Any, buffer: Array) -> bool:
-        if len(buffer) < SMALLEST_BYTES or (len(buffer) | tensor.data_ptr()) % WORD_BYTES:
+        if len(buffer) < SMALLEST_BYTES or not (pinned_memory.is_pinned(buffer) and can_be_summed(tensor)):
             return False
         self._device = self._device or tensor.device
-        is_reachable = tensor.is_contiguous() and tensor.device == self._device and pinned_memory.is_pinned(buffer)
-        return is_reachable and _sums_agree_with_the_host(self._device)
+        return bool(tensor.device == self._device)
 
     def begin(self, copies: Mapping[int, tuple[Any, Array]]) -> None:
         self._set_aside, self._nbytes = SetAside(self._device), sum(len(buffer) for _, buffer in copies.values())
-        with torch.no_grad():
+        with device_copies.on_card(self._device), torch.no_grad():
             taken = self._set_aside.take(copies)
             if others := {number: copy for number, copy in copies.items() if number not in taken}:
                 self._begin_in_place(others)
-            self._set_aside.send(copies, _side_stream(self._device))
+            self._set_aside.send(copies, self._side.stream)
 
     def bytes_left(self) -> int:
         return self._nbytes
@@ -56,8 +57,8 @@ class SideStreamCopy:
             self._set_aside.wait_until_taken()
         if self._checks is None:
             return
-        device_copies.sleep_until(self._copied)
-        with torch.get_device_module(self._device).stream(_side_stream(self._device)):
+        self._side.sleep_until(self._copied)
+        with beside_training(self._device), self._side.as_current():
             rest = self._checks.cpu().numpy()
         for number, words in self._buffers.items():
             rows = word_sums.whole_rows(words.nbytes)
@@ -72,41 +73,51 @@ class SideStreamCopy:
             self._set_aside.wait_for(count)
 
     def cancel(self) -> None:
-        for stream in (_side_stream(self._device), self._set_aside.stream) if self._set_aside else ():
-            device_copies.wait_for(self._device, stream)
+        for side in (self._side, self._set_aside.side) if self._set_aside else ():
+            # A card that has failed copies nothing more, and the save has reported its error.
+            with suppress(RuntimeError), beside_training(self._device):
+                device_copies.wait_for(self._device, side.stream)
 
     def is_intact(self, number: int) -> bool:
         return number not in self._buffers or word_sums.has_sums(*self._expected[number])
 
+    @property
+    def _side(self) -> SideStream:
+        return side_stream("in place", self._device)
+
     def _begin_in_place(self, copies: Mapping[int, tuple[Any, Array]]) -> None:
-        module, side = torch.get_device_module(self._device), _side_stream(self._device)
-        training = module.current_stream(self._device)
+        training = torch.get_device_module(self._device).current_stream(self._device)
         self._buffers = {number: buffer.view(np.int32) for number, (_, buffer) in copies.items()}
-        sources = [device_copies.words_of(tensor) for tensor, _ in copies.values()]
-        side.wait_stream(training)
-        with module.stream(side):
-            torch._foreach_copy_(list(map(torch.from_numpy, self._buffers.values())), sources, non_blocking=True)
+        sources = [(device_copies.words_of(tensor), buffer) for tensor, buffer in copies.values()]
+        self._side.stream.wait_stream(training)
+        self._side.queue_to_host(sources)
         checks = []
-        for words, (_, buffer) in zip(sources, copies.values(), strict=True):
+        for words, buffer in sources:
             rows = word_sums.whole_rows(len(buffer))
-            checks += [*_sums(words.as_strided((rows, ROW_WORDS), (ROW_WORDS, 1))), words[rows * ROW_WORDS :]]
+            checks += [*sums_of(words, rows), words[rows * ROW_WORDS :]]
         self._checks = torch.cat(checks)
-        side.wait_stream(training)
-        self._copied = module.Event()
-        self._copied.record(side)
+        self._side.stream.wait_stream(training)
+        self._copied = self._side.record()
 
 
-def _sums(matrix: Any) -> list[Any]:
+def can_be_summed(tensor: Any) -> bool:
+    """Whether a tensor's memory is its values as whole words, on a card whose sums can be trusted."""
+    if not tensor.is_contiguous() or (tensor.nbytes | tensor.data_ptr()) % WORD_BYTES:
+        return False
+    return not device_formats.is_private(tensor) and _sums_agree_with_the_host(tensor.device)
+
+
+def sums_of(words: Any, rows: int) -> list[Any]:
+    """Queue the sums of the columns and of the rows of a flat int32 tensor's first rows."""
+    matrix = words.as_strided((rows, ROW_WORDS), (ROW_WORDS, 1))
     return [matrix.sum(0, dtype=torch.int32), matrix.sum(1, dtype=torch.int32)]
 
 
 @cache
-def _side_stream(device: Any) -> Any:
-    return torch.get_device_module(device).Stream(device)
-
-
-@cache
 def _sums_agree_with_the_host(device: Any) -> bool:
-    return word_sums.card_agrees_with_the_host(
-        lambda words: [one.cpu().numpy() for one in _sums(torch.from_numpy(words).to(device))]
-    )
+    def sum_on_card(words: Array) -> list[Array]:
+        return [one.cpu().numpy() for one in sums_of(torch.from_numpy(words).to(device), len(words))]
+
+    with device_copies.working_on(device):
+        device_copies.wait_for(device)  # or an error of the job's own would pass for a card that cannot sum
+        return word_sums.card_agrees_with_the_host(sum_on_card)

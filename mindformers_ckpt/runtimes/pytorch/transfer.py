@@ -1,6 +1,7 @@
 """Moving each PyTorch tensor's bytes by the path that suits where it lives."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
@@ -10,7 +11,14 @@ import torch
 from mindformers_ckpt.layout.dtypes import DTYPES, Array, as_bytes
 from mindformers_ckpt.runtimes.host.memory import array_at
 from mindformers_ckpt.runtimes.host.transfer import HostTransfer, Range, WatchedCopy
-from mindformers_ckpt.runtimes.pytorch import device_copies, pinned_memory, stateful
+from mindformers_ckpt.runtimes.pytorch import (
+    device_copies,
+    device_formats,
+    device_generators,
+    device_lookup,
+    pinned_memory,
+    stateful,
+)
 from mindformers_ckpt.runtimes.pytorch.device_overlap import SideStreamCopy
 
 _NUMPY_DTYPES = {getattr(torch, name): dtype.numpy for name, dtype in DTYPES.items()}
@@ -21,11 +29,20 @@ is_on_host = attrgetter("is_cpu")
 class PyTorchTransfer(HostTransfer):
     """Takes dense PyTorch tensors, on any device, and NumPy arrays."""
 
+    def __init__(self, tensors: Sequence[Any] | None = None) -> None:
+        """`tensors` are the rank's, which show what cards it works on."""
+        self._tensors = tensors
+        self._private = device_formats.PrivateFormats()
+
     def allocate(self, nbytes: int) -> Array:
-        return pinned_memory.allocate(nbytes)
+        return pinned_memory.allocate(nbytes, self._cards[0]) if self._cards else super().allocate(nbytes)
 
     def pin(self, memory: Array) -> None:
-        pinned_memory.pin(memory)
+        if self._cards:
+            pinned_memory.pin(memory, self._cards[0])
+
+    def takes_ranges(self, tensor: Any) -> bool:
+        return isinstance(tensor, np.ndarray) or not device_formats.is_private(tensor)
 
     def overlapped_copy(self) -> WatchedCopy:
         return WatchedCopy(self, SideStreamCopy())
@@ -56,19 +73,31 @@ class PyTorchTransfer(HostTransfer):
         return stateful.holder_of(value) or super().stateful(value)
 
     def random_state(self) -> Any:
-        return stateful.random_state()
+        return device_generators.random_state(self._cards)
 
     def set_random_state(self, state: Any) -> bool:
-        return stateful.set_random_state(state)
+        return device_generators.set_random_state(state, self._cards)
 
     def address_of(self, tensor: Any) -> int:
         return tensor.data_ptr() if is_on_host(tensor) and tensor.is_contiguous() else 0
 
     def copy_to_host(self, ranges: Sequence[Range]) -> None:
-        device_copies.copy_to_host(ranges)
+        plain, private = device_formats.split(ranges)
+        device_copies.copy_to_host(plain)
+        for one in private:
+            self._private.copy_to_host(one)
 
     def copy_to_device(self, ranges: Sequence[Range]) -> None:
-        device_copies.copy_to_device(ranges)
+        plain, private = device_formats.split(ranges)
+        device_copies.copy_to_device(plain)
+        for one in private:
+            self._private.copy_to_device(one)
+
+    @cached_property
+    def _cards(self) -> list[Any]:
+        if self._tensors is not None:
+            return device_lookup.cards_of(self._tensors)
+        return [card] if (card := device_lookup.default_card()) else []
 
 
 def _memory_of(tensor: Any) -> Array:

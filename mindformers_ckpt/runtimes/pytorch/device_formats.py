@@ -1,0 +1,61 @@
+"""Tensors that torch_npu keeps in a private format, such as FRACTAL_NZ.
+
+Their bytes are not their values in row-major order, so a view of another dtype or shape is wrong. They are converted
+whole, by torch_npu itself.
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from mindformers_ckpt.runtimes.host.transfer import Range
+from mindformers_ckpt.runtimes.pytorch import device_copies
+
+_PLAIN = 2  # ACL_FORMAT_ND
+_ROW_MAJOR = frozenset({0, 1, _PLAIN, 30})  # with NCHW, NHWC and NCDHW, which only name the dims
+
+
+def is_private(tensor: Any) -> bool:
+    torch_npu = sys.modules.get("torch_npu")
+    return bool(torch_npu and tensor.device.type == "npu" and torch_npu.get_npu_format(tensor) not in _ROW_MAJOR)
+
+
+def split(ranges: Sequence[Range]) -> tuple[Sequence[Range], Sequence[Range]]:
+    """The ranges of plain tensors, and those of private ones."""
+    if "torch_npu" not in sys.modules:
+        return ranges, ()
+    plain: list[Range] = []
+    private: list[Range] = []
+    for one in ranges:
+        (private if len(one.buffer) and is_private(one.tensor) else plain).append(one)
+    return plain, private
+
+
+class PrivateFormats:
+    """Copies such tensors. One at a time has a plain copy on the card, which serves all its ranges in a row."""
+
+    def __init__(self) -> None:
+        self._original: Any = None
+        self._plain: Any = None
+
+    def copy_to_host(self, wanted: Range) -> None:
+        tensor, start, buffer = wanted
+        if tensor is not self._original:
+            self._forget()
+            with device_copies.working_on(tensor.device):
+                self._plain = sys.modules["torch_npu"].npu_format_cast(tensor.detach(), _PLAIN)
+            self._original = tensor
+        device_copies.copy_to_host([Range(self._plain, start, buffer)])
+        if start + len(buffer) == tensor.nbytes:
+            self._forget()
+
+    def copy_to_device(self, whole: Range) -> None:
+        tensor, _, data = whole
+        self._forget()
+        with device_copies.working_on(tensor.device):
+            tensor.copy_(torch.from_numpy(data).view(tensor.dtype).view(tensor.shape))
+
+    def _forget(self) -> None:
+        self._original = self._plain = None
