@@ -12,72 +12,11 @@ import mindspore as ms
 import numpy as np
 from mindformers.parallel_core.utils.model_mixin import TrainModelMixin
 
+from tests.dropin import configs
 from tests.dropin.inside.jobs import IS_NEWEST, IS_OLDEST, Trainer
 
-SHARED = {
-    "vocab_size": 64,
-    "seq_length": 8,
-    "max_position_embeddings": 32,
-    "hidden_size": 16,
-    "intermediate_size": 24,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "hidden_act": "fusedswiglu",
-    "gated_linear_unit": True,
-    "add_bias_linear": False,
-    "use_flash_attention": True,
-    "attention_dropout": 0.0,
-    "hidden_dropout": 0.0,
-    "params_dtype": "float16" if IS_OLDEST else "bfloat16",  # the oldest AdamW cannot assign to bf16 on the CPU
-    "compute_dtype": "bfloat16",
-    "layernorm_compute_dtype": "float32",
-}
-QWEN3 = SHARED | {
-    "model_type": "qwen3",
-    "architectures": "Qwen3ForCausalLM",
-    "num_key_value_heads": 2,
-    "head_dim": 8,
-    "tie_word_embeddings": True,
-    "position_embedding_type": "rope",
-}
-DEEPSEEK = SHARED | {
-    "model_type": "deepseek_v3",
-    "architectures": "DeepseekV3ForCausalLM",
-    "multi_latent_attention": True,
-    "mla_qkv_concat": True,
-    "qk_layernorm": True,
-    "q_lora_rank": 12,
-    "kv_lora_rank": 8,
-    "qk_rope_head_dim": 4,
-    "qk_nope_head_dim": 4,
-    "v_head_dim": 8,
-    "position_embedding_type": "yarn",
-    "rope_theta": 10000,
-    "rotary_scaling_factor": 4,
-    "beta_fast": 32,
-    "beta_slow": 1,
-    "mscale": 1,
-    "mscale_all_dim": 1,
-    "num_nextn_predict_layers": 1,
-    "mtp_loss_scaling_factor": 0.1,
-    "first_k_dense_replace": 1,
-    "n_routed_experts": 4,
-    "num_experts_per_tok": 2,
-    "n_group": 2,
-    "topk_group": 1,
-    "n_shared_experts": 1,
-    "moe_intermediate_size": 8,
-    "moe_shared_expert_intermediate_size": 8,
-    "moe_grouped_gemm": True,
-    "router_dense_type": "float32",
-    "scoring_func": "sigmoid",
-    "norm_topk_prob": True,
-    "routed_scaling_factor": 1.5,
-    "moe_router_load_balancing_type": "seq_aux_loss",
-    "moe_aux_loss_coeff": 0.01,
-    "moe_router_enable_expert_bias": True,
-    "moe_router_bias_update_rate": 0.01,
-}
+DTYPE = {"params_dtype": "float16"} if IS_OLDEST else {}  # the oldest AdamW cannot assign to bf16 on the CPU
+QWEN3, DEEPSEEK = configs.QWEN3 | DTYPE, configs.DEEPSEEK | DTYPE
 
 
 def zeros(shape, dtype=ms.float32, **_):
