@@ -33,14 +33,14 @@ from mindformers_ckpt.layout.merge import GlobalTensor
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER
 from mindformers_ckpt.offline import holding, selection
 from mindformers_ckpt.offline.hf_adapters import check_base_is_used
-from mindformers_ckpt.offline.maintenance import existing_root, lasting_catalog, locked
+from mindformers_ckpt.offline.maintenance import existing_root, lasting_catalog, protect_base
 from mindformers_ckpt.offline.mean import Mean, Term, can_be_averaged
 from mindformers_ckpt.offline.output import check_output, folders_of, new_folder
 from mindformers_ckpt.offline.resharding import plan_rewrite
 from mindformers_ckpt.offline.streaming import OnProgress, Origin
 from mindformers_ckpt.offline.target import TargetLayout
 from mindformers_ckpt.offline.writing import Contents, write_root
-from mindformers_ckpt.root.bases import keep_base, locate_base
+from mindformers_ckpt.root.bases import locate_base
 from mindformers_ckpt.root.catalog import is_root, read_catalog
 from mindformers_ckpt.root.opening import is_mindspore, list_existing, open_folder
 from mindformers_ckpt.runtimes.conventions import CONVENTIONS
@@ -265,10 +265,8 @@ def _write(
     contents = _as_new_step(contents, newest, encode_value(record, AVERAGE_KEY))
     with new_folder(out, ()) as staging:
         write_root(staging, contents, progress, mean.slabs)
-    if base := contents.progress.base:
-        with locked(out) as confirm:
-            if keep_base(out, base, out.locate(base.path), is_checked=False, confirm=confirm) is None:
-                notes.append(f"the base is no longer at {base.path}, so a load has to say where it is")
+    if (base := contents.progress.base) and not protect_base(out, base):
+        notes.append(f"the base is no longer at {base.path}, so a load has to say where it is")
     if mean.unequal:
         notes.append(f"{some_of(sorted(mean.unequal), 4)} cannot be averaged, so the result has step {newest.step}'s")
     if any(names.add_on_of(tensor.name) == "lora" for tensor in tensors):
