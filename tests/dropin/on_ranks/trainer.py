@@ -46,6 +46,7 @@ def _update_one_weight(*arguments, update=adamw._run_adamw_opt):
 
 def _initialise(stage):
     seed = int(np.random.get_state()[1][0])  # the Trainer has seeded NumPy
+    stage.model.reset_max_attention_logit()  # which gives it the length of the rank's own heads
     for weight in stage.get_parameters():
         whole = np.random.default_rng([seed, zlib.crc32(weight.name.encode())]).normal(size=tuple(weight.shape))
         assign(weight, whole[slices_of(weight)] * weight.requires_grad)
