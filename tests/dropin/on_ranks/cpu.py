@@ -100,6 +100,10 @@ def _adapt_collectives():
     sys.modules[distributed.__name__] = ms.mint.distributed = adapted
 
 
+def _clone(tensor, *init):
+    return ms.Parameter.clone(tensor, *init) if isinstance(tensor, ms.Parameter) else ms.Tensor(tensor.asnumpy().copy())
+
+
 def _add_kernels():
     ms.DeviceCtx = lambda *_: contextlib.nullcontext()
     ms.mint.empty = zeros
@@ -110,7 +114,7 @@ def _add_kernels():
     ms.ops.vstack = lambda tensors: ms.Tensor(np.stack([values_of(one) for one in tensors]))
     ms.Tensor.add_ = lambda self, other, alpha=1: assign(self, values_of(self) + values_of(ms.Tensor(other)) * alpha)
     ms.Tensor.zero_ = lambda self: assign(self, np.zeros(local(self).shape))
-    ms.Tensor.clone = lambda self: ms.Tensor(self.asnumpy().copy())
+    ms.Tensor.clone = _clone
 
 
 _adapt_collectives()
