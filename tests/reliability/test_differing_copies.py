@@ -120,7 +120,8 @@ def test_a_difference_in_any_one_element_is_found(tmp_path_factory, save, tp, ro
 @either_writer
 def test_equal_copies_need_no_option(root, save):
     save(root, 2, np.s_[:0])
-    assert load_checkpoint(root, state := whole_model()).first_copies == []
+    state = whole_model()
+    assert load_checkpoint(root, state).first_copies == []
     np.testing.assert_array_equal(state["embedding"], embedding(0))
 
 
