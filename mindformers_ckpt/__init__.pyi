@@ -35,6 +35,7 @@ from .errors import SaveFailedError as SaveFailedError
 from .errors import StorageError as StorageError
 from .errors import UnsupportedFormatError as UnsupportedFormatError
 from .formats.native.manifest import Summary as Summary
+from .formats.source import DifferingCopies as DifferingCopies
 from .formats.source import Source as Source
 from .formats.source import TensorInfo as TensorInfo
 from .layout.box import Box as Box
