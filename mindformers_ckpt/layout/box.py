@@ -2,8 +2,10 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from itertools import product
+from functools import lru_cache
+from itertools import accumulate, product
 from math import prod
+from operator import add, mul, sub
 from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
@@ -83,13 +85,28 @@ def span(shape: Shape, steps: Shape) -> int:
     return 1 + sum((length - 1) * step for length, step in zip(shape, steps, strict=True))
 
 
+def boxes_of_range(shape: Shape, start: int, stop: int) -> Iterator[Box]:
+    """Cut a range of an array's row-major elements into consecutive boxes, at most two for each dim."""
+    steps = strides(shape)
+    if not shape and start < stop:
+        yield Box((), ())
+    while shape and start < stop:
+        offset = tuple(start // step % length for step, length in zip(steps, shape, strict=True))
+        dim = next(dim for dim, step in enumerate(steps) if start % step == 0 and start + step <= stop)
+        rows = min(shape[dim] - offset[dim], (stop - start) // steps[dim])
+        yield Box(offset, (*[1] * dim, rows, *shape[dim + 1 :]))
+        start += rows * steps[dim]
+
+
 class Grid(NamedTuple):
     """Cuts along each dim, from 0 to its length. Pieces are numbered row-major.
 
-    A grid covers every element exactly once, so a tensor is whole if each piece is stored.
+    A grid covers every element exactly once, so a tensor is whole if each piece is stored. A *flat* grid has one dim,
+    which runs over the elements of each piece of the grid that it `flattens`, one piece after the other.
     """
 
     edges: tuple[Shape, ...]
+    flattens: "Grid | None" = None
 
     @property
     def fragments(self) -> Shape:
@@ -97,7 +114,7 @@ class Grid(NamedTuple):
 
     @property
     def is_even(self) -> bool:
-        return all(cuts[-1] % (len(cuts) - 1) == 0 for cuts in self.edges)
+        return self.flattens is None and all(cuts[-1] % (len(cuts) - 1) == 0 for cuts in self.edges)
 
     def box(self, piece: int) -> Box:
         offset: list[int] = []
@@ -114,3 +131,34 @@ class Grid(NamedTuple):
             for cuts, start, length, step in zip(self.edges, *box, strides(self.fragments), strict=True)
         ]
         return map(sum, product(*cells))
+
+    def flat_start(self, piece: int) -> int:
+        """Where a piece begins once this grid is flattened."""
+        return _flat_edges(self)[piece]
+
+    def flat_span(self, box: Box) -> Box:
+        """The shortest range that holds all of a non-empty box once this grid is flattened."""
+        pieces = list(self.pieces_touching(box))
+        last = tuple(start + length - 1 for start, length in zip(*box, strict=True))
+        start, end = self._flat_position(pieces[0], box.offset), self._flat_position(pieces[-1], last)
+        return Box((start,), (end + 1 - start,))
+
+    def unflattened(self, flat: Box) -> Iterator[tuple[int, Box]]:
+        """The boxes that a range of this grid, flattened, consists of, each with its position in that range."""
+        (start,), (length,) = flat
+        edges, position = _flat_edges(self), 0
+        for piece in range(bisect_right(edges, start) - 1, bisect_left(edges, start + length)):
+            outer = self.box(piece)
+            low, high = max(0, start - edges[piece]), min(outer.size, start + length - edges[piece])
+            for box in boxes_of_range(outer.shape, low, high):
+                yield position, Box(tuple(map(add, outer.offset, box.offset)), box.shape)
+                position += box.size
+
+    def _flat_position(self, piece: int, index: Shape) -> int:
+        outer = self.box(piece)
+        return self.flat_start(piece) + sum(map(mul, map(sub, index, outer.offset), strides(outer.shape)))
+
+
+@lru_cache(maxsize=256)
+def _flat_edges(grid: Grid) -> Shape:
+    return tuple(accumulate((grid.box(piece).size for piece in range(prod(grid.fragments))), initial=0))

@@ -13,6 +13,7 @@ import xxhash
 from mindformers_ckpt.layout.box import Box
 from mindformers_ckpt.layout.dtypes import ITEMSIZE, Array
 from mindformers_ckpt.layout.ownership import Assignment, Holders
+from mindformers_ckpt.layout.reads import unflattened
 from mindformers_ckpt.layout.writes import WriteItem
 
 _SLAB_ELEMENTS = 1 << 20
@@ -50,12 +51,12 @@ def _cut_independent_sum(item: WriteItem, data: Array) -> int:
     if not item.nbytes:
         return 0
     elements = data.view(f"<u{ITEMSIZE[item.tensor.dtype]}").reshape(item.box.shape)
+    parts = [(item.box, elements)] if item.flattens is None else unflattened(item.flattens, item.box, elements)
     total = 0
-    for slab in item.box.slabs(_SLAB_ELEMENTS):
-        mixed = _scramble(
-            _scramble(_positions(slab, item.tensor.shape)) ^ elements[slab.relative_to(item.box).slices].ravel()
-        )
-        total += int(mixed.sum())
+    for box, values in parts:
+        for slab in box.slabs(_SLAB_ELEMENTS):
+            places = _scramble(_positions(slab, item.tensor.shape))
+            total += int(_scramble(places ^ values[slab.relative_to(box).slices].ravel()).sum())
     return total % (1 << 64)
 
 

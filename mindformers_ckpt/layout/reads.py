@@ -32,17 +32,37 @@ class ReadItem(Struct, frozen=True, gc=False):
     name: str
     dtype: str
     piece_shape: Shape
-    region: Box  # within the piece
+    region: Box  # within the piece, or within its `window`
     out: Array
+    window: tuple[int, Shape] | None = None  # of a flat piece: the elements from this one on, seen in this shape
 
 
 def plan_reads(request: Request, dtype: str, grid: Grid) -> Iterator[tuple[int, ReadItem]]:
     """The pieces that a request needs, each with its number."""
+    if grid.flattens is not None:
+        yield from _plan_flat_reads(request, dtype, grid, grid.flattens)
+        return
     for piece in grid.pieces_touching(request.box):
         stored = grid.box(piece)
         if overlap := stored.intersect(request.box):
             out = request.out[overlap.relative_to(request.box).slices]
             yield piece, ReadItem(request.name, dtype, stored.shape, overlap.relative_to(stored), out)
+
+
+def _plan_flat_reads(request: Request, dtype: str, grid: Grid, order: Grid) -> Iterator[tuple[int, ReadItem]]:
+    for piece in grid.pieces_touching(order.flat_span(request.box)):
+        stored = grid.box(piece)
+        for start, box in order.unflattened(stored):
+            if overlap := box.intersect(request.box):
+                out = request.out[overlap.relative_to(request.box).slices]
+                window = start, box.shape
+                yield piece, ReadItem(request.name, dtype, stored.shape, overlap.relative_to(box), out, window)
+
+
+def unflattened(order: Grid, flat: Box, values: Array) -> Iterator[tuple[Box, Array]]:
+    """The boxes of the tensor that a flat range consists of, each with its view of the range's `values`."""
+    for start, box in order.unflattened(flat):
+        yield box, values.reshape(-1)[start : start + box.size].reshape(box.shape)
 
 
 def to_plain(request: Request, packing: Packing) -> Iterator[Request]:

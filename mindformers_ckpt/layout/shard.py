@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from mindformers_ckpt.layout.box import Box, Shape
 from mindformers_ckpt.layout.packing import Packing
-from mindformers_ckpt.layout.sharding import Placement
+from mindformers_ckpt.layout.sharding import Placement, Sharding
 
 Role = Literal["model", "optimizer"]
 MODEL: Role = "model"
@@ -25,3 +25,7 @@ class Shard(Struct, frozen=True, gc=False):
     buffer: bool = False  # not a Parameter, so MindFormers would not have saved it
     trainable: bool = False
     adapts: bool = False  # at a load, its name or its shape depends on what the step holds
+    # If set, `box` is a range of the pieces of this sharding, flattened. With no `placement`, the other ranks' ranges
+    # are known only once all are merged.
+    flat_order: Sharding | None = None
+    idle: bool = False  # optimizer state that has not changed here since its load, so that another rank may own it

@@ -29,11 +29,14 @@ class Sharding(Struct, frozen=True, array_like=True, cache_hash=True, omit_defau
 
     Where a length does not divide, an axis gives its first parts one more each. An axis in `chunked` follows PyTorch
     instead: it gives each part the rounded-up share until nothing is left.
+
+    With `flat`, the mesh cuts the flattened tensor, which has one dim.
     """
 
     mesh_shape: Shape
     axes: tuple[Shape, ...]
     chunked: Shape = ()
+    flat: "Flat | None" = None
 
     def __post_init__(self) -> None:
         used = self.cutting_axes
@@ -43,6 +46,8 @@ class Sharding(Struct, frozen=True, array_like=True, cache_hash=True, omit_defau
             raise ValueError(f"each axis of mesh {self.mesh_shape} may cut at most once, and no other")
         if not set(self.chunked) <= set(used):
             raise ValueError("only an axis that cuts can be chunked")
+        if self.flat and (len(self.axes) != 1 or len(self.flat.shares) not in (0, self.piece_count)):
+            raise ValueError("a flat tensor has one dim, and one share for each piece")
 
     @property
     def cutting_axes(self) -> list[int]:
@@ -55,6 +60,16 @@ class Sharding(Struct, frozen=True, array_like=True, cache_hash=True, omit_defau
     def fragments(self, ndim: int) -> Shape:
         cut = tuple(prod(self.mesh_shape[axis] for axis in entry) for entry in self.axes)
         return cut + (1,) * (ndim - len(cut))
+
+    def fits(self, shape: Shape) -> bool:
+        return self.flat.fits(shape) if self.flat else len(self.axes) <= len(shape)
+
+    def without_replicas(self) -> "Sharding":
+        """The same cuts by a mesh that has one rank for each piece, in the pieces' order."""
+        cutting = self.cutting_axes
+        axes = tuple(tuple(map(cutting.index, entry)) for entry in self.axes)
+        chunked = tuple(sorted(map(cutting.index, self.chunked)))
+        return Sharding(tuple(self.mesh_shape[axis] for axis in cutting), axes, chunked, self.flat)
 
     def grid(self, shape: Shape) -> Grid:
         return _grid(self, shape)
@@ -74,6 +89,25 @@ class Sharding(Struct, frozen=True, array_like=True, cache_hash=True, omit_defau
 
 
 UNSHARDED = Sharding((), ())
+
+
+class Flat(Struct, frozen=True, array_like=True, cache_hash=True):
+    """How a tensor is flattened before a mesh cuts it: the pieces of `order` follow one another, each row-major.
+
+    The ranks' lengths are in proportion to `shares`. Without those, the mesh's own rule decides.
+    """
+
+    order: Sharding = UNSHARDED
+    shares: Shape = ()
+
+    def __post_init__(self) -> None:
+        if self.order.flat or min(self.shares, default=0) < 0:
+            raise ValueError("a tensor is flattened once, and no share is negative")
+
+    def fits(self, shape: Shape) -> bool:
+        size, total = prod(shape), sum(self.shares)
+        is_shared_out = not self.shares or not size or (total and all(size * one % total == 0 for one in self.shares))
+        return self.order.fits(shape) and bool(is_shared_out)
 
 
 class Placement(Struct, frozen=True, array_like=True, cache_hash=True):
@@ -132,6 +166,12 @@ def _split(length: int, ways: int, is_chunked: bool) -> list[int]:
 
 @lru_cache(maxsize=1024)
 def _grid(sharding: Sharding, shape: Shape) -> Grid:
+    flattens = None
+    if flat := sharding.flat:
+        flattens, shape = flat.order.grid(shape), (prod(shape),)
+        if flat.shares:
+            total = sum(flat.shares) or 1
+            return Grid((tuple(shape[0] * edge // total for edge in accumulate(flat.shares, initial=0)),), flattens)
     edges = []
     for dim, length in enumerate(shape):
         lengths = [length]
@@ -139,4 +179,4 @@ def _grid(sharding: Sharding, shape: Shape) -> Grid:
             ways, is_chunked = sharding.mesh_shape[axis], axis in sharding.chunked
             lengths = [part for length in lengths for part in _split(length, ways, is_chunked)]
         edges.append((0, *accumulate(lengths)))
-    return Grid(tuple(edges))
+    return Grid(tuple(edges), flattens)

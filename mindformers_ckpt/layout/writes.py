@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mindformers_ckpt.layout.box import Box, Shape
+from mindformers_ckpt.layout.box import Box, Grid, Shape
 from mindformers_ckpt.layout.dtypes import ITEMSIZE, count_bytes
 from mindformers_ckpt.layout.merge import GlobalTensor
 from mindformers_ckpt.layout.ownership import Assignment, Holders, WriterRule
@@ -24,6 +24,7 @@ class WriteItem(Struct, frozen=True, gc=False):
     piece: int
     box: Box
     nbytes: int
+    flattens: Grid | None = None  # if `box` is a flat range
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def plan_writes(assignment: Assignment, rank: int, holders: Holders | None = Non
     job = assignment.job
     holders = holders or Holders(job, assignment.write_all)
     duties: dict[tuple[Shape, bool, WriterRule], tuple[int, int, bool, bool] | None] = {}
-    boxes: dict[tuple[int, Shape, str], tuple[Box, int]] = {}
+    boxes: dict[tuple[int, Shape, str], tuple[Box, int, Grid | None]] = {}
     files: dict[tuple[Role, int], list[WriteItem]] = {}
     compared = []
     for number, (tensor, rule) in enumerate(zip(job.tensors, assignment.writers, strict=True)):
@@ -48,8 +49,9 @@ def plan_writes(assignment: Assignment, rank: int, holders: Holders | None = Non
             continue
         layout, piece, writes, compares = duty
         if (kind := (layout, tensor.shape, tensor.dtype)) not in boxes:
-            box = job.layouts[layout].sharding.grid(tensor.shape).box(piece)
-            boxes[kind] = box, count_bytes(tensor.dtype, box.shape)
+            grid = job.layouts[layout].sharding.grid(tensor.shape)
+            box = grid.box(piece)
+            boxes[kind] = box, count_bytes(tensor.dtype, box.shape), grid.flattens
         item = WriteItem(tensor, piece, *boxes[kind])
         if writes:
             files.setdefault((tensor.role, assignment.part(number)), []).append(item)

@@ -30,8 +30,8 @@ class Described(NamedTuple):
 
 def inherited(marks: Marks, weight: Marks) -> Marks:
     """A tensor of a weight's shape is sharded, fused and padded like that weight, unless it says otherwise."""
-    if marks.placement is None and weight.placement:
-        marks = marks._replace(global_shape=weight.global_shape, placement=weight.placement, is_inherited=True)
+    if marks.global_shape is None and weight.global_shape is not None:
+        marks = weight._replace(packing=marks.packing, is_padded=marks.is_padded, is_inherited=True)
     if marks.packing is None and weight.packing:
         marks = marks._replace(packing=weight.packing, is_padded=True, is_inherited=True)
     return marks

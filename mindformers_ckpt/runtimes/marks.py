@@ -1,13 +1,14 @@
 """Telling the library what a tensor's type does not say."""
 
 from collections.abc import Iterable, Sequence
+from math import prod
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from mindformers_ckpt.arguments import whole_number
 from mindformers_ckpt.errors import InvalidArgumentError, LayoutError
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.layout.packing import Packing
-from mindformers_ckpt.layout.sharding import Placement, TensorMap, place
+from mindformers_ckpt.layout.sharding import Flat, Placement, Sharding, TensorMap, place
 from mindformers_ckpt.model_types import Tensor
 
 _Tensor = TypeVar("_Tensor", bound=Tensor)
@@ -20,6 +21,7 @@ class Marks(NamedTuple):
     packing: Packing | None = None
     is_padded: bool = False
     is_inherited: bool = False  # from the weight that the tensor is a copy of
+    flat_range: tuple[int, int] | None = None  # within the piece that `placement` gives, if there is one
 
 
 NO_MARKS = Marks()
@@ -28,10 +30,11 @@ NO_MARKS = Marks()
 def mark_sharded(
     param: _Tensor,
     global_shape: Sequence[int],
-    mesh_shape: Sequence[int],
-    tensor_map: TensorMap,
+    mesh_shape: Sequence[int] | None = None,
+    tensor_map: TensorMap | None = None,
     rank_list: Sequence[int] | None = None,
     *,
+    flat_range: Sequence[int] | None = None,
     uneven: Literal["balanced", "chunk"] = "balanced",
 ) -> _Tensor:
     """Say that a plain parameter is this rank's shard of a global tensor, and return it. Its optimizer state follows.
@@ -41,22 +44,32 @@ def mark_sharded(
         global_shape: The shape of the whole tensor.
         mesh_shape: The shape of the device mesh.
         tensor_map: For each dim: -1, a mesh axis counted from the right, or a tuple of axes with the outermost first.
-        rank_list: The mesh's ranks in row-major order. By default they are 0, 1, 2...
+        rank_list: The mesh's ranks in the whole job, row-major. By default they are the first of the group that saves.
+        flat_range: The start and the stop of the row-major elements that `param`, which then has one dim, holds. It
+            may be empty. It counts within the whole tensor, or within this rank's shard if a mesh is given too.
         uneven: How a dim that does not divide is cut. 10 rows on 4 ranks are 3, 3, 2, 2 if "balanced", and 3, 3, 3, 1
             with "chunk", as in PyTorch.
 
     Raises:
-        LayoutError: The mesh, the map and the ranks do not go together.
+        LayoutError: The mesh, the map, the ranks and the range do not go together.
 
     Example:
         >>> import mindspore as ms
         >>> half = ms.Parameter(ms.ops.zeros((4, 6)), name="head.weight")
         >>> half = mark_sharded(half, global_shape=(8, 6), mesh_shape=(2,), tensor_map=(0, -1))
+        >>> tail = mark_sharded(ms.ops.zeros(14), global_shape=(8, 8), flat_range=(50, 64))
     """
     if uneven not in ("balanced", "chunk"):
         raise InvalidArgumentError(f"uneven must be 'balanced' or 'chunk', not {uneven!r}")
-    shape, chunked = _lengths("global_shape", global_shape), range(len(mesh_shape)) if uneven == "chunk" else ()
-    return _update(param, global_shape=shape, placement=_placed(shape, mesh_shape, tensor_map, rank_list, chunked))
+    shape, placement = _lengths("global_shape", global_shape), None
+    if mesh_shape is not None and tensor_map is not None:
+        placement = _placed(shape, mesh_shape, tensor_map, rank_list, range(len(mesh_shape) * (uneven == "chunk")))
+    elif flat_range is None or not (mesh_shape is tensor_map is rank_list is None):
+        raise InvalidArgumentError("give mesh_shape and tensor_map together, or flat_range, or all three")
+    own_range = None if flat_range is None else _lengths("flat_range", flat_range)
+    if own_range is not None and not (len(own_range) == 2 and own_range[0] <= own_range[1] <= prod(shape)):
+        raise LayoutError(f"flat_range must be a start and a stop among {prod(shape)} elements, not {flat_range!r}")
+    return _update(param, global_shape=shape, placement=placement, flat_range=own_range)
 
 
 def mark_fused(
@@ -112,19 +125,38 @@ class HyperParallelLayouts:
         shape, layout = tuple(tensor.shape), getattr(tensor, "layout", None)
         if not hasattr(layout, "tensor_map"):
             raise LayoutError(f"the DTensor {name!r} has no layout", tensor=name)
-        for placement in getattr(tensor, "placements", None) or ():
-            if not placement.is_shard() and not placement.is_replicate():
+        placements = getattr(tensor, "placements", None) or ()
+        for placement in placements:
+            if not (placement.is_shard() or placement.is_replicate() or _is_ragged(placement)):
                 raise unusable_placement(name, placement)
         if (key := (id(layout), len(shape))) not in self._placements:
-            self._placements[key] = layout, self._placement(name, shape, layout)
+            self._placements[key] = layout, self._placement(name, shape, layout, placements)
         return getattr(tensor, ATTRIBUTE, NO_MARKS)._replace(global_shape=shape, placement=self._placements[key][1])
 
-    def _placement(self, name: str, shape: Shape, layout: Any) -> Placement:
+    def _placement(self, name: str, shape: Shape, layout: Any, placements: Sequence[Any]) -> Placement:
         chunked = getattr(layout, "uneven_shard_mesh_dims", ())
         try:
+            if any(map(_is_ragged, placements)):
+                return _ragged(layout, placements)
             return _placed(shape, layout.mesh_shape, layout.tensor_map, layout.rank_list, chunked)
         except LayoutError as error:
             raise LayoutError(f"the DTensor {name!r}: {error}", tensor=name) from None
+
+
+def _is_ragged(placement: Any) -> bool:
+    return hasattr(placement, "local_units")
+
+
+def _ragged(layout: Any, placements: Sequence[Any]) -> Placement:
+    """A `RaggedShard` gives each rank a row-major interval, in proportion to its units."""
+    axes = [axis for axis, placement in enumerate(placements) if _is_ragged(placement) or placement.is_shard()]
+    mesh = place(layout.mesh_shape, (), layout.rank_list)
+    try:
+        (axis,) = axes
+        flat = Flat(shares=tuple(map(int, placements[axis].local_units)))
+        return Placement(Sharding(mesh.sharding.mesh_shape, ((axis,),), flat=flat), mesh.ranks)
+    except ValueError:
+        raise LayoutError("a RaggedShard needs one unit count for each rank, and Replicate on all other axes") from None
 
 
 def unusable_placement(name: str, placement: object) -> LayoutError:

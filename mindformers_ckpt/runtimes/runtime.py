@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from mindformers_ckpt.engine.group import Group, SingleProcess
+from mindformers_ckpt.engine.group import FrameworkGroup, Group, GroupLike, SingleProcess, framework_group
 from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.engine.state import RateOrigin, StoredState, Transfer
 from mindformers_ckpt.errors import InvalidArgumentError
@@ -93,6 +93,14 @@ class Runtime:
     @property
     def transfer(self) -> Transfer:
         return HostTransfer()
+
+    def transfer_for(self, tensors: Sequence[Any]) -> Transfer:
+        """The transfer of a rank that holds these tensors, which show what card it works on."""
+        return self.transfer
+
+    def subgroup(self, given: FrameworkGroup) -> Group:
+        """Some of the job's ranks."""
+        raise NotImplementedError
 
     def world(self) -> Group | None:
         """All the ranks of the job, or None unless the framework's communication is set up."""
@@ -190,6 +198,14 @@ def world() -> Group:
                 f"{kind.set_up} first"
             )
     return SingleProcess()
+
+
+def group_of(given: GroupLike | None) -> Group:
+    """The ranks that a `group=` argument names."""
+    if given is None:
+        return world()
+    found = framework_group(given)
+    return cast(Group, given) if found is None else _runtime(found.package).subgroup(found)
 
 
 def _members(given: Sequence[Any]) -> Iterator[Any]:

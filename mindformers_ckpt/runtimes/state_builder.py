@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from mindformers_ckpt.convert.peft_models import peft_note
+from mindformers_ckpt.convert.naming.live import ModelRecorder
 from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.engine.save.savable import name_clash
 from mindformers_ckpt.engine.state import Duplicate, LocalState, StoredState
@@ -15,11 +15,10 @@ from mindformers_ckpt.errors import InvalidArgumentError, LayoutError
 from mindformers_ckpt.formats.native.reader import RESERVED
 from mindformers_ckpt.formats.tensor_file.header import METADATA
 from mindformers_ckpt.layout import names
-from mindformers_ckpt.layout.box import Box, Shape
-from mindformers_ckpt.layout.dtypes import DTYPES
+from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Shard
-from mindformers_ckpt.layout.sharding import MAX_DIMS
 from mindformers_ckpt.runtimes.conventions import CONVENTIONS
+from mindformers_ckpt.runtimes.geometry import Geometry, geometry_of, in_group
 from mindformers_ckpt.runtimes.like_weights import Described, FactoredMoment, as_stored, inherited
 from mindformers_ckpt.runtimes.marks import NO_MARKS, Marks
 from mindformers_ckpt.runtimes.moving_averages import copies_of_weights, without_copies
@@ -31,10 +30,12 @@ _NOTES = "_mindformers_ckpt_notes"
 class StateBuilder:
     """Looks at every tensor each time, but builds the shard records only when something has changed."""
 
-    def __init__(self, rank: int, scratch: Iterable[str] = ()) -> None:
+    def __init__(self, rank: int, scratch: Iterable[str] = (), job_ranks: tuple[int, ...] | None = None) -> None:
+        """`rank` counts within the group that saves. If that is a subgroup, `job_ranks` are its ranks in the job."""
         self.notes: dict[str, Any] = {}  # for every save, besides those that the tensors carry
         self.lora_config: Mapping[str, Any] = {}  # the caller's word for a model that PEFT has not wrapped
-        self._rank = rank
+        self._rank, self._job_ranks = rank, job_ranks
+        self._recorder = ModelRecorder()
         self._scratch = names.SCRATCH.union(scratch)
         self._key: object = None  # all that the shards below were built from
         self._shards: list[Shard] = []
@@ -60,6 +61,8 @@ class StateBuilder:
         parts = [*collected.parts, *copies.values()]
         pairs = [pair for part in parts for pair in map(runtime.inspect, part.names, part.tensors, repeat(for_load))]
         traits, tensors = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        if self._job_ranks:
+            traits = [(*one[:3], in_group(one[0], one[3], self._job_ranks), one[4]) for one in traits]
         finishes = self._follow_weights(runtime, parts, collected.follows, traits, tensors, for_load, stored)
         adapts = for_load and (collected.adapts or bool(copies) or any(one[3].is_inherited for one in traits))
         if stored:
@@ -79,10 +82,10 @@ class StateBuilder:
         state = LocalState(
             self._shards,
             [tensors[position] for position in self._firsts] if duplicates else tensors,
-            runtime.transfer,
+            runtime.transfer_for(tensors),
             duplicates,
             has_optimizer=has_optimizer,
-            notes=self.notes | notes | peft_note(stages),
+            notes=self.notes | notes | self._recorder.notes(stages, self._shards),
             extra_as_tensors=copies.keys(),
             runtime=runtime.name,
             conventions=CONVENTIONS,
@@ -133,8 +136,8 @@ class StateBuilder:
 
     def _describe(self, runtime: Runtime, parts: list[NamedTensors], traits: list[Traits], adapts: bool) -> None:
         @cache  # once for all tensors that are alike
-        def geometry(local_shape: Shape, dtype: Any, marks: Marks) -> tuple[str, Shape, Box]:
-            return _geometry(tuple(local_shape), runtime.dtype_name(dtype), marks, self._rank)
+        def geometry(local_shape: Shape, dtype: Any, marks: Marks) -> Geometry:
+            return geometry_of(tuple(local_shape), runtime.dtype_name(dtype), marks, self._rank)
 
         shards: list[Shard] = []
         self._firsts, self._duplicates = [], []
@@ -148,17 +151,26 @@ class StateBuilder:
                 raise InvalidArgumentError(message, tensor=str(name))
             if part.role == OPTIMIZER and marked_weights and _may_follow_its_weight(name):
                 weight_shape, weight_marks = marked_weights.get(names.weight_of(name, weights) or "", (None, NO_MARKS))
-                marks = inherited(marks, weight_marks) if local_shape == weight_shape else marks
+                weight_global_shape = weight_marks.global_shape or weight_shape
+                if local_shape == weight_shape or (marks.flat_range and marks.global_shape == weight_global_shape):
+                    marks = inherited(marks, weight_marks)
             try:
-                dtype_name, shape, box = geometry(local_shape, dtype, marks)
+                dtype_name, shape, box, placement, flat_order = geometry(local_shape, dtype, marks)
             except LayoutError as error:
                 raise LayoutError(f"{name!r} in {part.origin}: {error}", tensor=name) from None
             shard = Shard(
-                *(name, dtype_name, shape, box, part.role, marks.placement, marks.packing),
+                name,
+                dtype_name,
+                shape,
+                box,
+                part.role,
+                placement,
+                marks.packing,
                 scratch=names.leaf(name) in self._scratch,
                 buffer=part.are_buffers,
                 trainable=trainable,
                 adapts=adapts,
+                flat_order=flat_order,
             )
             if part.role != OPTIMIZER:
                 weights.add(name)
@@ -184,30 +196,6 @@ def attach_notes(stages: Any, notes: dict[str, Any]) -> None:
         for tensor in part.tensors:
             if hasattr(tensor, "__dict__"):
                 vars(tensor)[_NOTES] = vars(tensor).get(_NOTES, {}) | notes
-
-
-def _geometry(local_shape: Shape, dtype: str, marks: Marks, rank: int) -> tuple[str, Shape, Box]:
-    """Check a tensor against its marks, and return its dtype, its global shape and this rank's box."""
-    if dtype not in DTYPES:
-        raise LayoutError(f"safetensors cannot hold its dtype, {dtype}")
-    if len(local_shape) > MAX_DIMS:
-        raise LayoutError(f"it has more than {MAX_DIMS} dims")
-    shape, box = local_shape, Box.whole(local_shape)
-    if marks.placement and marks.global_shape is not None:
-        shape = marks.global_shape
-        box = marks.placement.sharding.grid(shape).box(marks.placement.piece_of(rank))
-        # PyTorch gives some empty shards another shape than their box has.
-        if box.shape != local_shape and (box.size or 0 not in local_shape):
-            rule = "be cut as torch.chunk does" if marks.placement.sharding.chunked else "give its first ranks one more"
-            raise LayoutError(
-                f"its shard on rank {rank} has shape {local_shape}, but its layout gives that rank {box.shape} "
-                f"of {shape}. A dim that does not divide must {rule} (see `uneven` of mark_sharded)."
-            )
-    if (packing := marks.packing) and not (
-        packing.fits(shape) and (marks.is_padded or packing.packed_length == shape[packing.dim])
-    ):
-        raise LayoutError(f"its mark needs {packing.packed_length} rows on dim {packing.dim}, but its shape is {shape}")
-    return dtype, shape, box
 
 
 def _may_follow_its_weight(name: str) -> bool:

@@ -36,7 +36,7 @@ def test_the_step_that_is_marked_is_the_one_that_a_resume_takes(root):
 def test_a_step_of_a_newer_release_stops_a_resume(root):
     write_steps(root, 1, 2)
     manifest = folder(root, 2) / "manifest.json"
-    manifest.write_bytes(manifest.read_bytes().replace(b'"version":2', b'"version":9'))
+    manifest.write_bytes(manifest.read_bytes().replace(b'"version":3', b'"version":9'))
     assert states(root) == ({1: "complete", 2: "unreadable"}, None)
 
 

@@ -12,7 +12,7 @@ from mindformers_ckpt.errors import MismatchError
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.layout.box import Box
 from mindformers_ckpt.layout.dtypes import Array, as_bytes, count_bytes
-from mindformers_ckpt.layout.reads import Request, to_plain
+from mindformers_ckpt.layout.reads import Request, to_plain, unflattened
 from mindformers_ckpt.layout.shard import Shard
 
 
@@ -71,7 +71,9 @@ def _read_boxes(
 ) -> None:
     requests: dict[bool, list[Request]] = {False: [], True: []}
     for shard, box, out in wanted:
-        requests[shard.name in shared] += _requests(shard, box, matches[shard.name], out, source, rank)
+        order = shard.flat_order.grid(shard.global_shape) if shard.flat_order else None
+        for part, values in [(box, out)] if order is None else unflattened(order, box, out):
+            requests[shard.name in shared] += _requests(shard, part, matches[shard.name], values, source, rank)
     for is_shared, own in requests.items():
         if own:
             source.fill(own, shared=is_shared)

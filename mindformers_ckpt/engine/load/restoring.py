@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mindformers_ckpt.convert.naming.record import RECORD_KEY
 from mindformers_ckpt.engine.extra import encode_part, local_part
 from mindformers_ckpt.engine.load.options import LoadOptions
 from mindformers_ckpt.engine.load.report import LoadReport
@@ -159,7 +160,7 @@ def plan_extra(
     """Check the stored `extra` against the given one, and return the call that restores it."""
 
     def is_selected(key: str) -> bool:
-        return options.selects(f"extra.{key}") and key not in state.extra_as_tensors
+        return options.selects(f"extra.{key}") and key not in state.extra_as_tensors and key != RECORD_KEY
 
     if not report.same_layout and (keys := sorted(filter(is_selected, source.differing_extra))):
         raise MismatchError(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import xxhash
 
+from mindformers_ckpt.convert.naming.record import RECORD_KEY
 from mindformers_ckpt.engine.collectives import agree
 from mindformers_ckpt.engine.extra import encode_extra, encode_random_state
 from mindformers_ckpt.engine.group import Group
@@ -83,7 +84,8 @@ class Planner:
             request, state = self._checked(*collect(), settings)
             known = self._know(state, settings)
             placeholders = dict.fromkeys(state.extra_as_tensors, PLACEHOLDER)
-            extra = encode_extra({**state.notes, **request.extra, **placeholders}, state.transfer)
+            given = {key: value for key, value in request.extra.items() if key != RECORD_KEY}
+            extra = encode_extra({**state.notes, **given, **placeholders}, state.transfer)
             replicas = known.replicas if compare_replicas and settings.remove_redundancy else []
             own = fingerprints(state, replicas, self._unequal, f"{request.step} {self._seed}")
             arguments = repr((request.agreed, settings.prefix, settings.remove_redundancy)).encode()

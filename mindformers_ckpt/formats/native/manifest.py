@@ -8,6 +8,7 @@ from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
 from mindformers_ckpt.errors import DamagedCheckpointError, InvalidArgumentError, UnsupportedFormatError
 from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.identity import read_manifest_text
 from mindformers_ckpt.formats.tensor_file import checksums
 from mindformers_ckpt.formats.tensor_file.header import JSON_ERRORS
 from mindformers_ckpt.layout.dtypes import DTYPES
@@ -16,7 +17,7 @@ from mindformers_ckpt.layout.sharding import MAX_DIMS, MAX_RANKS
 from mindformers_ckpt.store.interface import reading
 from mindformers_ckpt.store.location import Location
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAX_MANIFEST_BYTES = 256 << 20
 MAX_ELEMENTS = 1 << 48
 LOSS = "loss"  # the metric that has to be finite in a healthy step
@@ -78,13 +79,13 @@ class Summary(Struct, frozen=True):
     has_optimizer: bool
     nbytes: Count
     weights_digest: str
-    non_finite_weight: str | None = None  # one of the trainable weights that holds NaN or infinity
+    non_finite_weight: str | None = None  # a trainable weight, or optimizer state, that holds NaN or infinity
 
     @property
     def divergence(self) -> str | None:
         """What shows that the run had diverged by this step, or None if the step is healthy."""
         if self.non_finite_weight is not None:
-            return f"the weight {self.non_finite_weight!r} is not finite"
+            return f"the tensor {self.non_finite_weight!r} is not finite"
         return "the loss is not finite" if self.progress.metrics.get(LOSS, 0) is None else None
 
 
@@ -182,7 +183,7 @@ def read_manifest(folder: Location) -> Manifest:
 
 def _read(path: Location, kind: type[_T]) -> _T:
     with reading():
-        text = path.get(MAX_MANIFEST_BYTES)
+        text = read_manifest_text(path, MAX_MANIFEST_BYTES)
     try:
         envelope = msgspec.json.decode(text, type=_Envelope)
         if envelope.version > FORMAT_VERSION:
@@ -224,7 +225,7 @@ def _check_assignment(assignment: Assignment, world_size: int) -> None:
         if (
             not tensor.layouts
             or not all(0 <= index < len(job.layouts) for index in tensor.layouts)
-            or any(len(job.layouts[index].sharding.axes) > len(tensor.shape) for index in tensor.layouts)
+            or not all(job.layouts[index].sharding.fits(tensor.shape) for index in tensor.layouts)
             or (tensor.packing and not tensor.packing.fits(tensor.shape))
         ):
             raise ValueError(f"{tensor.name!r} does not fit its layout")

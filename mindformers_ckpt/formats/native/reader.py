@@ -65,7 +65,8 @@ class NativeCheckpoint(FileSource):
         if (files := self._piece_files.get(key)) is None:
             writers = self._holders.writers(tensor, rule).tolist()
             files = self._piece_files[key] = [self._file(tensor.role, writer, key[-1]) for writer in writers]
-        return self._job.layouts[key[0]].sharding.grid(tensor.shape) if len(files) > 1 else None, files
+        sharding = self._job.layouts[key[0]].sharding
+        return sharding.grid(tensor.shape) if len(files) > 1 or sharding.flat else None, files
 
     def extra_blobs(self, rank: int | None = None, wanted: Callable[[str], bool] = lambda _: True) -> dict[str, bytes]:
         return {

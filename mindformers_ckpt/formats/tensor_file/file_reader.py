@@ -105,17 +105,19 @@ class FileReader:
         is_plain = out.dtype == dtype and out.flags.c_contiguous
         if is_plain and out.nbytes == tensor.nbytes <= self._task_bytes:
             return (_Extent(tensor.start, tensor.start + tensor.nbytes, tensor, as_bytes(out)),)
-        steps = strides(item.piece_shape)
+        first, shape = item.window or (0, item.piece_shape)
+        steps = strides(shape)
         is_one_run = span(item.region.shape, steps) == out.size
         if is_plain and is_one_run:
-            return self._contiguous_parts(tensor, sum(map(mul, item.region.offset, steps)) * dtype.itemsize, out)
+            start = first + sum(map(mul, item.region.offset, steps))
+            return self._contiguous_parts(tensor, start * dtype.itemsize, out)
         byte_steps = tuple(step * dtype.itemsize for step in steps)
         # Slabs share their edge blocks, so make them much larger than a block.
-        slabs = item.region.slabs(max(self._task_bytes, 8 * tensor.block) // dtype.itemsize, item.piece_shape)
+        slabs = item.region.slabs(max(self._task_bytes, 8 * tensor.block) // dtype.itemsize, shape)
         return (
             self._copying_task(
                 tensor,
-                sum(map(mul, slab.offset, byte_steps)),
+                first * dtype.itemsize + sum(map(mul, slab.offset, byte_steps)),
                 dtype,
                 byte_steps,
                 out[slab.relative_to(item.region).slices],

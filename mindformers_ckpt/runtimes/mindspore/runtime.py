@@ -6,7 +6,7 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 
-from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.engine.group import FrameworkGroup, Group
 from mindformers_ckpt.engine.state import StoredState, Transfer
 from mindformers_ckpt.errors import InvalidArgumentError, LayoutError
 from mindformers_ckpt.layout.box import Shape
@@ -34,6 +34,9 @@ class MindSporeRuntime(Runtime):
     @property
     def transfer(self) -> Transfer:
         return MindSporeTransfer()
+
+    def subgroup(self, given: FrameworkGroup) -> Group:
+        return MindSporeGroup(given)
 
     def world(self) -> Group | None:
         return MindSporeGroup() if is_communicating() else None

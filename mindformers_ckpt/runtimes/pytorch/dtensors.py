@@ -17,10 +17,15 @@ class DTensorLayouts:
 
     def marks_of(self, name: str, tensor: Any) -> Marks:
         spec, shape, own = tensor._spec, tuple(tensor.shape), getattr(tensor, ATTRIBUTE, NO_MARKS)
-        key = id(spec.mesh), spec.placements, spec.shard_order, len(shape)
+        key = id(spec.mesh), spec.placements, _shard_order(spec), len(shape)
         if (placement := self._placements.get(key)) is None:
             placement = self._placements[key] = _placement(name, spec, len(shape))
         return Marks(shape, placement, own.packing, own.is_padded)
+
+
+def _shard_order(spec: Any) -> Any:
+    """Before PyTorch 2.10 there is none, and the mesh's own order holds."""
+    return getattr(spec, "shard_order", None) or ()
 
 
 def _placement(name: str, spec: Any, ndim: int) -> Placement:
@@ -42,7 +47,7 @@ def _placement(name: str, spec: Any, ndim: int) -> Placement:
             raise LayoutError(f"{message}; redistribute it to Shard or Replicate", tensor=name)
         later.insert(piece_counts.index(outer_pieces), axis)
         is_strided |= outer_pieces > 1
-    for dim, axes in () if is_strided else spec.shard_order or ():
+    for dim, axes in () if is_strided else _shard_order(spec):
         cuts[dim] = list(axes)
     tensor_map = [tuple(len(mesh_shape) - 1 - axis for axis in axes) or -1 for axes in cuts]
     return place(mesh_shape, tensor_map, ranks.flatten().tolist(), chunked=range(len(mesh_shape)))

@@ -15,6 +15,7 @@ import torch
 from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.engine.state import StoredState
 from mindformers_ckpt.errors import InvalidArgumentError
+from mindformers_ckpt.formats.optimizer_settings import Record, read_record
 from mindformers_ckpt.layout.shard import OPTIMIZER
 from mindformers_ckpt.runtimes.conventions import SETTINGS
 from mindformers_ckpt.runtimes.pytorch import settings
@@ -79,7 +80,7 @@ class OptimizerState:
     def hand_over(self, report: LoadReport) -> None:
         """Give the optimizer the state and the settings that the load has filled in."""
         loaded = set(report.loaded)
-        records: dict[int, dict[str, settings.Record]] = defaultdict(dict)
+        records: dict[int, dict[str, Record]] = defaultdict(dict)
         for group, weight in self._weights():
             names, state = self._weight_names[id(weight)], self._room[id(weight)]
             name = next((name for name in names if f"{self._settings_key}.{name}" in loaded), None)
@@ -88,7 +89,7 @@ class OptimizerState:
             if name is None:
                 state = self._state_of(weight) | state
             else:
-                record = records[id(group)][name] = settings.read_record(self._tensors[f"{self._settings_key}.{name}"])
+                record = records[id(group)][name] = read_record(self._tensors[f"{self._settings_key}.{name}"])
                 state = state | record.numbers
             self._optimizer.state.pop(weight, None)
             if state:

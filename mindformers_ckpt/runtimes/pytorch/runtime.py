@@ -1,14 +1,14 @@
 """PyTorch as a `Runtime`."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import distributed
 
-from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.engine.group import FrameworkGroup, Group
 from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.engine.state import StoredState, Transfer
 from mindformers_ckpt.errors import InvalidArgumentError, LayoutError
@@ -35,6 +35,12 @@ class PyTorchRuntime(Runtime):
     @property
     def transfer(self) -> Transfer:
         return PyTorchTransfer()
+
+    def transfer_for(self, tensors: Sequence[Any]) -> Transfer:
+        return PyTorchTransfer(tensors)
+
+    def subgroup(self, given: FrameworkGroup) -> Group:
+        return PyTorchGroup(given)
 
     def world(self) -> Group | None:
         return PyTorchGroup() if distributed.is_available() and distributed.is_initialized() else None

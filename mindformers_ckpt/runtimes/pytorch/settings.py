@@ -6,7 +6,7 @@ One that training has moved is state, and carries on unless the job is now confi
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -14,23 +14,13 @@ import torch
 
 from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.errors import InvalidArgumentError, MismatchError
-from mindformers_ckpt.formats.values import decode_value, encode_value
+from mindformers_ckpt.formats.optimizer_settings import Record, Values, encode_record
 from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.runtimes.conventions import LEARNING_RATE
 
 # These say which weights and which kernels, and so belong to one layout and one device.
 _NOT_SETTINGS = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
 _SCHEDULED = ("lr", "initial_lr")
-_PADDING = 256  # a record keeps its size from save to save, and so the plan stays
-_LENGTH_BYTES = 4
-
-Values = dict[str, Any]
-
-
-class Record(NamedTuple):
-    current: Values
-    configured: Values  # without those whose first value is unknown
-    numbers: Values  # the weight's state that is not tensors
 
 
 @dataclass
@@ -41,9 +31,7 @@ class Configuration:
     has_scheduler: bool = False
 
     def record(self, number: int, group: Mapping[str, Any], numbers: Values) -> Array:
-        blob = encode_value((_values(group), self.groups[number], numbers), "the optimizer's settings")
-        data = len(blob).to_bytes(_LENGTH_BYTES, "little") + blob
-        return np.frombuffer(data + bytes(-len(data) % _PADDING), np.uint8)
+        return encode_record(_values(group), self.groups[number], numbers)
 
     def restore(self, number: int, group: Values, records: Mapping[str, Record], report: LoadReport) -> None:
         """Take the stored values that carry on, from the records of the group's weights. Report every difference."""
@@ -82,11 +70,6 @@ def configuration_of(optimizer: Any, *, may_have_trained: bool) -> Configuration
             values = {key: value for key, value in defaults.items() if is_alone or values.get(key) == value}
         configuration.groups.append(values)
     return configuration
-
-
-def read_record(data: Array) -> Record:
-    length = int.from_bytes(data[:_LENGTH_BYTES].tobytes(), "little")
-    return Record(*decode_value(data[_LENGTH_BYTES:][:length].tobytes(), "the optimizer's settings"))
 
 
 def is_plain(value: Any) -> bool:

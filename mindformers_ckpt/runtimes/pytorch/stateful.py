@@ -1,11 +1,8 @@
 """The PyTorch objects in `extra` whose own methods are not enough to save and restore them."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
-
-from mindformers_ckpt.runtimes.pytorch import pinned_memory
 
 # The entries of a scheduler's state that have one member for each parameter group.
 _BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
@@ -20,22 +17,6 @@ def holder_of(value: Any) -> Any:
         torch.amp.GradScaler: _Scaler,
     }
     return next((holder(value) for kind, holder in kinds.items() if isinstance(value, kind)), None)
-
-
-def random_state() -> dict[str, Any]:
-    """The state of the CPU's generator, and of the card's if the job uses one."""
-    states = {"cpu": torch.get_rng_state().numpy()}
-    if card := pinned_memory.card_in_use():
-        states[card.type] = torch.get_device_module(card).get_rng_state(card).numpy()
-    return states
-
-
-def set_random_state(states: Mapping[str, Any]) -> bool:
-    """Return whether there was a state for every generator, which there is not after a change of device."""
-    torch.set_rng_state(torch.from_numpy(states["cpu"]))
-    if (card := pinned_memory.card_in_use()) and card.type in states:
-        torch.get_device_module(card).set_rng_state(torch.from_numpy(states[card.type]), card)
-    return card is None or card.type in states
 
 
 class _Holder:
