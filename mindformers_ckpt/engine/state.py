@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from mindformers_ckpt.engine.conventions import Conventions
 from mindformers_ckpt.engine.load.options import LoadOptions
 from mindformers_ckpt.engine.load.report import LoadReport
+from mindformers_ckpt.formats.pytorch.job import OptimizerGroups
 from mindformers_ckpt.formats.source import Source, TensorInfo
 from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.layout.shard import OPTIMIZER, Shard
@@ -149,6 +150,7 @@ class LocalState:
     # The same state, described to suit what a step holds. It is set if optimizers create their state at their first
     # step, or if a shard `adapts`.
     fitted_to: "Callable[[StoredState], LocalState] | None" = None
+    optimizers: list[OptimizerGroups] = field(default_factory=list)  # for a load of state that numbers its weights
     belongs_to_framework: Callable[[Any], bool] = lambda _: False  # then another framework's state does not fit it
 
     @cached_property
