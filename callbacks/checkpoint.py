@@ -23,14 +23,14 @@ from mindformers_ckpt.config.wording import CALLBACK_NAMES, reworded
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.engine.collectives import together
 from mindformers_ckpt.engine.events import Hook, checked_hooks
-from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.engine.group import Group, GroupLike
 from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.engine.save.handle import SaveHandle
 from mindformers_ckpt.engine.save.settings import DEFAULT_TIMEOUT
 from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, RootInUseError, SaveFailedError
 from mindformers_ckpt.formats.source import DifferingCopies
 from mindformers_ckpt.root.retention import KeepPolicy
-from mindformers_ckpt.runtimes.runtime import runtime_of, world
+from mindformers_ckpt.runtimes.runtime import group_of, runtime_of
 from mindformers_ckpt.store.interface import Store
 from mindformers_ckpt.store.location import PathLike
 from mindformers_ckpt.store.urls import StorageOptions
@@ -73,7 +73,7 @@ class CheckpointCallback(TrainerCallback):
         keep: KeepPolicy | Sequence[KeepPolicy] = (),
         extra: Mapping[str, object] | None = None,
         rules: Conversion | None = None,
-        group: Group | None = None,
+        group: GroupLike | None = None,
         store: Store | None = None,
         on_commit: Hook | Sequence[Hook] = (),
         on_event: Hook | Sequence[Hook] = (),
@@ -222,7 +222,7 @@ class CheckpointCallback(TrainerCallback):
         """Load, then raise whatever the first save would."""
         with suppress(SaveFailedError):  # an earlier training may have ended in an exception; its failure is logged
             self.close(after_error=True)
-        options, group, stages = self.options, self._group or world(), stages_of(model)
+        options, group, stages = self.options, group_of(self._group), stages_of(model)
         if model is None:
             raise InvalidArgumentError("CheckpointCallback needs the model; pass `model=` to the CallbackHandler")
         if options.auto_resume or (options.load_path and not options.no_load_optim):

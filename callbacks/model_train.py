@@ -17,7 +17,7 @@ from mindformers_ckpt.callbacks.state import TrainerState
 from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, MismatchError
 from mindformers_ckpt.model_types import Optimizers
-from mindformers_ckpt.runtimes.runtime import runtime_of, world
+from mindformers_ckpt.runtimes.runtime import group_of, runtime_of
 
 logger = logging.getLogger("mindformers_ckpt")
 
@@ -73,7 +73,7 @@ class ModelTrainLoop(PlainLoop):
         self, run: Any, saver: CheckpointCallback, others: Sequence[Any], lr_scheduler: Any, *, check_data: bool
     ) -> None:
         self._run, self._saver = run, saver
-        self._position = DataPosition(run, saver._group or world(), check_data=check_data)
+        self._position = DataPosition(run, group_of(saver._group), check_data=check_data)
         self._state = TrainerState(global_step=run.step, global_batch_size=run.pipeline.global_batch_size)
         self._state.epoch_step = self._position.epoch_length
         schedulers = list({id(one): one for one in [*stages_of(lr_scheduler), *run.schedulers]}.values())

@@ -7,10 +7,10 @@ from typing import Any
 
 from mindformers_ckpt.checkpointer import Checkpointer
 from mindformers_ckpt.config.callback_options import CheckpointOptions
-from mindformers_ckpt.convert.lora import is_adapter
 from mindformers_ckpt.convert.rules import Conversion
+from mindformers_ckpt.convert.wrappers import is_adapter
 from mindformers_ckpt.engine.collectives import from_first_rank, together
-from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.engine.group import Group, job_ranks_of
 from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, MismatchError, RootInUseError, some_of
 from mindformers_ckpt.formats import paths
@@ -245,4 +245,4 @@ class Start:
         return [shard for shard in shards if shard.role == MODEL and not shard.scratch and not shard.buffer]
 
     def _builder(self) -> StateBuilder:
-        return StateBuilder(self.group.rank, self.options.scratch)
+        return StateBuilder(self.group.rank, self.options.scratch, job_ranks_of(self.group))

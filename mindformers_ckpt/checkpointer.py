@@ -9,7 +9,7 @@ from mindformers_ckpt.convert.recorded import rules_note
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.engine.collectives import agree, together
 from mindformers_ckpt.engine.events import Hook, Listeners, checked_hooks
-from mindformers_ckpt.engine.group import Group, can_communicate
+from mindformers_ckpt.engine.group import GroupLike, can_communicate, job_ranks_of
 from mindformers_ckpt.engine.load.options import DEFAULT_MEMORY_BUDGET, Patterns, Rename, load_options_among
 from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.engine.save.base_weights import BaseWeights
@@ -25,7 +25,7 @@ from mindformers_ckpt.loading import load_into
 from mindformers_ckpt.model_types import Optimizers, Stages
 from mindformers_ckpt.root.retention import KeepLast, KeepPolicy
 from mindformers_ckpt.runtimes.fence import OptimizerFence
-from mindformers_ckpt.runtimes.runtime import world
+from mindformers_ckpt.runtimes.runtime import group_of
 from mindformers_ckpt.runtimes.state_builder import StateBuilder
 from mindformers_ckpt.store.interface import Store
 from mindformers_ckpt.store.location import Location, PathLike, local_path, locate
@@ -65,7 +65,8 @@ class Checkpointer:
         on_event: Functions that likewise get every `Event`: each save, resume, failure, fallback and pruned step.
         jsonl_path: A local file to which rank 0 appends each event as a line of JSON.
         tensorboard_dir: A local folder in which rank 0 records each event as TensorBoard's scalars.
-        group: The ranks that save together. By default that is all of the job's.
+        group: The ranks that save together: a process group, a device mesh or the name of a MindSpore group. By
+            default that is all of the job's.
         store: A `Store` of your own, which takes the place of the file system for every path that is not a URL.
 
     Raises:
@@ -105,10 +106,10 @@ class Checkpointer:
         on_event: Hook | Sequence[Hook] = (),
         jsonl_path: PathLike | None = None,
         tensorboard_dir: PathLike | None = None,
-        group: Group | None = None,
+        group: GroupLike | None = None,
         store: Store | None = None,
     ) -> None:
-        self.group = group or world()
+        self.group = group_of(group)
 
         def check() -> tuple[Location, Location | None, Location | None, SaveSettings, StateBuilder]:
             policies = as_list("keep", keep, KeepPolicy) + ([] if keep_last is None else [KeepLast(keep_last)])
@@ -120,7 +121,7 @@ class Checkpointer:
                 threads,
                 Listeners(*hooks, jsonl_path, tensorboard_dir),
             )
-            builder = StateBuilder(self.group.rank, as_list("scratch", scratch, str))
+            builder = StateBuilder(self.group.rank, as_list("scratch", scratch, str), job_ranks_of(self.group))
             builder.notes = rules_note(checked_conversion(rules))
             where = locate(root, storage_options=storage_options, store=store)
             return where, _local_folder(local, where), None if base is None else where.locate(base), settings, builder

@@ -9,7 +9,7 @@ from mindformers_ckpt.compat.async_manager import AsyncSaveManager
 from mindformers_ckpt.compat.common_info import CommonInfo
 from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.engine.collectives import together
-from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.engine.group import GroupLike, job_ranks_of
 from mindformers_ckpt.engine.load.options import DEFAULT_MEMORY_BUDGET, Patterns, Rename, load_options_among
 from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.engine.save.handle import SaveHandle
@@ -22,7 +22,7 @@ from mindformers_ckpt.layout.shard import OPTIMIZER
 from mindformers_ckpt.loading import load_into
 from mindformers_ckpt.model_types import Optimizers, Stages
 from mindformers_ckpt.root.retention import KeepLast
-from mindformers_ckpt.runtimes.runtime import world
+from mindformers_ckpt.runtimes.runtime import group_of
 from mindformers_ckpt.runtimes.state_builder import StateBuilder
 from mindformers_ckpt.store.location import Location, PathLike, locate
 from mindformers_ckpt.store.urls import StorageOptions
@@ -46,7 +46,7 @@ def save_checkpoint(
     model_choice_func: Callable[[str], bool] | None = None,
     *,
     storage_options: StorageOptions | None = None,
-    group: Group | None = None,
+    group: GroupLike | None = None,
 ) -> SaveHandle:
     """Save a step. This blocks, unless it is given an `AsyncSaveManager`.
 
@@ -64,7 +64,8 @@ def save_checkpoint(
         model_choice_func: Chooses, by name, the weights to save.
         sharded_tensor_metas, balanced_plan_cache, global_model_keys: Accepted and not needed.
         storage_options: For URLs: the endpoint, the keys and so on, in place of the environment's.
-        group: The ranks that save together. By default that is all of the job's.
+        group: The ranks that save together: a process group, a device mesh or the name of a MindSpore group. By
+            default that is all of the job's.
 
     Raises:
         SaveFailedError: This save or the last one failed.
@@ -72,7 +73,7 @@ def save_checkpoint(
     Example:
         >>> folder = save_checkpoint(100, stages, optimizer, save_checkpoint_path="ckpt").path
     """
-    group = group or world()
+    group = group_of(group)
     if async_save_manager is not None and not isinstance(async_save_manager, AsyncSaveManager):
         raise InvalidArgumentError("async_save_manager must be an AsyncSaveManager imported from mindformers_ckpt")
     if async_save_manager:
@@ -123,7 +124,7 @@ def load_checkpoint(
     *,
     base: PathLike | None = None,
     storage_options: StorageOptions | None = None,
-    group: Group | None = None,
+    group: GroupLike | None = None,
     strict: bool = True,
     include: Patterns | None = None,
     exclude: Patterns = (),
@@ -150,7 +151,8 @@ def load_checkpoint(
         reshard_worker_num: Has no effect, since reads are always parallel.
         base: Where the base of a trainable-only step is now.
         storage_options: For URLs: the endpoint, the keys and so on, in place of the environment's.
-        group: The ranks that load together. By default that is all of the job's.
+        group: The ranks that load together: a process group, a device mesh or the name of a MindSpore group. By
+            default that is all of the job's.
 
     Raises:
         DamagedCheckpointError: The step is damaged. This never falls back to an older one.
@@ -160,11 +162,11 @@ def load_checkpoint(
         >>> step = load_checkpoint("saved", stages, optimizer).step
     """
     options = load_options_among(locals()) | {"balanced": balanced or balanced_load}
-    group = group or world()
+    group = group_of(group)
     open_roots.wait_for_saves(group)
     loaded = load_into(
         group,
-        StateBuilder(group.rank),
+        StateBuilder(group.rank, job_ranks=job_ranks_of(group)),
         checkpoint,
         network,
         optimizer,
@@ -189,7 +191,7 @@ def load_hf_checkpoint(
     optimizer: Optimizers | None = None,
     base: PathLike | None = None,
     storage_options: StorageOptions | None = None,
-    group: Group | None = None,
+    group: GroupLike | None = None,
     strict: bool = True,
     include: Patterns | None = None,
     exclude: Patterns = (),

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from mindformers_ckpt.engine.collectives import share, together
-from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.engine.group import Group, GroupLike, job_ranks_of
 from mindformers_ckpt.engine.save.plan import merge_ranks
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.layout.balancing import assign_writers
@@ -22,7 +22,7 @@ from mindformers_ckpt.layout.merge import GlobalTensor, JobLayout, describe
 from mindformers_ckpt.layout.ownership import Holders
 from mindformers_ckpt.layout.sharding import UNSHARDED, Placement
 from mindformers_ckpt.model_types import Stages
-from mindformers_ckpt.runtimes.runtime import runtime_of, world
+from mindformers_ckpt.runtimes.runtime import group_of, runtime_of
 from mindformers_ckpt.runtimes.state_builder import StateBuilder
 
 NameFilter = Callable[[str], bool] | None
@@ -67,7 +67,7 @@ class LayoutAdapter:
         return bool(_mindspore().is_pynative_mode())
 
     @staticmethod
-    def get_current_layout(network: Stages, *, group: Group | None = None) -> Layouts:
+    def get_current_layout(network: Stages, *, group: GroupLike | None = None) -> Layouts:
         """Return this rank's layouts by name. This is not a collective."""
         axis_names = _axis_names(network)
         return {
@@ -76,11 +76,11 @@ class LayoutAdapter:
                 DTYPES[s.dtype].mindspore,
                 s.global_shape,
             ]
-            for s in _parameters(network, (group or world()).rank).shards
+            for s in _parameters(network, group_of(group)).shards
         }
 
     @staticmethod
-    def get_all_layouts(network: Stages, *, group: Group | None = None) -> dict[int, Layouts]:
+    def get_all_layouts(network: Stages, *, group: GroupLike | None = None) -> dict[int, Layouts]:
         """Collective. Return every rank's layouts, by rank and name."""
         return {
             rank: {name: [shard.layout, shard.dtype, shard.global_shape] for name, shard in shards.items()}
@@ -89,19 +89,19 @@ class LayoutAdapter:
 
     @staticmethod
     def get_all_layouts_on_rank0(
-        network: Stages, *, group: Group | None = None
+        network: Stages, *, group: GroupLike | None = None
     ) -> tuple[Layouts, dict[int, list[str]]] | None:
         """Each name's layout on its lowest rank, and each rank's names. Collective; None on other ranks."""
         by_rank = LayoutAdapter.get_all_layouts(network, group=group)
-        if (group or world()).rank:
+        if group_of(group).rank:
             return None
         lowest = {name: layout for layouts in reversed(by_rank.values()) for name, layout in layouts.items()}
         return lowest, {rank: list(layouts) for rank, layouts in by_rank.items()}
 
     @staticmethod
-    def preprocess_params(network: Stages, *, group: Group | None = None) -> dict[str, Any]:
+    def preprocess_params(network: Stages, *, group: GroupLike | None = None) -> dict[str, Any]:
         """This rank's values as plain Parameters, by name."""
-        state = _parameters(network, (group or world()).rank)
+        state = _parameters(network, group_of(group))
         return {
             shard.name: _mindspore().as_parameter(local, shard.name, trainable=shard.trainable)
             for shard, local in zip(state.shards, state.tensors, strict=True)
@@ -109,7 +109,7 @@ class LayoutAdapter:
 
 
 def get_all_sharded_tensor(
-    network: Stages, filter_func: NameFilter = None, *, group: Group | None = None
+    network: Stages, filter_func: NameFilter = None, *, group: GroupLike | None = None
 ) -> dict[int, dict[str, ShardedTensor]]:
     """Collective. Return every rank's shards, by rank and name.
 
@@ -124,7 +124,7 @@ def get_all_sharded_tensor(
     Example:
         >>> shapes = {name: shard.local_shape for name, shard in get_all_sharded_tensor(stages)[0].items()}
     """
-    job = _Job(network, filter_func, group or world())
+    job = _Job(network, filter_func, group_of(group))
     shards: dict[int, dict[str, ShardedTensor]] = {rank: {} for rank in range(job.layout.world_size)}
     for tensor in job.layout.tensors:
         for rank, shard in job.shards(tensor):
@@ -133,7 +133,7 @@ def get_all_sharded_tensor(
 
 
 def apply_balance_shard_strategy(
-    network: Stages, filter_func: NameFilter = None, *, group: Group | None = None
+    network: Stages, filter_func: NameFilter = None, *, group: GroupLike | None = None
 ) -> dict[int, dict[str, tuple[ShardedTensor, Shape]]]:
     """Collective. Return what each rank would write, by shard id, with all the ranks that hold that shard.
 
@@ -142,7 +142,7 @@ def apply_balance_shard_strategy(
     Example:
         >>> written_by_rank_0 = apply_balance_shard_strategy(stages)[0]
     """
-    job = _Job(network, filter_func, group or world())
+    job = _Job(network, filter_func, group_of(group))
     holders = Holders(job.layout)
     assigned: dict[int, dict[str, tuple[ShardedTensor, Shape]]] = {}
     for tensor, rule in zip(job.layout.tensors, assign_writers(job.layout).writers, strict=True):
@@ -156,7 +156,7 @@ def apply_balance_shard_strategy(
 class _Job:
     def __init__(self, network: Any, wanted: NameFilter, group: Group) -> None:
         def own_shards() -> list[bytes]:
-            return describe(s for s in _parameters(network, group.rank).shards if wanted is None or wanted(s.name))
+            return describe(s for s in _parameters(network, group).shards if wanted is None or wanted(s.name))
 
         self.layout: JobLayout = merge_ranks(group, together(group, own_shards))
         self._axis_names = share(group, lambda: [msgspec.msgpack.encode(_axis_names(network))])
@@ -191,8 +191,9 @@ def _split(network: Any) -> tuple[list[Any], Any]:
     return stages, optimizers[0] if len(optimizers) == 1 else optimizers or None
 
 
-def _parameters(network: Any, rank: int) -> LocalState:
-    return StateBuilder(rank).state(*_split(network), for_load=True).select(lambda shard: not shard.buffer)
+def _parameters(network: Any, group: Group) -> LocalState:
+    builder = StateBuilder(group.rank, job_ranks=job_ranks_of(group))
+    return builder.state(*_split(network), for_load=True).select(lambda shard: not shard.buffer)
 
 
 def _axis_names(network: Any) -> _AxisNames:

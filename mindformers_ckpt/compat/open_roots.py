@@ -4,7 +4,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 from mindformers_ckpt.checkpointer import Checkpointer
-from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.engine.group import Group, job_ranks_of
 from mindformers_ckpt.engine.save.settings import SaveSettings
 from mindformers_ckpt.formats.native.manifest import Lineage, Summary
 from mindformers_ckpt.store.location import Location
@@ -25,7 +25,7 @@ class _Use:
     position: Lineage | None = None  # of its last commit, once it is closed
 
 
-loaded: dict[int, Parent] = {}  # by rank: the step that was last loaded with its optimizer
+loaded: dict[object, Parent] = {}  # by group: the step that was last loaded with its optimizer
 _uses: OrderedDict[tuple[Location, int], _Use] = OrderedDict()
 
 
@@ -40,7 +40,7 @@ def checkpointer_for(root: Location, group: Group, settings: SaveSettings) -> Ch
             committer.parent = use.position
     checkpointer = Checkpointer.implicit[key]
     checkpointer.saver.settings = settings
-    if (parent := loaded.get(group.rank)) and parent is not use.continued:
+    if (parent := loaded.get(_identity(group))) and parent is not use.continued:
         checkpointer.wait()
         checkpointer.saver.continue_from(*parent)
     use.saves, use.continued, use.position = use.saves + 1, parent, None
@@ -48,7 +48,7 @@ def checkpointer_for(root: Location, group: Group, settings: SaveSettings) -> Ch
 
 
 def note_load(group: Group, parent: Parent) -> None:
-    loaded[group.rank] = parent
+    loaded[_identity(group)] = parent
 
 
 def wait_for_saves(group: Group) -> None:
@@ -56,10 +56,14 @@ def wait_for_saves(group: Group) -> None:
         checkpointer.wait()
 
 
+def _identity(group: Group) -> object:
+    return group.rank, group.size, job_ranks_of(group)
+
+
 def _open_roots(group: Group) -> dict[tuple[Location, int], Checkpointer]:
     """Those that all ranks of the group have in common. One that a rank opened alone is no business of the others."""
     everything = list(Checkpointer.implicit.items())
-    return {key: one for key, one in everything if (one.group.rank, one.group.size) == (group.rank, group.size)}
+    return {key: one for key, one in everything if _identity(one.group) == _identity(group)}
 
 
 def _close_idle_roots(group: Group) -> None:

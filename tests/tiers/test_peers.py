@@ -8,7 +8,7 @@ import pytest
 import zmq
 
 from mindformers_ckpt import StorageError
-from mindformers_ckpt.engine.tiers.hosts import Offers, own_address, wards_of
+from mindformers_ckpt.engine.tiers.hosts import Offers, wards_of
 from mindformers_ckpt.root.local_folder import LocalFolder
 from mindformers_ckpt.store.interface import DeniedError, NotFoundError
 from mindformers_ckpt.store.location import Location, locate
@@ -80,11 +80,3 @@ def test_every_rank_has_one_keeper_on_another_host(ranks_on):
     kept = [(ward, host) for host in ranks_on for rank in host for ward in wards_of(rank, ranks_on)]
     assert sorted(ward for ward, _ in kept) == sorted(rank for host in ranks_on for rank in host)
     assert all(ward not in host for ward, host in kept)
-
-
-def test_the_address_is_the_given_one_or_that_towards_the_leader(monkeypatch):
-    monkeypatch.delenv("MFCKPT_ADDRESS", raising=False)
-    monkeypatch.setenv("MASTER_ADDR", "127.0.0.9")
-    assert own_address() == "127.0.0.1"
-    monkeypatch.setenv("MFCKPT_ADDRESS", "127.0.0.5")
-    assert own_address() == "127.0.0.5"

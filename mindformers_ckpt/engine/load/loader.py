@@ -9,10 +9,9 @@ import msgspec
 import xxhash
 
 from mindformers_ckpt.arguments import whole_number
-from mindformers_ckpt.convert.lora import is_adapter
 from mindformers_ckpt.convert.peft_models import check_same_scale
 from mindformers_ckpt.convert.recorded import LORA_KEY, import_notes
-from mindformers_ckpt.convert.wrappers import ModelNames
+from mindformers_ckpt.convert.wrappers import is_adapter
 from mindformers_ckpt.engine.collectives import agree, from_first_rank, share, together
 from mindformers_ckpt.engine.extra import restore_random_state
 from mindformers_ckpt.engine.group import Group
@@ -25,7 +24,7 @@ from mindformers_ckpt.engine.load.rates import Rates, align_counters
 from mindformers_ckpt.engine.load.report import LoadReport, log_surprises
 from mindformers_ckpt.engine.load.restoring import plan_extra
 from mindformers_ckpt.engine.load.shared_tensors import check_shared_tensors
-from mindformers_ckpt.engine.load.sources import native_part, open_source
+from mindformers_ckpt.engine.load.sources import native_part, open_for_job
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.engine.visibility import SeenFiles, await_files, seen_files
 from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, some_of
@@ -34,7 +33,7 @@ from mindformers_ckpt.formats.identity import StepIdentity
 from mindformers_ckpt.formats.native.manifest import Summary
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.layout.merge import JobLayout, describe, merge
-from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER
+from mindformers_ckpt.layout.shard import OPTIMIZER
 from mindformers_ckpt.store.location import Location
 
 
@@ -58,6 +57,10 @@ class LoadRequest:
             self.step = whole_number("global_step", self.step)
         if not isinstance(self.extra, Mapping) or not all(isinstance(key, str) for key in self.extra):
             raise InvalidArgumentError("extra must be a mapping whose keys are text")
+        if self.resuming and self.options.weights is not None and not self.options.weights_only:
+            raise InvalidArgumentError(
+                f"weights={self.options.weights!r} loads no training state; pass weights_only=True"
+            )
         if self.options.weights_only and (keys := [key for key in self.extra if self.options.selects(f"extra.{key}")]):
             raise InvalidArgumentError(f"weights_only=True loads no extra, so {some_of(keys)} would not be restored")
 
@@ -134,7 +137,8 @@ class Loader:
         note_loaded(request.state, checked.matches)
         log_surprises(checked.report, group.rank, resuming=request.resuming)
         native = native_part(checked.source)
-        continues_run = not options.weights_only and (request.resuming or state.has_optimizer)
+        is_own_state = not options.weights_only and options.weights is None
+        continues_run = is_own_state and (request.resuming or state.has_optimizer)
         return Loaded(checked.report, checked.notes, continues_run, native.manifest.summary if native else None)
 
     def _use(self, state: LocalState) -> None:
@@ -147,17 +151,9 @@ class Loader:
         return describe(self._state.shards)
 
     def _open(self, folder: Location) -> Source:
-        packings = {tensor.name: tensor.packing for tensor in self._job.tensors}
-        options, weights = self._options, dict.fromkeys(t.name for t in self._job.tensors if t.role == MODEL)
         with StepIdentity(folder).unless_pruned():
-            return open_source(
-                folder,
-                self.request.base,
-                check_base=self.group.rank == 0,
-                rules=self._options.rules,
-                packing_of=lambda stored: packings.get(self._options.renamed(stored)),
-                model=ModelNames(weights, options.renamed, selects=options.selects, strict=options.strict),
-            )
+            is_first = self.group.rank == 0
+            return open_for_job(folder, self.request.base, self._options, self._job, self._state, check_base=is_first)
 
     def _check(self, source: Source) -> Checked:
         request, options, rank = self.request, self._options, self.group.rank

@@ -10,6 +10,7 @@ from mindformers_ckpt.engine.collectives import together
 from mindformers_ckpt.engine.events import Events, Listeners
 from mindformers_ckpt.engine.gc_pause import collector_paused
 from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.engine.link import Link
 from mindformers_ckpt.engine.save.base_weights import BaseWeights
 from mindformers_ckpt.engine.save.committer import Committer
 from mindformers_ckpt.engine.save.copy_check import warn_of_differing_copies
@@ -44,7 +45,8 @@ class Saver:
         self.latest: SaveHandle | None = None
         self._root, self._group = root, group
         self._planner = Planner(group, base, self.committer)
-        self._writer = StepWriter(root, group.rank, self.committer, base, self._background_log)
+        self._link = Link(group)
+        self._writer = StepWriter(root, group.rank, self.committer, base, self._background_log, self._link)
         self._process = os.getpid()
         self._is_closed = self._has_shut_down = False
         self._snapshot: Snapshot | None = None
@@ -59,6 +61,7 @@ class Saver:
 
         together(self._group, claim)
         preflight(self._root, self._group, self.settings.timeout)
+        self._link.open()
 
     @property
     def pending(self) -> SaveHandle | None:
@@ -70,6 +73,8 @@ class Saver:
             raise InvalidArgumentError(f"the Checkpointer of {self._root} is closed")
         if os.getpid() != self._process:
             raise InvalidArgumentError(f"the Checkpointer of {self._root} belongs to the process that forked this one")
+        if self.latest and self.latest.is_settled and not self.latest.all_ranks_answered():
+            self._link.roll_call(self.latest.attempt_id, self.settings.timeout)
 
     def continue_from(self, folder: Location, summary: Summary | None) -> None:
         if self.committer:
@@ -131,6 +136,7 @@ class Saver:
 
     def _shut_down(self) -> None:
         self._background.close()
+        self._link.close()
         self._helpers.close()
         self._background_log.close(BackgroundLog.PATIENCE)
         self._drop_snapshot()

@@ -5,6 +5,7 @@ import time
 from typing import NamedTuple
 
 from mindformers_ckpt.engine.attempt import Attempt
+from mindformers_ckpt.engine.link import Link
 from mindformers_ckpt.engine.save.base_weights import BaseWeights
 from mindformers_ckpt.engine.save.committer import Committer
 from mindformers_ckpt.engine.save.handle import SaveHandle
@@ -24,14 +25,16 @@ class StepWriter(NamedTuple):
     committer: Committer | None
     base: BaseWeights | None
     background_log: BackgroundLog
+    link: Link
 
     def write(self, save: AgreedSave, handle: SaveHandle, started: float, payload: Payload | Exception) -> None:
         """Carry the save out to its end, unless that has been done. An error as the payload makes it fail."""
         if handle.done():
             return
         request, settings = save.request, save.settings
+        attempt = Attempt(self.root, save.attempt_id, settings.timeout, self.link)
         own = RankFiles(
-            *(Attempt(self.root, save.attempt_id, settings.timeout), self.rank, settings.prefix, save.plan, payload),
+            *(attempt, self.rank, settings.prefix, save.plan, payload),
             *(save.extra, save.random_state, {**request.metrics}),
         )
         own.complete_payload()
