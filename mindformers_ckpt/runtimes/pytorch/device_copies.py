@@ -14,11 +14,11 @@ import torch
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from mindformers_ckpt.layout.dtypes import Array
+from mindformers_ckpt.runtimes.host.blocks import BLOCK_BYTES, strided_blocks
 from mindformers_ckpt.runtimes.host.transfer import Range
 from mindformers_ckpt.store.buffers import in_batches
 
 SMALL_BYTES = 64 << 10
-BLOCK_BYTES = 8 << 20  # of a strided tensor's block, and of small tensors that are joined
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 _Pair = tuple[Any, Array]  # a tensor, and as many flat bytes in host memory
@@ -85,8 +85,11 @@ def wait_for(device: Any, stream: Any = None) -> None:
     if device.type == "cpu":
         return
     module = torch.get_device_module(device)
-    stream, proof = stream or module.current_stream(device), module.Event()
-    proof.record(stream)
+    stream = stream or module.current_stream(device)
+    if device.type != "npu":
+        stream.synchronize()
+        return
+    proof = stream.record_event()
     stream.synchronize()
     if not proof.query():
         module.synchronize(device)  # which raises the operator's error, unless the job has caught that already
@@ -116,27 +119,12 @@ def _blocks(ranges: Sequence[Range]) -> Iterator[_Pair]:
             yield _bytes_of(tensor)[start : start + len(buffer)], buffer
         else:
             used = 0
-            for block in _strided_blocks(tensor, start // tensor.itemsize, (start + len(buffer)) // tensor.itemsize):
+            for block in strided_blocks(tensor, start // tensor.itemsize, (start + len(buffer)) // tensor.itemsize):
                 yield block, buffer[used : used + block.nbytes]
                 used += block.nbytes
             if used < len(buffer):  # the range ends within an element
-                (last,) = _strided_blocks(tensor, index := (start + used) // tensor.itemsize, index + 1)
+                (last,) = strided_blocks(tensor, index := (start + used) // tensor.itemsize, index + 1)
                 yield _bytes_of(last)[: len(buffer) - used], buffer[used:]
-
-
-def _strided_blocks(tensor: Any, first: int, end: int) -> Iterator[Any]:
-    """Views of at most `BLOCK_BYTES` that hold the row-major elements from `first` to `end`, in order."""
-    row_size = tensor.numel() // len(tensor)
-    while first < end:
-        row, offset = divmod(first, row_size)
-        whole_rows = min(end - first, BLOCK_BYTES // tensor.itemsize) // row_size
-        if whole_rows and not offset:
-            yield tensor[row : row + whole_rows]
-            first += whole_rows * row_size
-        else:
-            count = min(end - first, row_size - offset)
-            yield from _strided_blocks(tensor[row], offset, offset + count)
-            first += count
 
 
 def _bytes_of(contiguous: Any) -> Any:

@@ -17,14 +17,29 @@ import torch
 
 from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.runtimes.host import word_sums
+from mindformers_ckpt.runtimes.host.ascend_overlap import AscendOverlap
+from mindformers_ckpt.runtimes.host.transfer import DeviceOverlap
 from mindformers_ckpt.runtimes.host.word_sums import ROW_WORDS, SMALLEST_BYTES, WORD_BYTES
-from mindformers_ckpt.runtimes.pytorch import device_copies, device_formats, pinned_memory
+from mindformers_ckpt.runtimes.pytorch import device_copies, device_formats, device_lookup, pinned_memory
 from mindformers_ckpt.runtimes.pytorch.device_streams import SideStream, beside_training, side_stream
 from mindformers_ckpt.runtimes.pytorch.spare_memory import SetAside
 
 
+def new_overlap() -> DeviceOverlap:
+    if device_lookup.card_type() != "npu":
+        return SideStreamCopy()
+
+    def sums(tensor: Any, rows: int) -> list[Any]:
+        with device_copies.on_card(tensor.device):
+            return _sums_of(device_copies.words_of(tensor.detach()), rows)
+
+    return AscendOverlap(
+        device_copies.copy_to_host, sums, lambda one: one.device.index if _can_be_summed(one) else None
+    )
+
+
 class SideStreamCopy:
-    """PyTorch's `DeviceOverlap`. It takes the tensors of one card."""
+    """The `DeviceOverlap` of every card but Ascend's. It takes the tensors of one card."""
 
     def __init__(self) -> None:
         self._device: Any = None
@@ -36,7 +51,7 @@ class SideStreamCopy:
         self._expected: dict[int, tuple[Array, list[Array]]] = {}
 
     def takes(self, tensor: Any, buffer: Array) -> bool:
-        if len(buffer) < SMALLEST_BYTES or not (pinned_memory.is_pinned(buffer) and can_be_summed(tensor)):
+        if len(buffer) < SMALLEST_BYTES or not (pinned_memory.is_pinned(buffer) and _can_be_summed(tensor)):
             return False
         self._device = self._device or tensor.device
         return bool(tensor.device == self._device)
@@ -94,20 +109,20 @@ class SideStreamCopy:
         checks = []
         for words, buffer in sources:
             rows = word_sums.whole_rows(len(buffer))
-            checks += [*sums_of(words, rows), words[rows * ROW_WORDS :]]
+            checks += [*_sums_of(words, rows), words[rows * ROW_WORDS :]]
         self._checks = torch.cat(checks)
         self._side.stream.wait_stream(training)
         self._copied = self._side.record()
 
 
-def can_be_summed(tensor: Any) -> bool:
+def _can_be_summed(tensor: Any) -> bool:
     """Whether a tensor's memory is its values as whole words, on a card whose sums can be trusted."""
     if not tensor.is_contiguous() or (tensor.nbytes | tensor.data_ptr()) % WORD_BYTES:
         return False
     return not device_formats.is_private(tensor) and _sums_agree_with_the_host(tensor.device)
 
 
-def sums_of(words: Any, rows: int) -> list[Any]:
+def _sums_of(words: Any, rows: int) -> list[Any]:
     """Queue the sums of the columns and of the rows of a flat int32 tensor's first rows."""
     matrix = words.as_strided((rows, ROW_WORDS), (ROW_WORDS, 1))
     return [matrix.sum(0, dtype=torch.int32), matrix.sum(1, dtype=torch.int32)]
@@ -116,7 +131,7 @@ def sums_of(words: Any, rows: int) -> list[Any]:
 @cache
 def _sums_agree_with_the_host(device: Any) -> bool:
     def sum_on_card(words: Array) -> list[Array]:
-        return [one.cpu().numpy() for one in sums_of(torch.from_numpy(words).to(device), len(words))]
+        return [one.cpu().numpy() for one in _sums_of(torch.from_numpy(words).to(device), len(words))]
 
     with device_copies.working_on(device):
         device_copies.wait_for(device)  # or an error of the job's own would pass for a card that cannot sum

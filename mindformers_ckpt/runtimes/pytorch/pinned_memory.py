@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from mindformers_ckpt.layout.dtypes import Array
+from mindformers_ckpt.runtimes.host import cann
 from mindformers_ckpt.runtimes.host.transfer import warn_unpinned
 from mindformers_ckpt.runtimes.pytorch.device_copies import on_card
 from mindformers_ckpt.runtimes.pytorch.device_lookup import default_card
@@ -30,7 +31,7 @@ def allocate(nbytes: int, card: Any = None) -> Array:
         return aligned_buffer(nbytes)
     if card.type != "cuda":
         try:
-            return _from_pool(nbytes, card)
+            return cann.allocate(nbytes, card.index) if card.type == "npu" else _from_pool(nbytes, card)
         except RuntimeError as error:
             warn_unpinned(str(error).strip().splitlines()[0])
     pin(buffer := aligned_buffer(nbytes), card)
@@ -42,13 +43,15 @@ def pin(buffer: Array, card: Any) -> None:
     try:
         if len(buffer) and card.type == "cuda":
             _register(buffer, card)
+        elif len(buffer) and card.type == "npu":
+            cann.register(buffer, card.index)
     except RuntimeError as error:
         warn_unpinned(str(error).strip().splitlines()[0])
 
 
 def is_pinned(buffer: Array) -> bool:
-    """Whether this is a view of something that we have pinned, and that PyTorch copies to without blocking."""
-    return id(buffer.base) in _pinned
+    """Whether this is a view of something that we have pinned, as the card's runtime has confirmed."""
+    return id(buffer.base) in _pinned or cann.is_pinned(buffer)
 
 
 def _register(buffer: Array, card: Any) -> None:

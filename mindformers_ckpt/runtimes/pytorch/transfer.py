@@ -19,7 +19,7 @@ from mindformers_ckpt.runtimes.pytorch import (
     pinned_memory,
     stateful,
 )
-from mindformers_ckpt.runtimes.pytorch.device_overlap import SideStreamCopy
+from mindformers_ckpt.runtimes.pytorch.device_overlap import new_overlap
 
 _NUMPY_DTYPES = {getattr(torch, name): dtype.numpy for name, dtype in DTYPES.items()}
 
@@ -45,7 +45,7 @@ class PyTorchTransfer(HostTransfer):
         return isinstance(tensor, np.ndarray) or not device_formats.is_private(tensor)
 
     def overlapped_copy(self) -> WatchedCopy:
-        return WatchedCopy(self, SideStreamCopy())
+        return WatchedCopy(self, new_overlap())
 
     def to_array(self, value: Any) -> Array | None:
         if not isinstance(value, torch.Tensor):
