@@ -2,6 +2,7 @@
 
 import sys
 from statistics import median
+from subprocess import TimeoutExpired
 
 from benchmarks.launching import run_with_torch
 from benchmarks.tables import at_least, at_most
@@ -17,13 +18,11 @@ PEERS = list(CONTENDERS)[2:]
 
 
 def measure(name, workload, folder, repeats):
-    """A peer that does not run leaves its column empty, and says why."""
+    """A contender that does not run leaves its column empty, and says why."""
     module, *options = CONTENDERS[name]
     try:
         return run_with_torch(f"benchmarks.card.{module}", workload, folder, repeats, *options)
-    except RuntimeError as error:
-        if name not in PEERS:
-            raise
+    except (RuntimeError, TimeoutExpired) as error:
         print(f"{name} did not run. {error}", file=sys.stderr, flush=True)
         return {}
 
@@ -52,6 +51,8 @@ def table(workload, results):
     for prefix, way in (("overlap_", "overlap=True"), ("callback_", "the callback")):
         if not is_small:
             add(f"Stall, {way}", f"{prefix}stall", also=bounded(f"{prefix}stall", 0.015, 1, "15 ms"))
+    waits = bounded("overlap_item_wait", 0.005, 1, "5 ms")
+    add("Longest loss.item() during a save, overlap=True", "overlap_item_wait", "item_wait", also=waits)
     for kind, times in () if is_small else (("long", 3), ("short", 2)):
         add(f"One {kind} step", f"{kind}_step")
         add(f"Time lost, {kind} steps", f"lost_{kind}")

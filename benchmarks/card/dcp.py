@@ -61,6 +61,7 @@ def main():
     contender = Dcp(measures.job, measures.folder, writer, min(CORES, 16) if measures.job.optimizer else 1)
     measures.background_saves(contender)
     measures.time_lost(contender)
+    measures.item_waits(contender)
     if writer == "thread":  # these two are the same for both writers
         measures.blocking_saves(contender, contender.save)
         measures.loads(contender.load)

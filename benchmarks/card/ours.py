@@ -60,6 +60,7 @@ def main():
         overlapped = ThroughTheApi(job, folder, overlap=True, keep_last=1)
         measures.background_saves(overlapped, "overlap_")
         measures.time_lost(overlapped, "overlap_")
+        measures.item_waits(overlapped, "overlap_")
         measures.samples["overlap_pruning"].append(timed(lambda: overlapped.start_save().wait()))
         expected = job.fingerprint()
         job.wipe()

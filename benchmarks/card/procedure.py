@@ -9,12 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 
-from benchmarks.card.training import Job, synchronize
+import torch
+
+from benchmarks.card.training import DEVICE, Job, synchronize, wait_for_training
 from benchmarks.contenders.measuring import files_in, preload, report
 
 CORES = len(os.sched_getaffinity(0))
 SECONDS_PER_MEASURE = 8  # slow contenders repeat less often
 SECONDS_ALONE = 0.8
+SECONDS_BETWEEN_ITEMS = 0.002
 
 
 def timed(action):
@@ -102,6 +105,21 @@ class Measures:
                 contender.wait()
                 self.samples[f"{prefix}lost_{kind}"].append(seconds - steps * alone)
                 self.samples[f"{prefix}beside_{kind}"].append(seconds)
+
+    def item_waits(self, contender, prefix=""):
+        """The longest that reading one number off the card takes, from a save's start to its end."""
+        loss = torch.ones((), device=DEVICE)
+        for _ in self.repeats() if self.job.optimizer else ():
+            contender.clear()
+            saving, waits = contender.start_save(), []
+            wait_for_training()  # what the save has put on training's own stream counts as time lost
+            while not (waits and saving.done()):
+                start = time.perf_counter()
+                loss.item()
+                waits.append(time.perf_counter() - start)
+                time.sleep(SECONDS_BETWEEN_ITEMS)
+            contender.wait()
+            self.samples[f"{prefix}item_wait"].append(max(waits))
 
     def blocking_saves(self, contender, save):
         for _ in self.repeats():

@@ -34,6 +34,7 @@ def main():
     measures.background_saves(contender)
     measures.loads(contender.load)
     measures.time_lost(contender)
+    measures.item_waits(contender)
     contender.manager.close()
     measures.report()
 

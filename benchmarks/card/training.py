@@ -1,10 +1,12 @@
-"""The job that every contender saves. Without a card it runs on the CPU, which is good only for a rehearsal."""
+"""The job that every contender saves. On the CPU or the stand-in card it is good only for a rehearsal."""
 
 from contextlib import nullcontext
 
 import torch
 from torch import nn
 from torch.nn import functional
+
+from tests.cuda.stand_in.controls import IS_IN_USE as ON_STAND_IN
 
 HAS_CARD = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_CARD else "cpu"
@@ -14,6 +16,11 @@ HEAD_WIDTH = 64
 def synchronize():
     if HAS_CARD:
         torch.cuda.synchronize()
+
+
+def wait_for_training():
+    if HAS_CARD:
+        torch.cuda.current_stream().synchronize()
 
 
 def raw_bytes(tensor):
@@ -57,7 +64,11 @@ class Job:
         self.model = nn.Sequential(nn.Embedding(16 * width, width), *(Layer(width) for _ in range(layers)))
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-4, fused=True)
         # The card is the limit in a long step. In a short one it waits for Python to launch its kernels.
-        shapes = {"long": (32, 512), "short": (1, 512)} if HAS_CARD else {"long": (2, 32), "short": (1, 8)}
+        shapes = (
+            {"long": (32, 512), "short": (1, 512)}
+            if HAS_CARD and not ON_STAND_IN
+            else {"long": (2, 32), "short": (1, 8)}
+        )
         self.batches = {kind: torch.randint(16 * width, shape) for kind, shape in shapes.items()}
         self.step("short")
 
