@@ -3,10 +3,12 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from mindformers_ckpt import Checkpointer
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA card")
+CARD = "npu" if hasattr(torch, "npu") else "cuda"
+needs_card = pytest.mark.skipif(not torch.get_device_module(CARD).is_available(), reason="there is no card")
 
 
 def network(device="cpu", width=8):
@@ -46,4 +48,6 @@ def raw_bytes(tensor):
 
 
 def assert_same(actual, expected):
+    if CARD == "npu":  # its stand-in cannot compare
+        actual, expected = tree_map_only(torch.Tensor, torch.Tensor.cpu, (actual, expected))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)

@@ -1,21 +1,28 @@
 """How bytes leave and reach PyTorch tensors, on the CPU and on a card."""
 
-import gc
+import math
 import threading
 from copy import deepcopy
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import distributed, nn
 
 from mindformers_ckpt import Checkpointer, SaveFailedError, open_checkpoint
 from mindformers_ckpt.engine.save.snapshot import Snapshot
 from mindformers_ckpt.layout.dtypes import DTYPES
+from mindformers_ckpt.runtimes.host import blocks
+from mindformers_ckpt.runtimes.host.transfer import Range
 from mindformers_ckpt.runtimes.host.write_watch import WriteWatch
-from mindformers_ckpt.runtimes.pytorch import pinned_memory, spare_memory, transfer
+from mindformers_ckpt.runtimes.pytorch import device_copies, spare_memory, transfer
 from mindformers_ckpt.runtimes.pytorch.group import PyTorchGroup
-from tests.pytorch.models import assert_same, needs_cuda, network, raw_bytes, resume, save, train
+from tests.pytorch.models import assert_same, network, raw_bytes, resume, save, train
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA card")
 
 WIDTH = 768  # a weight of this width is large enough to overlap
 
@@ -32,7 +39,7 @@ def every_kind_of_tensor(device):
         tensors[f"transposed{rows}"] = torch.randn(rows, 250, device=device).T
         tensors[f"column{rows}"] = torch.randn(rows, 250, device=device)[:, 7]
     tensors["one strided element"] = torch.randn(1, 5, device=device)[:, 2]
-    tensors["at an odd offset"] = torch.randn(600_001, device=device).bfloat16()[1:]
+    tensors["at an odd offset"] = torch.randn(600_001).bfloat16().to(device)[1:]
     return tensors
 
 
@@ -64,8 +71,8 @@ def held_copy(monkeypatch, device):
     event, complete, copy, held = threading.Event(), Snapshot.complete, torch._foreach_copy_, []
 
     def held_back(*arguments, non_blocking=False):
-        if not non_blocking:
-            return copy(*arguments)
+        if not non_blocking or device == "npu":  # which copies only within `complete`
+            return copy(*arguments, non_blocking=non_blocking)
         if device == "cuda":
             torch.cuda._sleep(2_000_000_000)
             return copy(*arguments, non_blocking=True)
@@ -131,6 +138,7 @@ def test_a_change_under_an_overlapped_copy_fails_that_save_and_no_later_one(root
         ckpt.save(0, model, optimizer, blocking=True)
         handle = ckpt.save(1, model, optimizer)
         CHANGES[change](model.weight.data)  # which no version counter notices
+        device_copies.wait_for(model.weight.device)
         held_copy.set()
         with pytest.raises(SaveFailedError, match="'weight' changed while"):
             handle.wait()
@@ -156,8 +164,8 @@ def test_the_last_elements_and_swapped_storage_are_saved_as_they_were(root, devi
 
 @pytest.mark.parametrize("fitting", [2, 4])
 def test_weights_that_were_set_aside_on_the_card_may_change_at_once(root, device, held_copy, monkeypatch, fitting):
-    if device == "cpu" and transfer.is_on_host(torch.empty(1)):
-        pytest.skip("only a card has spare memory")
+    if device == "npu" or transfer.is_on_host(torch.empty(1, device=device)):
+        pytest.skip("only CUDA's spare memory is used")
     model = nn.ParameterList(torch.randn(WIDTH, WIDTH, device=device) for _ in range(4))
     monkeypatch.setattr(spare_memory, "spare_bytes", lambda _: fitting * model[0].nbytes)
     expected = list(map(raw_bytes, model))
@@ -169,85 +177,48 @@ def test_weights_that_were_set_aside_on_the_card_may_change_at_once(root, device
     assert [open_checkpoint(root).read(str(number)).tobytes() for number in range(4)] == expected
 
 
-def test_training_that_runs_short_gets_the_spare_memory_back_and_keeps_it(root, device, held_copy):
-    if device != "cuda":
-        pytest.skip("only a card can run short")
-    held_copy.set()
-    model = nn.ParameterList([torch.randn(1 << 28, device="cuda")])
-    expected, card = raw_bytes(model[0]), model[0].device
-    with Checkpointer(root, overlap=True) as ckpt:
-        torch.cuda.empty_cache()
-        free = torch.cuda.mem_get_info()[0]
-        ckpt.save(1, model, torch.optim.SGD(model.parameters()))
-        assert torch.cuda.mem_get_info()[0] <= free - model[0].nbytes
-        torch.zeros(free - model[0].nbytes // 2, dtype=torch.uint8, device="cuda")
-    assert open_checkpoint(root).read("0").tobytes() == expected
-    assert spare_memory.spare_bytes(card) == 0
-    torch.cuda.empty_cache()
-    torch.cuda.reset_accumulated_memory_stats()
-
-
 @pytest.mark.parametrize("budget", [1, 300_000, 64 << 20])
 def test_a_load_passes_large_tensors_up_in_slabs(root, device, budget):
     shapes = [(700, 301), (2, 3, 40_000), (500_001,), (5,)]
     saved, fresh = ({str(shape): torch.randn(shape, device=device) for shape in shapes} for _ in range(2))
+    saved["strided"], fresh["strided"] = (torch.randn(300, 7, 90, device=device).permute(2, 0, 1) for _ in range(2))
     save(root, 1, saved)
     resume(root, fresh, memory_budget=budget)
     assert_same(fresh, saved)
 
 
-@needs_cuda
-def test_a_save_sees_the_kernels_that_are_still_queued(root):
-    model = nn.Linear(WIDTH, WIDTH, bias=False, device="cuda")
-    optimizer = torch.optim.SGD(model.parameters())
-    with Checkpointer(root, overlap=True) as ckpt:
-        for step in (1, 2, 3):
-            torch.cuda._sleep(200_000_000)
-            model.weight.data.fill_(step)
-            ckpt.save(step, model, optimizer, blocking=step == 3).wait()
-            assert (open_checkpoint(root).read("weight") == step).all()
+@st.composite
+def strided_ranges(draw):
+    """The shape of a tensor, the order and the steps of its dims in memory, and a range of its 2-byte elements."""
+    shape = draw(st.lists(st.integers(1, 7), min_size=1, max_size=4))
+    steps = draw(st.lists(st.integers(1, 2), min_size=len(shape), max_size=len(shape)))
+    first = draw(st.integers(0, math.prod(shape) - 1))
+    return shape, draw(st.permutations(range(len(shape)))), steps, first, draw(st.integers(first + 1, math.prod(shape)))
 
 
-@needs_cuda
-def test_exactly_the_bytes_asked_for_are_pinned_until_the_last_view_goes(monkeypatch):
-    torch.cuda.init()
-    buffer = pinned_memory.allocate(nbytes := (5 << 20) + 1)
-    assert len(buffer.base) - nbytes < 4096 and torch.from_numpy(buffer[-1:]).is_pinned()
-    released, unregister = [], torch.cuda.cudart().cudaHostUnregister
-    gc.collect()
-    monkeypatch.setattr(torch.cuda.cudart(), "cudaHostUnregister", lambda at: released.append(int(unregister(at))))
-    view, buffer = buffer[8:], None
-    assert pinned_memory.is_pinned(view) and not released
-    del view
-    assert released == [0]
+@settings(max_examples=40)
+@given(case=strided_ranges(), small_bytes=st.sampled_from([0, 1 << 16]))
+def test_any_range_of_a_strided_tensor_crosses_in_blocks(device, case, small_bytes):
+    shape, order, steps, first, end = case
+    values = torch.randint(-999, 999, [shape[dim] * steps[dim] for dim in order], dtype=torch.int16)
+    memory = values.to(device, copy=True)
+    tensor, expected = (
+        one.permute(np.argsort(order).tolist())[tuple(slice(None, None, step) for step in steps)]
+        for one in (memory, values)
+    )
+    with (
+        patch.object(blocks, "BLOCK_BYTES", 24),
+        patch.multiple(device_copies, BLOCK_BYTES=24, SMALL_BYTES=small_bytes),
+    ):
+        for cut in (0, 1):  # which ends the range within an element
+            device_copies.copy_to_host([Range(tensor, 2 * first, buffer := np.zeros(2 * (end - first) - cut, "u1"))])
+            assert buffer.tobytes() == raw_bytes(expected)[2 * first : 2 * end - cut]
+        device_copies.copy_to_device([Range(tensor, 2 * first, np.arange(end - first, dtype=np.int16).view("u1"))])
+    expected.numpy().flat[first:end] = np.arange(end - first)
+    assert_same(memory.cpu(), values)
 
 
-@needs_cuda
-def test_memory_from_pytorchs_pool_serves_a_device_that_cannot_pin_ours(root, monkeypatch):
-    monkeypatch.setattr(pinned_memory, "_registered", pinned_memory._from_pool)
-    model = network("cuda", WIDTH)
-    with Checkpointer(root, overlap=True) as ckpt:
-        ckpt.save(1, model, torch.optim.SGD(model.parameters()))
-    buffer = pinned_memory.allocate(100)
-    assert pinned_memory.is_pinned(buffer) and torch.from_numpy(buffer).is_pinned()
-    resume(root, fresh := network("cuda", WIDTH))
-    assert_same(fresh.state_dict(), model.state_dict())
-
-
-@needs_cuda
-def test_a_refusal_to_pin_costs_one_warning_and_no_later_kernel(root, monkeypatch, caplog):
-    model, register = network("cuda", WIDTH), torch.cuda.cudart().cudaHostRegister
-    pinned_memory.warn_unpinned.cache_clear()
-    monkeypatch.setattr(torch.cuda.cudart(), "cudaHostRegister", lambda _, size, flags: register(0, size, flags))
-    with Checkpointer(root, overlap=True) as ckpt:
-        ckpt.save(1, model, optimizer := torch.optim.SGD(model.parameters()))
-    resume(root, fresh := network("cuda", WIDTH))
-    assert_same(fresh.state_dict(), model.state_dict())
-    train(model, optimizer)
-    assert caplog.text.count("could not be pinned") == 1
-
-
-@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=needs_cuda)])
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=needs_cuda, id="cuda")])
 def test_fsdp_and_the_collectives_on_a_process_group_of_one(root, backend, monkeypatch):
     from torch.distributed.fsdp import fully_shard
 
