@@ -5,16 +5,19 @@ BIN := $(abspath $(VENV))/bin
 MINDFORMERS := 1.9.0 2.0.0 2.1.0
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-pytorch lint kill-test tier-kill-test drop-waits bench clean
+.PHONY: demo test test-pytorch test-cuda lint kill-test tier-kill-test drop-waits bench clean
 
 demo: $(VENV)/.project
 	@$(BIN)/python examples/demo.py
 
-test: $(VENV)/.judges $(VENV)/.servers $(VENV)/.npu $(if $(ARGS),,test-pytorch)
+test: $(VENV)/.judges $(VENV)/.servers $(VENV)/.npu $(if $(ARGS),,test-pytorch test-cuda)
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
 test-pytorch: $(VENV)/.judges
 	$(VENV)/peers/bin/python -m pytest -q $(or $(ARGS),tests/pytorch)
+
+test-cuda: $(VENV)/.cuda
+	$(VENV)/cuda/bin/python -m tests.cuda $(ARGS)
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -63,4 +66,9 @@ $(VENV)/.judges: $(VENV)/.tools requirements/mindformers.txt requirements/peers.
 $(VENV)/.npu: $(VENV)/.project requirements/npu.txt
 	$(PYTHON) -m venv $(VENV)/npu
 	$(VENV)/npu/bin/pip install -q -e ".[torch,test]" -r requirements/npu.txt
+	@touch $@
+
+$(VENV)/.cuda: $(VENV)/.project requirements/cuda.txt
+	$(PYTHON) -m venv $(VENV)/cuda
+	$(VENV)/cuda/bin/pip install -q --no-compile -e ".[torch,test]" -r requirements/cuda.txt
 	@touch $@
