@@ -9,7 +9,7 @@ from pathlib import Path
 from tests.ascend.stand_in.building import build
 from tests.support.processes import REPO, environment
 
-_WAIT = "_wait_for_stream(ranges[0].tensor)"
+_WAIT = "_wait_for_copies(ranges[0].tensor)"
 # What is dropped: the file, its text, what takes its place, and the tests that should notice.
 WAITS = {
     "after a batch of copies": (
@@ -24,17 +24,17 @@ WAITS = {
         "raise",
         "test_interrupts.py",
     ),
-    "for the side stream's event": (
-        "runtimes/mindspore/device_overlap.py",
-        "not self._copied.query()",
-        "False",
-        "test_overlap.py",
-    ),
-    "for the side stream, after an interrupt": (
-        "runtimes/mindspore/device_overlap.py",
-        "_side_stream().synchronize()",
+    "that shows a kernel's fault": (
+        "runtimes/mindspore/device_copies.py",
+        "ms.from_numpy(np.empty(1, np.int32)).copy_(_word_on_card())",
         "pass",
-        "test_interrupts.py",
+        "test_failures.py",
+    ),
+    "before the card's sums are tried": (
+        "runtimes/mindspore/device_overlap.py",
+        "device_copies.wait_for_card()",
+        "pass",
+        "test_failures.py",
     ),
     "of the optimizer, at its hook": (
         "runtimes/mindspore/runtime.py",
@@ -49,7 +49,7 @@ WAITS = {
 
 def run_tests(folder, variables, *tests):
     command = [sys.executable, "-m", "pytest", "-qx", "--timeout=120", *(f"tests/ascend/on_card/{t}" for t in tests)]
-    env = environment(PYTHONPATH=str(folder), **variables)
+    env = environment(**variables | {"PYTHONPATH": str(folder)})
     return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
 
 

@@ -35,17 +35,19 @@ class Optimizer(ms.nn.Cell):
 
 
 class Rank:
-    """One rank of `pp` x `tp`, with its layers in `chunks` stages, and each weight cut along `dim`."""
+    """One rank of `pp` x `dp` x `tp`, with its layers in `chunks` stages, and each weight cut along `dim`."""
 
-    def __init__(self, rank=0, pp=1, tp=1, dim=0, chunks=2):
-        stage, column = divmod(rank, tp)
+    def __init__(self, rank=0, pp=1, dp=1, tp=1, dim=0, chunks=2):
+        stage, column = rank // (dp * tp), rank % tp
+        stage_ranks = range(stage * dp * tp, (stage + 1) * dp * tp)
         self._part = lambda name, seed: np.split(whole(name, seed), tp, dim)[column].copy()
         names = [f"layers.{layer}.weight" for layer in range(LAYERS) if layer % pp == stage]
         weights = [on_card(self._part(name, 0), name) for name in names]
         for weight in weights:
-            mark_sharded(weight, SHAPE, (tp,), (-1, 0) if dim else (0, -1), range(stage * tp, (stage + 1) * tp))
+            mark_sharded(weight, SHAPE, (dp, tp), (-1, 0) if dim else (0, -1), stage_ranks)
         self.stages = [cell_of(weights[chunk::chunks]) for chunk in range(chunks)]
         self.optimizer = Optimizer(weights, lambda param, seed: self._part(param.name, seed))
+        self.optimizer(0)
 
     def check_is_at(self, step):
         for param in self.optimizer.changed():

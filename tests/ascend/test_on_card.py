@@ -4,13 +4,14 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from mindformers_ckpt import open_checkpoint
 from tests.ascend.pipeline import whole
 from tests.support.environments import mindformers_path
-from tests.support.processes import REPO, environment
+from tests.support.processes import REPO, environment, msrun
 
 pytestmark = pytest.mark.slow
 
@@ -73,8 +74,14 @@ def test_a_job_under_install_resumes_on_other_stages(card_variables, tmp_path):
     assert "resumed bit for bit" in check(python("-m", "tests.ascend.installed_job", folder=tmp_path, **variables))
 
 
-def test_the_selftest_finds_pinned_and_overlapped_copies(card_variables, tmp_path):
-    output = check(python("-m", "mindformers_ckpt.selftest", tmp_path, "--megabytes", 8, **card_variables))
-    for line in ("on Ascend", "Pinned copies: yes", "Overlapped copies: yes", "Everything works"):
+def test_the_selftest_finds_pinned_and_overlapped_copies(card_variables, root, tmp_path):
+    command = ["python", "-m", "mindformers_ckpt.selftest", root, "--megabytes", 8]
+    output = msrun(2, "--", command, tmp_path / "logs", **card_variables)[0]
+    for line in ("on Ascend, 2 rank(s)", "Pinned copies: yes", "Overlapped copies: yes", "Everything works"):
         assert line in output
-    assert not list(tmp_path.iterdir())
+    assert not list(root.iterdir())
+
+
+def test_four_ranks_save_and_load_over_hccl(card_variables, tmp_path):
+    for log in msrun(4, Path(__file__).with_name("hccl_job.py"), [tmp_path], tmp_path / "logs", **card_variables):
+        assert log.count("verified:") == 6

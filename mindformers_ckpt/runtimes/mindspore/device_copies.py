@@ -13,8 +13,7 @@ import mindspore as ms
 import numpy as np
 
 from mindformers_ckpt.layout.dtypes import Array
-from mindformers_ckpt.runtimes.host import cann
-from mindformers_ckpt.runtimes.host.blocks import strided_blocks
+from mindformers_ckpt.runtimes.host import blocks, cann
 from mindformers_ckpt.runtimes.host.transfer import Range
 from mindformers_ckpt.runtimes.mindspore import pinned_memory
 from mindformers_ckpt.runtimes.mindspore.pinned_memory import has_accelerator
@@ -59,32 +58,43 @@ def _word_on_card() -> Any:
     return word
 
 
-def _queue_to_host(one: Range) -> None:
-    for on_device, on_host in _both_sides(one):
-        on_host.copy_(on_device if on_device.is_contiguous() else on_device.contiguous(), non_blocking=True)
+def _queue_to_host(on_device: Any, on_host: Any, scratch: Any) -> None:
+    if not on_device.is_contiguous():
+        on_device = _shaped_like(on_device, scratch).copy_(on_device)
+    on_host.copy_(on_device, non_blocking=True)
 
 
-def _queue_to_device(one: Range) -> None:
-    for on_device, on_host in _both_sides(one):
-        if on_device.is_contiguous():
-            on_device.copy_(on_host, non_blocking=True)
-        else:
-            block = ms.mint.empty(on_device.shape, dtype=on_device.dtype)
-            block.copy_(on_host, non_blocking=True)
-            on_device.copy_(block)
+def _queue_to_device(on_device: Any, on_host: Any, scratch: Any) -> None:
+    if on_device.is_contiguous():
+        on_device.copy_(on_host, non_blocking=True)
+    else:
+        on_device.copy_(_shaped_like(on_device, scratch).copy_(on_host, non_blocking=True))
 
 
-def _run(queue: Callable[[Range], None], ranges: Sequence[Range]) -> None:
+def _run(queue: Callable[[Any, Any, Any], None], ranges: Sequence[Range]) -> None:
     """Even after an interrupt or an error, no copy is left in flight into memory that the caller will reuse."""
     if not ranges:
         return
     try:
+        scratch = _scratch_for(ranges)
         for one in ranges:
-            queue(one)
+            for on_device, on_host in _both_sides(one):
+                queue(on_device, on_host, scratch)
         _wait_for_copies(ranges[0].tensor)
     except BaseException:
         _wait_for_copies(ranges[0].tensor)
         raise
+
+
+def _scratch_for(ranges: Sequence[Range]) -> Any:
+    """Card memory for one strided block at a time. Temporary copies would pile up in MindSpore's queue."""
+    largest = max((len(one.buffer) for one in ranges if not one.tensor.is_contiguous()), default=0)
+    nbytes = _round_up(min(largest, blocks.BLOCK_BYTES), _SLOT_ALIGNMENT)
+    return ms.mint.empty((nbytes,), dtype=ms.uint8) if nbytes else None
+
+
+def _shaped_like(block: Any, scratch: Any) -> Any:
+    return scratch.view(block.dtype).narrow(0, 0, block.size).view(block.shape)
 
 
 def _wait_for_copies(tensor: Any) -> None:
@@ -100,7 +110,7 @@ def _both_sides(one: Range) -> Iterator[tuple[Any, Any]]:
     device_type, host_type = _INTEGERS[width]
     on_device, values, first = tensor.view(device_type), one.buffer.view(host_type), one.start // width
     if not tensor.is_contiguous():
-        for block in strided_blocks(on_device, first, first + values.size):
+        for block in blocks.strided_blocks(on_device, first, first + values.size):
             yield block, ms.from_numpy(values[: block.size].reshape(block.shape))
             values = values[block.size :]
     elif values.size == tensor.size:

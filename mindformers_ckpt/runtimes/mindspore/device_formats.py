@@ -35,16 +35,15 @@ class Unpacker:
     """Copies from tensors in private formats. It keeps a tensor's values until its last range has been asked for."""
 
     def __init__(self) -> None:
-        self._tensor: Any = None
-        self._bytes: Array = np.empty(0, np.uint8)
+        self._unpacked: dict[int, tuple[Any, Array]] = {}  # by id; one for each file that is being written
 
     def copy_to_host(self, one: Range) -> None:
-        if one.tensor is not self._tensor or not one.start:
-            self._tensor, self._bytes = one.tensor, as_bytes(one.tensor.asnumpy())
+        kept = self._unpacked.pop(id(one.tensor), None)
+        data = kept[1] if kept and one.start else as_bytes(one.tensor.asnumpy())
         end = one.start + len(one.buffer)
-        one.buffer[:] = self._bytes[one.start : end]
-        if end == len(self._bytes):
-            self._tensor, self._bytes = None, np.empty(0, np.uint8)
+        one.buffer[:] = data[one.start : end]
+        if end < len(data):
+            self._unpacked[id(one.tensor)] = one.tensor, data
 
 
 def assign(tensor: Any, values: Any) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from mindformers_ckpt import Checkpointer, SaveFailedError, open_checkpoint
+from mindformers_ckpt.runtimes.host import ascend_overlap
 from tests.ascend.pipeline import Optimizer
 from tests.ascend.stand_in.controls import wait_until
 from tests.ascend.tensors import LARGE, noise, on_card, overwrite
@@ -44,6 +45,22 @@ def test_save_returns_before_the_bytes_have_moved_and_the_optimizer_waits_for_th
         threading.Timer(0.2, setattr, (card, "is_busy", False)).start()
         job[1](seed=5)
         ms.runtime.current_stream().synchronize()
+    assert open_checkpoint(root).read("w").tobytes() == VALUES.tobytes()
+
+
+def test_the_copy_engine_is_given_a_few_bounded_pieces_and_nothing_after_the_fence(root, card, job, monkeypatch):
+    monkeypatch.setattr(ascend_overlap, "PIECE_BYTES", 128 << 10)
+    most = ascend_overlap.THREADS * ascend_overlap.PIECE_BYTES
+    card.reset()
+    card.is_busy = True
+    with Checkpointer(root, overlap=True) as ckpt:
+        ckpt.save(1, *job)
+        assert wait_until(lambda: card.bytes_in_flight == most)
+        assert job[1].global_step.item() == 0  # as a job reads its loss
+        card.is_busy = False
+        ckpt.fence()
+        copied = card.bytes_to_host
+    assert card.peak_bytes_in_flight < most + (64 << 10) and card.bytes_to_host == copied < 2.1 * VALUES.nbytes
     assert open_checkpoint(root).read("w").tobytes() == VALUES.tobytes()
 
 

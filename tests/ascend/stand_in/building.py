@@ -46,7 +46,7 @@ def build(folder):
     """Builds the stand-in under `folder`, and returns the environment variables that select it."""
     toolkit = Path(folder) / "latest"  # MindSpore finds CANN by this name
     libraries = toolkit / "lib64"
-    for name in ("lib64/driver", "opp", "runtime", "compiler", "mail"):
+    for name in ("lib64/driver", "opp", "runtime", "compiler", "python/hccl", "mail"):
         (toolkit / name).mkdir(parents=True)
     # What the frameworks want from CANN and the stand-in does not define only reports success.
     wanted = sorted(_wanted_by_mindspore() | _wanted_by_torch_npu() | _OPERATOR_HOUSEKEEPING)
@@ -58,7 +58,9 @@ def build(folder):
     for name in _LIBRARIES:
         (libraries / f"lib{name}.so").symlink_to(library)
     (libraries / "driver" / "libascend_hal.so").symlink_to(library)
+    (toolkit / "python/hccl/sys_version.py").write_text('__sys_version__ = "8.5"\n')  # MindSpore looks for this
     return {
+        "PYTHONPATH": f"{HERE.parents[2]}:{toolkit / 'python'}",
         "ASCEND_HOME_PATH": str(toolkit),
         "ASCEND_OPP_PATH": str(toolkit / "opp"),
         "LD_LIBRARY_PATH": str(libraries),

@@ -18,6 +18,7 @@ namespace {
 struct Task {
   std::function<void()> work;
   int64_t crossing;
+  bool runs_on_host = false;
 };
 
 struct Stream {
@@ -28,7 +29,7 @@ struct Stream {
     while (done < position && !queue.empty()) {
       Task task = std::move(queue.front());
       queue.pop_front();
-      if (!controls.has_failed) task.work();
+      if (task.runs_on_host || !controls.has_failed) task.work();
       add_in_flight(-task.crossing);
       ++done;
     }
@@ -189,10 +190,13 @@ int aclrtStreamQuery(void *stream, int *is_unfinished) {
 }
 
 int aclrtLaunchCallback(void (*callback)(void *), void *argument, int, void *stream) {
-  return enqueue(stream, [=] {
+  Locked locked(big_lock);
+  enqueue(stream, [=] {
     callbacks.push_back([=] { callback(argument); });
     has_callbacks.notify_one();
   });
+  stream_of(stream).queue.back().runs_on_host = true;
+  return kOk;
 }
 
 int aclrtProcessReport(int32_t) {
