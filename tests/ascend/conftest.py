@@ -4,8 +4,8 @@ import pytest
 
 from tests.ascend.stand_in.building import build
 
-# MindSpore chooses its device once in a process, so `test_on_card.py` runs these in another.
-collect_ignore = [] if os.environ.get("STAND_IN_CARD") else ["on_card"]
+# A framework finds CANN as it is imported, so `test_on_card.py` and `test_torch_npu.py` run these in other processes.
+collect_ignore = [] if os.environ.get("STAND_IN_CARD") else ["on_card", "on_torch_npu"]
 
 
 @pytest.fixture(scope="session")

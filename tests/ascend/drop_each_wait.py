@@ -32,9 +32,15 @@ WAITS = {
     ),
     "before the card's sums are tried": (
         "runtimes/mindspore/device_overlap.py",
-        "device_copies.wait_for_card()",
-        "pass",
+        "device_copies.wait_for_card()  #",
+        "pass  #",
         "test_failures.py",
+    ),
+    "for the step and the sums, before other threads read": (
+        "runtimes/mindspore/device_overlap.py",
+        "device_copies.wait_for_card()\n",
+        "pass\n",
+        "test_overlap.py",
     ),
     "of the optimizer, at its hook": (
         "runtimes/mindspore/runtime.py",

@@ -10,7 +10,6 @@ from mindspore import communication
 from mindspore.mint import distributed
 
 from mindformers_ckpt import Checkpointer, CheckpointError, InvalidArgumentError
-from mindformers_ckpt.engine.group import FrameworkGroup
 from mindformers_ckpt.runtimes.mindspore import group
 from tests.ascend.pipeline import Rank
 from tests.ascend.stand_in.controls import card
@@ -93,11 +92,11 @@ def an_error_of_one_card_fails_the_save_on_every_rank(folder):
 def some_of_the_ranks_save_and_load_on_their_own(folder):
     if RANK == 0:
         with pytest.raises(InvalidArgumentError, match="in no MindSpore group named 'others'"):
-            group.MindSporeGroup(FrameworkGroup(["others"]))
+            Checkpointer(folder / "others", group="others")
         return
     communication.create_group("others", [1, 2, 3])
     saved, fresh = {"w": on_card(noise((300, 300)))}, {"w": on_card(np.zeros((300, 300), np.float32))}
-    with Checkpointer(folder / "others", group=group.MindSporeGroup(FrameworkGroup(["others"]))) as ckpt:
+    with Checkpointer(folder / "others", group="others") as ckpt:
         ckpt.save(1, saved)
         ckpt.resume(fresh, balanced=True)
     assert raw_bytes(fresh["w"]) == raw_bytes(saved["w"])

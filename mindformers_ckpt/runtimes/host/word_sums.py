@@ -6,7 +6,7 @@ arrive. They differ if any word has changed or moved, unless other changes cance
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -23,6 +23,23 @@ SMALLEST_BYTES = 1 << 20  # below this, a copy is quicker than launching the sum
 def whole_rows(nbytes: int) -> int:
     """How many rows the matrix has. The number is even, so that no 8-byte element is cut."""
     return nbytes // (ROW_WORDS * WORD_BYTES) & ~1
+
+
+def unpack_checks(checks: Array, buffers: Mapping[int, Array]) -> dict[int, tuple[Array, list[Array]]]:
+    """Return the arguments of `has_sums` for each tensor's buffer of bytes, and fill in its end.
+
+    For each tensor in turn, `checks` holds the column sums, the row sums, and the words after the last whole row. No
+    sum covers those words, so they were set aside on the card at once.
+    """
+    expected = {}
+    for number, buffer in buffers.items():
+        rows = whole_rows(len(buffer))
+        summed, tail = np.split(buffer, [rows * ROW_WORDS * WORD_BYTES])
+        edges = np.cumsum([ROW_WORDS, rows, len(tail) // WORD_BYTES])
+        column_sums, row_sums, last_words, checks = np.split(checks, edges)
+        tail[:] = as_bytes(last_words)
+        expected[number] = summed, [column_sums, row_sums]
+    return expected
 
 
 def has_sums(data: Array, sums: Sequence[Array]) -> bool:

@@ -25,15 +25,18 @@ _FLOAT8 = {"float8_e4m3fn": ms.float8_e4m3fn, "float8_e5m2": ms.float8_e5m2}
 class MindSporeTransfer(HostTransfer):
     """Takes MindSpore tensors, on any device, and NumPy arrays."""
 
-    def __init__(self) -> None:
+    def __init__(self, tensors: Sequence[Any] | None = None) -> None:
+        """`tensors` are the rank's. Arrays alone open no card, but a tensor on the host may move to one later."""
+        self._may_use_card = tensors is None or not all(isinstance(tensor, np.ndarray) for tensor in tensors)
         self._zero_copy = is_addressable()
         self._unpacker = device_formats.Unpacker()
 
     def allocate(self, nbytes: int) -> Array:
-        return pinned_memory.allocate(nbytes)
+        return pinned_memory.allocate(nbytes) if self._may_use_card else super().allocate(nbytes)
 
     def pin(self, memory: Array) -> None:
-        pinned_memory.pin(memory)
+        if self._may_use_card:
+            pinned_memory.pin(memory)
 
     def overlapped_copy(self) -> WatchedCopy:
         return WatchedCopy(self, device_overlap.new_overlap())

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mindformers_ckpt import Checkpointer, SaveFailedError, open_checkpoint
-from mindformers_ckpt.runtimes.host import ascend_overlap
+from mindformers_ckpt.runtimes.host import cann_overlap
 from tests.ascend.pipeline import Optimizer
 from tests.ascend.stand_in.controls import wait_until
 from tests.ascend.tensors import LARGE, noise, on_card, overwrite
@@ -49,8 +49,8 @@ def test_save_returns_before_the_bytes_have_moved_and_the_optimizer_waits_for_th
 
 
 def test_the_copy_engine_is_given_a_few_bounded_pieces_and_nothing_after_the_fence(root, card, job, monkeypatch):
-    monkeypatch.setattr(ascend_overlap, "PIECE_BYTES", 128 << 10)
-    most = ascend_overlap.THREADS * ascend_overlap.PIECE_BYTES
+    monkeypatch.setattr(cann_overlap, "PIECE_BYTES", 128 << 10)
+    most = cann_overlap.THREADS * cann_overlap.PIECE_BYTES
     card.reset()
     card.is_busy = True
     with Checkpointer(root, overlap=True) as ckpt:

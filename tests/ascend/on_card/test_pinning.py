@@ -37,8 +37,9 @@ def save_to_the_local_tier_and_resume(root, card):
             ckpt.wait()
         measured = nbytes, card.pinned_bytes, card.pageable_bytes
         assert nbytes < card.bytes_to_host < nbytes + SLACK
+    fresh = Rank()
     with Checkpointer(root, local=root.with_name("memory")) as ckpt:
-        assert ckpt.resume((fresh := Rank()).stages, fresh.optimizer).tier == "local"
+        assert ckpt.resume(fresh.stages, fresh.optimizer).tier == "local"
     fresh.check_is_at(3)
     return measured
 

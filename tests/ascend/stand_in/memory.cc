@@ -33,13 +33,21 @@ struct Memory {
     open = static_cast<char *>(mmap(nullptr, kAllBytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
     close(file);
   }
-} &memory = *new Memory;
+};
 
-bool is_on_card(const void *address) { return address >= memory.forbidden && address < memory.forbidden + kAllBytes; }
+// Made at first use, so that processes that were forked before then do not share their cards.
+Memory &memory() {
+  static Memory *only = new Memory;
+  return *only;
+}
+
+bool is_on_card(const void *address) {
+  return address >= memory().forbidden && address < memory().forbidden + kAllBytes;
+}
 
 bool is_pinned(const void *address, size_t count) {
-  auto after = memory.blocks.upper_bound(static_cast<const char *>(address));
-  if (after == memory.blocks.begin()) return false;
+  auto after = memory().blocks.upper_bound(static_cast<const char *>(address));
+  if (after == memory().blocks.begin()) return false;
   auto [start, block] = *--after;
   return !block.is_feigned && static_cast<const char *>(address) + count <= start + block.size;
 }
@@ -51,17 +59,17 @@ int may_pin(size_t count) {
 }
 
 void add_block(const char *address, size_t count, bool is_registered) {
-  memory.blocks[address] = {count, is_registered, controls.feigns_pinning != 0};
+  memory().blocks[address] = {count, is_registered, controls.feigns_pinning != 0};
   controls.pinned_bytes += count;
   controls.peak_pinned_bytes = std::max(controls.peak_pinned_bytes, controls.pinned_bytes);
 }
 
 // Returns the block's size, or 0 if there is none of this kind.
 size_t remove_block(const char *address, bool is_registered) {
-  auto found = memory.blocks.find(address);
-  if (current_card() < 0 || found == memory.blocks.end() || found->second.is_registered != is_registered) return 0;
+  auto found = memory().blocks.find(address);
+  if (current_card() < 0 || found == memory().blocks.end() || found->second.is_registered != is_registered) return 0;
   size_t size = found->second.size;
-  memory.blocks.erase(found);
+  memory().blocks.erase(found);
   controls.pinned_bytes -= size;
   return size;
 }
@@ -82,7 +90,7 @@ int64_t count_copy(void *target, const void *source, size_t count) {
 
 char *reachable(const void *address) {
   char *bytes = const_cast<char *>(static_cast<const char *>(address));
-  return is_on_card(address) ? memory.open + (bytes - memory.forbidden) : bytes;
+  return is_on_card(address) ? memory().open + (bytes - memory().forbidden) : bytes;
 }
 
 extern "C" {
@@ -93,9 +101,9 @@ int aclrtMalloc(void **address, size_t count, int) {
   Locked locked(big_lock);
   int card = current_card();
   if (card < 0) return kNoContext;
-  if (count > kCardBytes - memory.used[card]) return kOutOfMemory;
-  *address = memory.forbidden + card * kCardBytes + memory.used[card];
-  memory.used[card] += (count + 511) / 512 * 512;
+  if (count > kCardBytes - memory().used[card]) return kOutOfMemory;
+  *address = memory().forbidden + card * kCardBytes + memory().used[card];
+  memory().used[card] += (count + 511) / 512 * 512;
   return kOk;
 }
 
@@ -130,7 +138,7 @@ int aclrtHostRegisterV2(char *address, uint64_t count, uint32_t flags) {
   if (int error = may_pin(count)) return error;
   if (msync(address, count, MS_ASYNC) || is_pinned(address, 1)) return kInvalid;  // misaligned, unmapped or taken
   add_block(address, count, true);
-  memory.blocks[address].is_feigned |= !(flags & kRegisterMapped);
+  memory().blocks[address].is_feigned |= !(flags & kRegisterMapped);
   return kOk;
 }
 
