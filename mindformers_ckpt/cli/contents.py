@@ -23,7 +23,13 @@ from mindformers_ckpt.offline.resharding import Resharding
 from mindformers_ckpt.offline.stages import Stage, as_ranges
 from mindformers_ckpt.offline.survey import SavedLayout
 
-FORMATS = {"mindformers": "MindFormers", "mindspore": "MindSpore", "huggingface": "Hugging Face"}
+FORMATS = {
+    "mindformers": "MindFormers",
+    "mindspore": "MindSpore",
+    "huggingface": "Hugging Face",
+    "pytorch": "PyTorch",
+    "hyper-parallel": "hyper-parallel",
+}
 _RANKS_SHOWN = 16
 _BAR_WIDTH = 20
 _WIDE_SCREEN = 100

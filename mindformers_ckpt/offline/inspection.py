@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from mindformers_ckpt.engine.load.options import LoadOptions, Patterns
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
+from mindformers_ckpt.formats.pytorch.trainer import with_trainer_state
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.layout.box import Box, Shape
 from mindformers_ckpt.layout.dtypes import Array, count_bytes
@@ -89,7 +90,7 @@ def inspect(
         >>> bool(offline.inspect("saved", stats=True).not_finite)
         False
     """
-    source = open_stored(locate(checkpoint, storage_options=storage_options))
+    source = with_trainer_state(open_stored(locate(checkpoint, storage_options=storage_options)))
     options = LoadOptions(include=include, exclude=exclude)
     rows = sorted((_row(source, name) for name in select(source, options)), key=_reading_order)
     if not rows and not options.selects_all:

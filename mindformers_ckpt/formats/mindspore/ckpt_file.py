@@ -35,7 +35,7 @@ _ENCRYPTED = (
     "is encrypted (it was saved with `enc_key`). Load it with mindspore.load_checkpoint(dec_key=...), and save it "
     "again without a key"
 )
-_PICKLED = "is one of PyTorch's pickles, which are never read, since they can run code. Save it as safetensors"
+_PICKLED = "is a pickle, and not one of MindSpore's files. If torch.save wrote it, give the file itself"
 _OTHER_KINDS = {
     **{magic.to_bytes(4, "little"): _ENCRYPTED for magic in (0x7F3A5ED8, 0x7F3A5ED9, 0x7F3A5EDA)},
     **dict.fromkeys((b"PK\x03\x04", b"\x80\x02", b"\x80\x04", b"\x80\x05"), _PICKLED),
