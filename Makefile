@@ -45,7 +45,7 @@ $(VENV)/.project: pyproject.toml setup.py
 	@touch $@
 
 $(VENV)/.tools: $(VENV)/.project
-	$(BIN)/pip install -q -e ".[mindspore,s3,gcs,test,lint]"
+	$(BIN)/pip install -q -e ".[mindspore,s3,gcs,azure,test,lint]"
 	@touch $@
 
 $(VENV)/.servers: $(VENV)/.tools tools/install_servers.py
