@@ -11,6 +11,9 @@ from mindformers_ckpt.cli.options import ExitCode
 from mindformers_ckpt.cli.terminal import print_json, progress_bar, say
 from mindformers_ckpt.config.wording import COMMAND_NAMES, reworded
 
+Adapter = Annotated[str | None, Option(metavar="NAME", help="Take this PEFT adapter, not the active ones.")]
+Weights = Annotated[str | None, Option(metavar="KEY", help="Take the copy of the weights in extra[KEY], such as ema.")]
+
 
 def reshard(
     checkpoint: o.Checkpoint,
@@ -106,6 +109,9 @@ def export_hf(
     max_shard_size: Annotated[str, Option(metavar="SIZE", help="Of each weights file.")] = "5GB",
     merge_lora: Annotated[bool, Option("--merge-lora", help="Add the LoRA adapters into their weights.")] = False,
     lora_alpha: o.LoraAlpha = None,
+    adapter: Adapter = None,
+    weights: Weights = None,
+    differing_copies: o.DifferingCopies = "refuse",
     base: o.Base = None,
     rules: o.Rules = None,
     as_json: o.Json = False,
@@ -127,6 +133,9 @@ def export_hf(
             max_shard_bytes=o.read_size(max_shard_size),
             merge_lora=merge_lora,
             lora_alpha=lora_alpha,
+            adapter=adapter,
+            weights=weights,
+            differing_copies=differing_copies,
             base=base,
             rules=o.read_rules(rules),
             progress=progress,
@@ -140,6 +149,9 @@ def export_adapter(
     config_from: Annotated[str, Option(metavar="HF_DIR", help="The model that the adapter is for.")],
     lora_alpha: o.LoraAlpha = None,
     dtype: o.Dtype = None,
+    adapter: Adapter = None,
+    weights: Weights = None,
+    differing_copies: o.DifferingCopies = "refuse",
     base: o.Base = None,
     rules: o.Rules = None,
     as_json: o.Json = False,
@@ -159,6 +171,9 @@ def export_adapter(
             config_from=config_from,
             lora_alpha=lora_alpha,
             dtype=dtype,
+            adapter=adapter,
+            weights=weights,
+            differing_copies=differing_copies,
             base=base,
             rules=o.read_rules(rules),
             progress=progress,

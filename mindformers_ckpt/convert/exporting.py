@@ -1,6 +1,6 @@
 """A checkpoint's weights, seen under Hugging Face's names and in its layouts."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -27,12 +27,7 @@ class ToHuggingFace(View):
         if links is None:
             weights = [name for name, info in inner.tensors.items() if info.role == MODEL]
             links = table.select(self.location, weights, lambda link: [link.name])
-        if differing := sorted(inner.differing.intersection(link.name for link in links)):
-            raise MismatchError(
-                f"the copies of {some_of(differing)} in {self.path} differ between ranks, so there is no one model to "
-                "export. If they are shards, save them with mark_sharded.",
-                file=self.path,
-            )
+        refuse_differing(inner, (link.name for link in links))
         for link in links:
             if not link.tied_to:
                 self._add(link)
@@ -150,6 +145,15 @@ class ToHuggingFace(View):
             if not np.array_equal(as_bytes(ours), as_bytes(theirs.astype(ours.dtype, copy=False))):
                 return False
         return True
+
+
+def refuse_differing(source: Source, names: Iterable[str]) -> None:
+    if differing := sorted(source.differing.intersection(names)):
+        raise MismatchError(
+            f"the copies of {some_of(differing)} in {source.path} differ between ranks, so there is no one model to "
+            'export. If they are shards, save them with mark_sharded; otherwise pass differing_copies="first".',
+            file=source.path,
+        )
 
 
 def _copy(out: Array, rows: Array, *_: Array) -> None:

@@ -1,15 +1,16 @@
 """A Hugging Face folder, seen under the model's names and in its layouts."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 
 from msgspec.structs import replace
 
 from mindformers_ckpt.convert.adapters.links import factor, factor_links, unchanged
+from mindformers_ckpt.convert.adapters.lora import refuse_lost_adapters
 from mindformers_ckpt.convert.adapters.peft_folder import PeftAdapter
 from mindformers_ckpt.convert.families.common import HF_HEAD
 from mindformers_ckpt.convert.folders.leftovers import is_leftover, other_heads, unused_sections
 from mindformers_ckpt.convert.folders.unwrapping import unwrapped
-from mindformers_ckpt.convert.lora import refuse_lost_adapters
 from mindformers_ckpt.convert.naming.fitting import Fitting
 from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.convert.tables.forms import standard_form
@@ -34,10 +35,11 @@ _MERGE_INSTEAD = "Load it into a model with no adapters, which merges it into th
 
 
 class FromHuggingFace(View):
-    """`packing_of` says how the model has marked a tensor. An `adapter` is merged unless the model has adapters.
+    """`packing_of` says how the model has marked a tensor. An `adapter` comes on top of the folder.
 
     Attributes:
         conversion: The rules to record.
+        rules: Those that it converts by, besides a family's.
         ties: For each tensor that only repeats another, that one.
         unused: The parts of the folder that the model lacks altogether.
     """
@@ -52,14 +54,19 @@ class FromHuggingFace(View):
     ) -> None:
         config = read_config(folder.location)
         weights = unwrapped(folder, config, conversion, model)
-        self.adapter, self.is_merged = adapter, bool(adapter) and not (model and model.has_adapters)
+        self.adapter = adapter
+        if adapter and model and model.record and model.record.architecture:
+            # The adapter has the names in memory, so the base is given those first.
+            weights = FromHuggingFace(folder, conversion, None, model)
+            model = dataclasses.replace(model, record=model.record.as_loaded())
         if adapter:
-            weights = adapter.on_top_of(weights, config, merge=self.is_merged)
+            weights = adapter.on_top_of(weights, config)
         fitting = Fitting(conversion, folder.location, config, weights, model)
         table = Table(fitting.rules, folder.location / CONFIG, config)
         aliases = {} if fitting.is_own else {**USUAL_ALIASES, **conversion.hf_aliases}
         super().__init__(standard_form(weights, table, aliases))
         self.conversion, self._config_path = fitting.recorded, table.config.path
+        self.rules = fitting.rules.rules
         self._stored_as = self._stored_names(table, aliases)
         self._links: dict[str, Link] = {}
         self.tensors: dict[str, TensorInfo] = {}

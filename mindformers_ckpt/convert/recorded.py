@@ -68,7 +68,7 @@ def lora_config_of(source: Source) -> dict[str, Any]:
     while isinstance(source, Aliased) and not isinstance(source, PeftAdapter):
         source = source.inner
     if isinstance(source, FromHuggingFace):
-        return source.adapter.config if source.adapter and not source.is_merged else {}
+        return source.adapter.config if source.adapter and not source.adapter.is_merged else {}
     if isinstance(source, PeftAdapter):
         return source.config
     config = _recorded(source, LORA_KEY, Any)

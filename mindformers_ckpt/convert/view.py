@@ -9,6 +9,7 @@ import numpy as np
 from mindformers_ckpt.formats.source import Source, TensorInfo
 from mindformers_ckpt.layout.box import Box
 from mindformers_ckpt.layout.dtypes import DTYPES, as_bytes
+from mindformers_ckpt.layout.packing import Packing
 from mindformers_ckpt.layout.reads import Request
 
 SLAB_ELEMENTS = 1 << 20  # of a result that is worked out from temporary arrays
@@ -62,6 +63,12 @@ class View(Source):
         self.inner.fill((stored for request in reads for stored in self.inner.as_stored(request)), shared=shared)
         for inputs, finish in pending:
             finish(*(request.out for request in inputs))
+
+
+def as_plain(info: TensorInfo) -> TensorInfo:
+    """Describe a tensor without its repeats and padding, but with the parts that it is made of."""
+    packing = info.packing and Packing(info.packing.dim, info.packing.parts, info.packing.heads, 1)
+    return TensorInfo(info.dtype, info.plain_shape, info.role, packing)
 
 
 def are_equal(source: Source, pair: Mapping[str, TensorInfo]) -> bool:

@@ -1,6 +1,7 @@
 """Reading a Hugging Face folder as it is stored: one safetensors file, several and their index, or an adapter."""
 
 import json
+import logging
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,8 @@ from mindformers_ckpt.formats.tensor_file.tensor_reader import TensorFiles
 from mindformers_ckpt.layout.box import Grid
 from mindformers_ckpt.store.interface import reading
 from mindformers_ckpt.store.location import Location
+
+logger = logging.getLogger("mindformers_ckpt")
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -78,16 +81,13 @@ class HuggingFaceFolder(ForeignSource):
         entry = self._entry(listing)
         self.is_adapter = entry == ADAPTER_WEIGHTS
         indexed = self._read_index(entry, listing) if entry.lower().endswith(".json") else {}
-        self._file_of: dict[str, str] = {}
         self.files.read_headers(files := sorted(set(indexed.values())) or [entry])
-        for file in files:
-            for name in self.files.header(file).entries:
-                if name in self._file_of and name not in indexed:
-                    raise DamagedCheckpointError(
-                        f"{name!r} is in two files of {folder}, and not in {entry}", file=folder, tensor=name
-                    )
-                if indexed.get(name, file) == file:
-                    self._file_of[name] = file
+        held = [(name, file) for file in files for name in self.files.header(file).entries]
+        self._file_of = {name: file for name, file in held if not indexed or indexed.get(name) == file}
+        if strays := sorted({name for name, _ in held}.difference(self._file_of, indexed)):
+            logger.warning(
+                "%s does not name %s, which its files hold, so they are left out", folder / entry, some_of(strays)
+            )
         for name in sorted(indexed.keys() - self._file_of.keys()):
             raise DamagedCheckpointError(
                 f"{folder / entry} places {name!r} in {indexed[name]}, which lacks it", file=folder / entry, tensor=name

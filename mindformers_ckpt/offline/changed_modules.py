@@ -13,6 +13,7 @@ from mindformers_ckpt.formats.layered import LayeredSource
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.layout.shard import MODEL
 from mindformers_ckpt.offline.trained_model import TrainedModel
+from mindformers_ckpt.offline.trained_step import TrainedStep
 
 MERGE_INSTEAD = "Export the merged model instead, with export_hf and merge_lora."
 
@@ -28,7 +29,7 @@ def changed_modules(
         if info.role == MODEL
         and not (adapted_weight(name) or trained.table.is_skipped(name) or is_leftover(name, info.shape, config))
     ]
-    changed = {name for name in names if not (trained.is_from_target(name) or _is_original(trained, original, name))}
+    changed = {name for name in names if not is_original(trained.step, original, weights.stored_as[name], name)}
     # PEFT unties a module that it replaces, so a model that has one tensor for both needs both replaced.
     ties = original.ties if original else {}
     repeats = {name: first for name, first in ties.items() if first in changed}
@@ -52,19 +53,22 @@ def changed_modules(
     return sorted(changed)
 
 
-def _is_original(trained: TrainedModel, original: Source | None, name: str) -> bool:
-    weights = trained.weights
+def is_original(step: TrainedStep, original: Source | None, stored: str, name: str) -> bool:
+    """Whether the step's weight `stored` is what the folder's weights, `original`, have as `name`."""
+    weights = step.adapter.weights
+    if step.is_from_folder(stored):
+        return True
     if original is None:
-        if isinstance(trained.stored, LayeredSource):
-            return weights.stored_as[name] in trained.stored.spare
+        if isinstance(step.stored, LayeredSource):
+            return stored in weights.spare
         raise MismatchError(
-            f"{trained.target.folder} has no weights, so nothing says whether {name!r} was trained. Pass the whole "
-            "folder of the model as `config_from`.",
-            file=trained.target.folder,
+            f"{step.folder} has no weights, so nothing says whether {name!r} was trained. Pass the whole folder of "
+            "the model as `config_from`.",
+            file=step.folder,
         )
     if name not in original.tensors:
         return False
-    both = LayeredSource(Aliased(weights, {"ours": name}), Aliased(original, {"theirs": name}))
+    both = LayeredSource(Aliased(weights, {"ours": stored}), Aliased(original, {"theirs": name}))
     return are_equal(both, {"ours": both.tensors["ours"], "theirs": both.tensors["theirs"]})
 
 

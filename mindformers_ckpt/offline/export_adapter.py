@@ -1,4 +1,4 @@
-"""From a checkpoint with LoRA adapters to a folder that PEFT loads on top of the base model."""
+"""From a checkpoint with adapters to a folder that PEFT loads on top of the base model."""
 
 import json
 import re
@@ -9,29 +9,30 @@ from typing import Any
 from msgspec.structs import replace
 
 from mindformers_ckpt.convert.adapters.links import factor_links, unchanged
-from mindformers_ckpt.convert.adapters.options import LoraOptions
+from mindformers_ckpt.convert.adapters.lora import adapters, is_transposed, magnitude_of, refuse_other_adapters
+from mindformers_ckpt.convert.adapters.options import LoraOptions, why_not_lora
 from mindformers_ckpt.convert.casting import cast_dtype, float_dtype
 from mindformers_ckpt.convert.exporting import ToHuggingFace
 from mindformers_ckpt.convert.families.common import DERIVED
 from mindformers_ckpt.convert.importing import FromHuggingFace
-from mindformers_ckpt.convert.lora import adapters, is_transposed, refuse_other_adapters
 from mindformers_ckpt.convert.naming.respelling import in_memory
 from mindformers_ckpt.convert.naming.ties import EMBEDDING
 from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.convert.tables.links import Link
-from mindformers_ckpt.convert.wrappers import ModelNames, adapted_weight
+from mindformers_ckpt.convert.wrappers import MAGNITUDE, PEFT_PREFIX, ModelNames, adapted_weight
 from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, UnsupportedFormatError, some_of
 from mindformers_ckpt.formats.aliased import Aliased
 from mindformers_ckpt.formats.huggingface import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from mindformers_ckpt.formats.source import TensorInfo
+from mindformers_ckpt.formats.source import DifferingCopies, Source, TensorInfo
 from mindformers_ckpt.offline.changed_modules import MERGE_INSTEAD, changed_modules, module_of
-from mindformers_ckpt.offline.hf_adapters import find_lora_options, recorded_lora_config
 from mindformers_ckpt.offline.hf_files import write_one_file
 from mindformers_ckpt.offline.output import for_others, new_folder
+from mindformers_ckpt.offline.recorded_adapter import RecordedAdapter
 from mindformers_ckpt.offline.streaming import Meter, OnProgress
 from mindformers_ckpt.offline.trained_model import TrainedModel
+from mindformers_ckpt.offline.trained_step import TrainedStep
 from mindformers_ckpt.store.interface import Store
-from mindformers_ckpt.store.location import Location, PathLike, PublicPath, locate
+from mindformers_ckpt.store.location import PathLike, PublicPath, locate
 from mindformers_ckpt.store.urls import StorageOptions
 
 _PEFT_ENDINGS = {
@@ -39,8 +40,8 @@ _PEFT_ENDINGS = {
     ".lora_b": ".lora_B.weight",
     ".lora_embedding_a": ".lora_embedding_A",
     ".lora_embedding_b": ".lora_embedding_B",
+    MAGNITUDE: ".lora_magnitude_vector",
 }
-_PEFT_PREFIX = "base_model.model."
 _SNAPSHOT = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/[^/]+")
 
 
@@ -51,13 +52,16 @@ def export_adapter(
     config_from: PathLike,
     lora_alpha: float | None = None,
     dtype: str | None = None,
+    adapter: str | None = None,
+    weights: str | None = None,
+    differing_copies: DifferingCopies = "refuse",
     base: PathLike | None = None,
     rules: Conversion | None = None,
     progress: OnProgress | None = None,
     storage_options: StorageOptions | None = None,
     store: Store | None = None,
 ) -> PublicPath:
-    """Write a step's LoRA adapters as a PEFT folder, which appears whole or not at all, and return its path.
+    """Write a step's adapter as a PEFT folder, which appears whole or not at all, and return its path.
 
     Other weights that differ from those in `config_from`, such as a new head, are written too.
 
@@ -67,6 +71,9 @@ def export_adapter(
         config_from: The folder of the model that the adapters are to be loaded on top of.
         lora_alpha: Replaces the recorded one. The scale of an adapter is this over its rank.
         dtype: The float type to write, if not the stored one.
+        adapter: The name of the PEFT adapter to take, in place of those that were active.
+        weights: A key of `extra`, such as "ema", whose copy of the weights is exported in their place.
+        differing_copies: With "first", a weight whose copies differ between ranks is the lowest rank's.
         base: Where the base of a trainable-only step is now.
         rules: Changes to the family's table, or to the rules that the weights were imported by.
         progress: Is called with the bytes done and their total.
@@ -84,23 +91,57 @@ def export_adapter(
     """
     checkpoint = locate(checkpoint, storage_options=storage_options, store=store)
     out, dtype = checkpoint.locate(out), float_dtype(dtype)
-    trained = TrainedModel(checkpoint, out, config_from, base, rules)
+    step = TrainedStep(
+        checkpoint,
+        out,
+        config_from,
+        base=base,
+        rules=rules,
+        adapter=adapter,
+        weights=weights,
+        differing_copies=differing_copies,
+    )
+    if step.is_peft_folder:
+        raise InvalidArgumentError(f"{step.stored.path} is a PEFT adapter already")
+    if step.adapter.config and (step.goes_by_record or why_not_lora(step.adapter.config)):
+        recorded = RecordedAdapter(step, lora_alpha)
+        written, config = recorded.tensors, recorded.config
+    else:
+        written, config = _converted_adapter(TrainedModel(step, step.given), lora_alpha)
+    hub = _SNAPSHOT.fullmatch(str(step.folder))
+    config["base_model_name_or_path"] = f"{hub[1]}/{hub[2]}" if hub else str(step.folder)
+    tensors = {
+        name: TensorInfo(cast_dtype(name, info.dtype, dtype), info.shape) for name, info in written.tensors.items()
+    }
+    with new_folder(for_others(out), ()) as folder:
+        meter = Meter(progress, sum(info.nbytes for info in tensors.values()))
+        write_one_file(folder / ADAPTER_WEIGHTS, written, tensors, meter)
+        (folder / ADAPTER_CONFIG).write([json.dumps(config, indent=2).encode() + b"\n"])
+    return out.public
+
+
+def _converted_adapter(trained: TrainedModel, lora_alpha: float | None) -> tuple[Source, dict[str, Any]]:
+    """The tensors and the config, for LoRA layers that PEFT did not make, or in a step that has no record of them."""
     weights, target = trained.weights, trained.target
-    if trained.is_peft_folder:
-        raise InvalidArgumentError(f"{weights.path} is a PEFT adapter already")
+    options = trained.step.lora_options(lora_alpha)
     refuse_other_adapters(weights)
+    if options.trainable_token_indices:
+        raise UnsupportedFormatError(f"{weights.path} has trainable_token_indices. {MERGE_INSTEAD}", file=weights.path)
     factors = {name: pair for name, pair in adapters(weights).items() if not trained.table.is_skipped(pair[0])}
     if not factors:
         raise MismatchError(f"{weights.path} has no LoRA adapters: no names have lora_a and lora_b", file=weights.path)
     original = target.as_model_sees(ModelNames({*weights.tensors, *factors}, is_at_hand=False), weights)
-    options = find_lora_options(trained.stored, lora_alpha)
     ranks = {name: _rank(trained, original, options, name, pair) for name, pair in factors.items()}
     alphas = options.alphas({trained.known_as[name]: rank for name, rank in ranks.items()})
 
     links = {} if target.is_own else {link.name: link for link in trained.table.links if not link.rule.copy}
     layers = {name: _layers(links.get(name), name, weights.path) for name in factors}
+    magnitudes = [magnitude_of(name) for name in factors if magnitude_of(name) in weights.tensors]
+    if magnitudes and (links or len(magnitudes) < len(factors)):
+        raise UnsupportedFormatError(f"PEFT has no form for {some_of(magnitudes, 3)}. {MERGE_INSTEAD}")
     whole = changed_modules(trained, original, factors, links)
-    chosen = [unchanged(factor, factor) for name in factors.keys() - links.keys() for factor in factors[name]]
+    chosen = [unchanged(factor, factor) for name in factors if name not in links for factor in factors[name]]
+    chosen += (unchanged(name, name) for name in magnitudes)
     chosen += factor_links(links.values(), lambda link: link.name in factors)
     chosen += (replace(links[name], tied_to=None) if name in links else unchanged(name, name) for name in whole)
     converted = ToHuggingFace(weights, trained.table, chosen)
@@ -115,8 +156,8 @@ def export_adapter(
         for layer in layers[name]
     }
     written = Aliased(source, {_peft_name(name, settings): name for name in sorted(source.tensors)})
-    recorded = recorded_lora_config(trained.stored)
-    config = _config(settings, options, recorded, target.folder)
+    recorded = trained.step.lora_config()
+    config = _config(settings, options, recorded) | {"use_dora": bool(magnitudes)}
     has_new_head = original and not original.tensors.keys() >= set(whole)
     is_causal = re.search("ForCausalLM|LMHeadModel", str(target.config.get("architectures"))) and not has_new_head
     config["task_type"] = recorded.get("task_type", "CAUSAL_LM" if is_causal else None)
@@ -124,14 +165,7 @@ def export_adapter(
     modules = {module_of(name) for name in source.tensors if not adapted_weight(name)}
     config["modules_to_save"] = sorted(modules - settings.keys()) or None
     config["bias"] = "lora_only" if modules & settings.keys() else "none"
-    tensors = {
-        name: TensorInfo(cast_dtype(name, info.dtype, dtype), info.shape) for name, info in written.tensors.items()
-    }
-    with new_folder(for_others(out), ()) as folder:
-        meter = Meter(progress, sum(info.nbytes for info in tensors.values()))
-        write_one_file(folder / ADAPTER_WEIGHTS, written, tensors, meter)
-        (folder / ADAPTER_CONFIG).write([json.dumps(config, indent=2).encode() + b"\n"])
-    return out.public
+    return written, config
 
 
 def _rank(
@@ -176,7 +210,7 @@ def _layers(link: Link | None, weight: str, path: object) -> list[str]:
 def _names_in_peft(trained: TrainedModel, names: list[str]) -> dict[str, str]:
     if not trained.target.is_own:
         return {name: trained.table.name_in_memory(name) for name in names}
-    if any(name.startswith(_PEFT_PREFIX) for name in trained.stored.tensors):
+    if any(name.startswith(PEFT_PREFIX) for name in trained.stored.tensors):
         return {name: name for name in names}
     return in_memory(names, trained.weights.tensors, trained.target.config)
 
@@ -184,21 +218,16 @@ def _names_in_peft(trained: TrainedModel, names: list[str]) -> dict[str, str]:
 def _peft_name(name: str, adapted: Collection[str]) -> str:
     module, ending = module_of(name), name.removeprefix(module_of(name))
     within = _PEFT_ENDINGS.get(ending) or (f".base_layer{ending}" if module in adapted else ending)
-    return f"{_PEFT_PREFIX}{module}{within}"
+    return f"{PEFT_PREFIX}{module}{within}"
 
 
 def _config(
-    settings: Mapping[str, tuple[int, float]],
-    options: LoraOptions,
-    recorded: Mapping[str, Any],
-    folder: Location,
+    settings: Mapping[str, tuple[int, float]], options: LoraOptions, recorded: Mapping[str, Any]
 ) -> dict[str, Any]:
     """`settings` has each layer's rank and alpha."""
     rank, alpha = Counter(settings.values()).most_common(1)[0][0]
-    hub = _SNAPSHOT.fullmatch(str(folder))
     return {
         "peft_type": "LORA",
-        "base_model_name_or_path": f"{hub[1]}/{hub[2]}" if hub else str(folder),
         "inference_mode": True,
         "r": rank,
         "lora_alpha": int(alpha) if float(alpha).is_integer() else alpha,

@@ -1,25 +1,34 @@
 """From any checkpoint to a folder that transformers loads."""
 
 import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
 
 from mindformers_ckpt.arguments import check_flags, whole_number
+from mindformers_ckpt.convert.adapters.lora import adapters, merged_adapters
+from mindformers_ckpt.convert.adapters.options import refuse_unmergeable
 from mindformers_ckpt.convert.casting import cast_dtype, float_dtype
 from mindformers_ckpt.convert.exporting import ToHuggingFace
-from mindformers_ckpt.convert.lora import MergedLora, adapters
-from mindformers_ckpt.convert.recorded import recorded_unused
+from mindformers_ckpt.convert.naming.own_config import corrected
+from mindformers_ckpt.convert.naming.ties import TIE_KEY, untied
+from mindformers_ckpt.convert.recorded import laid_over, recorded_unused
 from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.convert.tables.forms import stored_form
-from mindformers_ckpt.convert.tables.model_config import with_values
+from mindformers_ckpt.convert.tables.model_config import text_values, with_values
+from mindformers_ckpt.convert.wrappers import adapted_weight
 from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, some_of
 from mindformers_ckpt.formats.aliased import Aliased
 from mindformers_ckpt.formats.huggingface import ADAPTER_CONFIG
 from mindformers_ckpt.formats.layered import LayeredSource
-from mindformers_ckpt.formats.source import Source, TensorInfo
-from mindformers_ckpt.offline.hf_adapters import find_lora_options
-from mindformers_ckpt.offline.hf_files import copy_assets, updated_config, write_weights
+from mindformers_ckpt.formats.source import DifferingCopies, Source, TensorInfo
+from mindformers_ckpt.offline.hf_assets import copy_assets
+from mindformers_ckpt.offline.hf_files import updated_config, write_weights
 from mindformers_ckpt.offline.output import for_others, new_folder
+from mindformers_ckpt.offline.recorded_model import RecordedModel
 from mindformers_ckpt.offline.streaming import OnProgress
 from mindformers_ckpt.offline.trained_model import TrainedModel
+from mindformers_ckpt.offline.trained_step import TrainedStep
 from mindformers_ckpt.store.interface import Store
 from mindformers_ckpt.store.location import PathLike, PublicPath, locate
 from mindformers_ckpt.store.urls import StorageOptions
@@ -38,6 +47,9 @@ def export_hf(
     max_shard_bytes: int = DEFAULT_SHARD_BYTES,
     merge_lora: bool = False,
     lora_alpha: float | None = None,
+    adapter: str | None = None,
+    weights: str | None = None,
+    differing_copies: DifferingCopies = "refuse",
     base: PathLike | None = None,
     rules: Conversion | None = None,
     progress: OnProgress | None = None,
@@ -53,6 +65,9 @@ def export_hf(
         dtype: The float type to write, if not the stored one.
         max_shard_bytes: The largest size of one file.
         merge_lora, lora_alpha: Merge adapters into their weights, by the recorded scale or this one.
+        adapter: The name of the PEFT adapter to take, in place of those that were active.
+        weights: A key of `extra`, such as "ema", whose copy of the weights is exported in their place.
+        differing_copies: With "first", a weight whose copies differ between ranks is the lowest rank's.
         base: Where the base of a trainable-only step is now.
         rules: Changes to the family's table, or to the rules that the weights were imported by.
         progress: Is called with the bytes done and their total.
@@ -69,45 +84,92 @@ def export_hf(
     check_flags(merge_lora=merge_lora)
     if lora_alpha is not None and not merge_lora:
         raise InvalidArgumentError("lora_alpha has an effect only with merge_lora")
-    trained = TrainedModel(checkpoint, out, config_from, base, rules)
-    stored, target = trained.stored, trained.target
+    step = TrainedStep(
+        checkpoint,
+        out,
+        config_from,
+        base=base,
+        rules=rules,
+        adapter=adapter,
+        weights=weights,
+        differing_copies=differing_copies,
+    )
+    written, config = _model_to_write(step, merge_lora, lora_alpha)
+    if not written.tensors:
+        raise MismatchError(f"the rules leave nothing of {step.stored.path} to export", file=step.stored.path)
+    tensors = {
+        name: TensorInfo(cast_dtype(name, info.dtype, dtype), info.shape) for name, info in written.tensors.items()
+    }
+    config = updated_config(config, tensors)
+    if text_values(config).get("vocab_size") != text_values(step.config).get("vocab_size"):
+        logger.warning("The model's vocabulary is not that of %s, so save its tokenizer to %s", step.folder, out)
+    with new_folder(for_others(out), ()) as folder:
+        copy_assets(step.folder, folder, None if config == step.config else config)
+        write_weights(folder, written, tensors, max_shard_bytes, progress)
+    return out.public
+
+
+def _model_to_write(step: TrainedStep, merge_lora: bool, lora_alpha: float | None) -> tuple[Source, dict[str, Any]]:
+    """The tensors and the config."""
+    if step.adapter.config is not None:
+        refuse_unmergeable(step.stored.location, step.adapter.config)
+    if not step.goes_by_record:
+        return _fitted_to_folder(step, merge_lora, lora_alpha)
+    assert step.record
+    # A model that is a part of its folder's, or of a larger module, goes back into that folder's model if it fits.
+    if recorded_unused(step.stored) or step.record.prefix:
+        with suppress(MismatchError):
+            return _fitted_to_folder(step, merge_lora, lora_alpha)
+    model = RecordedModel(step)
+    _check_adapters(step, [name for name in model.weights.tensors if adapted_weight(name)], merge_lora)
+    return model.export(lora_alpha)
+
+
+def _fitted_to_folder(step: TrainedStep, merge_lora: bool, lora_alpha: float | None) -> tuple[Source, dict[str, Any]]:
+    if step.is_peft_folder and lora_alpha is not None:
+        raise InvalidArgumentError(
+            f"{step.stored.path} has its scale in {ADAPTER_CONFIG}, so lora_alpha would have no effect"
+        )
+    trained = TrainedModel(step, laid_over(Conversion(config=step.implied), step.given))
+    target = trained.target
     weights: Source = trained.weights
-    _check_adapters(trained, merge_lora, lora_alpha)
+    factors = [name for pair in adapters(weights).values() for name in pair]
+    _check_adapters(step, [name for name in factors if merge_lora or not trained.is_dealt_with(name)], merge_lora)
     merged = list(adapters(weights)) if merge_lora else []
     if merged:
-        weights = MergedLora(weights, find_lora_options(stored, lora_alpha), target.config, trained.known_as)
+        weights = merged_adapters(weights, step.lora_options(lora_alpha), target.config, trained.known_as)
     source = ToHuggingFace(weights, trained.table, target.links_for(weights, trained.table))
     if not source.tensors:
-        raise MismatchError(f"the rules leave nothing of {stored.path} to export", file=stored.path)
-    unused = target.check(source, recorded_unused(stored))
+        return source, step.config
+    unused = target.check(source, recorded_unused(step.stored))
     source.check_ties(trained.untrained_repeats(), merged)
 
     written = stored_form(source, trained.table, target.weights)
     if unused and target.weights:
         logger.warning("The model had no %s, so they are copied from %s", some_of(unused, 3), target.folder)
         written = LayeredSource(written, Aliased(target.weights, {name: name for name in unused}))
-    written = target.with_own_prefix(written)
-    tensors = {
-        name: TensorInfo(cast_dtype(name, info.dtype, dtype), info.shape) for name, info in written.tensors.items()
-    }
-    new_config = updated_config(with_values(target.config, trained.table.conversion.config), tensors)
-    with new_folder(for_others(out), ()) as folder:
-        copy_assets(target.folder, folder, None if new_config == target.config else new_config)
-        write_weights(folder, written, tensors, max_shard_bytes, progress)
-    return out.public
+    return target.with_own_prefix(written), _fitted_config(step, trained.table.conversion.config)
 
 
-def _check_adapters(trained: TrainedModel, merge_lora: bool, lora_alpha: float | None) -> None:
-    path, factors = trained.stored.path, [name for pair in adapters(trained.weights).values() for name in pair]
-    if trained.is_peft_folder and lora_alpha is not None:
-        raise InvalidArgumentError(f"{path} has its scale in {ADAPTER_CONFIG}, so lora_alpha would have no effect")
-    if trained.is_peft_folder and not merge_lora:
+def _fitted_config(step: TrainedStep, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The folder's config, with what the trained model had otherwise, and with the `values` of the rules."""
+    config, model = step.config, step.record and step.record.architecture
+    if model and model.config.get("model_type") == config.get("model_type"):
+        config = corrected(config, model, left_alone=[TIE_KEY]).values
+    if TIE_KEY in step.implied and TIE_KEY not in step.given.config:
+        config, values = untied(config), {key: value for key, value in values.items() if key != TIE_KEY}
+    return with_values(config, values)
+
+
+def _check_adapters(step: TrainedStep, factors: list[str], merge_lora: bool) -> None:
+    path = step.stored.path
+    if step.is_peft_folder and not merge_lora:
         raise MismatchError(f"{path} is a PEFT adapter; pass merge_lora to add it to its base", file=path)
-    if merge_lora and not factors and not trained.is_peft_folder:
+    if merge_lora and not factors and not step.is_peft_folder:
         raise MismatchError(f"{path} has no LoRA adapters to merge: no names have lora_a and lora_b", file=path)
-    if not merge_lora and (unmerged := [name for name in factors if not trained.is_dealt_with(name)]):
+    if factors and not merge_lora:
         raise MismatchError(
-            f"{path} has the LoRA adapters {some_of(unmerged)}; pass merge_lora to add them in, or write them alone "
+            f"{path} has the LoRA adapters {some_of(factors)}; pass merge_lora to add them in, or write them alone "
             "with export_adapter",
             file=path,
         )

@@ -4,9 +4,9 @@ from typing import Any
 
 from msgspec import Struct
 
+from mindformers_ckpt.convert.adapters.lora import adapters
 from mindformers_ckpt.convert.adapters.options import LoraOptions, read_lora_options
 from mindformers_ckpt.convert.importing import FromHuggingFace
-from mindformers_ckpt.convert.lora import adapters
 from mindformers_ckpt.convert.recorded import LORA_KEY
 from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.engine.load.sources import names_of, open_source

@@ -1,19 +1,15 @@
-"""The files of an export: shards of weights and their index, the config, the tokenizer, the code and the licence."""
+"""The files of an export: shards of weights, their index, and the config that describes them."""
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from mindformers_ckpt.convert.tables.model_config import TEXT_CONFIG, is_nested
-from mindformers_ckpt.errors import DamagedCheckpointError
-from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.huggingface import (
-    CONFIG,
     DTYPE_KEYS,
     INDEX,
-    LFS_POINTER,
     MODEL_DTYPES,
     QUANTIZATION,
     WEIGHTS,
@@ -25,17 +21,10 @@ from mindformers_ckpt.formats.tensor_file.writer import feed_arrays, write_files
 from mindformers_ckpt.layout.box import Box
 from mindformers_ckpt.layout.dtypes import ITEMSIZE
 from mindformers_ckpt.offline.streaming import Meter, OnProgress, Origin, stream
-from mindformers_ckpt.store.interface import (
-    reading,
-)
 from mindformers_ckpt.store.location import Location
 
 _METADATA = {"format": "pt"}  # older releases of transformers refuse a file without it
-_COPIED = (".json", ".txt", ".model", ".tiktoken", ".jinja", ".py", ".vocab", "license", "notice")
-# These describe the old weights, or would make the export pass for something else.
-_NOT_COPIED = ("adapter_config.json", paths.MANIFEST, paths.METADATA, paths.COMMON, paths.TRACKER)
 _OF_OLD_WEIGHTS = (QUANTIZATION, WEIGHTS_FILE, "expert_dtype")
-_TEMPLATES = "additional_chat_templates"
 
 
 def write_weights(
@@ -88,33 +77,3 @@ def updated_config(config: Mapping[str, Any], tensors: Mapping[str, TensorInfo])
     stated = {key: dtype for key in DTYPE_KEYS if key in config for dtype, _ in sizes.most_common(1)}
     nested = {TEXT_CONFIG: updated_config(config[TEXT_CONFIG], tensors)} if is_nested(config) else {}
     return {key: value for key, value in {**config, **stated, **nested}.items() if key not in _OF_OLD_WEIGHTS}
-
-
-def copy_assets(origin: Location, folder: Location, new_config: Mapping[str, Any] | None = None) -> None:
-    with reading():
-        listing = sorted(origin.list())
-    for name in listing:
-        if name == CONFIG and new_config is not None:
-            (folder / name).write([json.dumps(new_config, indent=2).encode() + b"\n"])
-        elif name == _TEMPLATES and (origin / name).is_folder():
-            (folder / name).make_folder()
-            copy_assets(origin / name, folder / name)
-            (folder / name).sync()
-        elif _is_asset(name.lower()) and not (origin / name).is_folder():
-            (folder / name).write(_asset_chunks(origin / name))
-
-
-def _is_asset(name: str) -> bool:
-    return (
-        name.endswith(_COPIED) and not name.endswith(_NOT_COPIED) and not name.startswith(".") and ".index." not in name
-    )
-
-
-def _asset_chunks(origin: Location) -> Iterator[bytearray]:
-    with reading():
-        for number, chunk in enumerate(origin.chunks()):
-            if not number and chunk.startswith(LFS_POINTER):
-                raise DamagedCheckpointError(
-                    f"{origin} is a Git LFS pointer, not the file; run `git lfs pull`", file=origin
-                )
-            yield chunk

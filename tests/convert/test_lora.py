@@ -21,7 +21,7 @@ from mindformers_ckpt import (
     mark_fused,
     offline,
 )
-from mindformers_ckpt.convert import lora
+from mindformers_ckpt.convert.adapters import lora
 from tests.convert.folders import (
     EMBEDDING,
     HEAD,
@@ -156,7 +156,7 @@ def test_options_that_change_the_scale_are_honoured(hf, root, out, options, give
 @pytest.mark.parametrize(
     ("options", "kind", "message"),
     [
-        ({"use_dora": True}, UnsupportedFormatError, "use_dora"),
+        ({"use_dora": True}, MismatchError, "lacks .*lora_magnitude"),
         ({"fan_in_fan_out": True}, MismatchError, "fan_in_fan_out"),
         ({"alora_invocation_tokens": [5]}, UnsupportedFormatError, "alora"),
         ({"peft_type": "ADALORA"}, UnsupportedFormatError, "ADALORA"),

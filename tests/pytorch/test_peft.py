@@ -29,7 +29,6 @@ from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-UNTIED = Conversion(config={"tie_word_embeddings": False})
 CASES = {
     "attention": ("tied llama", {"target_modules": ["q_proj", "v_proj"]}),
     "patterns": (
@@ -99,16 +98,15 @@ def test_an_adapter_goes_in_and_out_alone_and_merged(tmp_path, case):
         if run != "adapter":
             alone = export_adapter(tmp_path / run, tmp_path / f"{run} alone", config_from=hf)
             assert torch.equal(logits(PeftModel.from_pretrained(from_folder(hf), alone)), logits(expected))
-        arguments = tmp_path / run, tmp_path / f"{run} merged"
-        if "tied" in case:
-            with pytest.raises(MismatchError, match="tie_word_embeddings"):
-                export_hf(*arguments, config_from=hf, merge_lora=True)
-        merged = export_hf(*arguments, config_from=hf, merge_lora=True, rules=UNTIED if "tied" in case else None)
+        merged = export_hf(tmp_path / run, tmp_path / f"{run} merged", config_from=hf, merge_lora=True)
         assert_alike(from_folder(merged), expected)
 
-    if "tied" not in case:
-        load_hf_checkpoint(tmp_path / "adapter", plain := build(kind, seed=3), base=hf)
-        assert_alike(plain, expected)
+    load_hf_checkpoint(
+        tmp_path / "adapter",
+        plain := build(kind, seed=3, **({"tie_word_embeddings": False} if "tied" in case else {})),
+        base=hf,
+    )
+    assert_alike(plain, expected)
 
 
 def test_a_model_that_we_never_loaded_records_pefts_own_config(tmp_path):
@@ -213,29 +211,26 @@ def test_one_of_several_adapters_is_chosen(tmp_path):
         load_hf_checkpoint(tmp_path / "adapter", model, base=tmp_path / "hf")
     load_hf_checkpoint(tmp_path / "adapter", model, base=tmp_path / "hf", exclude="*.other.*")
     save(tmp_path / "run", 1, model)
-    arguments = {"checkpoint": tmp_path / "run", "config_from": tmp_path / "hf"}
-    with pytest.raises(MismatchError, match="`skip`"):
-        export_adapter(out=tmp_path / "alone", **arguments)
-    arguments["rules"] = Conversion(skip="*.other.*")
-    with pytest.raises(InvalidArgumentError, match="pass lora_alpha"):  # the step cannot say whose scale is meant
-        export_adapter(out=tmp_path / "alone", **arguments)
-    arguments["lora_alpha"] = 6
-    alone = export_adapter(out=tmp_path / "alone", **arguments)
-    assert_alike(PeftModel.from_pretrained(from_folder(tmp_path / "hf"), alone), expected)
-    assert_alike(from_folder(export_hf(out=tmp_path / "out", merge_lora=True, **arguments)), expected)
+    for number, choice in enumerate([{}, {"adapter": "default"}, {"rules": Conversion(skip="*.other.*")}]):
+        arguments = {"checkpoint": tmp_path / "run", "config_from": tmp_path / "hf", **choice}
+        alone = export_adapter(out=tmp_path / f"alone {number}", **arguments)
+        assert_alike(PeftModel.from_pretrained(from_folder(tmp_path / "hf"), alone), expected)
+        assert_alike(from_folder(export_hf(out=tmp_path / f"out {number}", merge_lora=True, **arguments)), expected)
 
 
-@pytest.mark.parametrize("options", [{"use_dora": True}, {"lora_bias": True}, {"init_lora_weights": "pissa"}])
+@pytest.mark.parametrize("options", [{"lora_bias": True}, {"init_lora_weights": "pissa"}])
 def test_what_is_not_plain_lora_is_refused_and_merging_it_in_peft_works(tmp_path, options):
-    model = trained(tmp_path, target_modules=["q_proj"], **options)
+    model, hf = trained(tmp_path, target_modules=["q_proj"], **options), tmp_path / "hf"
     with pytest.raises(UnsupportedFormatError, match=f"{next(iter(options))}.*Merge"):
-        load_hf_checkpoint(tmp_path / "adapter", build("qwen2"), base=tmp_path / "hf")
+        load_hf_checkpoint(tmp_path / "adapter", build("qwen2"), base=hf)
     save(tmp_path / "run", 1, model)
-    with pytest.raises(UnsupportedFormatError, match=r"Merge them in the model|export_hf and merge_lora"):
-        export_adapter(tmp_path / "run", tmp_path / "alone", config_from=tmp_path / "hf", lora_alpha=6)
+    alone = export_adapter(tmp_path / "run", tmp_path / "alone", config_from=hf)
+    assert_alike(PeftModel.from_pretrained(from_folder(hf), alone), model)
     if "init_lora_weights" in options:  # the checkpoint has the weights that it changed
-        out = export_hf(tmp_path / "run", tmp_path / "out", config_from=tmp_path / "hf", merge_lora=True, lora_alpha=6)
-        assert_alike(from_folder(out), model)
+        assert_alike(from_folder(export_hf(tmp_path / "run", tmp_path / "out", config_from=hf, merge_lora=True)), model)
+    else:
+        with pytest.raises(UnsupportedFormatError, match=r"lora_bias.*Merge them in the model"):
+            export_hf(tmp_path / "run", tmp_path / "out", config_from=hf, merge_lora=True)
     deepcopy(model).merge_and_unload().save_pretrained(tmp_path / "merged")
     load_hf_checkpoint(tmp_path / "merged", plain := build("qwen2", 1))
     assert_alike(plain, model)
@@ -250,7 +245,7 @@ def test_a_classifier_takes_its_new_head_along(tmp_path):
     config = LoraConfig(task_type="SEQ_CLS", target_modules=["q_proj"], init_lora_weights=False)
     save(tmp_path / "run", 1, model := get_peft_model(classifier(), config))
     alone = export_adapter(tmp_path / "run", tmp_path / "alone", config_from=tmp_path / "hf", lora_alpha=8)
-    assert json.loads((alone / "adapter_config.json").read_text())["modules_to_save"] == ["score"]
+    assert "score" in json.loads((alone / "adapter_config.json").read_text())["modules_to_save"]
     assert_alike(PeftModel.from_pretrained(classifier(), alone), model)
     load_hf_checkpoint(alone, again := get_peft_model(classifier(), config), base=tmp_path / "hf")
     assert_alike(again, model)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -15,16 +15,16 @@ _T = TypeVar("_T")
 
 # With any of these, a layer does not compute its weight plus a scaled product of two factors.
 _UNMERGEABLE = frozenset(
-    {
-        *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "layer_replication"),
-        *("alora_invocation_tokens", "arrow_config", "trainable_token_indices"),
-    }
+    {"use_qalora", "use_bdlora", "lora_bias", "layer_replication", "alora_invocation_tokens", "arrow_config"}
+    | {"target_parameters"}
 )
+# The other initialisations change the base's weights too, so the adapter does not fit those that were published.
+_INITS_THAT_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal")
 # These choose the layers, their first values or how they train. The checkpoint holds the outcome, and that includes
 # the frozen weights that an initialisation such as PiSSA changes.
 _WITHOUT_EFFECT = frozenset(
     {
-        *("target_modules", "target_parameters", "exclude_modules", "exclude_layers", "modules_to_save", "bias"),
+        *("target_modules", "exclude_modules", "exclude_layers", "modules_to_save", "bias"),
         *("layers_to_transform", "layers_pattern", "freeze_include", "freeze_exclude", "ensure_weight_tying"),
         *("lora_a_std", "lora_b_std", "lora_a_init", "lora_b_init", "init_lora_weights", "param_init_type"),
         *("loftq_config", "eva_config", "corda_config", "lora_ga_config", "qalora_group_size"),
@@ -35,7 +35,7 @@ _WITHOUT_EFFECT = frozenset(
 
 
 class LoraOptions(Struct, frozen=True):
-    """The options that decide the scale of each adapter."""
+    """The options that decide what each adapter adds to its weight."""
 
     lora_alpha: float | None = None
     alpha_pattern: dict[str, float] | None = None
@@ -44,6 +44,8 @@ class LoraOptions(Struct, frozen=True):
     r: int | None = None  # PEFT's name
     rank_pattern: dict[str, int] | None = None
     fan_in_fan_out: bool | None = False
+    use_dora: bool | None = False
+    trainable_token_indices: list[int] | dict[str, list[int]] | None = None
     pet_type: str | None = None
     peft_type: str | None = None
 
@@ -80,13 +82,7 @@ def read_lora_options(
     except msgspec.ValidationError as error:
         raise InvalidArgumentError(f"lora_alpha, or the lora_config of {path}, is not valid: {error}") from None
     in_use = {key for key, value in config.items() if value}
-    methods = [kind for kind in (options.pet_type, options.peft_type) if kind and kind.lower() != "lora"]
-    if unmergeable := sorted(in_use & _UNMERGEABLE) + methods:
-        raise UnsupportedFormatError(
-            f"the lora_config of {path} has {some_of(unmergeable)}, so its adapters are not a scaled product of two "
-            "factors. Merge them in the model, and save that.",
-            file=path,
-        )
+    refuse_unmergeable(path, config)
     if alpha is None and (unknown := sorted(in_use - _WITHOUT_EFFECT - set(options.__struct_fields__))):
         raise UnsupportedFormatError(
             f"the lora_config of {path} has {some_of(unknown)}, whose effect on a merge is not known. If it has none, "
@@ -96,15 +92,49 @@ def read_lora_options(
     return options
 
 
+def refuse_unmergeable(path: Location, config: Mapping[str, Any]) -> None:
+    if unmergeable := why_not_lora(config):
+        raise UnsupportedFormatError(
+            f"the lora_config of {path} has {some_of(unmergeable)}, so its adapters are not a scaled product of two "
+            "factors. Merge them in the model, and save that.",
+            file=path,
+        )
+
+
+def why_not_lora(config: Mapping[str, Any]) -> list[str]:
+    """The method, or the options, by which an adapter is neither LoRA nor DoRA on a layer's weight."""
+    methods = [str(config[key]) for key in ("pet_type", "peft_type") if config.get(key)]
+    return sorted(key for key in _UNMERGEABLE if config.get(key)) + [one for one in methods if one.lower() != "lora"]
+
+
+def changes_the_base(config: Mapping[str, Any]) -> bool:
+    return str(config.get("init_lora_weights", True)).lower() not in _INITS_THAT_KEEP_THE_BASE
+
+
+def without_idle_patterns(config: Mapping[str, Any], weights: Collection[str]) -> dict[str, Any]:
+    """PEFT ignores a pattern that matches no layer. Only in its own config is that known to be no misspelling."""
+    used = {
+        option: {key: value for key, value in config[option].items() if _matching(option, key, weights)}
+        for option in ("alpha_pattern", "rank_pattern")
+        if config.get(option) and not why_not_lora(config)
+    }
+    return {**config, **used}
+
+
+def _matching(option: str, key: str, weights: Collection[str]) -> list[str]:
+    """As in PEFT, a key is a regular expression for the last dotted parts of a layer's name."""
+    try:
+        ending = re.compile(rf"(?:^|\.)(?:{key})$")
+    except re.error as error:
+        raise InvalidArgumentError(f"{key!r} in {option} is not a regular expression: {error}") from None
+    return [name for name in weights if ending.search(name) or ending.search(name.rpartition(".")[0])]
+
+
 def _by_pattern(option: str, patterns: Mapping[str, _T] | None, weights: Mapping[str, int]) -> dict[str, _T]:
-    """As in PEFT, a key is a regular expression for the last dotted parts of a layer's name, and the first wins."""
+    """The value of the first pattern that matches each weight."""
     values: dict[str, _T] = {}
     for key, value in (patterns or {}).items():
-        try:
-            ending = re.compile(rf"(?:^|\.)(?:{key})$")
-        except re.error as error:
-            raise InvalidArgumentError(f"{key!r} in {option} is not a regular expression: {error}") from None
-        names = [name for name in weights if ending.search(name) or ending.search(name.rpartition(".")[0])]
+        names = _matching(option, key, weights)
         if not names:
             raise MismatchError(
                 f"{key!r} in the {option} of lora_config matches no adapter, so their scales are unknown. They "

@@ -183,17 +183,21 @@ class TargetModel:
     def _open(self, conversion: Conversion, model: ModelNames) -> tuple[HuggingFaceFolder | None, Source | None]:
         values = text_values(self.config)
         changed = {key for key, value in conversion.config.items() if values.get(key) != value}
-        with reading():
-            listing = self.folder.list()
-        # Such as a download without the weights.
-        with suppress(DamagedCheckpointError, UnsupportedFormatError, MismatchError):
-            if (
-                changed.issubset(_KEYS_WITHOUT_SHAPES)
-                and not (stored := HuggingFaceFolder(self.folder, listing)).is_adapter
-            ):
-                weights = unwrapped(stored, self.config, conversion, model)
-                return (stored, weights) if weights.tensors else (None, None)
+        stored = folder_weights(self.folder) if changed.issubset(_KEYS_WITHOUT_SHAPES) else None
+        with suppress(UnsupportedFormatError, MismatchError):
+            if stored and (weights := unwrapped(stored, self.config, conversion, model)).tensors:
+                return stored, weights
         return None, None
+
+
+def folder_weights(folder: Location) -> HuggingFaceFolder | None:
+    """The model's weights in a folder, or None if it has none that can be read, as a download without them."""
+    with reading():
+        listing = folder.list()
+    with suppress(DamagedCheckpointError, UnsupportedFormatError, MismatchError):
+        stored = HuggingFaceFolder(folder, listing)
+        return None if stored.is_adapter else stored
+    return None
 
 
 def _shapes_by_table(weights: Source, table: Table, aliases: Mapping[str, str]) -> dict[str, Shape]:

@@ -28,11 +28,17 @@ def folder_forms(model: Any, shapes: Mapping[str, Shape]) -> dict[str, FolderFor
     if applied is None:  # it was not built from a folder, so nothing says that one would have another prefix
         applied = [one for one in mapping_of(model, add_legacy=False) if type(one).__name__ != "PrefixChange"]
     saving = _Transforms([one.reverse_transform() for one in reversed(applied)])
-    loading = _Transforms(mapping_of(model))
+    loading, backbone = _Transforms(mapping_of(model)), model.base_model_prefix
     forms = {name: saving.form_of(name, shapes[name]) for name in sorted(shapes)}
 
     def leads_back(name: str, form: FolderForm) -> bool:
-        return all(loading.leads_to(part, name, form, model.base_model_prefix) for part in form.folder or (name,))
+        for part in form.folder or (name,):
+            loaded = loading.loaded_as(part, form)
+            spellings = [loaded, f"{backbone}.{loaded}", loaded.removeprefix(f"{backbone}.")]
+            # A name that the model has is left alone if it would become one that the model lacks.
+            if next((one for one in spellings if one in shapes), part if loaded else "") != name:
+                return False
+        return True
 
     checked = {}
     # Some renamings apply only after another has, so the order is that in which a folder is read.
@@ -68,17 +74,17 @@ class _Transforms:
                 return FolderForm(parts, transposed=True)
         return FolderForm(())
 
-    def leads_to(self, stored: str, name: str, form: FolderForm, backbone: str) -> bool:
-        """Whether loading makes the tensor `name` from `stored`, which is one of the names in `form`."""
+    def loaded_as(self, stored: str, form: FolderForm) -> str:
+        """The tensor that loading makes from `stored`, one of the names in `form`. Empty if not by that form."""
         stored, _, cut = stored.replace(EXPERT, "0").partition(DERIVED)
         converter, loaded, _ = self._converted(self._renamed(stored))
         is_plain = not (cut or form.experts or form.transposed or len(form.folder or ()) > 1)
         if is_plain != (converter is None):
-            return False
+            return ""
         if cut:
             targets = converter.target_patterns
             loaded = loaded.replace(targets[0], targets[int(cut.partition("/")[0])])
-        return name in (loaded, f"{backbone}.{loaded}", loaded.removeprefix(f"{backbone}."))
+        return loaded
 
     def _renamed(self, name: str) -> str:
         for renaming in self._renamings:

@@ -13,8 +13,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from mindformers_ckpt.convert.families import family_of
+from mindformers_ckpt.convert.families.common import DERIVED
+from mindformers_ckpt.convert.folders.unwrapping import unties
 from mindformers_ckpt.convert.naming.respelling import respelled
-from mindformers_ckpt.convert.naming.ties import HEADS, TIE_KEY, tied_groups, usual_head
+from mindformers_ckpt.convert.naming.ties import HEADS, TIE_KEY, tied_groups, usual_members
 from mindformers_ckpt.convert.rules import EXPERT, Conversion, Rule, listed
 from mindformers_ckpt.convert.tables.model_config import MAX_COUNT, with_values
 from mindformers_ckpt.convert.tables.table import Table, matches, respellings
@@ -58,6 +60,7 @@ class Fitting:
         self._config, self._model = with_values(config, given.config), model or ModelNames((), is_at_hand=False)
         stored = weights.tensors if weights else map(self._model.origin, self._model.names)
         self._names = dict.fromkeys(name for name in stored if exporting or not matches(name, given.skip))
+        self._renamed: dict[str, str] = {}  # by the model's record
         self.family_table: Table | None = None
         self.recorded = self.rules = given
         self.is_own = False
@@ -89,11 +92,18 @@ class Fitting:
         return 2 * len(ours & theirs) > len(ours) or (self.family_table is None and bool(self._given.keep))
 
     def _own_rules(self) -> Iterator[Rule]:
+        """What the model has recorded comes first. The rest is inferred from the names."""
         has = self._model.has
+        recorded = list(self._recorded_rules())
+        converted = [rule for rule in recorded if not _only_renames(rule)]
+        self._renamed = {rule.hf[0]: rule.name for rule in recorded if _only_renames(rule)}
+        yield from converted
+        taken = {name.partition(DERIVED)[0] for rule in converted for name in _parts_of(rule)}
         groups = list(tied_groups(self._names, self._config, self._folder, self._weights, by_default=self._ties()))
-        stacks = _stacks([name for name in self._names if not has(name)])
-        in_stacks = {name for rule in stacks.values() for name in _parts_of(rule)}
-        loose = [name for name in self._names if name not in in_stacks]
+        groups += self._recorded_groups({name for group in groups for name in group})
+        stacks = _stacks([name for name in self._names if not has(name) and name not in taken])
+        taken.update(name for rule in stacks.values() for name in _parts_of(rule))
+        loose = [name for name in self._names if name not in taken]
         absent = [name for group in groups for name in group if name not in self._names and name not in HEADS]
         spelling = self._spellings([*loose, *stacks, *absent])
         apart = [name for key, rule in stacks.items() if not has(spelling.get(key, key)) for name in _parts_of(rule)]
@@ -113,6 +123,32 @@ class Fitting:
             if name in spelling and name not in tied:
                 yield Rule(spelling[name], name, optional=True)
 
+    def _recorded_rules(self) -> Iterator[Rule]:
+        """The model's rules for the tensors that the folder has in their converted form, with or without a head."""
+        record = self._model.record
+        if not (record and record.architecture):
+            return
+        backbone = f"{record.architecture.backbone}."
+        for weight in record.in_memory.values():
+            if not weight.folder or not self._model.has(weight.in_memory):
+                continue
+            bare = tuple(name.removeprefix(backbone) for name in weight.folder)
+            for parts in (weight.folder, bare, tuple(backbone + name for name in bare)):
+                rule = replace(weight.rule(), hf=parts)
+                if all(name.partition(DERIVED)[0] in self._names for name in _parts_of(rule)):
+                    yield rule
+                    break
+
+    def _recorded_groups(self, grouped: set[str]) -> list[list[str]]:
+        """The model's ties that its config alone does not show. The first of each group is among the folder's names."""
+        record, groups = self._model.record, defaultdict(list)
+        stored_as = {name: stored for stored, name in self._renamed.items()}
+        for name, first in record.ties.items() if record else ():
+            stored = stored_as.get(first, first)
+            if stored in self._names and stored_as.get(name, name) not in self._names and name not in grouped:
+                groups[stored].append(name)
+        return [[stored, *others] for stored, others in groups.items() if stored not in grouped]
+
     def _experts_within(self, stack: str, spelling: str) -> Iterator[Rule]:
         """Yield rules for a model that keeps apart the experts of one stored tensor. `forms.py` cuts them out."""
         shape = self._weights.tensors[stack].shape if self._weights else ()
@@ -123,7 +159,8 @@ class Fitting:
             yield from (Rule(prefix + ending, stored + ending) for ending in endings)
 
     def _spellings(self, names: list[str]) -> dict[str, str]:
-        aliased = {name: next(respellings(name, self._given.hf_aliases), name) for name in names}
+        aliases = self._given.hf_aliases
+        aliased = {name: next(respellings(name, aliases), self._renamed.get(name, name)) for name in names}
         further = respelled(list(aliased.values()), self._config, self._model.has)
         return {name: new for name, alias in aliased.items() if (new := further.get(alias, alias)) != name}
 
@@ -135,8 +172,7 @@ class Fitting:
         has, first = self._model.has, group[0]
         names = {hf: spelling.get(hf, hf) for hf in group}
         # With no model at hand, nothing shows that the usual ones are absent.
-        usual = {usual_head(self._names, self._config), *(hf for hf in group if hf not in HEADS and "text_" not in hf)}
-        offered = () if self._model.is_at_hand else usual
+        offered = () if self._model.is_at_hand else usual_members(group, self._names, self._config)
         others = [hf for hf in group[1:] if hf in self._names or has(names[hf]) or hf in offered]
         stored = {names[hf] for hf in group if hf in self._names}
         others = [hf for hf in others if hf in self._names or names[hf] not in stored]
@@ -144,7 +180,17 @@ class Fitting:
             # A MindSpore Parameter that two layers share has only one name, which may be the head's.
             names[first], names[held[0]] = names[held[0]], names[first]
         yield Rule(names[first], first, optional=True)
-        yield from (Rule(names[hf], hf, tied_to=names[first]) for hf in others)
+        for hf in others:
+            is_apart = self._is_apart(names[hf], is_stored=hf in self._names)
+            yield Rule(names[hf], hf, tied_to=None if is_apart else names[first], optional=is_apart)
+
+    def _is_apart(self, name: str, *, is_stored: bool) -> bool:
+        """Whether a tensor that the folder's config ties to another stands for itself all the same."""
+        if self._exporting:
+            return unties(self._given)
+        record = self._model.record
+        weight = record.in_memory.get(name) if record and record.architecture else None
+        return bool(is_stored and record and weight and not weight.tied_to and name not in record.ties.values())
 
 
 def _ending(name: str) -> tuple[str, ...]:
@@ -167,5 +213,10 @@ def _stacks(names: Collection[str]) -> dict[str, Rule]:
     return stacks
 
 
-def _parts_of(stack: Rule) -> list[str]:
-    return [name.replace(EXPERT, str(expert)) for expert in range(int(stack.experts)) for name in listed(stack.hf)]
+def _parts_of(rule: Rule) -> list[str]:
+    experts = range(int(rule.experts) or 1)
+    return [name.replace(EXPERT, str(expert)) for expert in experts for name in listed(rule.hf)]
+
+
+def _only_renames(rule: Rule) -> bool:
+    return len(rule.hf) == 1 and not rule.experts and not rule.transpose and DERIVED not in rule.hf[0]

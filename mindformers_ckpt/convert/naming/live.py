@@ -109,7 +109,7 @@ def _architecture(model: Any) -> Architecture:
 
 
 def _weights(record: ModelRecord, modules: list[Any], model: Any, shards: list[Shard]) -> Iterator[Weight]:
-    holders = _adapter_holders(modules) if record.active else frozenset()
+    holders = _adapter_holders(modules, {*record.adapters, *record.active}) if record.active else frozenset()
     names = {shard.name: plain_name(shard.name.removeprefix(record.prefix)) for shard in shards}
     adapters = {name: adapter_of(name, holders) for name in names}
     shapes = {
@@ -134,11 +134,12 @@ def _weights(record: ModelRecord, modules: list[Any], model: Any, shards: list[S
         )
 
 
-def _adapter_holders(modules: list[Any]) -> frozenset[str]:
+def _adapter_holders(modules: list[Any], adapters: set[str]) -> frozenset[str]:
     """The attributes in which PEFT's layers keep something for each adapter, such as `lora_A` and `ia3_l`."""
     layers = (layer for module in modules for layer in module.modules() if type(layer).__module__.startswith("peft."))
     children = (pair for layer in layers for pair in layer.named_children())
-    return frozenset(key for key, child in children if type(child).__name__.endswith("Dict") and key != "base_layer")
+    mappings = ((key, child) for key, child in children if type(child).__name__.endswith("Dict"))
+    return frozenset(key for key, child in mappings if len(child) and adapters.issuperset(child.keys()))
 
 
 def _declared_ties(model: Any) -> Mapping[str, str]:

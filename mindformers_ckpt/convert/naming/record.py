@@ -108,6 +108,11 @@ class ModelRecord(Struct, frozen=True, omit_defaults=True, dict=True):
                 groups[weight.name].append(weight.name)
         return groups
 
+    def as_loaded(self) -> "ModelRecord":
+        """The record for a folder that has each tensor as it is in memory."""
+        weights = (replace(weight, folder=None, experts=0, transposed=False) for weight in self.weights)
+        return replace(self, weights=tuple(weights))
+
     def as_text(self) -> str:
         return msgspec.json.encode(self).decode()
 
@@ -128,6 +133,12 @@ def stored_record(source: Source) -> ModelRecord | None:
             f"extra[{RECORD_KEY!r}] of {source.path} does not describe a model: {error}", file=source.path
         ) from None
     return joined(parts) if parts else None
+
+
+def record_note(source: Source) -> dict[str, str]:
+    """The entry of `extra` for a step that is rewritten, whose ranks need not be the same stages."""
+    record = stored_record(source)
+    return {RECORD_KEY: record.as_text()} if record else {}
 
 
 def joined(parts: list[ModelRecord]) -> ModelRecord:

@@ -3,9 +3,8 @@
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
 
-from mindformers_ckpt.convert.lora import as_plain
-from mindformers_ckpt.convert.view import View
-from mindformers_ckpt.convert.wrappers import ModelNames, adapted_weight, plain_name
+from mindformers_ckpt.convert.view import View, as_plain
+from mindformers_ckpt.convert.wrappers import ModelNames, adapted_weight, is_trained_copy, plain_name
 from mindformers_ckpt.errors import MismatchError, some_of
 from mindformers_ckpt.formats.aliased import Aliased
 from mindformers_ckpt.formats.source import Source, TensorInfo
@@ -52,9 +51,10 @@ def as_model_names_it(source: Source, model: ModelNames, ties: Mapping[str, str]
     held = {name: name for name in source.tensors}
     held |= {name: first for name, first in ties.items() if name not in held and first in held}
     offered = {model.renamed(name): name for name in held}
-    copies = {plain_name(name): name for name in held if ".modules_to_save." in name}
+    copies = {plain_name(name): name for name in held if is_trained_copy(name)}
     spellings: dict[str, list[str]] = defaultdict(list)
-    for name in model.names:
+    # A tie holds for the original of a module, which thus comes last, and never for PEFT's trained copy of it.
+    for name in sorted(model.names, key=lambda name: (not is_trained_copy(name), name)):
         if name not in offered and model.renamed(name) == name and model.selects(name):
             # A step shows only some of its model's wrapped names, so those do not replace the base's.
             origin = model.origin(name) if model.is_at_hand else model.earlier.get(name, name)
@@ -75,5 +75,11 @@ def as_model_names_it(source: Source, model: ModelNames, ties: Mapping[str, str]
     for stored in held:
         if stored not in spellings or model.renamed(stored) in model.names:
             spellings[stored].append(stored)
-    repeats = {name: spellings[first][-1] for one, first in ties.items() if first in held for name in spellings[one]}
+    repeats = {
+        name: spellings[first][-1]
+        for one, first in ties.items()
+        if first in held and not is_trained_copy(spellings[first][-1])
+        for name in spellings[one]
+        if not is_trained_copy(name)
+    }
     return Aliased(source, {name: held[stored] for stored in held for name in spellings[stored]}, repeats)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mindformers_ckpt.convert.tables.model_config import ModelConfig, text_values
+from mindformers_ckpt.convert.tables.model_config import ModelConfig, text_values, with_values
 from mindformers_ckpt.formats.huggingface import CONFIG
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.layout.box import Box
@@ -62,6 +62,21 @@ def tied_groups(
         embeddings = [name for name in _USUAL_EMBEDDINGS if any(n.startswith(name.split(".")[0] + ".") for n in names)]
     if embeddings:
         yield from _group([*embeddings, *HEADS * is_tied], names, folder, trusted)
+
+
+def usual_members(group: list[str], names: Collection[str], config: Mapping[str, Any]) -> list[str]:
+    """The names in a group that the folder's own kind of model has, for when no model is at hand to show them."""
+    head = usual_head(names, config)
+    return [name for name in group if name == head or (name not in HEADS and "text_" not in name)]
+
+
+def untied(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The config of a folder that stores tied tensors apart.
+
+    In some models with an encoder, the key also says whether to scale the decoder's output, so it has to stay.
+    transformers 5 then goes by the values.
+    """
+    return dict(config) if config.get("is_encoder_decoder") else with_values(config, {TIE_KEY: False})
 
 
 def usual_head(names: Collection[str], config: Mapping[str, Any]) -> str | None:

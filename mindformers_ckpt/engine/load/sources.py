@@ -7,7 +7,7 @@ from mindformers_ckpt.convert.adapters.peft_folder import PeftAdapter
 from mindformers_ckpt.convert.folders.unwrapping import refuse_adapter_beside
 from mindformers_ckpt.convert.importing import FromHuggingFace, PackingOf
 from mindformers_ckpt.convert.moving_average import with_weights_from
-from mindformers_ckpt.convert.naming.record import noted_record
+from mindformers_ckpt.convert.naming.record import noted_record, stored_record
 from mindformers_ckpt.convert.naming.renaming import as_model_names_it
 from mindformers_ckpt.convert.recorded import ROTARY_KEY, laid_over, recorded_names, recorded_rules, ties_of
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
@@ -63,7 +63,12 @@ def open_source(
         return as_model_names_it(source, model, ties_of(source)) if model else source
     base = locate_base(source.location.parent, record, base)
     rules, earlier = laid_over(recorded_rules(source), rules), recorded_names(source)
-    model = dataclasses.replace(model, earlier=earlier) if model else names_of(source, earlier)
+    # The base is converted as it was when the step was compared with it: by the step's record, not the model's.
+    saved = None if earlier else stored_record(source)
+    if model:
+        model = dataclasses.replace(model, earlier=earlier, record=saved)
+    else:
+        model = ModelNames(saved.by_name, record=saved) if saved else names_of(source, earlier)
     try:
         below = converted(stored := _open_healthy(base), rules, model, None)
         is_reordered = isinstance(below, FromHuggingFace) and below.pairs_rotary_rows

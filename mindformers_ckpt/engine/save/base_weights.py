@@ -12,6 +12,7 @@ from functools import cache
 import msgspec
 
 from mindformers_ckpt.convert.importing import FromHuggingFace
+from mindformers_ckpt.convert.naming.record import noted_record
 from mindformers_ckpt.convert.recorded import RENAMED_KEY, ROTARY_KEY, noted_rules, ties_of
 from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.convert.wrappers import ModelNames
@@ -143,7 +144,8 @@ class BaseWeights:
         def open_base() -> Source:
             packings = {shard.name: shard.packing for shard in state.shards}
             weights = {shard.name for shard in state.shards if shard.role == MODEL}
-            model = ModelNames(weights, earlier=state.notes.get(RENAMED_KEY, {}))
+            earlier = state.notes.get(RENAMED_KEY, {})
+            model = ModelNames(weights, earlier=earlier, record=None if earlier else noted_record(state.notes))
             return open_source(folder, check_base=False, rules=rules, packing_of=packings.get, model=model)
 
         if self._notes is None or rules != self._rules:
