@@ -124,9 +124,8 @@ class HuggingFaceFolder(ForeignSource):
         if ADAPTER_WEIGHTS in listing:
             return ADAPTER_WEIGHTS
         raise UnsupportedFormatError(
-            f"{self.path} has only pickled weights ({some_of(sorted(filter(_PICKLE.fullmatch, listing)))}), which "
-            "are never read, since they can run code. Download the safetensors files, or write them with "
-            "transformers' save_pretrained.",
+            f"{self.path} has no weights under a name that transformers reads. To load one of "
+            f"{some_of(sorted(filter(_PICKLE.fullmatch, listing)))}, give the file itself.",
             file=self.path,
         )
 

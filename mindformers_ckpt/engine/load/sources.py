@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 from mindformers_ckpt.convert.adapters.peft_folder import PeftAdapter
 from mindformers_ckpt.convert.folders.unwrapping import refuse_adapter_beside
@@ -13,12 +14,16 @@ from mindformers_ckpt.convert.recorded import ROTARY_KEY, laid_over, recorded_na
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.convert.wrappers import ModelNames
 from mindformers_ckpt.engine.load.options import LoadOptions
+from mindformers_ckpt.engine.load.pytorch_job import describe_job
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.errors import CheckpointError, DivergedError, InvalidArgumentError, MismatchError
 from mindformers_ckpt.formats.aliased import unaliased
 from mindformers_ckpt.formats.huggingface import HuggingFaceFolder
 from mindformers_ckpt.formats.layered import LayeredSource
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
+from mindformers_ckpt.formats.pytorch.job import Job
+from mindformers_ckpt.formats.pytorch.reader import PyTorchCheckpoint
+from mindformers_ckpt.formats.pytorch.trainer import with_trainer_state
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.layout.merge import JobLayout
 from mindformers_ckpt.layout.shard import MODEL
@@ -35,13 +40,14 @@ def open_source(
     rules: Conversion | None = None,
     packing_of: PackingOf | None = None,
     model: ModelNames | None = None,
+    job: Job | None = None,
 ) -> Source:
     """A root or a step. A trainable-only step comes on top of its base, found at `base` if it has moved.
 
     `check_base` turns on the checks that read whole tensors, which one rank makes for the job: that a base with no
     checksums is the recorded one, and that the tensors which a Hugging Face folder repeats are equal.
     A Hugging Face folder, as the step or as its base, is converted to the names of `model`, by a table or by `rules`.
-    A PEFT adapter's folder comes on top of the folder `base`.
+    A PEFT adapter's folder comes on top of the folder `base`. In one of PyTorch's, `job` picks out the model.
     """
 
     def converted(step: Source, rules: Conversion | None, model: ModelNames | None, under: Location | None) -> Source:
@@ -58,7 +64,8 @@ def open_source(
             view.check_duplicates()
         return view
 
-    source = converted(_open_healthy(path), rules, model, base)
+    step = _open_healthy(path)
+    source = step.fitted_to(job) if job and isinstance(step, PyTorchCheckpoint) else converted(step, rules, model, base)
     if not isinstance(source, NativeCheckpoint) or (record := source.manifest.summary.progress.base) is None:
         return as_model_names_it(source, model, ties_of(source)) if model else source
     base = locate_base(source.location.parent, record, base)
@@ -98,6 +105,7 @@ def open_for_job(
     state: LocalState,
     *,
     check_base: bool,
+    extra: Mapping[str, Any] | None = None,
 ) -> Source:
     """Open `path` for a load into `job`, of which this rank holds `state`. Every rank gets the same view."""
     packings = {tensor.name: tensor.packing for tensor in job.tensors}
@@ -105,14 +113,18 @@ def open_for_job(
     record = noted_record(state.notes)
     if options.rename or (record and record.by_name.keys() != weights.keys()):
         record = None  # each stage of a pipeline knows only its own names
+    model = ModelNames(weights, options.renamed, selects=options.selects, strict=options.strict, record=record)
+    described = describe_job(job, model, state, options, extra)
     source = open_source(
         path,
         base,
         check_base=check_base,
         rules=options.rules,
         packing_of=lambda stored: packings.get(options.renamed(stored)),
-        model=ModelNames(weights, options.renamed, selects=options.selects, strict=options.strict, record=record),
+        model=model,
+        job=described,
     )
+    source = with_trainer_state(source, described)
     return source if options.weights is None else with_weights_from(source, options.weights)
 
 
