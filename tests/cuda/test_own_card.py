@@ -19,6 +19,7 @@ def use_every_path(folder, caller):
     if caller == "with set_device":
         torch.cuda.set_device(1)
     model, optimizer = weights(2, 2, 0.01, device="cuda:1")
+    optimizer.state[model[0]]["momentum_buffer"] = model[0].data + 1
     model.append(torch.randn(300, 500, device="cuda:1").T)
     expected = list(map(raw_bytes, model))
 
@@ -28,6 +29,7 @@ def use_every_path(folder, caller):
             ckpt.save(1, model, optimizer, extra={"tensor": model[2].data + 1})
             ckpt.save(2, model, optimizer, blocking=True)
             ckpt.save(3, model, optimizer)
+            optimizer.state.clear()
             ckpt.resume(model, optimizer)
         assert opened_cards() == [1], name
 

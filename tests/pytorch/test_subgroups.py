@@ -16,6 +16,7 @@ from mindformers_ckpt import (
     open_checkpoint,
     save_checkpoint,
 )
+from mindformers_ckpt.callbacks import CallbackHandler, CheckpointCallback, TrainerState
 from tests.pytorch.models import assert_same, train
 from tests.pytorch.processes import on_ranks
 
@@ -46,10 +47,10 @@ def values(kind="cpu", rows=8):
 
 
 def actor_and_critic(rank, kind, folder):
-    """The actor has ranks 0 and 2. The critic has 1 and 3, saves more often, and has a local tier."""
+    """The actor has ranks 0 and 2. The critic has 1 and 3, and saves more often. They share a local folder."""
     mesh = init_device_mesh(kind, (2, 2), mesh_dim_names=("data", "role"))["data"]
     role, last = ("critic", 3) if rank % 2 else ("actor", 1)
-    options = {"group": mesh, "local": folder / "local"} if role == "critic" else {"group": mesh.get_group()}
+    options = {"group": mesh if role == "critic" else mesh.get_group(), "local": folder / "local"}
     job = job_on(mesh, last)
     with Checkpointer(folder / role, overlap=True, **options) as ckpt:
         for step in range(1, last + 1):
@@ -77,6 +78,32 @@ def actor_and_critic(rank, kind, folder):
 
 def test_an_actor_and_a_critic_each_keep_their_own_root(on_four_ranks):
     assert on_four_ranks(actor_and_critic) == [(1, "root", 0), (3, "local", 1), (1, "root", 2), (3, "local", 3)]
+
+
+def callbacks_of_two_roles(rank, kind, folder):
+    mesh = init_device_mesh(kind, (2, 2), mesh_dim_names=("role", "data"))["data"]
+
+    def run(name, steps):
+        model, optimizer = job_on(mesh, 1)
+        callback = CheckpointCallback(folder / f"{name}{rank // 2}", auto_resume=True, group=mesh)
+        handler = CallbackHandler([callback], model, optimizer=optimizer)
+        handler.on_train_begin(None, state := TrainerState(max_steps=steps, global_batch_size=4))
+        losses = []
+        while state.global_step < steps:
+            handler.on_step_begin(None, state)
+            losses += train(model, optimizer)
+            state.advance()
+            handler.on_step_end(None, state, loss=losses[-1])
+        handler.on_train_end(None, state)
+        return losses
+
+    steps = 3 + rank // 2
+    first, rest = run("stopped", 2), run("stopped", steps)
+    assert len(rest) == steps - 2 and first + rest == run("straight", steps)
+
+
+def test_the_callback_takes_a_group_too(on_four_ranks):
+    on_four_ranks(callbacks_of_two_roles)
 
 
 def replicas_in_a_group(rank, kind, folder):

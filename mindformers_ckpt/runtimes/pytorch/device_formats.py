@@ -1,7 +1,7 @@
-"""Tensors that torch_npu keeps in a private format, such as FRACTAL_NZ.
+"""What torch_npu keeps in forms of its own: tensors in formats such as FRACTAL_NZ, and its fused optimizers' state.
 
-Their bytes are not their values in row-major order, so a view of another dtype or shape is wrong. They are converted
-whole, by torch_npu itself.
+The bytes of such a tensor are not its values in row-major order, so a view of another dtype or shape is wrong. It is
+converted whole, by torch_npu itself.
 """
 
 import sys
@@ -31,6 +31,16 @@ def split(ranges: Sequence[Range]) -> tuple[Sequence[Range], Sequence[Range]]:
     for one in ranges:
         (private if len(one.buffer) and is_private(one.tensor) else plain).append(one)
     return plain, private
+
+
+def drop_combined_state(optimizer: Any) -> None:
+    """After a load, make a fused optimizer of torch_npu combine its state anew, or it would keep its old step count."""
+    if not getattr(optimizer, "is_states_combined", False):
+        return
+    for state in optimizer.state.values():
+        # These point into the combined tensors without keeping them alive.
+        state.update({key: value.clone() for key, value in state.items() if isinstance(value, torch.Tensor)})
+    optimizer.is_states_combined, optimizer.combined_param_states_indexed_by_group = False, None
 
 
 class PrivateFormats:

@@ -2,22 +2,22 @@
 
 Those that fit are set aside in the card's spare memory. The others are copied from where they are, so the optimizer
 waits for them, and `host/word_sums.py` explains how a change to one shows.
+Ascend cards go by `host/cann_overlap.py`.
 
 `begin` only queues work, and waits for none of it. A tensor's version counter would be cheaper than the sums, but it
 misses writes through `.data`, by a replayed graph, and by any kernel that is given a bare pointer.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 
 from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.runtimes.host import word_sums
-from mindformers_ckpt.runtimes.host.ascend_overlap import AscendOverlap
+from mindformers_ckpt.runtimes.host.cann_overlap import CannOverlap, QueuedChecks
 from mindformers_ckpt.runtimes.host.transfer import DeviceOverlap
 from mindformers_ckpt.runtimes.host.word_sums import ROW_WORDS, SMALLEST_BYTES, WORD_BYTES
 from mindformers_ckpt.runtimes.pytorch import device_copies, device_formats, device_lookup, pinned_memory
@@ -26,16 +26,9 @@ from mindformers_ckpt.runtimes.pytorch.spare_memory import SetAside
 
 
 def new_overlap() -> DeviceOverlap:
-    if device_lookup.card_type() != "npu":
-        return SideStreamCopy()
-
-    def sums(tensor: Any, rows: int) -> list[Any]:
-        with device_copies.on_card(tensor.device):
-            return _sums_of(device_copies.words_of(tensor.detach()), rows)
-
-    return AscendOverlap(
-        device_copies.copy_to_host, sums, lambda one: one.device.index if _can_be_summed(one) else None
-    )
+    if device_lookup.card_type() == "npu":
+        return CannOverlap(lambda tensor: tensor.device.index if _can_be_summed(tensor) else None, _queue_npu_checks)
+    return SideStreamCopy()
 
 
 class SideStreamCopy:
@@ -43,7 +36,7 @@ class SideStreamCopy:
 
     def __init__(self) -> None:
         self._device: Any = None
-        self._buffers: dict[int, Array] = {}  # as words
+        self._buffers: dict[int, Array] = {}
         self._checks: Any = None  # on the card: each tensor's column sums, row sums, and words after the last row
         self._copied: Any = None
         self._set_aside: SetAside | None = None
@@ -74,13 +67,7 @@ class SideStreamCopy:
             return
         self._side.sleep_until(self._copied)
         with beside_training(self._device), self._side.as_current():
-            rest = self._checks.cpu().numpy()
-        for number, words in self._buffers.items():
-            rows = word_sums.whole_rows(words.nbytes)
-            edge, last = rows * ROW_WORDS, ROW_WORDS + rows
-            words[edge:] = rest[last : last + len(words) - edge]  # no sum covers these, so they were copied at once
-            self._expected[number] = words[:edge], [rest[:ROW_WORDS], rest[ROW_WORDS:last]]
-            rest = rest[last + len(words) - edge :]
+            self._expected = word_sums.unpack_checks(self._checks.cpu().numpy(), self._buffers)
         self._checks = None
 
     def wait_for(self, count: int) -> None:
@@ -102,17 +89,47 @@ class SideStreamCopy:
 
     def _begin_in_place(self, copies: Mapping[int, tuple[Any, Array]]) -> None:
         training = torch.get_device_module(self._device).current_stream(self._device)
-        self._buffers = {number: buffer.view(np.int32) for number, (_, buffer) in copies.items()}
-        sources = [(device_copies.words_of(tensor), buffer) for tensor, buffer in copies.values()]
+        self._buffers = {number: buffer for number, (_, buffer) in copies.items()}
+        sources = [device_copies.words_of(tensor) for tensor, _ in copies.values()]
         self._side.stream.wait_stream(training)
-        self._side.queue_to_host(sources)
-        checks = []
-        for words, buffer in sources:
-            rows = word_sums.whole_rows(len(buffer))
-            checks += [*_sums_of(words, rows), words[rows * ROW_WORDS :]]
-        self._checks = torch.cat(checks)
+        self._side.queue_to_host(zip(sources, self._buffers.values(), strict=True))
+        self._checks = _checks_of(sources)
         self._side.stream.wait_stream(training)
         self._copied = self._side.record()
+
+
+def _queue_npu_checks(tensors: Sequence[Any]) -> QueuedChecks:
+    card = tensors[0].device
+    with device_copies.on_card(card), torch.no_grad():
+        checks, stream = _checks_of(map(device_copies.words_of, tensors)), torch.npu.current_stream(card)
+        event = stream.record_event(_npu_event_for(stream))
+
+    def are_ready() -> bool:
+        with device_copies.on_card(card):
+            if event.query():
+                event.synchronize()  # reports a kernel's fault, which a query need not
+                return True
+            if stream.query():  # either it has just ended, or a failed operator has made torch_npu drop the event
+                device_copies.wait_for(card, stream)
+                return True
+        return False
+
+    return QueuedChecks(checks, are_ready)
+
+
+@cache
+def _npu_event_for(stream: Any) -> Any:
+    """It is kept, since torch_npu opens card 0 if an event goes on a new thread. A later record only makes it later."""
+    return torch.npu.Event()
+
+
+def _checks_of(sources: Iterable[Any]) -> Any:
+    """Queue what `word_sums.unpack_checks` takes, for these flat int32 tensors."""
+    checks = []
+    for words in sources:
+        rows = word_sums.whole_rows(words.nbytes)
+        checks += [*_sums_of(words, rows), words[rows * ROW_WORDS :]]
+    return torch.cat(checks)
 
 
 def _can_be_summed(tensor: Any) -> bool:
