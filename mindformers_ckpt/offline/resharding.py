@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mindformers_ckpt.convert.casting import cast_dtype, float_dtype
+from mindformers_ckpt.convert.naming.record import RECORD_KEY, record_note
 from mindformers_ckpt.convert.recorded import (
     LORA_KEY,
     RENAMED_KEY,
@@ -183,7 +184,7 @@ def plan_rewrite(
     assignment, progress = assign_writers(job), _progress(source)
     if progress.base and options.rename:
         raise InvalidArgumentError(f"{source.path} holds only trainable weights; to rename them, include its base")
-    known = import_notes(source, None, options.renamed) | mindformers_lora_note(source)
+    known = import_notes(source, None, options.renamed) | mindformers_lora_note(source) | record_note(source)
     if ties:  # so that a load can still fill a last stage's head
         known[TIED_KEY] = {options.renamed(name): options.renamed(first) for name, first in ties.items()}
     blobs = source.extra_blobs() | {key: encode_value(value, key) for key, value in known.items()}
@@ -201,7 +202,7 @@ def plan_rewrite(
             f"the saved copies of {some_of(differing, 4)} differ between ranks, so they load only on the layout that "
             'saved them; pass differing_copies="first" to take the lowest rank\'s, or leave them out with `exclude`'
         )
-    if own_values := [f"extra.{key}" for key in extra if key in source.differing_extra]:
+    if own_values := [f"extra.{key}" for key in extra if key in source.differing_extra - {RECORD_KEY}]:
         problems.append(
             f"the saved copies of {some_of(own_values, 4)} differ between ranks, so they load only on the layout that "
             "saved them; leave them out with `exclude`"
@@ -256,6 +257,8 @@ def _progress(source: Source) -> Progress:
 
 def _keeps_extra(source: Source, key: str, options: LoadOptions) -> bool:
     """A rank's own state, such as its data loader's, goes with the optimizer."""
+    if key == RECORD_KEY:  # whatever is selected, it says what the weights are
+        return not options.excludes(f"extra.{key}")
     if key == ROTARY_KEY:  # without it, the step would get other weights from its base
         return True
     if key in (RULES_KEY, RENAMED_KEY, TIED_KEY, UNUSED_KEY, LORA_KEY):  # they say how to read any of the weights

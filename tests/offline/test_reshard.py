@@ -162,7 +162,7 @@ def test_copies_that_differ_are_refused_by_name_until_left_out(root, out):
         return {"bias": np.full(2, rank, np.float32), "mlp.tokens_per_expert": np.full(2, rank + 5, np.float32)}
 
     save_on_four_ranks(root, own=own, extra=lambda rank: {"loader": rank, "run": "x"})
-    with pytest.raises(MismatchError, match=r"'bias', 'extra\.loader' differ"):
+    with pytest.raises(MismatchError, match=r"of 'bias' differ .* of 'extra\.loader' differ"):
         offline.reshard(root, out)
     offline.reshard(root, out, exclude=["bias", "extra.loader"])
     assert_holds(out, WHOLES | {"mlp.tokens_per_expert": np.full(2, 5, np.float32)})

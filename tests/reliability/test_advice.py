@@ -272,7 +272,7 @@ def save_copies_that_differ(is_marked=False, **options):
     run_ranks(2, on_rank)
 
 
-@advises("(or leave it out with `exclude`)", {"exclude": "own"})
+@advises("or leave it out with `exclude`)", {"exclude": "own"})
 def copies_that_differ():
     save_copies_that_differ()
     return resuming({"w": full(0), "own": full(0)})
