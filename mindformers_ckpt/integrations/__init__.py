@@ -1,0 +1,1 @@
+"""One line each that moves a job of another trainer onto this library. They use only its public names."""
