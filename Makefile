@@ -52,7 +52,7 @@ $(VENV)/.servers: $(VENV)/.tools tools/install_servers.py
 	$(BIN)/python tools/install_servers.py $(abspath $(VENV))/servers
 	@touch $@
 
-$(VENV)/.judges: $(VENV)/.tools requirements/mindformers.txt requirements/peers.txt
+$(VENV)/.judges: $(VENV)/.tools requirements/mindformers.txt requirements/peers.txt requirements/torchtitan.txt
 	$(BIN)/pip install -q -e ".[mindspore]" -r requirements/mindformers.txt
 	rm -rf $(VENV)/mindformers
 	for version in $(MINDFORMERS); do \
@@ -60,6 +60,8 @@ $(VENV)/.judges: $(VENV)/.tools requirements/mindformers.txt requirements/peers.
 	done
 	$(PYTHON) -m venv $(VENV)/peers
 	$(VENV)/peers/bin/pip install -q -e ".[torch,test]" -r requirements/peers.txt
+	rm -rf $(VENV)/torchtitan
+	$(VENV)/peers/bin/pip install -q --no-deps --target $(VENV)/torchtitan -r requirements/torchtitan.txt
 	@touch $@
 
 # PyTorch imports torch_npu by itself, which fails without CANN. So it cannot share the peers' environment.

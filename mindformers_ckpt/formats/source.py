@@ -52,7 +52,7 @@ class Source(ABC):
         (2, 4)
     """
 
-    format: str  # "mindformers_ckpt", "mindformers", "mindspore" or "huggingface"
+    format: str  # "mindformers_ckpt", "mindformers", "mindspore", "huggingface", "pytorch" or "hyper-parallel"
     location: Location
     tensors: Mapping[str, TensorInfo]
     step: int | None = None
