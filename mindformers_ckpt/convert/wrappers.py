@@ -25,6 +25,7 @@ _HOLDERS = frozenset(
     {"lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B", "lora_magnitude_vector"}
     | {"modules_to_save", "trainable_tokens_delta"}
 )
+_OF_A_LAYER = (".lora_a", ".lora_b", ".lora_embedding_a", ".lora_embedding_b", MAGNITUDE, TOKENS)
 _FACTOR = re.compile(r"(.+)(\.lora_|\.lora_embedding_|_lora_)[ab]")
 
 
@@ -87,7 +88,7 @@ class ModelNames:
         if known := self.earlier.get(name) or self.earlier.get(plain):
             return known
         layer, dot, ending = plain.rpartition(".")
-        if dot + ending in (".lora_a", ".lora_b", MAGNITUDE) and (weight := self.earlier.get(f"{layer}.weight")):
+        if dot + ending in _OF_A_LAYER and (weight := self.earlier.get(f"{layer}.weight")):
             return weight.removesuffix(".weight") + dot + ending
         return plain
 

@@ -17,7 +17,7 @@ from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.convert.tables.forms import stored_form
 from mindformers_ckpt.convert.tables.model_config import text_values, with_values
 from mindformers_ckpt.convert.wrappers import adapted_weight
-from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, some_of
+from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, UnsupportedFormatError, some_of
 from mindformers_ckpt.formats.aliased import Aliased
 from mindformers_ckpt.formats.huggingface import ADAPTER_CONFIG
 from mindformers_ckpt.formats.layered import LayeredSource
@@ -111,14 +111,16 @@ def export_hf(
 
 def _model_to_write(step: TrainedStep, merge_lora: bool, lora_alpha: float | None) -> tuple[Source, dict[str, Any]]:
     """The tensors and the config."""
-    if step.adapter.config is not None:
-        refuse_unmergeable(step.stored.location, step.adapter.config)
+    if config := step.adapter.config:  # the record says which parameters are meant
+        refuse_unmergeable(
+            step.stored.location, config | {"target_parameters": None} if step.goes_by_record else config
+        )
     if not step.goes_by_record:
         return _fitted_to_folder(step, merge_lora, lora_alpha)
     assert step.record
     # A model that is a part of its folder's, or of a larger module, goes back into that folder's model if it fits.
     if recorded_unused(step.stored) or step.record.prefix:
-        with suppress(MismatchError):
+        with suppress(MismatchError, UnsupportedFormatError):
             return _fitted_to_folder(step, merge_lora, lora_alpha)
     model = RecordedModel(step)
     _check_adapters(step, [name for name in model.weights.tensors if adapted_weight(name)], merge_lora)

@@ -44,7 +44,9 @@ class RecordedAdapter:
         refuse_differing(weights, weights.tensors)
         # A tied head shares its embedding's trained rows, and PEFT takes those under the embedding's name only.
         names = {
-            name: key for name, key in names.items() if not (TOKENS in name and self._record.by_name[name].same_as)
+            name: key
+            for name, key in names.items()
+            if not (f".token_adapter{TOKENS}" in name and self._record.by_name[name].same_as)
         }
         names |= self._changed_weights()
         self.tensors: Source = Renamed(Aliased(weights, {name: name for name in sorted(names)}), names, ())

@@ -6,7 +6,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from mindformers_ckpt.convert.adapters.lora import merged_adapters
+from mindformers_ckpt.convert.adapters.lora import adapters, merged_adapters
+from mindformers_ckpt.convert.adapters.options import read_lora_options, without_idle_patterns
+from mindformers_ckpt.convert.adapters.parameters import StackedFactors, factor_name
 from mindformers_ckpt.convert.exporting import ToHuggingFace, refuse_differing
 from mindformers_ckpt.convert.folders.leftovers import section_of
 from mindformers_ckpt.convert.folders.unwrapping import unties
@@ -44,6 +46,9 @@ class RecordedModel:
         self._step, self._record, self._architecture = step, step.record, step.record.architecture
         source, prefix, own = step.adapter.weights, step.record.prefix, set(step.adapter.tensors)
         names = {name: plain_name(name.removeprefix(prefix)) for name in source.tensors}
+        factors = (one for one in step.record.weights if one.adapts and one.name in own)
+        self._on_parameters = {factor_name(one): one for one in factors}
+        names |= {one.name: name for name, one in self._on_parameters.items()}
         held = [name for name in names if name in step.record.by_name or name in own]
         kept = [name for name in held if not self._is_skipped(name) and not self._is_skipped(names[name])]
         if outside := [name for name in kept if not name.startswith(prefix) and not matches(name, step.rules.keep)]:
@@ -61,7 +66,7 @@ class RecordedModel:
         """The tensors to write, with any adapter merged, and the config."""
         step, weights = self._step, self._with_repeats()
         if step.adapter.tensors:
-            weights = merged_adapters(weights, step.lora_options(lora_alpha), self._architecture.config)
+            weights = self._merged(weights, lora_alpha)
         refuse_differing(weights, weights.tensors)
         config, changed = own_config(self._architecture, step.config, step.folder)
         self._check_against_folder(weights, changed)
@@ -75,6 +80,15 @@ class RecordedModel:
             logger.warning("The model had its own %s, so the export's %s has those", some_of(list(changed)), CONFIG)
         written = self._in_folder_form(Aliased(weights, {n: n for n in weights.tensors if n not in left_out}))
         return written, with_values(config, step.rules.config)
+
+    def _merged(self, weights: Source, lora_alpha: float | None) -> Source:
+        if self._on_parameters:
+            weights = StackedFactors(weights, self._on_parameters)
+            config = without_idle_patterns(self._step.lora_config() | {"target_parameters": None}, adapters(weights))
+            options = read_lora_options(weights.location, config, lora_alpha)
+        else:
+            options = self._step.lora_options(lora_alpha)
+        return merged_adapters(weights, options, self._architecture.config)
 
     def _is_skipped(self, name: str) -> bool:
         """A recorded `skip` was meant for the import, and must not drop a weight that has been trained since."""

@@ -12,7 +12,7 @@ from mindformers_ckpt.convert.importing import FromHuggingFace
 from mindformers_ckpt.convert.moving_average import with_weights_from
 from mindformers_ckpt.convert.naming.fitting import OWN_NAMES
 from mindformers_ckpt.convert.naming.record import ModelRecord, stored_record
-from mindformers_ckpt.convert.naming.ties import EMBEDDING, HEADS, TIE_KEY
+from mindformers_ckpt.convert.naming.ties import TIE_KEY, has_a_row_per_token
 from mindformers_ckpt.convert.recorded import laid_over, recorded_rules
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion, listed
 from mindformers_ckpt.convert.tables.model_config import text_values
@@ -152,16 +152,14 @@ class TrainedStep:
 
     def _implied_by_folder(self, adapter: PeftAdapter) -> dict[str, Any]:
         implied = self._untying([*adapter.copies, *filter(None, map(adapted_weight, adapter.tensors))])
-        sizes = {info.shape[0] for name, info in adapter.tensors.items() if _has_a_row_per_token(name) and info.shape}
-        if len(sizes) == 1 and text_values(self.config).get("vocab_size") not in (None, *sizes):
-            implied["vocab_size"] = sizes.pop()
+        if adapter.vocabulary_size and text_values(self.config).get("vocab_size") not in (
+            None,
+            adapter.vocabulary_size,
+        ):
+            implied["vocab_size"] = adapter.vocabulary_size
         return implied
 
     def _untying(self, changed: list[str]) -> dict[str, Any]:
         """PEFT adapts or replaces a tensor under one of its names, and leaves what is tied to it as it is."""
         may_tie = text_values(self.config).get(TIE_KEY) is not False or "scale_decoder_outputs" in self.config
-        return {TIE_KEY: False} if may_tie and any(map(_has_a_row_per_token, changed)) else {}
-
-
-def _has_a_row_per_token(name: str) -> bool:
-    return name in HEADS or EMBEDDING.search(name) is not None
+        return {TIE_KEY: False} if may_tie and any(map(has_a_row_per_token, changed)) else {}

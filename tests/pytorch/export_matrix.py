@@ -10,7 +10,7 @@ import peft
 import torch
 import transformers
 
-from mindformers_ckpt import Checkpointer, export_adapter, export_hf, load_hf_checkpoint
+from mindformers_ckpt import Checkpointer, export_adapter, export_hf, load_hf_checkpoint, open_checkpoint
 
 TOKENS = torch.tensor([[3, 17, 42, 9, 5, 2]])
 ADDED_TOKENS = torch.tensor([[3, 62, 42, 65, 5, 2]])
@@ -137,6 +137,7 @@ TUNINGS = {
             lambda kind: {"use_rslora": True, "rank_pattern": {kind.layers[0]: 3}, "alpha_pattern": {kind.layers[1]: 9}}
         )
     ),
+    "all linear layers": Tuning(_wrapping(lambda kind: {"target_modules": "all-linear"}), needs_embedding=True),
     "dora": Tuning(_wrapping(lambda kind: {"use_dora": True})),
     "dora on the embedding": Tuning(
         _wrapping(lambda kind: {"use_dora": True, "target_modules": [kind.embedding]}), True
@@ -267,6 +268,10 @@ def round_trip(cell, base, folder):
                 weight += 1
         ckpt.resume(resumed, torch.optim.Adam([weight for weight in resumed.parameters() if weight.requires_grad]))
     check("resumed", resumed)
+    if cell.trainable_only and cell.tuning == "lora":  # the base has to fit, or its weights would be in every step
+        frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
+        stored = frozen.intersection(open_checkpoint(folder / "run").names())
+        assert all(kind.head in name or "classification_head" in name for name in stored)
 
     has_adapter = isinstance(model, peft.PeftModel)
     whole = export_hf(folder / "run", folder / "whole", config_from=base, merge_lora=has_adapter)

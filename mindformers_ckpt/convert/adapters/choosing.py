@@ -45,7 +45,7 @@ class ChosenAdapter:
             if (owner := owners[name]) and not matches(name, skip):
                 by_adapter[owner].append(name)
         is_narrowed = len(by_adapter) < len(set(owners.values()) - {None})
-        chosen = _choose(step, list(by_adapter), record, wanted, is_narrowed)
+        chosen = _choose(step, sorted(by_adapter), record, wanted, is_narrowed)
         self.name = chosen[0] if chosen else None
         self.tensors = [name for adapter in chosen for name in by_adapter[adapter]]
         kept = [name for name in names if owners[name] is None] + self.tensors

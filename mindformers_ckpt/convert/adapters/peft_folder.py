@@ -5,9 +5,9 @@ from typing import Any
 
 from mindformers_ckpt.convert.adapters.lora import MergedLora, adapters, refuse_lost_adapters, refuse_other_adapters
 from mindformers_ckpt.convert.adapters.options import changes_the_base, read_lora_options, why_not_lora
-from mindformers_ckpt.convert.adapters.tokens import with_trained_tokens
+from mindformers_ckpt.convert.adapters.tokens import ResizedBias, with_trained_tokens
 from mindformers_ckpt.convert.naming.respelling import in_memory, respelled
-from mindformers_ckpt.convert.naming.ties import tied_groups, usual_members
+from mindformers_ckpt.convert.naming.ties import has_a_row_per_token, tied_groups, usual_members
 from mindformers_ckpt.convert.wrappers import (
     PEFT_PREFIX,
     TOKENS,
@@ -23,6 +23,7 @@ from mindformers_ckpt.formats.layered import LayeredSource
 from mindformers_ckpt.formats.source import Source
 
 _MERGE_IN_PEFT = "Merge it with PEFT's merge_and_unload, and load the folder that save_pretrained then writes."
+_LOGITS_BIAS = "final_logits_bias"  # a buffer of BART and its kin, which PEFT never stores
 # No tensor shows these, and they change what an adapter computes. LoRA's scale is checked with every load.
 _MUST_AGREE = ("peft_type", "alpha", "scaling", "alpha_pattern", "trainable_token_indices", "token_indices")
 
@@ -75,6 +76,13 @@ class PeftAdapter(Aliased):
         if not self.is_merged:
             self._check_options()
 
+    @property
+    def vocabulary_size(self) -> int | None:
+        """That of the embedding or the head in the folder, if it has one."""
+        shapes = (info.shape for name, info in self.tensors.items() if has_a_row_per_token(plain_name(name)))
+        sizes = {shape[0] for shape in shapes if shape}
+        return sizes.pop() if len(sizes) == 1 else None
+
     def refuse_without_base(self, model: ModelNames | None) -> None:
         """A model whose other weights were never loaded would otherwise train from random ones."""
         given = {name for stored in self.tensors for name in (stored, model.renamed(stored))} if model else set()
@@ -105,7 +113,8 @@ class PeftAdapter(Aliased):
         known_as |= {old: new for old, new in renamed.items() if ours.has(new)}
         in_base = ModelNames((), earlier={new: old for old, new in known_as.items()}).origin
         adapter = Aliased(self, {(in_base(n) if n == plain_name(n) else n): n for n in self.tensors})
-        if strangers := [name for name in adapters(adapter) if name not in base.tensors and name not in repeats]:
+        held = {*base.tensors, *repeats, *adapter.tensors}
+        if strangers := [name for name in adapters(adapter) if name not in held]:
             raise MismatchError(
                 f"{self.path} has adapters for {some_of(strangers, 3)}, which {base.path} lacks: its names look like "
                 f"{min(base.tensors, default='')!r}. Pass the folder of the model that was trained as `base`.",
@@ -135,16 +144,19 @@ class PeftAdapter(Aliased):
         Where a trained copy has another shape than the base's tensor, the model was resized before PEFT wrapped it.
         Nothing computes with the original then, so the copy can stand in for it.
         """
+        firsts = {name: group[0] for group in groups for name in group if name not in base.tensors}
         resized = {
-            name: shown
+            firsts.get(name, name): shown
             for name, shown in copies.items()
-            if name in base.tensors and base.tensors[name].shape != self.tensors[shown].shape
+            if (own := base.tensors.get(firsts.get(name, name))) and own.shape != self.tensors[shown].shape
         }
         stored_as = resized | dict(replaced)
         for group in groups:
             given = [side[name] for side in (replaced, resized) for name in group if name in side]
             if given:
                 stored_as |= {name: given[0] for name in group if name in base.tensors and name not in replaced}
+        if (size := self.vocabulary_size) and _LOGITS_BIAS in base.tensors:
+            base = ResizedBias(base, _LOGITS_BIAS, size)
         below: Source = LayeredSource(Aliased(self, stored_as), base)
         if not self.is_merged or not any(name.endswith(TOKENS) for name in below.tensors):
             return below

@@ -1,4 +1,4 @@
-"""A checkpoint seen with the rows that PEFT trained for single tokens in their places."""
+"""Tokens that were added or trained under PEFT, seen in their places among the base's."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -10,6 +10,7 @@ from mindformers_ckpt.convert.view import Derived, View, as_plain, temporary
 from mindformers_ckpt.convert.wrappers import TOKENS
 from mindformers_ckpt.errors import MismatchError
 from mindformers_ckpt.formats.source import Source, TensorInfo
+from mindformers_ckpt.layout.box import Box
 from mindformers_ckpt.layout.copying import copy_values
 from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.layout.reads import Request
@@ -54,6 +55,23 @@ class _TrainedTokens(View):
                 file=self.path,
             )
         return np.array(indices, np.int64)
+
+
+class ResizedBias(View):
+    """A bias with one value for each token, lengthened with zeros as `resize_token_embeddings` does."""
+
+    def __init__(self, inner: Source, name: str, size: int) -> None:
+        super().__init__(inner)
+        self._name, info = name, inner.tensors[name]
+        self.tensors = {**inner.tensors, name: TensorInfo(info.dtype, (*info.shape[:-1], size))}
+
+    def restate(self, request: Request) -> Iterator[Request]:
+        if request.name != self._name:
+            yield request
+            return
+        request.out[...] = 0
+        if stored := request.box.intersect(Box.whole(self.inner.tensors[self._name].shape)):
+            yield request.part(stored)
 
 
 def _replace_rows(request: Request, rows: Array, trained: Array) -> None:

@@ -119,18 +119,22 @@ def _weights(record: ModelRecord, modules: list[Any], model: Any, shards: list[S
     }
     forms, ties = (folder_forms(model, shapes), _declared_ties(model)) if model else ({}, {})
     firsts = _first_names(modules, names)
+    on_parameters = dict(_adapted_parameters(modules, record.prefix)) if record.active else {}
     for name, in_memory in names.items():
         is_own = adapters[name] is None and name.startswith(record.prefix)
         form = forms.get(in_memory, FolderForm()) if is_own else FolderForm()
+        layer = name.rpartition(".lora_")[0] if adapters[name] else ""
+        adapts, is_transposed = on_parameters.get(layer, (None, form.transposed))
         yield Weight(
             name,
             unwrapped=None if in_memory == name else in_memory,
             folder=form.folder,
             experts=form.experts,
-            transposed=form.transposed,
+            transposed=is_transposed,
             tied_to=ties.get(in_memory) if is_own else None,
             same_as=firsts.get(name),
             adapter=adapters[name],
+            adapts=adapts,
         )
 
 
@@ -140,6 +144,17 @@ def _adapter_holders(modules: list[Any], adapters: set[str]) -> frozenset[str]:
     children = (pair for layer in layers for pair in layer.named_children())
     mappings = ((key, child) for key, child in children if type(child).__name__.endswith("Dict"))
     return frozenset(key for key, child in mappings if len(child) and adapters.issuperset(child.keys()))
+
+
+def _adapted_parameters(modules: list[Any], prefix: str) -> Iterator[tuple[str, tuple[str, bool]]]:
+    """For each layer that PEFT has made for `target_parameters`: its parameter, and whether that is (in, out)."""
+    for module in modules:
+        for path, layer in module.named_modules():
+            if "parameter_name" in vars(layer) and hasattr(layer, "lora_A"):
+                name = without_replicators(f"{path}.")
+                parameter = plain_name(name.removeprefix(prefix) + layer.parameter_name)
+                is_transposed = layer.num_experts > 1 and not getattr(layer, "_did_swap_in_out_features", False)
+                yield name.removesuffix("."), (parameter, is_transposed)
 
 
 def _declared_ties(model: Any) -> Mapping[str, str]:

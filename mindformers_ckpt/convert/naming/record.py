@@ -28,9 +28,11 @@ class Weight(Struct, frozen=True, omit_defaults=True):
             empty if `transformers` converts it in a way that no rule can express.
         experts: How many experts those names run over.
         transposed: Its last two dims are swapped in a folder.
+            For a factor, those of the parameter that it `adapts` are (in, out).
         tied_to: The tensor that `transformers` would fill it from, by its name in memory.
         same_as: The first name in the step of the very same tensor.
         adapter: The PEFT adapter that it is a part of.
+        adapts: For a factor that PEFT has put on a bare parameter, that parameter, which its name does not show.
     """
 
     name: str
@@ -41,6 +43,7 @@ class Weight(Struct, frozen=True, omit_defaults=True):
     tied_to: str | None = None
     same_as: str | None = None
     adapter: str | None = None
+    adapts: str | None = None
 
     @property
     def in_memory(self) -> str:

@@ -114,4 +114,6 @@ def _backbone_prefixes(names: Collection[str], model_type: object) -> Iterator[R
     words = re.findall(r"[a-z0-9]+", str(model_type).lower())[:8]
     firsts = {name.partition(".")[0] for name in names}
     for prefix in dict.fromkeys(["_".join(words), "".join(words), *words, *_BACKBONES]):
-        yield {rf"^{prefix}\.": ""} if prefix in firsts else {"^": f"{prefix}."}
+        if prefix in firsts:
+            yield {rf"^{prefix}\.": ""}
+        yield {rf"^(?!{prefix}\.)": f"{prefix}."}

@@ -64,6 +64,10 @@ def tied_groups(
         yield from _group([*embeddings, *HEADS * is_tied], names, folder, trusted)
 
 
+def has_a_row_per_token(name: str) -> bool:
+    return name in HEADS or EMBEDDING.search(name) is not None
+
+
 def usual_members(group: list[str], names: Collection[str], config: Mapping[str, Any]) -> list[str]:
     """The names in a group that the folder's own kind of model has, for when no model is at hand to show them."""
     head = usual_head(names, config)
