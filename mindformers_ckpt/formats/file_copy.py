@@ -153,9 +153,11 @@ class _Transfer:
         self._left, self._lock = len(self.starts), threading.Lock()
         self._open: _OpenFiles | None = None
         self._closing = ExitStack()
+        self._has_draft = False
 
     def move(self, start: int, on_bytes: OnBytes) -> None:
         with self._lock:
+            self._has_draft = self._draft != self._file.target
             files = self._open = self._open or _OpenFiles(self._file, self._draft, self._closing)
         if start < files.body_bytes:
             with self._buffers.borrowed() as buffer:
@@ -167,13 +169,20 @@ class _Transfer:
         files.check()
         self._confirm()
         on_bytes(files.finish())
-        self.close()
-        if self._draft != self._file.target:
+        self._open = None
+        self._closing.close()
+        if self._has_draft:
             self._draft.rename(self._file.target)
+            self._has_draft = False
 
     def close(self) -> None:
         self._open = None
-        self._closing.close()
+        try:
+            self._closing.close()
+        finally:
+            if self._has_draft:
+                with suppress(StorageError):
+                    self._draft.delete()
 
 
 class _OpenFiles:
