@@ -1,22 +1,34 @@
 """What all object stores have in common: folders are only prefixes, and every request takes a round trip."""
 
 import re
+import time
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from mindformers_ckpt.errors import StorageError
-from mindformers_ckpt.store.interface import Buffer, ConflictError, Info, IOLimits, NotFoundError, RangeReader, Store
+from mindformers_ckpt.errors import CheckpointError, StorageError
+from mindformers_ckpt.store.interface import (
+    Buffer,
+    ConflictError,
+    DeniedError,
+    Info,
+    IOLimits,
+    NotFoundError,
+    RangeReader,
+    Store,
+)
 from mindformers_ckpt.store.waiting import retried
 from mindformers_ckpt.threads import run_all
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 
-_RETRIES = 12  # about a minute
-_RETRIES_UNHEARD = 2  # an endpoint that has never answered is most likely mistyped
+ARCHIVED = "the object is archived, and has to be restored before it can be read"
+_RETRIES, _RETRY_SECONDS = 12, 60.0  # whichever is used up first
+# For an endpoint that has never answered, and so is most likely mistyped, or that has just outlasted all retries.
+_FEW_RETRIES = 2
 _SECRET_NAME = re.compile(r"secret|token|key|password|sas|credential", re.IGNORECASE)
 
 
@@ -36,8 +48,10 @@ class Bucket(Store):
 
     def __init__(self, scheme: str, name: str, settings: dict[str, object]) -> None:
         self.name, self._scheme = name, scheme
-        self._secrets = [value for option, value in settings.items() if _SECRET_NAME.search(option) and value]
-        self._has_answered = False
+        self._secrets: list[object] = []
+        self.note_secrets(settings)
+        self._has_answered = self._is_down = False
+        self.keys_version = 0  # goes up whenever `renew_keys` finds new ones
         self.endpoint = " ".join(
             str(settings[name]) for name in sorted(settings) if re.search("endpoint|account_name", name)
         )
@@ -59,11 +73,18 @@ class Bucket(Store):
 
     @abstractmethod
     def names_under(self, prefix: str, most: int | None = None) -> Collection[str]:
-        """The full keys of the objects and folders directly under a prefix. With `most`, a few may be enough."""
+        """The full keys of the objects and folders directly under a prefix. With `most`, any few keys will do."""
+
+    def renew_keys(self) -> None:
+        """After a denial: take up keys that have been rotated since they were read."""
+        return
+
+    def note_secrets(self, settings: Mapping[str, object]) -> None:
+        self._secrets += [value for option, value in settings.items() if _SECRET_NAME.search(option) and value]
 
     def request(self, verb: str, key: str, call: Callable[[], _T]) -> _T:
         """Make a request until it is answered for good, and give its error a type and a text with no secret."""
-        unanswered = 0
+        unanswered, failures, keys_version = 0, [], self.keys_version
 
         def once() -> _T:
             nonlocal unanswered
@@ -77,16 +98,29 @@ class Bucket(Store):
                 kind, reason = meaning
                 unanswered += kind is NoAnswerError
                 self._has_answered |= kind is not NoAnswerError
+                self._is_down &= issubclass(kind, PassingError)
             else:
-                self._has_answered = True
+                self._has_answered, self._is_down = True, False
                 return result
             # Raised out here, so that no traceback shows the client's own words.
             raise kind(f"cannot {verb} {self.url(key)}: {self.without_secrets(reason)}", file=self.url(key))
 
         def passes(error: Exception) -> bool:
-            return isinstance(error, PassingError) and (self._has_answered or unanswered <= _RETRIES_UNHEARD)
+            nonlocal keys_version
+            if isinstance(error, DeniedError):
+                self.renew_keys()
+                tried, keys_version = keys_version, self.keys_version
+                return tried != keys_version
+            failures.append(time.monotonic())
+            is_unheard = not self._has_answered and unanswered > _FEW_RETRIES
+            is_hopeless = is_unheard or (self._is_down and len(failures) > _FEW_RETRIES)
+            return isinstance(error, PassingError) and not is_hopeless and failures[-1] - failures[0] < _RETRY_SECONDS
 
-        return retried(once, passes, _RETRIES)
+        try:
+            return retried(once, passes, _RETRIES)
+        except PassingError:
+            self._is_down = self._has_answered  # so that the clearing up does not take a minute for each request
+            raise
 
     def without_secrets(self, text: str) -> str:
         for secret in self._secrets:
@@ -118,8 +152,17 @@ class Bucket(Store):
 
     def stat(self, key: str) -> Info | None:
         if key:
-            with suppress(NotFoundError):
+            try:
                 return self.head(key)
+            except NotFoundError:
+                pass
+            except DeniedError:
+                # A policy on `run/*` does not cover the key `run`.
+                if self.names_under(prefix_of(key), most=1):
+                    return Info(is_folder=True)
+                if self._is_listed(key):
+                    raise
+                return None
         return Info(is_folder=True) if self.names_under(prefix_of(key), most=1) or not key else None
 
     def present(self, key: str, names: Collection[str]) -> set[str]:
@@ -133,10 +176,25 @@ class Bucket(Store):
     def each(self, request: Callable[[_T], _R], items: Iterable[_T]) -> Sequence[_R]:
         return run_all((partial(request, item) for item in items), lambda: self.limits.requests)
 
+    def _is_listed(self, key: str) -> bool:
+        """Ask this only if the keys may list the folder `key`. If they may not list its parent, it is their top."""
+        with suppress(DeniedError):
+            return key in self.names_under(prefix_of(key.rpartition("/")[0]))
+        return False
+
     def _is_object(self, key: str) -> bool:
         with suppress(NotFoundError):
             return self.head(key) is not None
         return False
+
+
+def first_cause(error: BaseException) -> BaseException:
+    """The error at the bottom of a client's wrappers, such as a refused connection or an unknown host."""
+    while not getattr(error, "errno", None) and (cause := error.__cause__ or error.__context__):
+        if isinstance(cause, CheckpointError):
+            break  # the request was made while that one was being handled
+        error = cause
+    return error
 
 
 def prefix_of(key: str) -> str:

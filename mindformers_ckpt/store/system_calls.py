@@ -20,6 +20,7 @@ from mindformers_ckpt.store.interface import Buffer
 from mindformers_ckpt.store.mounts import ask_server, revalidate
 
 _MOST_BUFFERS = 1024  # in one call
+_F_GET_SEALS = 1034  # from <linux/fcntl.h>; conda's builds of Python lack the name
 
 # No access for others, as in MindFormers. The umask may narrow these.
 _FILE_MODE = 0o660
@@ -90,7 +91,7 @@ class File:
     def bypass_cache(self) -> None:
         """Turn direct I/O on, where the file system has it."""
         with suppress(OSError):
-            fcntl.fcntl(self._descriptor, fcntl.F_GET_SEALS)
+            fcntl.fcntl(self._descriptor, _F_GET_SEALS)
             return  # only tmpfs has seals; it takes the flag, and goes through memory all the same
         with suppress(OSError):
             self._set_direct(True)

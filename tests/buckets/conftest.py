@@ -1,9 +1,8 @@
 import pytest
 
-from mindformers_ckpt import locate
 from tests.support.buckets import in_memory
 from tests.support.proxy import Proxy
-from tests.support.servers import fresh_url, storage_options
+from tests.support.servers import fresh_url
 
 
 @pytest.fixture
@@ -21,11 +20,7 @@ def proxy(minio):
 def root(request, servers):
     """A root in MinIO, or in the store that a test names by indirect parametrisation."""
     name = getattr(request, "param", "minio")
-    return (
-        in_memory()
-        if name == "memory"
-        else locate(fresh_url(), storage_options=storage_options(servers(name).endpoint))
-    )
+    return in_memory() if name == "memory" else servers(name).fresh_root()
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import pytest
 from mindformers_ckpt import Checkpointer, load_checkpoint, locate
 from tests.reliability import saving_forever
 from tests.support.buckets import strays_in
-from tests.support.servers import fresh_url, storage_options
+from tests.support.servers import fresh_url
 
 KILLS = int(os.environ.get("KILLS", 8))
 
@@ -22,11 +22,11 @@ def run(url, options, *arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("server", ["minio", "rclone"])
+@pytest.mark.parametrize("server", ["minio", "rclone", "azurite", "gcs"])
 def test_no_acknowledged_save_is_lost_to_sigkill(servers, server, tmp_path):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["mindformers_ckpt.checkpointer"])  # so that each job starts at once
-    url, options = fresh_url(), storage_options(servers(server).endpoint)
+    url, options = fresh_url(servers(server).scheme), servers(server).options()
     root, rng, log, in_mid_save = locate(url, storage_options=options), random.Random(0), tmp_path / "log", 0
     log.touch()
     ready = context.Event()

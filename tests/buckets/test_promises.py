@@ -28,7 +28,7 @@ from tests.support.ranks import raises_everywhere, run_ranks
 from tests.support.servers import storage_options
 from tests.support.steps import folder, resume, resumed, save, write_steps
 
-ON_BOTH_SERVERS = pytest.mark.parametrize("root", ["minio", "rclone"], indirect=True)
+ON_EVERY_SERVER = pytest.mark.parametrize("root", ["minio", "versioned", "rclone", "azurite", "gcs"], indirect=True)
 
 
 class RootInBucket(model.Root):
@@ -40,7 +40,7 @@ TestRandomLives = RootInBucket.TestCase
 TestRandomLives.settings = settings(max_examples=25, stateful_step_count=25)
 
 
-@ON_BOTH_SERVERS
+@ON_EVERY_SERVER
 def test_steps_that_come_round_or_diverge_are_kept_aside(root):
     write_steps(root, 1, 2)
     offline.rollback(root, 1)
@@ -78,7 +78,7 @@ def test_a_job_never_starts_fresh_beside_a_checkpoint_or_saves_among_another_s(r
         save(ckpt, 2)
 
 
-@ON_BOTH_SERVERS
+@ON_EVERY_SERVER
 def test_a_second_job_is_refused_until_the_first_closes(root, monkeypatch):
     monkeypatch.setattr(lock, "LEASE_SECONDS", 2.4)
     with Checkpointer(root) as ckpt:

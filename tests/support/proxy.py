@@ -1,4 +1,4 @@
-"""A proxy on loopback in front of an S3 server, which counts requests, delays them, and injects faults.
+"""A proxy on loopback in front of an object store, which counts requests, delays them, and injects faults.
 
 `python -m tests.support.proxy ENDPOINT SECONDS` runs one that only delays, and prints its own endpoint.
 """
@@ -18,8 +18,10 @@ REFUSALS = {
     "too many": (429, "TooManyRequests"),
     "server error": (500, "InternalError"),
     "not implemented": (501, "NotImplemented"),
+    "unauthorized": (401, "AuthenticationRequired"),
+    "expired": (400, "ExpiredToken"),
 }
-# Besides those: "hang", "drop", "lose reply", "cut reply", "spoil body" and "misreport".
+# Besides those: "hang", "drop", "lose reply", "cut reply", "spoil body", "misreport" and "empty success".
 
 
 class Request(NamedTuple):
@@ -33,10 +35,13 @@ class Proxy(ThreadingHTTPServer):
 
     request_queue_size = 256
 
-    def __init__(self, endpoint, delay=0.0):
+    def __init__(self, endpoint, delay=0.0, tls=None):
+        """With `tls`, an `SSLContext`, it speaks HTTPS to its clients."""
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream, self.delay = endpoint.removeprefix("http://"), delay
-        self.endpoint = f"http://127.0.0.1:{self.server_port}"
+        self.endpoint = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
         self.fault, self.injected, self.requests, self.bytes_served = lambda request: None, [], [], 0
         self.lock = threading.Lock()
 
@@ -47,6 +52,12 @@ class Proxy(ThreadingHTTPServer):
     def __exit__(self, *_):
         self.shutdown()
         self.server_close()
+
+    def on_the_way_in(self, path, headers):
+        return path, headers
+
+    def on_the_way_out(self, headers):
+        return headers
 
     def handle_error(self, request, address):
         if not isinstance(sys.exc_info()[1], OSError | http.client.HTTPException):  # a client may be killed
@@ -82,6 +93,9 @@ class _Handler(BaseHTTPRequestHandler):
         if fault in REFUSALS:
             list(body)
             return self.refuse(*REFUSALS[fault])
+        if fault == "empty success":
+            list(body)
+            return self.reply_with(200, b"")
         reply = self.forward(body, spoil=fault == "spoil body")
         if fault == "lose reply":
             reply.read()
@@ -91,8 +105,9 @@ class _Handler(BaseHTTPRequestHandler):
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
 
     def forward(self, body, spoil):
-        self.upstream.putrequest(self.command, self.path, skip_host=True, skip_accept_encoding=True)
-        for name, value in self.headers.items():
+        path, headers = self.server.on_the_way_in(self.path, self.headers)
+        self.upstream.putrequest(self.command, path, skip_host=True, skip_accept_encoding=True)
+        for name, value in headers.items():
             if name.lower() != "expect":
                 self.upstream.putheader(name, value)
         self.upstream.endheaders()
@@ -104,7 +119,7 @@ class _Handler(BaseHTTPRequestHandler):
         whole = reply.read() if reply.length is None or self.command == "HEAD" else None
         length = reply.getheader("Content-Length") or len(whole or b"")
         self.send_response_only(reply.status)
-        for name, value in reply.getheaders():
+        for name, value in self.server.on_the_way_out(reply.getheaders()):
             if fault == "misreport" and name.lower() in ("etag", "x-amz-checksum-crc32"):
                 value = f'"{"0" * 32}"' if name.lower() == "etag" else "AAAAAA=="
             if name.lower() not in ("transfer-encoding", "content-length"):
@@ -123,6 +138,9 @@ class _Handler(BaseHTTPRequestHandler):
     def refuse(self, status, code):
         """Like some real servers, it quotes the request."""
         text = f"<Error><Code>{code}</Code><Message>{self.headers['Authorization']}</Message></Error>".encode()
+        self.reply_with(status, text)
+
+    def reply_with(self, status, text):
         self.send_response_only(status)
         self.send_header("Content-Length", len(text))
         self.end_headers()
