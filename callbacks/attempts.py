@@ -44,9 +44,7 @@ class SaveAttempts:
 
     def save_locally(self, start: Callable[[], SaveHandle], *, wait: bool = False) -> None:
         """Start a save to the local tier. Its failure is logged, and neither ends training nor counts for the root."""
-        tier = self._checkpointer.tier
-        assert tier
-        tier.wait_for_local(raises=False)
+        self._checkpointer.wait_for_local()
         try:
             start()
         except CommunicationError:
@@ -54,11 +52,11 @@ class SaveAttempts:
         except CheckpointError as error:
             logger.error("A local save could not start: %s", error)
         if wait:
-            tier.wait_for_local(raises=False)
+            self._checkpointer.wait_for_local()
 
     def has_failed(self) -> bool:
         """Whether this rank knows by now that the save to the root has failed."""
-        pending = self._checkpointer.saver.pending
+        pending = self._checkpointer.pending
         return pending is not None and pending.failed()
 
     def settle(self) -> None:
@@ -67,7 +65,7 @@ class SaveAttempts:
             self._wait()
 
     def _wait(self) -> None:
-        if unknown := self._checkpointer.saver.pending:  # after an interrupt, its handle may never have arrived here
+        if unknown := self._checkpointer.pending:  # after an interrupt, its handle may never have arrived here
             unknown.wait()
         if self._pending:
             self._pending.wait()

@@ -20,6 +20,7 @@ from mindformers_ckpt import (
     offline,
     open_checkpoint,
 )
+from mindformers_ckpt.engine.link import Link
 from mindformers_ckpt.store import lock
 from tests.reliability import test_against_a_model as model
 from tests.reliability.test_false_damage import READERS
@@ -130,10 +131,11 @@ def test_a_silent_rank_is_timed_out_and_leaves_no_file_behind(silent):
     assert steps_in(root) == []
 
 
-@pytest.mark.parametrize("held_at", ["deciding", "verdict", "manifest.json"])
-def test_a_time_out_cannot_race_a_commit_where_conditions_are_ignored(held_at):
-    """Rank 0 is held just before one of its last writes, until rank 1 has run out of time."""
+@pytest.mark.parametrize("held_at", ["verdict-coming", "verdict", "manifest.json"])
+def test_a_time_out_cannot_race_a_commit_where_conditions_are_ignored(monkeypatch, held_at):
+    """The messages go through the bucket. Rank 0 is held just before a write, until rank 1 has run out of time."""
     root = in_memory()
+    monkeypatch.setattr(Link, "open", lambda _: None)
 
     def hold(verb, key, carry_out):
         if verb == "write to" and key.endswith(held_at) and "/data/" not in key:
@@ -144,14 +146,12 @@ def test_a_time_out_cannot_race_a_commit_where_conditions_are_ignored(held_at):
 
     def body(group):
         with Checkpointer(root if group.rank else watched(root, hold), timeout=0.5, group=group) as ckpt:
-            handle = save(ckpt, 1)
-            handle.all_ranks_answered()
             try:
-                return bool(handle.wait())
+                return bool(save(ckpt, 1).wait())
             except SaveFailedError:
                 return False
 
-    is_committed = held_at != "deciding"
+    is_committed = held_at != "verdict-coming"
     assert run_ranks(2, body) == [is_committed] * 2
     assert steps_in(root) == [1] * is_committed
 

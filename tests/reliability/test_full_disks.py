@@ -77,7 +77,7 @@ def test_a_full_disk_with_nothing_to_let_go_shows_at_prepare_and_loses_nothing(r
 @pytest.mark.parametrize("full", [{0}, {1}, {0, 1, 2}], ids=str)
 def test_ranks_with_no_room_for_a_message_keep_no_other_waiting(root, full):
     def takes_room(call, path):
-        return (call == "write" and "-full-" not in path.name) or (call == "make_folder" and not path.exists())
+        return call == "write" or (call == "make_folder" and not path.exists())
 
     def body(group):
         disk = FailingDisk(takes_room, errno.ENOSPC)
@@ -88,7 +88,6 @@ def test_ranks_with_no_room_for_a_message_keep_no_other_waiting(root, full):
             with pytest.raises(SaveFailedError, match="No space left") as raised:
                 save(ckpt, 2).wait()
             assert "gave no word" not in str(raised.value)
-            assert {marker.stat().st_size for marker in root.glob(".*/*-full-*")} == {0}
             disk.heal()
             save(ckpt, 3)
 

@@ -7,7 +7,7 @@ from mindformers_ckpt import interrupts
 from mindformers_ckpt.engine.collectives import together
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.save.protocol import Outcome
-from mindformers_ckpt.errors import CheckpointError, SaveFailedError
+from mindformers_ckpt.errors import CheckpointError, CommunicationError, SaveFailedError
 from mindformers_ckpt.store.location import Location, PublicPath
 
 
@@ -85,7 +85,8 @@ class SaveHandle:
     def raise_if_failed(self) -> None:
         if (outcome := self.outcome.result()).failure and not self.was_interrupted:
             message = f"saving step {self.step} to {self.path.parent} failed: {outcome.failure}"
-            raise SaveFailedError(message, step=self.step, rank=outcome.rank) from self.cause
+            kind = CommunicationError if outcome.is_cut_off else SaveFailedError
+            raise kind(message, step=self.step, rank=outcome.rank) from self.cause
 
     def settle(self, error: CheckpointError | None) -> None:
         self._error, self.is_settled = error, True

@@ -1,16 +1,14 @@
-"""How the ranks' background threads agree, through the folder, on the end of a save.
+"""How the ranks' background threads agree on the end of a save, by the messages in its mailbox.
 
     rank 0       in a store that cannot rename, posts the start, which says where the files go
     every rank   writes its files, and posts a receipt
     rank 0       compares the receipts; if copies differ, posts a request and awaits second receipts
-    rank 0       writes the manifest, claims the verdict, commits, and posts the outcome
-    other ranks  await the outcome; one that runs out of time claims the verdict to abort
+    rank 0       writes the manifest, claims the verdict, commits, and claims the outcome
+    other ranks  await the outcome; one that runs out of time claims the verdict to abort, and then the outcome
 
-A time-out cannot race a commit. The verdict is created exclusively where the store can do that. Elsewhere rank 0 posts
-that it is deciding before it looks for a verdict, and a rank that gives up looks for that after it has posted one.
+Only the first claim of a name stands. So a time-out cannot race a commit, and all ranks end with the same outcome.
 """
 
-import math
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
@@ -19,18 +17,18 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from mindformers_ckpt.engine.mailbox import grace
 from mindformers_ckpt.engine.save.rank_files import CopiesWanted, RankFiles, Receipt
 from mindformers_ckpt.errors import SaveFailedError, StorageError, some_of
 from mindformers_ckpt.formats.native.manifest import LOSS
 from mindformers_ckpt.formats.native.rank_writer import RankFile
 from mindformers_ckpt.layout.copies import differing_copies
-from mindformers_ckpt.root.in_place import delete_tagged
-from mindformers_ckpt.store.interface import FullError
+from mindformers_ckpt.store.interface import NotFoundError
 from mindformers_ckpt.store.waiting import polls
 
-_START, _REQUEST, _DECIDING, _VERDICT, _OUTCOME = "start", "request", "deciding", "verdict", "outcome"
-_NO_ROOM = "No space left on device, not even for a message"
-_MAIN, _COPIES = "main", "copies"
+_START, _REQUEST, _VERDICT, _OUTCOME = "start", "request", "verdict", "outcome"
+_MAIN, _COPIES = "receipts/main", "receipts/copies"
+_OPEN = "open"  # a file in the attempt's folder, which goes when the attempt is cleared away
 _LISTING_LAG = 30.0  # seconds; not every bucket promises that a listing is up to date
 
 
@@ -42,6 +40,8 @@ class Outcome(Struct, frozen=True):
     folder: str = ""  # the name under which the step was committed
     divergence: str | None = None
     rank: int | None = None  # the lowest one that is known to be at fault
+    # This rank has lost a mailbox that is in the root, so it cannot know what the others do next.
+    is_cut_off: bool = False
 
 
 class Gathered(NamedTuple):
@@ -56,6 +56,7 @@ class Gathered(NamedTuple):
 
 class _Start(Struct):
     folder: str | None = None  # in the root, if the files are written in place
+    has_failed: bool = False  # so there is no use in writing
 
 
 class _Request(Struct):
@@ -70,147 +71,114 @@ class _SilenceError(SaveFailedError):
 class _Party:
     def __init__(self, own: RankFiles, timeout: float) -> None:
         self._own = own
-        self._attempt = own.attempt
+        self._attempt, self._mail = own.attempt, own.attempt.mail
         self._timeout = timeout
         self._size = own.plan.assignment.job.world_size
-        self._longest_pause = 0.1 + self._size / 8192  # bounds the load that polling puts on the file server
 
     def _polls(self, timeout: float, share: float) -> Iterator[None]:
         """In a round this rank makes `share` requests for each rank, or is one of all ranks that make so many."""
-        pause = share * self._size / self._attempt.folder.store.limits.polls_per_second
+        pause = share * self._size / self._mail.polls_per_second
         time.sleep(min(pause * self._own.rank / self._size, timeout))  # so that the ranks take turns
-        return polls(timeout, max(pause, self._longest_pause), max(pause, 0.001))
-
-    def _abort_verdict(self) -> Outcome | None:
-        verdict = self._attempt.read(self._attempt.folder / _VERDICT, Outcome)
-        return verdict if verdict and verdict.failure else None
+        return polls(timeout, max(pause, 0.1 + self._size / 8192), max(pause, 0.001))
 
     def _no_word_from(self, ranks: list[int]) -> str:
         return (
-            f"rank {some_of(ranks)} gave no word within {self._timeout:g} s. It has died, cannot reach "
+            f"rank {some_of(ranks)} gave no word within {self._timeout:g} s. It has died, hangs on "
             f"{self._attempt.folder.parent.parent}, or needs a longer `timeout`."
         )
+
+    def _cut_off(self, doubt: str) -> Outcome:
+        failure = (
+            f"rank {self._own.rank} has lost the storage, and with it the other ranks: {self._mail.trouble}{doubt}"
+        )
+        return Outcome(failure, silence=True, rank=self._own.rank, is_cut_off=True)
 
 
 class Follower(_Party):
     """The side of a save that every rank but rank 0 takes."""
 
     def run(self) -> Outcome:
-        if self._attempt.tag and not self._await_start():
-            return self._give_up()
-        if lost := self._post(_MAIN, self._own.write()):
-            return lost
-        message = self._await(self._timeout, may_be_asked=True)
-        if isinstance(message, CopiesWanted):
-            if message != CopiesWanted() and (lost := self._post(_COPIES, self._own.write_copies(message))):
-                return lost
-            message = self._await(2 * self._timeout)  # outlasts rank 0's wait for the copies
-        return message if isinstance(message, Outcome) else self._give_up()
+        start = self._await_start() if self._attempt.tag else _Start()
+        if start is None:
+            self._post(_MAIN, Receipt(failure=self._no_word_from([0])))
+            return self._await_outcome(0) or self._give_up()
+        self._post(_MAIN, Receipt() if start.has_failed else self._own.write())
+        wanted = self._await_request()
+        if wanted and wanted != CopiesWanted():
+            self._post(_COPIES, self._own.write_copies(wanted))
+        return self._await_outcome(self._timeout if wanted else 0) or self._give_up()
 
-    def _await_start(self) -> bool:
-        attempt = self._attempt
-        try:
-            for _ in self._polls(self._timeout, 4):  # as slowly as the ranks may then create their files
-                if start := attempt.read(attempt.folder / _START, _Start):
-                    attempt.data = attempt.folder.parent.parent / start.folder if start.folder else attempt.staged
-                    return True
-        except StorageError as error:
-            self._own.payload = error
-            return True
+    def _await_start(self) -> _Start | None:
+        attempt, store = self._attempt, self._attempt.folder.store
+        for _ in self._polls(self._timeout, 1):
+            if start := self._mail.read(_START, _Start):
+                attempt.data = attempt.folder.parent.parent / start.folder if start.folder else attempt.staged
+                time.sleep(4 * self._own.rank / store.limits.polls_per_second)  # a bucket limits new files too
+                return start
+        return None
+
+    def _post(self, phase: str, receipt: Receipt) -> None:
+        if receipt.files and self._attempt.tag and self._is_late():
+            folder = self._attempt.data
+            with suppress(StorageError):  # rank 0, or the next job, has cleared the others' files already
+                folder.store.delete_files([(folder / file.name).key for file in receipt.files])
+            receipt = Receipt(failure="the save had been given up by the time its files were written")
+        self._mail.post(f"{phase}-{self._own.rank}", receipt)
+
+    def _is_late(self) -> bool:
+        folder = self._attempt.folder
+        with suppress(StorageError):
+            return bool(self._mail.read(_OUTCOME, Outcome)) or not folder.store.present(folder.key, [_OPEN])
         return False
 
-    def _post(self, phase: str, receipt: Receipt) -> Outcome | None:
-        """Returns how the save is going to end if the receipt cannot be posted, or comes too late."""
-        attempt = self._attempt
-        is_late = False
-        with suppress(StorageError):
-            is_late = bool(attempt.tag) and not receipt.failure and attempt.posted(_START, _OUTCOME) != {_START}
-        try:
-            if is_late:
-                delete_tagged(attempt.data, attempt.id)  # rank 0 has cleared the others already
-                outcome = attempt.read(attempt.folder / _OUTCOME, Outcome)
-                return outcome or Outcome(self._no_word_from([self._own.rank]), silence=True)
-            self._attempt.post(self._attempt.receipts / f"{phase}-{self._own.rank}", receipt)
-        except StorageError as error:
-            return Outcome(
-                f"rank {self._own.rank} could not write: {receipt.failure or error}",
-                phase == _MAIN and not (isinstance(error, FullError) and attempt.note_full(self._own.rank)),
-                rank=self._own.rank,
-            )
+    def _await_request(self) -> CopiesWanted | None:
+        """None if the outcome comes first, or time runs out."""
+        for _ in self._polls(self._timeout, 2):
+            if self._mail.read(_OUTCOME, Outcome):
+                break
+            if request := self._mail.read(_REQUEST, _Request):
+                return request.kinds[request.by_rank[self._own.rank]]
         return None
 
-    def _await(self, timeout: float, *, may_be_asked: bool = False) -> Outcome | CopiesWanted | None:
-        attempt, unreadable = self._attempt, None
-        awaited = _OUTCOME, _VERDICT, *[_REQUEST] * may_be_asked
-        for _ in self._polls(timeout, len(awaited)):
-            try:
-                names = attempt.posted(*awaited)
-                if _OUTCOME in names and (outcome := attempt.read(attempt.folder / _OUTCOME, Outcome)):
-                    return outcome
-                if _VERDICT in names and (outcome := self._abort_verdict()) and self._is_final(outcome):
-                    return outcome
-                if _REQUEST in names and (request := attempt.read(attempt.folder / _REQUEST, _Request)):
-                    return request.kinds[request.by_rank[self._own.rank]]
-                if 0 in attempt.full_ranks():
-                    return Outcome(f"rank 0 could not write: {_NO_ROOM}", rank=0)
-                unreadable = None
-            except StorageError as error:
-                unreadable = error
-        if unreadable:
-            return Outcome(
-                f"rank {self._own.rank} could not learn whether it committed: {unreadable}", rank=self._own.rank
-            )
+    def _await_outcome(self, timeout: float) -> Outcome | None:
+        for _ in self._polls(timeout, 1):
+            if outcome := self._mail.read(_OUTCOME, Outcome):
+                return outcome
         return None
-
-    def _is_final(self, verdict: Outcome) -> bool:
-        """A time-out counts only if rank 0 is sure to see it. Otherwise the outcome will tell."""
-        return not verdict.silence or not self._attempt.posted(_DECIDING)
 
     def _give_up(self) -> Outcome:
-        with suppress(StorageError):
-            posted = set(self._attempt.names(self._attempt.receipts))
-            silent = [rank for rank in range(1, self._size) if f"{_MAIN}-{rank}" not in posted]
-            verdict = Outcome(self._no_word_from(silent or [0]), silence=True, rank=min(silent, default=0))
-            if self._attempt.claim(self._attempt.folder / _VERDICT, verdict) and self._is_final(verdict):
-                return verdict
-        if isinstance(outcome := self._await(self._timeout), Outcome):
+        """Rank 0 gets a moment to name the rank that is really silent, or a further `timeout` if it is committing."""
+        silence = self._no_word_from([0])
+        verdict = self._mail.claim(_VERDICT, Outcome(silence, silence=True, rank=0), leads=False)
+        is_aborted = bool(verdict and verdict.failure)
+        is_committing = verdict is not None and not is_aborted
+        if outcome := self._await_outcome(self._timeout if is_committing else grace(self._timeout)):
             return outcome
-        return Outcome(self._no_word_from([0]) + " It may have committed the step first.", silence=True, rank=0)
+        doubt = "" if is_aborted else " It may have committed the step first."
+        if self._mail.trouble:
+            return self._cut_off("" if is_aborted else ". The step may have been committed.")
+        own = Outcome(silence + doubt, silence=True, rank=0)
+        return self._mail.claim(_OUTCOME, own, leads=False) or self._await_outcome(0) or own
 
 
 class Leader(_Party):
     """Call `start` and `gather`, then `decide_to_commit` and commit, and whatever has happened, `announce`."""
 
+    def __init__(self, own: RankFiles, timeout: float) -> None:
+        super().__init__(own, timeout)
+        self._began = time.monotonic()
+
     def start(self) -> None:
         attempt = self._attempt
-        if attempt.tag and self._size > 1:
-            attempt.post(attempt.folder / _START, _Start(None if attempt.data == attempt.staged else attempt.data.name))
-
-    def decide_to_commit(self) -> None:
-        if self._size > 1 and not self._claim_verdict(Outcome()):
-            raise self._given_up_on()
-
-    def failure(self, error: Exception) -> Outcome:
-        if isinstance(error, SaveFailedError):
-            return Outcome(str(error), silence=isinstance(error, _SilenceError), rank=error.rank)
-        self._own.cause = error
-        return Outcome(f"rank 0 could not commit: {error}", rank=0)
-
-    def announce(self, outcome: Outcome) -> Outcome:
-        if self._size == 1:
-            return outcome
+        if not attempt.tag or self._size == 1:
+            return
         try:
-            # A rank that timed out is not coming to the next collective, whatever else went wrong.
-            if outcome.failure and not outcome.silence:
-                with suppress(StorageError):
-                    if not self._claim_verdict(outcome):
-                        outcome = self._abort_verdict() or outcome
-            self._attempt.post(self._attempt.folder / _OUTCOME, outcome)
+            if not isinstance(self._own.payload, Exception):
+                (attempt.folder / _OPEN).put(b"")
         except StorageError as error:
-            if isinstance(error, FullError) and outcome.failure and not outcome.silence and self._attempt.note_full(0):
-                return outcome
-            return Outcome(outcome.failure or f"rank 0 committed, but could not tell the others: {error}", True)
-        return outcome
+            self._own.payload = error
+        folder = None if attempt.data == attempt.staged else attempt.data.name
+        self._mail.post(_START, _Start(folder, isinstance(self._own.payload, Exception)))
 
     def gather(self) -> Gathered:
         receipts = self._collect(_MAIN, range(self._size), self._own.write())
@@ -233,42 +201,51 @@ class Leader(_Party):
         non_finite = next((r.non_finite_weight for r in in_order + copies if r.non_finite_weight is not None), None)
         return Gathered(files, differing, extra, metrics, non_finite)
 
-    def _claim_verdict(self, verdict: Outcome) -> bool:
-        if self._attempt.tag:
-            self._attempt.post(self._attempt.folder / _DECIDING, Outcome())
-        return self._attempt.claim(self._attempt.folder / _VERDICT, verdict)
+    def decide_to_commit(self) -> None:
+        verdict = self._claim(_VERDICT, Outcome()) if self._size > 1 else Outcome()
+        if verdict is None:
+            raise SaveFailedError(f"rank 0 could not commit: {self._mail.trouble}", rank=0)
+        if verdict.failure:
+            raise _SilenceError(verdict.failure, rank=verdict.rank)
+
+    def failure(self, error: Exception) -> Outcome:
+        if isinstance(error, SaveFailedError):
+            return Outcome(str(error), silence=isinstance(error, _SilenceError), rank=error.rank)
+        self._own.cause = error
+        return Outcome(f"rank 0 could not commit: {error}", rank=0)
+
+    def announce(self, outcome: Outcome) -> Outcome:
+        """Tell all ranks, and return the outcome that stands: a rank that ran out of time may have been first."""
+        if self._size == 1:
+            return outcome
+        return self._claim(_OUTCOME, outcome) or self._cut_off("" if outcome.failure else ". The step is committed.")
+
+    def _claim(self, name: str, own: Outcome) -> Outcome | None:
+        if time.monotonic() - self._began > self._timeout and not own.silence:
+            time.sleep(min(self._timeout, 1))  # if this process was suspended, others' claims are only now coming in
+        return self._mail.claim(name, own, leads=True)
 
     def _request_copies(self, wanted: Mapping[int, CopiesWanted]) -> dict[int, Receipt]:
         kinds = {CopiesWanted(): 0}
         by_rank = [kinds.setdefault(wanted[rank], len(kinds)) if rank in wanted else 0 for rank in range(self._size)]
-        self._attempt.post(self._attempt.folder / _REQUEST, _Request(list(kinds), by_rank))
+        self._mail.post(_REQUEST, _Request(list(kinds), by_rank))
         return self._collect(_COPIES, wanted, self._own.write_copies(wanted[0]) if 0 in wanted else Receipt())
 
     def _collect(self, phase: str, ranks: Collection[int], own: Receipt) -> dict[int, Receipt]:
         """Waits for all, even after a failure: only then is it known whether every rank is alive."""
-        attempt, receipts = self._attempt, {0: own}
+        receipts = {0: own}
         awaited = {f"{phase}-{rank}": rank for rank in ranks if rank}
-        # A store that limits requests gets a sixteenth of the receipts asked of it in a round.
-        most = max(16, self._size // 16) if math.isfinite(attempt.folder.store.limits.polls_per_second) else None
         for _ in self._polls(self._timeout, 1 / 16) if awaited else ():
-            with suppress(StorageError):
-                names = list(awaited.keys() & attempt.names(attempt.receipts))[:most]
-                found = attempt.folder.store.each(lambda name: attempt.read(attempt.receipts / name, Receipt), names)
-                receipts |= {awaited.pop(name): receipt for name, receipt in zip(names, found, strict=True) if receipt}
-                for rank in attempt.full_ranks():
-                    if awaited.pop(f"{phase}-{rank}", None):
-                        receipts[rank] = Receipt(failure=_NO_ROOM)
-                if not awaited or attempt.posted(_VERDICT):
-                    break
+            receipts |= {awaited.pop(name): found for name, found in self._mail.read_many(awaited, Receipt).items()}
+            if not awaited or self._mail.read(_VERDICT, Outcome):
+                break
         failed = sorted(rank for rank, receipt in receipts.items() if receipt.failure)
         reasons = [f"rank {some_of(failed)} could not write: {receipts[failed[0]].failure}"] if failed else []
         if awaited:
-            # A rank that cannot read the request does not know that it is awaited, and will come to meet.
-            kind = _SilenceError if phase == _MAIN else SaveFailedError
-            raise kind(
-                "; ".join([*reasons, self._no_word_from(sorted(awaited.values()))]),
-                rank=min(failed or awaited.values()),
-            )
+            silent = sorted(awaited.values())
+            error = _SilenceError("; ".join([*reasons, self._no_word_from(silent)]), rank=min(failed or silent))
+            self.announce(self.failure(error))  # before the clearing up, for which the others would not wait
+            raise error
         if reasons:
             raise SaveFailedError(reasons[0], rank=failed[0])
         return receipts
@@ -278,15 +255,12 @@ class Leader(_Party):
             return  # the bucket has acknowledged each file to this very process
         missing = {file.name for file in files}
         patience = self._timeout if self._attempt.data.store.may_lag else min(self._timeout, _LISTING_LAG)
-        for _ in self._polls(patience if self._size > 1 else 0, 1 / 16):
-            missing.difference_update(self._attempt.names(self._attempt.data))
+        for _ in polls(patience if self._size > 1 else 0, 0.1 + self._size / 4096):
+            with suppress(NotFoundError):
+                missing.difference_update(self._attempt.data.list())
             if not missing:
                 return
         raise SaveFailedError(f"{some_of(sorted(missing))} was written, but is not in {self._attempt.data}")
-
-    def _given_up_on(self) -> _SilenceError:
-        verdict = self._abort_verdict()
-        return _SilenceError((verdict and verdict.failure) or self._no_word_from([0]))
 
 
 def _ranks_to_store_extra(receipts: list[Receipt]) -> dict[str, tuple[int, ...]]:

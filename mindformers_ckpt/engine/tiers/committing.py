@@ -5,7 +5,6 @@ have.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -75,12 +74,11 @@ class LocalCommitter:
             except StorageError as error:
                 own.cause, outcome = error, Outcome(f"rank {self._rank} could not write: {error}", rank=self._rank)
         if self._rank and not outcome.silence:
-            with suppress(StorageError):
-                attempt.post(attempt.folder / _PUBLISHED / str(self._rank), outcome)
+            attempt.mail.post(f"{_PUBLISHED}/{self._rank}", outcome)
         elif not outcome.silence:
             outcome = self._await_others(attempt, outcome)
         # A rank that is out of reach here may well be alive, and then the ranks have to meet for the root's sake.
-        return replace(outcome, silence=False), own.cause
+        return replace(outcome, silence=False, is_cut_off=False), own.cause
 
     def _lead(self, own: RankFiles, timeout: float, progress: Progress, lineage: Callable[[], Lineage]) -> Outcome:
         if self._last_messages:
@@ -104,10 +102,12 @@ class LocalCommitter:
 
     def _await_others(self, attempt: Attempt, own: Outcome) -> Outcome:
         """This also keeps rank 0 from leaving before the others have read its messages."""
-        folder, others = attempt.folder / _PUBLISHED, range(1, self._hosts.group.size)
-        for _ in polls(self._hosts.patience, longest_pause=0.05):
-            if len(attempt.names(folder)) == len(others):
+        names = {f"{_PUBLISHED}/{rank}": rank for rank in range(1, self._hosts.group.size)}
+        posted: dict[str, Outcome] = {}
+        for _ in polls(self._hosts.patience, longest_pause=0.05) if names else ():
+            posted |= attempt.mail.read_many(names.keys() - posted, Outcome)
+            if len(posted) == len(names):
                 break
         silent = "did not confirm that it has stored its part"
-        words = (attempt.read(folder / str(r), Outcome) or Outcome(f"rank {r} {silent}", rank=r) for r in others)
+        words = (posted.get(name) or Outcome(f"rank {rank} {silent}", rank=rank) for name, rank in names.items())
         return own if own.failure else next((word for word in words if word.failure), own)
