@@ -71,11 +71,13 @@ class RecordedModel:
         config, changed = own_config(self._architecture, step.config, step.folder)
         self._check_against_folder(weights, changed)
         ties = {name: first for name, first in self._record.ties.items() if {name, first} <= weights.tensors.keys()}
-        apart = [name for name, first in ties.items() if not self._are_same(weights, name, first)]
-        if apart:
-            logger.warning("%s no longer equals what it was tied to, so the export has both", some_of(apart))
-            config = untied(config)
-        left_out = {} if apart or unties(step.rules) else ties
+        left_out = [name for name, first in ties.items() if self._are_same(weights, name, first)]
+        apart = [name for name in ties if name not in left_out]
+        if apart and untied(config) != config:
+            logger.warning("%s no longer equals what it was tied to, so the export is untied", some_of(apart))
+            config, left_out = untied(config), []
+        if unties(step.rules):
+            left_out = []
         if changed := {key: value for key, value in changed.items() if key not in step.rules.config}:
             logger.warning("The model had its own %s, so the export's %s has those", some_of(list(changed)), CONFIG)
         written = self._in_folder_form(Aliased(weights, {n: n for n in weights.tensors if n not in left_out}))

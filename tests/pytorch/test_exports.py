@@ -30,6 +30,7 @@ from mindformers_ckpt.convert.peft_models import peft_note
 from tests.pytorch import export_matrix as matrix
 from tests.pytorch.export_matrix import KINDS, TUNINGS, opened, peft_finds_every_key, publish
 from tests.pytorch.hugging_face import build, build_other, logits
+from tests.pytorch.launching import torchrun
 from tests.pytorch.models import assert_same, save
 from tests.support.ranks import run_ranks
 
@@ -47,7 +48,7 @@ def base(tmp_path_factory):
 
 @pytest.fixture
 def without_record(monkeypatch):
-    """Saves as release 0.3 did."""
+    """Saves as release 0.3.0 did."""
     monkeypatch.setattr(live.ModelRecorder, "notes", lambda self, stages, shards: peft_note(stages))
 
 
@@ -369,6 +370,18 @@ def test_a_step_with_no_record_still_exports(tmp_path, without_record, kind, tun
     if "gpt2" in kind:  # the published folder has a backbone's names, and a language model's config
         (base / "config.json").write_text(json.dumps(config_of(base) | {"architectures": ["GPT2LMHeadModel"]}))
     matrix.round_trip(matrix.Cell(kind, tuning, trainable_only), base, tmp_path)
+
+
+@pytest.mark.parametrize("tuning", ["last layers", "lora", "saved head"])
+def test_a_trainable_only_step_of_renamed_layers_with_no_record(tmp_path, without_record, tuning):
+    matrix.round_trip(matrix.Cell("vit", tuning, True), publish(KINDS["vit"], tmp_path / "base"), tmp_path)
+
+
+@pytest.mark.slow
+def test_a_model_that_fsdp_has_sharded_on_two_ranks(base, tmp_path):
+    torchrun(2, "-m", "tests.pytorch.sharded_peft_job", base, tmp_path)
+    expected = peft.PeftModel.from_pretrained(causal_lm(base), tmp_path / "expected")
+    assert_exports(tmp_path / "run", base, expected)
 
 
 _BY_PEFT = ["dora", "biases", "saved head", "saved embedding", "added tokens, saved", "added tokens, trained alone"]

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from mindformers_ckpt.convert.families import family_of
 from mindformers_ckpt.convert.families.common import DERIVED
 from mindformers_ckpt.convert.folders.unwrapping import unties
-from mindformers_ckpt.convert.naming.respelling import respelled
+from mindformers_ckpt.convert.naming.respelling import in_memory, respelled
 from mindformers_ckpt.convert.naming.ties import HEADS, TIE_KEY, tied_groups, usual_members
 from mindformers_ckpt.convert.rules import EXPERT, Conversion, Rule, listed
 from mindformers_ckpt.convert.tables.model_config import MAX_COUNT, with_values
@@ -161,6 +161,10 @@ class Fitting:
     def _spellings(self, names: list[str]) -> dict[str, str]:
         aliases = self._given.hf_aliases
         aliased = {name: next(respellings(name, aliases), self._renamed.get(name, name)) for name in names}
+        if not self._model.is_at_hand:  # a step that shows few names may fit after no one respelling, but after all
+            usual = in_memory([name for name in aliased.values() if not self._model.has(name)], names, self._config)
+            if any(map(self._model.has, usual.values())):
+                aliased = {name: usual.get(alias, alias) for name, alias in aliased.items()}
         further = respelled(list(aliased.values()), self._config, self._model.has)
         return {name: new for name, alias in aliased.items() if (new := further.get(alias, alias)) != name}
 

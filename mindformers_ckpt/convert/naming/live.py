@@ -140,10 +140,14 @@ def _weights(record: ModelRecord, modules: list[Any], model: Any, shards: list[S
 
 def _adapter_holders(modules: list[Any], adapters: set[str]) -> frozenset[str]:
     """The attributes in which PEFT's layers keep something for each adapter, such as `lora_A` and `ia3_l`."""
-    layers = (layer for module in modules for layer in module.modules() if type(layer).__module__.startswith("peft."))
+    layers = (layer for module in modules for layer in module.modules() if _is_from_peft(type(layer)))
     children = (pair for layer in layers for pair in layer.named_children())
     mappings = ((key, child) for key, child in children if type(child).__name__.endswith("Dict"))
     return frozenset(key for key, child in mappings if len(child) and adapters.issuperset(child.keys()))
+
+
+def _is_from_peft(kind: type) -> bool:
+    return any(base.__module__.startswith("peft.") for base in kind.__mro__)
 
 
 def _adapted_parameters(modules: list[Any], prefix: str) -> Iterator[tuple[str, tuple[str, bool]]]:
