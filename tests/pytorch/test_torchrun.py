@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from mindformers_ckpt import open_checkpoint
 from tests.pytorch.four_ranks import SCENARIOS
@@ -12,6 +13,7 @@ def test_the_scenarios_on_four_ranks(tmp_path):
     assert [name for name in SCENARIOS if f"passed: {name}" not in output] == []
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="its pipeline schedules hang on gloo")
 def test_the_example_carries_on_in_one_process(root):
     assert "step 2: loss" in torchrun(2, "examples/train_pytorch.py", "--root", root, "--pp", 2, "--steps", 2)
     output = torchrun(1, "examples/train_pytorch.py", "--root", root, "--steps", 4)

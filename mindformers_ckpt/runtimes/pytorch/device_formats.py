@@ -18,8 +18,10 @@ _ROW_MAJOR = frozenset({0, 1, _PLAIN, 30})  # with NCHW, NHWC and NCDHW, which o
 
 
 def is_private(tensor: Any) -> bool:
-    torch_npu = sys.modules.get("torch_npu")
-    return bool(torch_npu and tensor.device.type == "npu" and torch_npu.get_npu_format(tensor) not in _ROW_MAJOR)
+    if not ((torch_npu := sys.modules.get("torch_npu")) and tensor.device.type == "npu"):
+        return False
+    with device_copies.on_card(tensor.device):  # the question opens the current card
+        return torch_npu.get_npu_format(tensor) not in _ROW_MAJOR
 
 
 def split(ranges: Sequence[Range]) -> tuple[Sequence[Range], Sequence[Range]]:

@@ -9,13 +9,15 @@ from typing import Any
 import torch
 
 from mindformers_ckpt.runtimes.pytorch import device_lookup
+from mindformers_ckpt.runtimes.pytorch.device_copies import on_card
 
 
 def random_state(cards: Sequence[Any]) -> dict[str, Any]:
     """`cards` are those that hold the rank's tensors."""
     states = {"cpu": torch.get_rng_state().numpy()}
     for place, card in enumerate(_with_default(cards)):
-        states[_key(card.type, place)] = torch.get_device_module(card).get_rng_state(card).numpy()
+        with on_card(card):  # torch_npu's generator asks for the current card's stream, which would open card 0
+            states[_key(card.type, place)] = torch.get_device_module(card).get_rng_state(card).numpy()
     return states
 
 
@@ -31,7 +33,8 @@ def set_random_state(states: Mapping[str, Any], cards: Sequence[Any]) -> bool:
         return len(stored) == 1
     targets = _with_default(cards)
     for card, state in zip(targets, stored, strict=False):
-        torch.get_device_module(card).set_rng_state(state, card)
+        with on_card(card):
+            torch.get_device_module(card).set_rng_state(state, card)
     return len(cards) <= len(stored) <= len(targets)
 
 

@@ -1,5 +1,6 @@
 """PyTorch's collectives, on the default process group or on some of its ranks."""
 
+from collections import deque
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,10 @@ from mindformers_ckpt.runtimes.pytorch.device_copies import working_on
 from mindformers_ckpt.runtimes.pytorch.device_lookup import default_card
 
 _MESSAGE_WORDS = 8 << 20  # a broadcast takes 32 MB of card memory at most
+
+# Under PyTorch 2.7, `destroy_process_group` holds the GIL while it waits for gloo's threads. It hangs if one of them
+# has the last reference to a tensor, since it needs the GIL to free that.
+_latest_sums: deque[Any] = deque(maxlen=2)
 
 
 class PyTorchGroup:
@@ -33,6 +38,8 @@ class PyTorchGroup:
     def all_reduce(self, values: Array) -> Array:
         with working_on(self._device):
             tensor = torch.tensor(values, device=self._device)
+            if tensor.is_cpu:
+                _latest_sums.append(tensor)
             for group, _ in self._axes:
                 distributed.all_reduce(tensor, group=group)
             summed: Array = tensor.cpu().numpy()
