@@ -13,6 +13,7 @@ def mend_pytorch():
     if torch.__version__ < "2.8":
         schedules._batch_p2p = _wait_for_every_request
         distributed.all_reduce = _all_reduce
+        torch.cpu.Stream.record_event = lambda _: torch.cpu.Event()  # HSDP asserts that it gets one
     if infer_shapes := getattr(PipelineStage, "_shape_inference", None):
         # A process's first step runs the stage once more to find its shapes, and dropout then draws numbers.
         PipelineStage._shape_inference = torch.random.fork_rng(devices=[])(infer_shapes)
