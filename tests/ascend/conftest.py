@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 
@@ -11,4 +12,6 @@ collect_ignore = [] if os.environ.get("STAND_IN_CARD") else ["on_card", "on_torc
 @pytest.fixture(scope="session")
 def card_variables(tmp_path_factory):
     """The environment variables that put a new process on the stand-in card."""
+    if not (shutil.which("g++") or os.environ.get("CI")):
+        pytest.skip("the stand-in for CANN needs g++")
     return build(tmp_path_factory.mktemp("cann"))

@@ -51,13 +51,11 @@ def test_save_returns_before_the_bytes_have_moved_and_the_optimizer_waits_for_th
 def test_the_copy_engine_is_given_a_few_bounded_pieces_and_nothing_after_the_fence(root, card, job, monkeypatch):
     monkeypatch.setattr(cann_overlap, "PIECE_BYTES", 128 << 10)
     most = cann_overlap.THREADS * cann_overlap.PIECE_BYTES
-    card.reset()
-    card.is_busy = True
     with Checkpointer(root, overlap=True) as ckpt:
-        ckpt.save(1, *job)
-        assert wait_until(lambda: card.bytes_in_flight == most)
-        assert job[1].global_step.item() == 0  # as a job reads its loss
-        card.is_busy = False
+        with card.busy():
+            ckpt.save(1, *job)
+            assert wait_until(lambda: card.bytes_in_flight == most)
+            assert job[1].global_step.item() == 0  # as a job reads its loss
         ckpt.fence()
         copied = card.bytes_to_host
     assert card.peak_bytes_in_flight < most + (64 << 10) and card.bytes_to_host == copied < 2.1 * VALUES.nbytes

@@ -30,10 +30,9 @@ def save_to_the_local_tier_and_resume(root, card):
     with Checkpointer(root, local=root.with_name("memory"), overlap=True) as ckpt:
         for step in (1, 2, 3):
             job.optimizer(step)
-            card.is_busy, card.bytes_to_host, card.pageable_bytes = True, 0, 0
-            ckpt.save(step, job.stages, job.optimizer, local_only=step > 1)
-            assert wait_until(lambda: card.bytes_in_flight) and card.bytes_to_host < nbytes
-            card.is_busy = False
+            with card.busy():
+                ckpt.save(step, job.stages, job.optimizer, local_only=step > 1)
+                assert wait_until(lambda: card.bytes_in_flight) and card.bytes_to_host < nbytes
             ckpt.wait()
         measured = nbytes, card.pinned_bytes, card.pageable_bytes
         assert nbytes < card.bytes_to_host < nbytes + SLACK

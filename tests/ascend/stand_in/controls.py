@@ -3,6 +3,7 @@
 import ctypes
 import re
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 _FIELDS = re.findall(r"^  int64_t (\w+);", Path(__file__).with_name("card.h").read_text(), re.MULTILINE)
@@ -18,6 +19,16 @@ class Controls(ctypes.Structure):
             if name not in _STATES:
                 setattr(self, name, 0)
         self.peak_pinned_bytes = self.pinned_bytes
+
+    @contextmanager
+    def busy(self):
+        """Holds an overlapped copy back, and counts afresh."""
+        self.bytes_to_host = self.pageable_bytes = self.peak_bytes_in_flight = 0
+        self.is_busy = True
+        try:
+            yield
+        finally:
+            self.is_busy = False
 
     def opened(self):
         """The numbers of the cards that this process has ever opened."""

@@ -1,5 +1,5 @@
-// The operators that saving needs: copies with any strides, a sum of int32 along one axis of a matrix, and casts of a
-// matrix to and from FRACTAL_NZ. Both frameworks raise for any other, so no test can pass on one that did nothing.
+// The operators that saving needs: zeros, copies with any strides, a sum of int32 along one axis of a matrix, and casts
+// of a matrix to and from FRACTAL_NZ. Both frameworks raise for any other, so no test passes on one that did nothing.
 #include <algorithm>
 #include <cstring>
 #include <vector>
@@ -163,6 +163,13 @@ int aclnnReduceSumGetWorkspaceSize(Tensor *matrix, Numbers *axes, bool, int dtyp
   return prepare(std::bind(sum, *matrix, axes->front(), *sums), workspace_bytes, executor);
 }
 
+int aclnnInplaceZeroGetWorkspaceSize(Tensor *target, uint64_t *workspace_bytes, Kernel **executor) {
+  if (!target->is_contiguous() || target->format == kFractalNz) return kUnsupported;
+  auto clear = [data = target->data, bytes = target->size() * element_bytes(target->dtype)] { memset(data, 0, bytes); };
+  return prepare(clear, workspace_bytes, executor);
+}
+
+int aclnnInplaceZero(void *, uint64_t, Kernel *executor, void *stream) { return launch(executor, stream); }
 int aclnnInplaceCopy(void *, uint64_t, Kernel *executor, void *stream) { return launch(executor, stream); }
 int aclnnForeachCopy(void *, uint64_t, Kernel *executor, void *stream) { return launch(executor, stream); }
 int aclnnCat(void *, uint64_t, Kernel *executor, void *stream) { return launch(executor, stream); }
