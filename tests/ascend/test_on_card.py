@@ -35,8 +35,8 @@ def test_host_code_that_touches_card_memory_faults(card_variables):
     program = """if True:
         import ctypes, resource
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        address = ctypes.c_void_p()
-        assert ctypes.CDLL("libascendcl.so").aclrtMalloc(ctypes.byref(address), ctypes.c_size_t(8), 0) == 0
+        cann, address = ctypes.CDLL("libascendcl.so"), ctypes.c_void_p()
+        assert cann.aclrtSetDevice(0) == cann.aclrtMalloc(ctypes.byref(address), ctypes.c_size_t(8), 0) == 0
         ctypes.string_at(address, 1)
     """
     assert python("-c", program, **card_variables).returncode == -signal.SIGSEGV

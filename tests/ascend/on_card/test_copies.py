@@ -45,7 +45,7 @@ def test_every_dtype_and_shape_goes_out_and_in_through_pinned_memory(root, card,
     before = ms.runtime.memory_allocated()
     load_checkpoint(root, fresh)
     assert ms.runtime.max_memory_allocated() <= before
-    assert card.bytes_to_card == nbytes and card.pageable_bytes < PROBES
+    assert card.bytes_to_card == nbytes and card.pageable_bytes < 0.01 * nbytes  # the probes and the sums
     reader = open_checkpoint(root)
     for name, array in arrays.items():
         assert reader.read(name).tobytes() == raw_bytes(fresh[name]) == array.tobytes(), name
