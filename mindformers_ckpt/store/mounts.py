@@ -5,9 +5,11 @@ step that another host has replaced can read as the old one, and a new one as mi
 """
 
 import ctypes
+import errno
 import os
 import re
 import time
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -48,7 +50,10 @@ def revalidate(path: Path) -> bool:
         mount = mount_of(spelling, mounts)
         if mount and mount.kind in _CACHING:
             for part in [*reversed(spelling.parents), spelling][len(mount.point.parts) - 1 :]:
-                if ask_server(part):
+                error = ask_server(part)
+                if error == errno.ENOENT and _is_listed_after_all(part):
+                    error = ask_server(part)
+                if error:
                     break  # the call that follows meets the same error, and reports it
             return True
     return False
@@ -59,6 +64,23 @@ def ask_server(file: Path | int) -> int:
     start, name = (file, b"") if isinstance(file, int) else (_AT_FDCWD, os.fsencode(file))
     flags, status = _AT_STATX_FORCE_SYNC | _AT_EMPTY_PATH, ctypes.create_string_buffer(256)
     return ctypes.get_errno() if _libc.statx(start, name, flags, _STATX_BASIC_STATS, status) else 0
+
+
+def list_afresh(folder: Path) -> list[str]:
+    """List a folder on the server. That also corrects what the client remembers of its names."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        return os.listdir(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _is_listed_after_all(path: Path) -> bool:
+    """Version 3 tells changes by their time. A client that looks between two in one tick never sees the second."""
+    with suppress(OSError):
+        return path.name in list_afresh(path.parent)
+    return False
 
 
 # Both are remembered for a period, because beside a busy trainer each system call costs a wait for the GIL.

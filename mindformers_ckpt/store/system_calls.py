@@ -17,7 +17,7 @@ import numpy as np
 
 from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.store.interface import Buffer
-from mindformers_ckpt.store.mounts import ask_server, revalidate
+from mindformers_ckpt.store.mounts import ask_server, list_afresh, revalidate
 
 _MOST_BUFFERS = 1024  # in one call
 _F_GET_SEALS = 1034  # from <linux/fcntl.h>; conda's builds of Python lack the name
@@ -176,18 +176,14 @@ class SystemCalls:
 
     def create(self, path: Path, *, exclusive: bool = True) -> File:
         """Open for writing. An existing file is an error if `exclusive`, and is never truncated."""
-        revalidate(path)
+        revalidate(path.parent if exclusive else path)
         return File(path, os.O_RDWR | os.O_CREAT | (os.O_EXCL if exclusive else 0), self.file_mode)
 
     def list_folder(self, path: Path) -> list[str]:
-        if not revalidate(path):
-            return os.listdir(path)
-        with closing(File(path, os.O_RDONLY | os.O_DIRECTORY)) as folder:
-            folder.forget_cached()
-            return os.listdir(folder.fileno())
+        return list_afresh(path) if revalidate(path) else os.listdir(path)
 
     def make_folder(self, path: Path) -> None:
-        revalidate(path)
+        revalidate(path.parent)
         os.mkdir(path, self.folder_mode)
 
     def sync_folder(self, path: Path) -> None:
@@ -200,7 +196,7 @@ class SystemCalls:
 
     def rename(self, source: Path, target: Path) -> None:
         revalidate(source)
-        revalidate(target)
+        revalidate(target.parent)
         os.replace(source, target)
 
     def remove(self, path: Path) -> None:
