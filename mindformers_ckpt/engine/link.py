@@ -28,7 +28,7 @@ if TYPE_CHECKING:  # a job of one rank is spared the import of ZeroMQ
 logger = logging.getLogger("mindformers_ckpt")
 
 CONNECT_SECONDS = 10.0  # and one more for every hundred ranks
-_ROOT = "root"
+ROOT, LOCAL = "root", "local"  # the channels, each of which has one save at a time
 _ROLL = "roll"
 
 
@@ -46,7 +46,7 @@ class Link:
         self._group, self._process = group, os.getpid()
         self._server: BoardServer | None = None
         self._client: BoardClient | None = None
-        self._latest: dict[str, tuple[str, Mailbox]] = {}  # by channel: an attempt's id, and its mailbox
+        self._latest: dict[str, Mailbox] = {}  # by channel
         self._rolls: dict[str, list[int]] = {}  # the last roll call's absent ranks, by its attempt
 
     def open(self) -> None:
@@ -78,13 +78,13 @@ class Link:
                 f"loses the storage can hold the others up until `timeout`. {ADDRESS_VARIABLE} sets rank 0's address."
             )
 
-    def mailbox(self, folder: Location, timeout: float, channel: str = _ROOT) -> Mailbox:
+    def mailbox(self, folder: Location, timeout: float, channel: str = ROOT) -> Mailbox:
         """The mailbox of the attempt that has this folder. It takes the place of the channel's last one."""
-        mail = BoardMailbox(self._client, folder.name, timeout) if self._client else FolderMailbox(folder, timeout)
-        attempt_id, earlier = self._latest.get(channel, ("", None))
-        if isinstance(earlier, BoardMailbox) and attempt_id != folder.name:
+        topic = f"{channel} {folder.name}"
+        mail = BoardMailbox(self._client, topic, timeout) if self._client else FolderMailbox(folder, timeout)
+        earlier, self._latest[channel] = self._latest.get(channel), mail
+        if isinstance(earlier, BoardMailbox) and earlier.topic != topic:
             earlier.discard()
-        self._latest[channel] = folder.name, mail
         return mail
 
     def roll_call(self, attempt_id: str, timeout: float) -> None:
@@ -93,8 +93,7 @@ class Link:
         Every rank calls this on its training thread. It makes no collective, and a second call ends as the first did.
         """
         if attempt_id not in self._rolls:
-            mail = next(mail for name, mail in self._latest.values() if name == attempt_id)
-            self._rolls = {attempt_id: _call_roll(mail, self._group, timeout)}
+            self._rolls = {attempt_id: _call_roll(self._latest[ROOT], self._group, timeout)}
         if absent := self._rolls[attempt_id]:
             raise CommunicationError(
                 f"a save has failed because a rank gave no word, and rank {some_of(absent)} has not come back within "

@@ -56,10 +56,10 @@ class BoardMailbox(Mailbox):
     """Messages in rank 0's memory, which get through whatever happens to the storage."""
 
     def __init__(self, board: "BoardClient", topic: str, timeout: float) -> None:
-        self._board, self._topic, self._timeout = board, topic, timeout
+        self._board, self.topic, self._timeout = board, topic, timeout
 
     def post(self, name: str, message: Struct) -> None:
-        self._board.post(self._topic, name, msgspec.msgpack.encode(message))
+        self._board.post(self.topic, name, msgspec.msgpack.encode(message))
 
     def claim(self, name: str, message: _Message, *, leads: bool) -> _Message | None:
         self.post(name, message)
@@ -69,11 +69,11 @@ class BoardMailbox(Mailbox):
         return None
 
     def read_many(self, names: Collection[str], kind: type[_Message]) -> dict[str, _Message]:
-        arrived = self._board.messages(self._topic)
+        arrived = self._board.messages(self.topic)
         return {name: msgspec.msgpack.decode(arrived[name], type=kind) for name in names if name in arrived}
 
     def discard(self) -> None:
-        self._board.forget(self._topic)
+        self._board.forget(self.topic)
 
 
 class FolderMailbox(Mailbox):

@@ -116,10 +116,15 @@ def await_files(folder: Location, seen: SeenFiles) -> None:
     A rank that sees a later commit than rank 0 did is not lagging: the step has been pruned.
     """
     for _ in polls(_LONGEST_WAIT) if seen.file_count else ():
-        is_same = _count_files(folder) >= seen.file_count and StepIdentity(folder).opening == seen.manifest_opening
+        is_same = _count_files(folder) >= seen.file_count and not _is_another_step(folder, seen)
         if is_same or _last_sequence(folder.parent) > seen.last_sequence:
             return
         interrupts.allow()
+
+
+def _is_another_step(folder: Location, seen: SeenFiles) -> bool:
+    """A manifest that either rank could not read shows nothing, and the load will say why."""
+    return bool(seen.manifest_opening) and StepIdentity(folder).opening not in (b"", seen.manifest_opening)
 
 
 def _count_files(folder: Location) -> int:

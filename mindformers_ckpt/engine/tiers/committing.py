@@ -9,6 +9,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from mindformers_ckpt.engine.attempt import Attempt
+from mindformers_ckpt.engine.link import LOCAL, Link
 from mindformers_ckpt.engine.save.planner import AgreedSave
 from mindformers_ckpt.engine.save.protocol import Follower, Leader, Outcome
 from mindformers_ckpt.engine.save.rank_files import Payload, RankFiles
@@ -24,13 +25,16 @@ from mindformers_ckpt.root.local_folder import PartName
 from mindformers_ckpt.store.location import Location
 from mindformers_ckpt.store.waiting import polls
 
-LONGEST_WAIT = 120.0  # seconds. Ranks only hash their memory, so one that takes longer is cut off.
+# Seconds. Ranks only hash their memory, so one that takes longer is cut off. Giving up on rank 0 takes 30 s more.
+LONGEST_WAIT = 90.0
 _INDEX, _PUBLISHED = "index", "published"
 
 
 class _LocalAttempt(Attempt):
-    def __init__(self, mail: Location, attempt_id: str, timeout: float, data: Location | None) -> None:
-        super().__init__(mail, attempt_id, timeout)
+    def __init__(
+        self, mail: Location, attempt_id: str, timeout: float, data: Location | None, link: Link | None
+    ) -> None:
+        super().__init__(mail, attempt_id, timeout, link, LOCAL)
         self.tag, self.data = None, data or self.data
 
     def make_folders(self, *folders: Location) -> None:
@@ -45,8 +49,8 @@ class _LocalLeader(Leader):
 class LocalCommitter:
     """Runs on one background thread of each rank."""
 
-    def __init__(self, hosts: Hosts) -> None:
-        self._hosts, self._rank = hosts, hosts.group.rank
+    def __init__(self, hosts: Hosts, link: Link | None = None) -> None:
+        self._hosts, self._link, self._rank = hosts, link, hosts.group.rank
         self._index: tuple[Assignment, IndexWriter] | None = None
         self._last_messages: Location | None = None
 
@@ -60,11 +64,10 @@ class LocalCommitter:
     ) -> tuple[Outcome, BaseException | None]:
         """Return how the save has ended, and this rank's own error if it had one. Only rank 0 calls `lineage`."""
         timeout = min(save.settings.timeout, LONGEST_WAIT)
-        attempt = _LocalAttempt(self._hosts.mail, save.attempt_id, timeout, slot.for_writing() if slot else None)
-        own = RankFiles(
-            *(attempt, self._rank, save.settings.prefix, save.plan, payload),
-            *(save.extra, save.random_state, {**save.request.metrics}),
-        )
+        draft = slot.for_writing() if slot else None
+        attempt = _LocalAttempt(self._hosts.mail, save.attempt_id, timeout, draft, self._link)
+        prefix, metrics = save.settings.prefix, {**save.request.metrics}
+        own = RankFiles(attempt, self._rank, prefix, save.plan, payload, save.extra, save.random_state, metrics)
         own.complete_payload()
         outcome = Follower(own, timeout).run() if self._rank else self._lead(own, timeout, progress, lineage)
         if slot and not outcome.failure:
