@@ -15,6 +15,7 @@ _COPYING_FILES = tuple(
     f"/{name}.py"
     for name in (
         *("save/snapshot", "mindspore/transfer", "mindspore/device_copies", "mindspore/device_overlap"),
+        *("mindspore/device_formats", "host/cann_overlap"),
         *("host/memory", "host/transfer", "host/overlap", "host/write_watch", "mindformers_ckpt/threads"),
     )
 )

@@ -12,8 +12,10 @@ import mindspore as ms
 import numpy as np
 from mindspore.ops.auto_generate import format_cast
 
+from mindformers_ckpt.errors import LayoutError
 from mindformers_ckpt.layout.dtypes import Array, as_bytes
 from mindformers_ckpt.runtimes.host.transfer import Range
+from mindformers_ckpt.runtimes.mindspore import device_copies
 
 _NOTE = "_mfckpt_format"  # an attribute of a tensor: the address of its memory, and the format that was found there
 _ACL_FRACTAL_NZ = 29
@@ -46,11 +48,20 @@ class Unpacker:
             self._unpacked[id(one.tensor)] = one.tensor, data
 
 
-def assign(tensor: Any, values: Any) -> None:
-    """Give a tensor new memory with these values, as MindSpore's own load does. FRACTAL_NZ is kept."""
+def overwrite(tensor: Any, values: Any) -> None:
+    """Load a tensor in a private format with the values of a host tensor."""
     if _format_of(tensor) is _Format.FRACTAL_NZ:
-        values = format_cast(values, _ACL_FRACTAL_NZ)
-    tensor.assign_value(values)
+        packed = format_cast(values, _ACL_FRACTAL_NZ)
+        packed.data_ptr()  # waits until it has memory
+        tensor.untyped_storage().copy_(packed.untyped_storage())
+        device_copies.wait_for_card()
+    elif isinstance(tensor, ms.Parameter):
+        tensor.set_data(values)  # as MindSpore's own load does
+    else:  # new memory would not reach the parameter that this may be an alias of
+        raise LayoutError(
+            f"a tensor of shape {tensor.shape} is in a private format of the card, and cannot be overwritten in place; "
+            "load its Parameter, or load before format_cast"
+        )
 
 
 def _format_of(tensor: Any) -> _Format:

@@ -97,7 +97,7 @@ class MindSporeTransfer(HostTransfer):
             if isinstance(tensor, ms.Parameter) and tensor.init is not None and not pinned_memory.has_accelerator():
                 tensor.set_data(self.to_tensor(array))  # spares the initializer
             elif isinstance(tensor, ms.Tensor) and device_formats.is_private(tensor):
-                device_formats.assign(tensor, self.to_tensor(array))
+                device_formats.overwrite(tensor, self.to_tensor(array))
             else:
                 others.append((_initialised(tensor), array))
         super().copy_in([tensor for tensor, _ in others], [array for _, array in others])

@@ -1,16 +1,17 @@
-"""Tensors in FRACTAL_NZ are saved and loaded by their values."""
+"""Tensors in FRACTAL_NZ and other private formats are saved and loaded by their values."""
 
+import mindspore as ms
 import numpy as np
 import pytest
 from mindspore.ops.auto_generate import format_cast
 
-from mindformers_ckpt import Checkpointer, PosixStore, load_checkpoint, open_checkpoint
+from mindformers_ckpt import Checkpointer, CheckpointError, PosixStore, load_checkpoint, open_checkpoint
 from mindformers_ckpt.runtimes.host import cann
 from tests.ascend.pipeline import Optimizer
 from tests.ascend.tensors import noise, on_card
 from tests.support.tensors import raw_bytes
 
-FRACTAL_NZ = 29
+FRACTAL_NZ, NC1HWC0 = 29, 3
 SHAPES = {"small": (48, 64), "padded": (50, 70), "large": (768, 1024)}
 
 
@@ -55,7 +56,8 @@ def test_a_load_gives_the_values_and_keeps_the_format(root, budget):
     with Checkpointer(root) as ckpt:
         ckpt.save(1, arrays)
     weights = {name: in_nz(np.zeros_like(array), name) for name, array in arrays.items()}
-    load_checkpoint(root, weights, memory_budget=budget)
+    aliases = {name: ms.Tensor(weight) for name, weight in weights.items()}  # as a `state_dict` may hold
+    load_checkpoint(root, aliases, memory_budget=budget)
     assert all(raw_bytes(weights[name]) == array.tobytes() for name, array in arrays.items())
     assert memory_of(weights["large"]) == memory_of(in_nz(arrays["large"]))
 
@@ -68,3 +70,19 @@ def test_a_weight_that_is_cast_between_two_saves_is_looked_at_again(root):
         weight.set_data(format_cast(weight, FRACTAL_NZ))
         ckpt.save(2, *job)
     assert open_checkpoint(root).read("w").tobytes() == values.tobytes()
+
+
+@pytest.mark.parametrize("shape", [(4, 32, 3, 3), (2, 20, 5, 7)])
+def test_another_format_is_saved_and_loaded_into_its_parameter_but_not_into_an_alias(root, shape):
+    values = noise(shape, "float16")
+    saved, fresh = on_card(values), on_card(np.zeros_like(values))
+    for weight in (saved, fresh):
+        weight.set_data(format_cast(weight, NC1HWC0))
+    assert raw_bytes(saved) == values.tobytes() != memory_of(saved)
+    with Checkpointer(root) as ckpt:
+        ckpt.save(1, {"w": saved})
+    assert open_checkpoint(root).read("w").tobytes() == values.tobytes()
+    with pytest.raises(CheckpointError, match="private format"):
+        load_checkpoint(root, {"w": ms.Tensor(fresh)})
+    load_checkpoint(root, {"w": fresh})
+    assert raw_bytes(fresh) == values.tobytes()

@@ -1,5 +1,5 @@
 // The operators that saving needs: zeros, copies with any strides, a sum of int32 along one axis of a matrix, and casts
-// of a matrix to and from FRACTAL_NZ. Both frameworks raise for any other, so no test passes on one that did nothing.
+// to and from two private formats. Both frameworks raise for any other, so no test passes on one that did nothing.
 #include <algorithm>
 #include <cstring>
 #include <vector>
@@ -9,7 +9,7 @@
 namespace {
 
 using Numbers = std::vector<int64_t>;
-constexpr int kInt32 = 3, kFractalNz = 29;
+constexpr int kInt32 = 3, kNc1hwc0 = 3, kFractalNz = 29;
 
 int64_t element_bytes(int dtype) {
   switch (dtype) {
@@ -103,16 +103,30 @@ void sum(const Tensor &matrix, int axis, const Tensor &sums) {
   }
 }
 
-// FRACTAL_NZ stores a matrix as narrow strips of columns, one after the other, each padded to whole blocks of rows.
-void cast(const Description &fractal, char *plain, char *packed, bool packs) {
-  int64_t width = element_bytes(fractal.dtype), columns = fractal.shape[1];
-  int64_t strip_rows = fractal.stored_shape[1] * fractal.stored_shape[2], strip_columns = fractal.stored_shape[3];
-  for (int64_t row = 0; row < fractal.shape[0]; ++row) {
-    for (int64_t column = 0; column < columns; ++column) {
-      char *here = plain + (row * columns + column) * width;
-      char *there = packed + ((column / strip_columns * strip_rows + row) * strip_columns + column % strip_columns) * width;
-      memcpy(packs ? there : here, packs ? here : there, width);
-    }
+// Where a private format keeps the element that is `index` in row-major order.
+int64_t place_in(const Description &tensor, int64_t index) {
+  const Numbers &shape = tensor.shape, &stored = tensor.stored_shape;
+  int64_t strip = stored.back();
+  if (tensor.format == kFractalNz) {  // narrow strips of columns, each padded to whole blocks of rows
+    int64_t row = index / shape[1], column = index % shape[1];
+    return (column / strip * stored[1] * stored[2] + row) * strip + column % strip;
+  }
+  // NC1HWC0: strips of channels, whose values for one pixel lie together
+  int64_t pixels = shape[2] * shape[3], pixel = index % pixels;
+  int64_t channel = index / pixels % shape[1], image = index / pixels / shape[1];
+  return ((image * stored[1] + channel / strip) * pixels + pixel) * strip + channel % strip;
+}
+
+bool is_private(const Description &tensor) {
+  return tensor.shape.size() == (tensor.format == kFractalNz ? 2 : 4) &&
+         (tensor.format == kFractalNz || tensor.format == kNc1hwc0);
+}
+
+void cast(const Description &tensor, char *plain, char *packed, bool packs) {
+  int64_t width = element_bytes(tensor.dtype);
+  for (int64_t index = 0, size = Tensor{tensor.shape}.size(); index < size; ++index) {
+    char *here = plain + index * width, *there = packed + place_in(tensor, index) * width;
+    memcpy(packs ? there : here, packs ? here : there, width);
   }
 }
 
@@ -196,10 +210,11 @@ int aclopCompileAndExecute(const char *name, int, Description **inputs, void **s
                            void **targets, void *, int, int, const char *, void *stream) {
   if (strcmp(name, "Identity")) return kUnsupported;
   const Description &from = *inputs[0], &to = *outputs[0];
-  bool packs = to.format == kFractalNz, unpacks = from.format == kFractalNz;
-  if (packs == unpacks || from.shape != to.shape || from.shape.size() != 2 || from.dtype != to.dtype) return kUnsupported;
+  bool packs = is_private(to);
+  if (packs == is_private(from) || from.shape != to.shape || from.dtype != to.dtype) return kUnsupported;
   char *source = reachable(sources[0]), *target = reachable(targets[0]);
-  return enqueue(stream, packs ? std::bind(cast, to, source, target, true) : std::bind(cast, from, target, source, false));
+  if (packs) return enqueue(stream, std::bind(cast, to, source, target, true));
+  return enqueue(stream, std::bind(cast, from, target, source, false));
 }
 
 int aclopCompileAndExecuteV2(const char *name, int ins, Description **inputs, void **sources, int outs,
