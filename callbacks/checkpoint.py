@@ -15,7 +15,7 @@ from mindformers_ckpt.callbacks.hosts import PlainLoop, host_of
 from mindformers_ckpt.callbacks.loop_state import SCHEDULERS_KEY, STATE_KEY, LoopState
 from mindformers_ckpt.callbacks.outputs import show_log_lines
 from mindformers_ckpt.callbacks.stages import stages_of
-from mindformers_ckpt.callbacks.starting import Start, check_start, loads_own_root
+from mindformers_ckpt.callbacks.starting import check_start, start_options
 from mindformers_ckpt.callbacks.triggers import Triggers
 from mindformers_ckpt.checkpointer import Checkpointer
 from mindformers_ckpt.config.callback_options import CheckpointOptions, read_arguments
@@ -23,14 +23,17 @@ from mindformers_ckpt.config.wording import CALLBACK_NAMES, reworded
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.engine.collectives import together
 from mindformers_ckpt.engine.events import Hook, checked_hooks
-from mindformers_ckpt.engine.group import Group, GroupLike
+from mindformers_ckpt.engine.group import Group, GroupLike, job_ranks_of
 from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.engine.save.handle import SaveHandle
 from mindformers_ckpt.engine.save.settings import DEFAULT_TIMEOUT
+from mindformers_ckpt.engine.startup import Started, Startup
 from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, RootInUseError, SaveFailedError
 from mindformers_ckpt.formats.source import DifferingCopies
+from mindformers_ckpt.loading import LoadTarget
 from mindformers_ckpt.root.retention import KeepPolicy
 from mindformers_ckpt.runtimes.runtime import group_of, runtime_of
+from mindformers_ckpt.runtimes.state_builder import StateBuilder
 from mindformers_ckpt.store.interface import Store
 from mindformers_ckpt.store.location import PathLike
 from mindformers_ckpt.store.urls import StorageOptions
@@ -165,11 +168,10 @@ class CheckpointCallback(TrainerCallback):
         save = partial(self._save, state, kwargs)
         with self._closing_on(Exception):
             if verdict.must_stop:
-                if self.checkpointer.tier:  # the job may be killed long before the root has the step
+                if self.options.local_path:  # the job may be killed long before the root has the step
                     self._attempts.save_locally(partial(save, local_only=True), wait=True)
                 self._attempts.save_last(state.global_step, save)
-                if self.checkpointer.tier:
-                    self.checkpointer.tier.wait_for_local(raises=False)  # for its copy, which the restart may need
+                self.checkpointer.wait_for_local()  # for its copy, which the restart may need
                 logger.warning("Stopping on request: step %d is saved", state.global_step)
                 self.was_stopped = state.was_stopped = True
                 state.max_steps = state.global_step
@@ -186,6 +188,11 @@ class CheckpointCallback(TrainerCallback):
             if self._attempts:
                 self._attempts.save_last(state.global_step, partial(self._save, state, kwargs))
         self.close(after_error=self.was_stopped and bool(self.options.local_path))  # a stopped job is going to restart
+
+    def request_save(self) -> None:
+        """Make the coming `on_step_end` save, for a trainer that decides when to. Every rank has to call it."""
+        if self._triggers:
+            self._triggers.save_requested = True
 
     def request_stop(self) -> None:
         """What SIGTERM does: all ranks save within `check_interval` steps, and stop. One rank may call it alone."""
@@ -233,11 +240,7 @@ class CheckpointCallback(TrainerCallback):
             for one in stages_of(optimizer):
                 runtime_of(one).note_configuration(one)
             loop = together(group, lambda: LoopState(host, self._extra, self._lora_config, lr_scheduler))
-            start = Start(
-                *(options, self.checkpointer, group, self._store, stages, optimizer, self._extra, self._rules),
-                *(host.batch_size(state), self._lora_config),
-            )
-            self.loaded, carries_on = start.load()
+            self.loaded, carries_on = self._load(group, stages, optimizer, host.batch_size(state))
             together(group, lambda: self._find_place(loop, self.loaded if carries_on else None, state, dataset))
             loop.begin(state, self.loaded)
             if self.checkpointer:
@@ -248,6 +251,15 @@ class CheckpointCallback(TrainerCallback):
             if self.checkpointer and self._triggers:  # last, so that a start that was cut short never leads to a save
                 in_root = None if self.loaded and carries_on and self.loaded.tier != "root" else state.global_step
                 self._attempts = SaveAttempts(self.checkpointer, in_root, self._triggers.note_failure)
+
+    def _load(self, group: Group, stages: list[Any], optimizer: Any, batch_size: int | None) -> Started:
+        options = start_options(self.options, self._store, self._rules)
+        if self.checkpointer:
+            return self.checkpointer.start(options, stages, optimizer, self._extra, batch_size, self._lora_config)
+        builder = StateBuilder(group.rank, self.options.scratch, job_ranks_of(group))
+        builder.lora_config = self._lora_config
+        target = LoadTarget(builder, stages, optimizer, self._extra, batch_size, options.base_path)
+        return Startup(options, group, target, None).load()
 
     def _find_place(self, loop: LoopState, resumed: LoadReport | None, state: Any, dataset: Any) -> None:
         state.skipped_samples = getattr(state, "skipped_samples", 0)  # MindFormers' own state lacks it
@@ -291,7 +303,7 @@ class CheckpointCallback(TrainerCallback):
         try:
             checkpointer.prepare(stages, optimizer, extra=extra, **self._how_to_save())
         except RootInUseError as error:
-            if loads_own_root(self.options) and self.options.no_load_optim:
+            if start_options(self.options).loads_own_root and self.options.no_load_optim:
                 advice = "With no_load_optim, a load_path equal to save_path starts again from step 0."
                 raise RootInUseError(f"{error} {advice}") from None
             raise

@@ -8,6 +8,7 @@ import time
 from types import FrameType
 from typing import Any, NamedTuple
 
+from mindformers_ckpt import interrupts
 from mindformers_ckpt.config.callback_options import CheckpointOptions
 from mindformers_ckpt.engine.collectives import gather
 from mindformers_ckpt.engine.group import Group
@@ -22,19 +23,27 @@ class Decision(NamedTuple):
 
 
 class Triggers:
+    """Decides at which steps a callback saves or stops. Only the training thread calls it.
+
+    `listen` takes SIGTERM, `decide` follows each step, `note_save` and `note_failure` follow saves, and
+    `stop_listening` gives the signal back.
+    """
+
     def __init__(self, options: CheckpointOptions, group: Group, first_step: int | None = None) -> None:
         self._previous_step = self._step = first_step
-        self.stop_requested = False
+        self.stop_requested = self.save_requested = False
         self._options, self._group = options, group
         self._last_save = time.monotonic()
         self._retry_at = math.inf
         self._process = os.getpid()
         self._previous_handler: Any = None
+        self._previous_action = b""  # the program's handler at the level of C
 
     def decide(self, step: int, *, has_failed: bool) -> Decision:
         steps, seconds = self._options.save_interleaved_steps, self._options.save_interval_seconds
         self._previous_step, self._step = self._step, step
-        is_due = self._has_reached_multiple(step, steps)
+        is_due = self._has_reached_multiple(step, steps) or self.save_requested
+        self.save_requested = False
         if self._group.size > 1 and not is_due and not self._has_reached_multiple(step, self._options.check_interval):
             return Decision()
         is_due |= seconds is not None and time.monotonic() - self._last_save >= seconds
@@ -57,6 +66,7 @@ class Triggers:
         if self._options.save_on_sigterm and threading.current_thread() is threading.main_thread():
             if self._previous_handler is None:  # noted first, so that an interrupt cannot lose it
                 previous = signal.getsignal(signal.SIGTERM)
+                self._previous_action = interrupts.native_action(signal.SIGTERM)
                 self._previous_handler = signal.SIG_DFL if previous is None else previous
             signal.signal(signal.SIGTERM, self._on_sigterm)
 
@@ -65,6 +75,7 @@ class Triggers:
             # With two callbacks, the one that listened first holds the program's own handler.
             if not isinstance(getattr(self._previous_handler, "__self__", None), Triggers):
                 signal.signal(signal.SIGTERM, self._previous_handler)
+                interrupts.restore_native_action(signal.SIGTERM, self._previous_action)
             self._previous_handler = None
 
     def _has_reached_multiple(self, step: int, interval: int | None) -> bool:

@@ -1,14 +1,15 @@
 """The main entry point."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, ClassVar, SupportsFloat
+from typing import ClassVar, NamedTuple, Protocol, SupportsFloat
 
 from mindformers_ckpt.arguments import as_list, checks_keywords
 from mindformers_ckpt.convert.recorded import rules_note
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
-from mindformers_ckpt.engine.collectives import agree, together
+from mindformers_ckpt.engine.collectives import agree
+from mindformers_ckpt.engine.deferred import Deferred
 from mindformers_ckpt.engine.events import Hook, Listeners, checked_hooks
+from mindformers_ckpt.engine.gc_pause import collector_paused
 from mindformers_ckpt.engine.group import GroupLike, can_communicate, job_ranks_of
 from mindformers_ckpt.engine.load.options import DEFAULT_MEMORY_BUDGET, Patterns, Rename, load_options_among
 from mindformers_ckpt.engine.load.report import LoadReport
@@ -17,11 +18,12 @@ from mindformers_ckpt.engine.save.handle import SaveHandle
 from mindformers_ckpt.engine.save.lifetime import Safeguard
 from mindformers_ckpt.engine.save.saver import Saver
 from mindformers_ckpt.engine.save.settings import DEFAULT_TIMEOUT, SaveRequest, SaveSettings
+from mindformers_ckpt.engine.startup import Started, StartOptions, Startup
 from mindformers_ckpt.engine.state import LocalState
-from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, SaveFailedError
+from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError
 from mindformers_ckpt.formats.source import DifferingCopies
 from mindformers_ckpt.interrupts import holding_signals
-from mindformers_ckpt.loading import load_into
+from mindformers_ckpt.loading import LoadTarget
 from mindformers_ckpt.model_types import Optimizers, Stages
 from mindformers_ckpt.root.retention import KeepLast, KeepPolicy
 from mindformers_ckpt.runtimes.fence import OptimizerFence
@@ -32,8 +34,17 @@ from mindformers_ckpt.store.location import Location, PathLike, local_path, loca
 from mindformers_ckpt.store.metric_files import MetricFiles
 from mindformers_ckpt.store.urls import StorageOptions
 
-if TYPE_CHECKING:
-    from mindformers_ckpt.engine.tiers.saver import TieredSaver
+
+class _Arguments(NamedTuple):
+    root: Location
+    local: Location | None
+    base: Location | None
+    settings: SaveSettings
+    builder: StateBuilder
+
+
+class _Closable(Protocol):
+    def close(self, *, after_error: bool = False) -> None: ...
 
 
 class Checkpointer:
@@ -79,8 +90,8 @@ class Checkpointer:
         ...     handle = ckpt.save(resumed.step + 1 if resumed else 1, stages, optimizer)
     """
 
-    # Those that `save_checkpoint` opened. One that the user opens on the same root takes over.
-    implicit: ClassVar[dict[tuple[Location, int], "Checkpointer"]] = {}
+    # The roots that `save_checkpoint` has open, by path and rank. A Checkpointer of the same root takes over.
+    implicit: ClassVar[dict[tuple[Location, int], _Closable]] = {}
 
     @holding_signals
     def __init__(
@@ -110,39 +121,47 @@ class Checkpointer:
         store: Store | None = None,
     ) -> None:
         self.group = group_of(group)
-
-        def check() -> tuple[Location, Location | None, Location | None, SaveSettings, StateBuilder]:
+        arguments = Deferred[_Arguments]()
+        with arguments:
             policies = as_list("keep", keep, KeepPolicy) + ([] if keep_last is None else [KeepLast(keep_last)])
-            hooks = checked_hooks("on_commit", on_commit), checked_hooks("on_event", on_event)
+            listeners = Listeners(
+                checked_hooks("on_commit", on_commit), checked_hooks("on_event", on_event), jsonl_path, tensorboard_dir
+            )
             MetricFiles(jsonl_path, tensorboard_dir)  # which checks them, on all ranks alike
             settings = SaveSettings(
-                *(policies, prefix, remove_redundancy, overlap, overwrite, mindformers_metadata, timeout),
-                as_list("allow_non_finite", allow_non_finite, str),
-                threads,
-                Listeners(*hooks, jsonl_path, tensorboard_dir),
+                keep=policies,
+                prefix=prefix,
+                remove_redundancy=remove_redundancy,
+                overlap=overlap,
+                overwrite=overwrite,
+                mindformers_metadata=mindformers_metadata,
+                timeout=timeout,
+                allow_non_finite=as_list("allow_non_finite", allow_non_finite, str),
+                threads=threads,
+                listeners=listeners,
             )
             builder = StateBuilder(self.group.rank, as_list("scratch", scratch, str), job_ranks_of(self.group))
             builder.notes = rules_note(checked_conversion(rules))
             where = locate(root, storage_options=storage_options, store=store)
-            return where, _local_folder(local, where), None if base is None else where.locate(base), settings, builder
-
+            base_path = None if base is None else where.locate(base)
+            arguments.set(_Arguments(where, _local_folder(local, where), base_path, settings, builder))
         complaint = "and rank 0 differ in whether they have a `local` folder; all ranks need one, or none"
-        checked, _ = agree(self.group, lambda: (check(), [local is not None]), 1, complaint)
-        self._root, local_folder, self._base, settings, self.builder = checked
-        self.root = self._root.public
-        self._rules = rules
-        if predecessor := self.implicit.get(key := (self._root.resolve(), self.group.rank)):
+        checked, _ = agree(self.group, lambda: (arguments.get(), [local is not None]), 1, complaint)
+        self.root = checked.root.public
+        self._root, self._base, self._builder, self._rules = checked.root, checked.base, checked.builder, rules
+
+        key = self._root.resolve(), self.group.rank
+        if key in self.implicit:
             try:
-                predecessor.close()
+                self.implicit[key].close()
             finally:
                 del self.implicit[key]
-        self._base_weights = BaseWeights(self._root, self._base, self.group, rules) if self._base else None
-        self.tier = None if local_folder is None else self._open_tier(local_folder, settings)
-        self.saver = self.tier or Saver(self._root, self.group, settings, self._base_weights)
-        self._fence = OptimizerFence(self.saver.fence)
-        self._safeguard = Safeguard(self, self.saver)
+        base_weights = BaseWeights(self._root, self._base, self.group, rules) if self._base else None
+        self._saver = Saver(self._root, self.group, checked.settings, base_weights)
+        self._fence = OptimizerFence(self._saver.fence)
+        self._safeguard = Safeguard(self, self._saver)
         try:
-            self.saver.open()
+            self._saver.open(checked.local)
         except BaseException:
             self.close(after_error=True)
             raise
@@ -175,9 +194,10 @@ class Checkpointer:
         weights: str | None = None,
         differing_copies: DifferingCopies = "refuse",
     ) -> LoadReport | None:
-        """Load the newest step that is intact and healthy. Return None only if the root holds no checkpoint.
+        """Load the newest step that is intact and healthy. Return None only if the root's run has no step yet.
 
-        With `local`, that is the newest of all tiers, and `report.tier` says where it came from.
+        With `local`, that is the newest of all tiers, and `report.tier` says where it came from. Given an optimizer,
+        it passes over steps that have none for an older one that has.
 
         Args:
             stages: This rank's part of the model: one stage, a list of stages, or a mapping of names to tensors.
@@ -206,39 +226,32 @@ class Checkpointer:
         Example:
             >>> report = Checkpointer("fresh").resume(stages, path="saved", weights_only=True)
         """
-        options = load_options_among(locals()) | {"rules": rules or self._rules, "threads": self.saver.settings.threads}
-        self.saver.check_open()
-        if self.tier:
-            self.tier.wait_for_local(raises=False)
-        self.wait()
-        is_own_root = path is None or bool(self.tier and together(self.group, partial(self._is_own_root, path)))
-        try:
-            loaded = load_into(
-                *(self.group, self.builder, self._root if path is None else path, stages, optimizer, options),
-                base=self._base,
-                storage_options=self._root.storage_options,
-                store=self._root.plain_store,
-                extra=extra,
-                resuming=True,
-                may_be_empty=path is None,
-                nearer=self.tier.load_newest if self.tier and is_own_root else None,
-                global_batch_size=global_batch_size,
-            )
-        except CheckpointError as error:
-            self.saver.events.emit_failure("resume_failed", error)
-            raise
-        continued = loaded if loaded and loaded.continues_run else None
-        if continued and continued.report.tier == "root":
-            self.saver.continue_from(locate(continued.report.path), continued.summary)
-        if self.tier and is_own_root and (continued or not loaded):
-            self.tier.carry_on(continued)
-        elif self.tier and continued and self._is_own_root(locate(continued.report.path).parent):
-            self.tier.go_back()
-        if self._base_weights:
-            self._base_weights.follow(continued.summary.progress.base if continued and continued.summary else None)
-        if loaded:
-            self._report_resume(loaded.report)
-        return loaded.report if loaded else None
+        options = load_options_among(locals())
+        options |= {"rules": rules or self._rules, "threads": self._saver.settings.threads}
+        target = self._target(stages, optimizer, extra, global_batch_size)
+        self._saver.wait_before_load()
+        with collector_paused():
+            request = target.request(self._root if path is None else path, options, may_be_empty=path is None)
+            loaded = self._saver.resume(request, path)
+        if loaded is None:
+            return None
+        target.note(loaded)
+        return loaded.report
+
+    @holding_signals
+    def start(
+        self,
+        options: StartOptions,
+        stages: Stages,
+        optimizer: Optimizers | None,
+        extra: Mapping[str, object],
+        global_batch_size: int | None,
+        lora_config: Mapping[str, object],
+    ) -> Started:
+        """Load what a trainer's job starts from: this root, another checkpoint or a base. The callback calls this."""
+        self._builder.lora_config = lora_config
+        target = self._target(stages, optimizer, extra, global_batch_size)
+        return Startup(options, self.group, target, self._saver).load()
 
     @holding_signals
     def save(
@@ -284,34 +297,28 @@ class Checkpointer:
             >>> with Checkpointer("ckpt") as ckpt:
             ...     folder = ckpt.save(100, stages, optimizer, metrics={"loss": 2.5}).wait()
         """
-
-        def collect() -> tuple[SaveRequest, LocalState]:
-            request = SaveRequest(
-                step,
-                consumed_samples,
-                global_batch_size,
-                {} if extra is None else extra,
-                metrics or {},
-                common or {},
-                pin,
-                trainable_only,
-                blocking,
-                skipped_samples=skipped_samples,
-                local_only=local_only,
-            )
-            if local_only and not self.tier:
-                raise InvalidArgumentError("local_only needs a Checkpointer with `local`")
-            if local_only and pin:
-                raise InvalidArgumentError("a local step is soon overwritten, so local_only does not go with pin")
-            return request, self._state(stages, optimizer, request.extra)
-
-        self.saver.check_open()
-        try:
-            return self.tier.save_locally(collect) if self.tier and local_only else self.saver.save(collect)
-        except CheckpointError as error:
-            if not isinstance(error, SaveFailedError):  # which was reported when that save ended
-                self.saver.events.emit_failure("save_failed", error, step if type(step) is int else None)
-            raise
+        call = self._saver.new_call(step, local_only=local_only is True)
+        with collector_paused():
+            with call:
+                request = SaveRequest(
+                    step=step,
+                    consumed_samples=consumed_samples,
+                    global_batch_size=global_batch_size,
+                    extra={} if extra is None else extra,
+                    metrics=metrics or {},
+                    common=common or {},
+                    pin=pin,
+                    trainable_only=trainable_only,
+                    blocking=blocking,
+                    skipped_samples=skipped_samples,
+                    local_only=local_only,
+                )
+                if local_only and not self._saver.local:
+                    raise InvalidArgumentError("local_only needs a Checkpointer with `local`")
+                if local_only and pin:
+                    raise InvalidArgumentError("a local step is soon overwritten, so local_only does not go with pin")
+                call.set((request, self._state(stages, optimizer, request.extra)))
+            return self._saver.save(call)
 
     @holding_signals
     def prepare(
@@ -328,41 +335,40 @@ class Checkpointer:
         The arguments are those that `save` is going to get. A `StorageError` says that the root has no room for a step,
         or the `local` folder none for all that it is going to hold.
         """
+        call = self._saver.new_call()
+        with collector_paused():
+            with call:
+                request = SaveRequest(0, extra=extra or {}, trainable_only=trainable_only, blocking=blocking)
+                call.set((request, self._state(stages, optimizer, request.extra)))
+            self._saver.prepare(call)
 
-        def collect() -> tuple[SaveRequest, LocalState]:
-            request = SaveRequest(0, extra=extra or {}, trainable_only=trainable_only, blocking=blocking)
-            return request, self._state(stages, optimizer, request.extra)
-
-        self.saver.prepare(collect)
+    @property
+    def saver(self) -> Saver:
+        return self._saver
 
     @property
     def pending(self) -> SaveHandle | None:
         """The last save to the root, until every rank knows how it has ended."""
-        return self.saver.pending
-
-    def wait_for_local(self) -> None:
-        """Return once the last local step is committed and copied. If it has failed, that is only logged."""
-        if self.tier:
-            self.tier.wait_for_local(raises=False)
+        return self._saver.pending
 
     def fence(self) -> None:
         """With `overlap=True`, wait until weights and optimizer state may change again.
 
         An eager optimizer does this by itself; call it before a compiled step.
         """
-        self.saver.fence()
+        self._saver.fence()
 
     def failed(self) -> bool:
         """Whether the next `save` or `wait` will raise. Never blocks, and is not a collective."""
-        pending = self.saver.pending
-        return (pending is not None and pending.failed()) or bool(self.tier and self.tier.local_save_failed())
+        return self._saver.has_failed()
 
     def wait(self) -> None:
         """Return once the save under way, if any, is committed, or raise. With `local`, its copy is made too."""
-        if pending := self.saver.pending:
-            pending.wait()
-        if self.tier:
-            self.tier.wait_for_local()
+        self._saver.wait()
+
+    def wait_for_local(self) -> None:
+        """Return once the last local step is committed and copied. If it has failed, that is only logged."""
+        self._saver.wait_for_local(raises=False)
 
     @holding_signals
     def close(self, *, after_error: bool = False) -> None:
@@ -372,27 +378,25 @@ class Checkpointer:
         a restart. Otherwise they are removed, except for one that is newer than the root's latest.
         """
         try:
-            self.saver.close(with_others=not after_error and can_communicate(self.group))
+            self._saver.close(with_others=not after_error and can_communicate(self.group))
         except CheckpointError:
             self._let_go()
             raise
         self._let_go()
 
-    def _open_tier(self, local: Location, settings: SaveSettings) -> "TieredSaver":
-        from mindformers_ckpt.engine.tiers.saver import TieredSaver  # a job with no tier never imports ZeroMQ
-
-        return TieredSaver(self._root, local, self.group, settings, self._base_weights)
-
-    def _report_resume(self, report: LoadReport) -> None:
-        self.saver.events.emit(
-            "fallback" if report.skipped else "resumed",
-            **{name: getattr(report, name) for name in ("path", "tier", "divergence")},
-            step=report.saved_step,
-            reason="; ".join(report.skipped.values()) or None,
+    def _target(
+        self, stages: Stages, optimizer: Optimizers | None, extra: Mapping[str, object] | None, batch_size: int | None
+    ) -> LoadTarget:
+        return LoadTarget(
+            builder=self._builder,
+            stages=stages,
+            optimizer=optimizer,
+            extra=extra,
+            global_batch_size=batch_size,
+            base=self._base,
+            storage_options=self._root.storage_options,
+            store=self._root.plain_store,
         )
-
-    def _is_own_root(self, path: PathLike) -> bool:
-        return self._root.locate(path).resolve() == self._root.resolve()
 
     def _let_go(self) -> None:
         """Not after an interrupt: the save may then still be under way, and need its fence and its safeguard."""
@@ -400,8 +404,8 @@ class Checkpointer:
         self._safeguard.dismiss()
 
     def _state(self, stages: Stages, optimizer: Optimizers | None, extra: Mapping[str, object]) -> LocalState:
-        state = self.builder.state(stages, optimizer, extra=extra)
-        if self.saver.settings.overlap:
+        state = self._builder.state(stages, optimizer, extra=extra)
+        if self._saver.settings.overlap:
             self._fence.guard(optimizer)
         return state
 

@@ -8,6 +8,7 @@ Ctrl-C gets through at once.
 Whether a call is under way is read from the stack, because a flag could be left set by the very interrupt it is about.
 """
 
+import ctypes
 import signal
 import sys
 import threading
@@ -21,6 +22,9 @@ from mindformers_ckpt.errors import InvalidArgumentError
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _SIGNALS = sorted(signal.valid_signals())
+_ACTION_BYTES = 256  # more than a `struct sigaction` takes on any platform
+
+_libc = ctypes.PyDLL(None)  # which keeps the GIL
 
 
 class _Holder:
@@ -74,11 +78,31 @@ def allow() -> None:
             holder.deliver()
 
 
+def native_action(number: int) -> bytes:
+    """Return what the process does on a signal at the level of C, for `restore_native_action`."""
+    action = ctypes.create_string_buffer(_ACTION_BYTES)
+    _libc.sigaction(number, None, action)
+    return action.raw
+
+
+def restore_native_action(number: int, action: bytes) -> None:
+    _libc.sigaction(number, action, None)
+
+
+def _swap_python_handler(number: int, handler: Callable[[int, FrameType | None], Any]) -> None:
+    """`signal.signal` also puts Python's own C handler in place of any other, such as faulthandler's. Undo that."""
+    action = native_action(number)
+    try:
+        signal.signal(number, handler)
+    finally:
+        _libc.sigaction(number, action, None)
+
+
 def _hold_during(call: Callable[..., _T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _T:
     for number in _SIGNALS:
         if callable(handler := signal.getsignal(number)):
             _holders.append(holder := handler if isinstance(handler, _Holder) else _Holder(number, handler))
-            signal.signal(number, holder)
+            _swap_python_handler(number, holder)
     return call(*args, **kwargs)
 
 
@@ -86,7 +110,7 @@ def _let_go() -> None:
     holders, _holders[:] = list(_holders), []
     for holder in holders:
         if isinstance(signal.getsignal(holder.number), _Holder):
-            signal.signal(holder.number, holder.handler)
+            _swap_python_handler(holder.number, holder.handler)
     _deliver_all(holders)
 
 

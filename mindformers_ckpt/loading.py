@@ -1,50 +1,76 @@
-"""The one way from a caller's arguments to a load. `Checkpointer`, the functions and the callback all come here."""
+"""The one way from a caller's model to a load. `Checkpointer`, the functions and the callback all come here."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from mindformers_ckpt.convert.peft_models import LORA_KEY, peft_note
-from mindformers_ckpt.engine.gc_pause import collector_paused
-from mindformers_ckpt.engine.group import Group
-from mindformers_ckpt.engine.load.fallback import NearerTier, load
+from mindformers_ckpt.engine.deferred import Deferred
 from mindformers_ckpt.engine.load.loader import Loaded, LoadRequest
 from mindformers_ckpt.engine.load.options import LoadOptions
+from mindformers_ckpt.layout.shard import MODEL, Shard
 from mindformers_ckpt.model_types import Optimizers, Stages
+from mindformers_ckpt.runtimes.conventions import CONVENTIONS
 from mindformers_ckpt.runtimes.state_builder import StateBuilder, attach_notes
 from mindformers_ckpt.store.interface import Store
 from mindformers_ckpt.store.location import PathLike, locate
 from mindformers_ckpt.store.urls import StorageOptions
 
 
-@collector_paused()
-def load_into(
-    group: Group,
-    builder: StateBuilder,
-    path: PathLike,
-    stages: Stages,
-    optimizer: Optimizers | None,
-    options: Mapping[str, Any],
-    *,
-    base: PathLike | None = None,
-    storage_options: StorageOptions | None = None,
-    store: Store | None = None,
-    extra: Mapping[str, object] | None = None,
-    nearer: NearerTier | None = None,
-    **request_fields: Any,
-) -> Loaded | None:
-    """Collective. The arguments are checked within the first collective, so one rank's error is raised on all."""
+@dataclass
+class LoadTarget:
+    """One rank's objects that a load fills, and how its paths are reached. Call `request`, load, and then `note`."""
 
-    def request() -> LoadRequest:
-        given = {} if extra is None else extra
-        state = builder.state(stages, optimizer, for_load=True, extra=given)
-        where = locate(path, storage_options=storage_options, store=store)
-        base_path = None if base is None else where.locate(base)
-        lora_config = peft_note(stages).get(LORA_KEY) or builder.lora_config
-        return LoadRequest(
-            where, state, LoadOptions(**options), base_path, extra=given, lora_config=lora_config, **request_fields
-        )
+    builder: StateBuilder
+    stages: Stages
+    optimizer: Optimizers | None
+    extra: Mapping[str, object] | None = None
+    global_batch_size: int | None = None
+    base: PathLike | None = None
+    storage_options: StorageOptions | None = None
+    store: Store | None = None
 
-    if loaded := load(group, request, nearer):
-        attach_notes(stages, loaded.notes)
-        builder.notes |= loaded.notes
-    return loaded
+    def request(
+        self,
+        path: PathLike,
+        options: Mapping[str, Any],
+        *,
+        resuming: bool = True,
+        may_be_empty: bool = False,
+        with_extra: bool = True,
+        step: int | None = None,
+    ) -> Deferred[LoadRequest]:
+        """Describe a load of `path`. A bad argument is raised by the load's first collective, on all ranks."""
+        request = Deferred[LoadRequest]()
+        with request:
+            extra = self.extra if with_extra and self.extra is not None else {}
+            state = self.builder.state(self.stages, self.optimizer, for_load=True, extra=extra)
+            where = locate(path, storage_options=self.storage_options, store=self.store)
+            request.set(
+                LoadRequest(
+                    path=where,
+                    state=state,
+                    options=LoadOptions(**options),
+                    base=None if self.base is None else where.locate(self.base),
+                    resuming=resuming,
+                    may_be_empty=may_be_empty,
+                    extra=extra,
+                    global_batch_size=self.global_batch_size,
+                    step=step,
+                    lora_config=peft_note(self.stages).get(LORA_KEY) or self.builder.lora_config,
+                )
+            )
+        return request
+
+    def note(self, loaded: Loaded) -> None:
+        """Remember how the weights were imported, which later saves of them record."""
+        attach_notes(self.stages, loaded.notes)
+        self.builder.notes |= loaded.notes
+
+    def weights(self) -> list[Shard]:
+        shards = self.builder.state(self.stages, self.optimizer, for_load=True).shards
+        return [shard for shard in shards if shard.role == MODEL and not shard.scratch and not shard.buffer]
+
+    def is_optional(self, stored_name: str) -> bool:
+        """Whether a model may do without a stored tensor of this name."""
+        return CONVENTIONS.is_optional(stored_name)

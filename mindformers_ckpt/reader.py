@@ -3,6 +3,7 @@
 from mindformers_ckpt.engine.load.sources import open_source
 from mindformers_ckpt.errors import DivergedError
 from mindformers_ckpt.formats.identity import moving_on
+from mindformers_ckpt.formats.pytorch.trainer import with_trainer_state
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.root.opening import open_step
 from mindformers_ckpt.store.location import PathLike, locate
@@ -16,7 +17,8 @@ def open_checkpoint(
 
     Args:
         path: A step, a root for its latest healthy step, a Hugging Face folder, or a checkpoint that MindSpore
-            wrote: a `.ckpt` or `.safetensors` file, a folder of `rank_N` folders, or unified safetensors.
+            wrote: a `.ckpt` or `.safetensors` file, a folder of `rank_N` folders, or unified safetensors. Or one of
+            PyTorch's: a DCP or hyper-parallel folder, a `torch.save` file, or a Trainer's `checkpoint-N`.
         with_base: Add a trainable-only step's frozen weights. A path says where its base is now.
         storage_options: How to reach a bucket.
 
@@ -31,7 +33,7 @@ def open_checkpoint(
     """
     where = locate(path, storage_options=storage_options)
     if with_base is False:
-        return open_step(where)
+        return with_trainer_state(open_step(where))
     return open_source(where, None if with_base is True else where.locate(with_base))
 
 

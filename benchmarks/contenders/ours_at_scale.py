@@ -25,7 +25,9 @@ from mindformers_ckpt.formats.native.manifest import Lineage, Progress
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.layout.balancing import assign_writers
 from mindformers_ckpt.layout.reads import Request
-from mindformers_ckpt.root import commit
+from mindformers_ckpt.root.publish_rename import RenamePublisher
+from mindformers_ckpt.root.publisher import Draft, Placing
+from mindformers_ckpt.root.work_folder import leftovers
 from mindformers_ckpt.store.location import locate
 from tests.support.disks import WatchedDisk
 
@@ -66,26 +68,27 @@ class CountingDisk(WatchedDisk):
 def commit_once(root, plan, step, when_ready=lambda: None):
     """With every other rank's receipt already in. Returns the seconds it took."""
     attempt, ranks = Attempt(root, f"attempt{step}", 60), plan.assignment.job.world_size
-    for folder in (attempt.data, attempt.receipts):
+    for folder in (attempt.data, attempt.folder / "receipts"):
         folder.make_folder(durable=True)
     for rank in range(ranks):
         files = simulated_job.simulated_files(rank, ranks)
         for file in files:
             (attempt.data / file.name).put(b"", durable=False)
-        (attempt.receipts / f"main-{rank}").put(msgspec.msgpack.encode(Receipt(files)), durable=False)
+        (attempt.folder / "receipts" / f"main-{rank}").put(msgspec.msgpack.encode(Receipt(files)), durable=False)
     receipt = Receipt(simulated_job.simulated_files(0, ranks))
     own = SimpleNamespace(attempt=attempt, rank=0, plan=plan, prefix=None, write=lambda: receipt)
     index, leader = IndexWriter(plan.assignment, None, metadata=False), Leader(own, 60)
+    publisher = RenamePublisher(root, lambda: None)
     when_ready()
 
     start = time.perf_counter()
     index.write(attempt.data, root, Progress(step), Lineage("run", step), attempt.id, leader.gather().files)
     leader.decide_to_commit()
-    commit.publish(attempt.staged, attempt.data, commit.Placing(root / paths.step_folder(step), step, None))
+    publisher.publish(Draft(attempt.staged, attempt.data), Placing(root / paths.step_folder(step), step, None))
     outcome = leader.announce(Outcome())
     assert not outcome.failure, outcome
     seconds = time.perf_counter() - start
-    commit.clear_leftovers(root)
+    publisher.discard(leftovers(root))
     return seconds
 
 

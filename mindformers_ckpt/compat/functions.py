@@ -9,17 +9,18 @@ from mindformers_ckpt.compat.async_manager import AsyncSaveManager
 from mindformers_ckpt.compat.common_info import CommonInfo
 from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.engine.collectives import together
+from mindformers_ckpt.engine.gc_pause import collector_paused
 from mindformers_ckpt.engine.group import GroupLike, job_ranks_of
+from mindformers_ckpt.engine.load.fallback import load
 from mindformers_ckpt.engine.load.options import DEFAULT_MEMORY_BUDGET, Patterns, Rename, load_options_among
 from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.engine.save.handle import SaveHandle
 from mindformers_ckpt.engine.save.settings import SaveRequest, SaveSettings
-from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.errors import InvalidArgumentError
 from mindformers_ckpt.formats.source import DifferingCopies
 from mindformers_ckpt.interrupts import holding_signals
-from mindformers_ckpt.layout.shard import OPTIMIZER
-from mindformers_ckpt.loading import load_into
+from mindformers_ckpt.layout.shard import OPTIMIZER, Shard
+from mindformers_ckpt.loading import LoadTarget
 from mindformers_ckpt.model_types import Optimizers, Stages
 from mindformers_ckpt.root.retention import KeepLast
 from mindformers_ckpt.runtimes.runtime import group_of
@@ -95,15 +96,18 @@ def save_checkpoint(
         return locate(save_checkpoint_path or default_root, storage_options=storage_options), settings, request
 
     root, settings, request = together(group, check)
-    checkpointer = open_roots.checkpointer_for(root, group, settings)
+    opened = open_roots.open_root(root, group, settings)
 
-    def collect() -> tuple[SaveRequest, LocalState]:
-        state = checkpointer.builder.state(network, optimizer)
-        if model_choice_func:
-            state = state.select(lambda shard: shard.role == OPTIMIZER or model_choice_func(shard.name))
-        return request, state
+    def is_chosen(shard: Shard) -> bool:
+        return shard.role == OPTIMIZER or model_choice_func is None or model_choice_func(shard.name)
 
-    handle = checkpointer.saver.save(collect)
+    call = opened.saver.new_call(iteration)
+    with collector_paused():
+        with call:
+            state = opened.builder.state(network, optimizer)
+            call.set((request, state.select(is_chosen) if model_choice_func else state))
+            del state  # so that the call alone holds it
+        handle = opened.saver.save(call)
     if async_save_manager:
         async_save_manager.track(handle, group)
     if current_ckpt_step_list is not None:
@@ -164,18 +168,12 @@ def load_checkpoint(
     options = load_options_among(locals()) | {"balanced": balanced or balanced_load}
     group = group_of(group)
     open_roots.wait_for_saves(group)
-    loaded = load_into(
-        group,
-        StateBuilder(group.rank, job_ranks=job_ranks_of(group)),
-        checkpoint,
-        network,
-        optimizer,
-        options,
-        base=base,
-        storage_options=storage_options,
-        step=global_step,
-    )
+    builder = StateBuilder(group.rank, job_ranks=job_ranks_of(group))
+    target = LoadTarget(builder, network, optimizer, base=base, storage_options=storage_options)
+    with collector_paused():
+        loaded = load(group, target.request(checkpoint, options, resuming=False, step=global_step))
     assert loaded is not None
+    target.note(loaded)
     if loaded.continues_run:
         open_roots.note_load(group, (locate(loaded.report.path), loaded.summary))
     return loaded.report

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, StorageError
 from mindformers_ckpt.root.catalog import Entry
 from mindformers_ckpt.root.holding import Hold, await_safety
@@ -112,6 +113,16 @@ class Events:
 
     def emit_failure(self, kind: EventKind, error: CheckpointError, step: int | None = None) -> None:
         self.emit(kind, step=error.step if step is None else step, reason=str(error), rank=error.rank)
+
+    def emit_resume(self, report: LoadReport) -> None:
+        self.emit(
+            "fallback" if report.skipped else "resumed",
+            step=report.saved_step,
+            path=report.path,
+            tier=report.tier,
+            divergence=report.divergence,
+            reason="; ".join(report.skipped.values()) or None,
+        )
 
     def emit_commit(self, entry: Entry, **fields: Any) -> None:
         """A step has been saved to the root."""

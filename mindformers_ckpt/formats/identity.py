@@ -16,10 +16,18 @@ from mindformers_ckpt.store.location import Location
 
 _T = TypeVar("_T")
 _OPENING_BYTES = 128  # of a manifest, which take in its digest
-_MOST_TRIES = 20
+MOST_TRIES_IF_PRUNED = 20
 
 # The `metadata.json` of a folder that is being made or removed in place. MindFormers quotes the "file" that it lacks.
 UNFINISHED = b'{"state_dict_metadata": null, "storage_data": {"all": [{"file_name": "This step is unfinished"}]}}'
+# That of a whole step whose index is being replaced, which only MindFormers cannot read meanwhile.
+SWITCHING = b'{"state_dict_metadata": null, "storage_data": {"all": [{"file_name": "This step is being saved again"}]}}'
+
+
+def is_switching(folder: Location) -> bool:
+    with suppress(NotFoundError), closing((folder / paths.METADATA).open()) as file:
+        return file.read(0, len(SWITCHING) + 1) == SWITCHING
+    return False
 
 
 def is_unfinished(folder: Location) -> bool:
@@ -99,7 +107,7 @@ class StepIdentity:
 
 def moving_on(read_latest: Callable[[], _T]) -> _T:
     """Read a root's latest step, and start again if that step is pruned meanwhile."""
-    for _ in range(_MOST_TRIES - 1):
+    for _ in range(MOST_TRIES_IF_PRUNED - 1):
         with suppress(CheckpointPrunedError):
             return read_latest()
     return read_latest()

@@ -9,7 +9,8 @@ from mindformers_ckpt.errors import InvalidArgumentError
 TRACKER = "latest_checkpointed_iteration.txt"
 WORK = ".mindformers_ckpt"  # locks, saves under way and trash: nothing in it is a checkpoint
 BRANCH = ".branch.json"
-LOCAL_LINE = ".local.json"  # says which steps in the hosts' local folders carry this root on
+LOCAL_RECORD = ".local.json"  # says which steps in the hosts' local folders carry this root on
+LOCAL_NOTICE = "local_steps.txt"  # while a run has only local steps; not hidden, so that `rm ROOT/*` takes it
 REPLACED = ".replaced-"  # before the name of a step that is being saved again
 TRASH = ".trash-"  # in the work folder, or in the root if a full disk has no room for that folder
 SUMMARIES = ".summaries"  # a cache, in roots with many steps

@@ -11,8 +11,8 @@ from mindformers_ckpt.offline.local_steps import LocalRun, clear_local, list_loc
 from mindformers_ckpt.offline.pinning import Pin, pin, unpin
 from mindformers_ckpt.offline.pruning import Pruning, prune
 from mindformers_ckpt.offline.resharding import Resharding, import_hf, reshard
+from mindformers_ckpt.offline.rolling_back import Rollback, rollback
 from mindformers_ckpt.offline.target import LayoutRule, TargetLayout
-from mindformers_ckpt.offline.tracking import Rollback, rollback
 from mindformers_ckpt.offline.verification import Verification, verify
 
 __all__ = [

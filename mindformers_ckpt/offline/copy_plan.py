@@ -9,7 +9,8 @@ from mindformers_ckpt.formats.mindformers.reader import MindFormersCheckpoint
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.offline.maintenance import lasting_catalog
 from mindformers_ckpt.root.catalog import Catalog, Entry, is_root
-from mindformers_ckpt.root.opening import list_existing, open_step, other_checkpoint_in
+from mindformers_ckpt.root.history import run_history
+from mindformers_ckpt.root.opening import list_existing, no_healthy_step, open_step, other_checkpoint_in
 from mindformers_ckpt.store.location import Location
 
 
@@ -44,7 +45,8 @@ def plan_copy(source: Location, last: int | None) -> CopyPlan:
     catalog = lasting_catalog(source)
     if not catalog.entries:
         raise CheckpointNotFoundError(f"{source} holds no finished step", file=source)
-    line, healthy, notes = catalog.line(), catalog.resume_order(), []
+    history, notes = run_history(catalog), []
+    line, healthy = history.line, history.resumable
     if problem := catalog.tracker_problem():
         notes.append(f"{problem}, so the target's tracker names the step that a resume would take")
     if others := sorted(name for name in listing if not _belongs_to_root(name)):
@@ -56,6 +58,8 @@ def plan_copy(source: Location, last: int | None) -> CopyPlan:
         rest = sorted(catalog.all_entries, key=lambda entry: (-entry.sequence, -entry.step))
         steps = list({e.folder: e for e in (*line[:1], *healthy, *rest) if e not in unfinished}.values())
     elif not (steps := healthy[:last]):
+        if not history.diverged:
+            raise no_healthy_step(catalog, history)
         raise DivergedError(f"{source} has no healthy step; leave `last` out to copy the others", file=source)
     return CopyPlan(catalog, steps, [e for e in (*line[:1], *healthy) if not e.is_kept_aside], False, notes)
 
@@ -95,4 +99,8 @@ def target_root(source: Location, target: Location) -> Location:
 
 
 def _belongs_to_root(name: str) -> bool:
-    return name == paths.TRACKER or name.startswith((".", "base_")) or paths.any_step_of(name) is not None
+    return (
+        name in (paths.TRACKER, paths.LOCAL_NOTICE)
+        or name.startswith((".", "base_"))
+        or paths.any_step_of(name) is not None
+    )

@@ -27,15 +27,14 @@ from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.formats.source import FileSource
 from mindformers_ckpt.offline import following, holding
 from mindformers_ckpt.offline.copy_plan import CopyPlan, plan_copy, target_root
-from mindformers_ckpt.offline.maintenance import locked
 from mindformers_ckpt.offline.streaming import Meter, OnProgress
-from mindformers_ckpt.root import commit, copied, in_place, receiving
+from mindformers_ckpt.root import copied, receiving, work_folder
 from mindformers_ckpt.root.bases import copy_name, locate_base
 from mindformers_ckpt.root.catalog import Catalog, Entry, read_catalog
-from mindformers_ckpt.root.history import History
 from mindformers_ckpt.root.holds import set_pin
-from mindformers_ckpt.root.in_place import Confirm
 from mindformers_ckpt.root.opening import open_folder, open_step
+from mindformers_ckpt.root.publisher import Placing
+from mindformers_ckpt.root.writer import RootWriter
 from mindformers_ckpt.store.location import Location, PathLike, PublicPath, locate
 from mindformers_ckpt.store.urls import StorageOptions
 from mindformers_ckpt.store.waiting import polls
@@ -146,7 +145,7 @@ class _Copier:
         self._failures: dict[str, CheckpointError] = {}
         self._settled: set[str] = set()  # steps and bases that need no second look, by their identities
         self._target = Catalog(target, {}, False, None)
-        self._confirm: Confirm = in_place.unguarded
+        self._writer = RootWriter(target)  # each catching up has its own, which holds the lock
 
     def result(self) -> Copying:
         for error in self._failures.values():
@@ -177,14 +176,14 @@ class _Copier:
             raise InvalidArgumentError(f"no step of {self._source} has a base, so `base` would have no effect")
         self._notes.update(dict.fromkeys(plan.notes))
         self._root.store.check_root(self._root.key)
-        with locked(self._root) as self._confirm:
+        with RootWriter.open(self._root, recover=False) as self._writer:
             self._open_target(plan)
-            twins = {entry.folder: self._twin_of(entry) for entry in plan.steps}
-            may_track = self._check_ownership(plan, twins)
+            matches = {entry.folder: self._find_in_target(entry) for entry in plan.steps}
+            may_track = is_own = self._check_ownership(plan, matches)
             for entry in plan.steps:
                 try:
                     is_head = may_track and entry in plan.heads
-                    self._bring(plan, entry, twins[entry.folder], is_head and self._moves_tracker(plan, entry))
+                    self._bring(plan, entry, matches[entry.folder], is_head and self._moves_tracker(plan, entry))
                     may_track &= not is_head
                 except CheckpointNotFoundError as error:
                     if entry is plan.steps[0]:  # the source has a later step by now
@@ -193,33 +192,37 @@ class _Copier:
                 except (DamagedCheckpointError, MismatchError) as error:
                     error.step, self._failures[copied.identity_of(entry)] = entry.step, error
                     logger.warning("Step %s cannot be copied: %s", entry.step, error)
-            copied.note_branch(self._target)
-            commit.clear_leftovers(self._root, confirm=self._confirm)
+            self._record_branch(plan, may_track=is_own)
+            self._writer.clear_leftovers()
+
+    def _record_branch(self, plan: CopyPlan, *, may_track: bool) -> None:
+        """Have the target's run stand where the source's does, also if the tracker cannot say so."""
+        source = plan.catalog
+        if may_track and not plan.is_one_step and source.branch and source.is_tracker_overruled:
+            if self._target.branch is None or self._target.branch.first != source.branch.first:
+                self._writer.start_branch(self._target, source.branch.first)
+                self._target = self._writer.read_catalog()
+        elif branch := copied.branch_to_record(self._target):
+            self._writer.write_branch(branch)
 
     def _open_target(self, plan: CopyPlan) -> None:
         """Tidy up as a job does, but leave what an earlier copy has brought of the steps that are still wanted."""
         root = self._root
         unfinished = receiving.unfinished_copies(root, [*map(copied.identity_of, plan.steps), *plan.bases])
-        commit.fence(root, self._confirm)
-        stale = [leftover for leftover in commit.leftovers(root) if leftover not in unfinished]
-        stuck = commit.discard(root, stale, self._confirm)
-        if stuck and not root.store.renames:  # a folder that is still hidden would pass for a step
-            raise next(iter(stuck.values()))
-        commit.settle_replaced_steps(root, self._confirm)
+        stuck = self._writer.recover(keep=[path.name for path in unfinished])
+        for intent in work_folder.intents_among(list(stuck)):
+            if is_unfinished(intent.folder):  # a folder that is still hidden would pass for a step
+                raise stuck[intent.path]
         for entry in plan.steps:  # a user may have made the step's folder to copy into
             root.store.remove_if_empty((root / paths.step_folder(entry.step)).key)
         catalog = read_catalog(root)
         for entry in catalog.all_entries:
             if entry.problem and not isinstance(entry.problem, DamagedCheckpointError):
                 raise entry.problem
-        hidden = {folder for left in unfinished if (folder := in_place.folder_of(left)) and is_unfinished(folder)}
-        self._target = replace(
-            catalog,
-            entries={step: entry for step, entry in catalog.entries.items() if entry.folder not in hidden},
-            kept_aside=[entry for entry in catalog.kept_aside if entry.folder not in hidden],
-        )
+        hidden = {intent.folder for intent in work_folder.intents_among(unfinished) if is_unfinished(intent.folder)}
+        self._target = catalog.without(hidden)
 
-    def _twin_of(self, entry: Entry) -> Entry | None:
+    def _find_in_target(self, entry: Entry) -> Entry | None:
         """The same step in the target. MindFormers' steps have no identity, so their bytes are compared."""
         for other in self._target.all_entries:
             if other.step != entry.step or other.problem or other.summary != entry.summary or entry.problem:
@@ -233,18 +236,18 @@ class _Copier:
                     return other
         return None
 
-    def _check_ownership(self, plan: CopyPlan, twins: dict[Location, Entry | None]) -> bool:
+    def _check_ownership(self, plan: CopyPlan, matches: dict[Location, Entry | None]) -> bool:
         """Returns whether the target's tracker may be moved."""
-        shared = {twin.folder for twin in twins.values() if twin}
-        if self._overwrite or (stranger := copied.stranger_in(self._target, plan.catalog, shared)) is None:
+        shared = {found.folder for found in matches.values() if found}
+        if self._overwrite or (unrelated := copied.find_unrelated_step(self._target, plan.catalog, shared)) is None:
             return True
-        if not all(twins.values()):
+        if not all(matches.values()):
             raise RootInUseError(
-                f"{stranger.folder} does not come from {plan.catalog.root}, so another job has saved to the target. "
+                f"{unrelated.folder} does not come from {plan.catalog.root}, so another job has saved to the target. "
                 "Choose another folder, or pass overwrite=True to add these steps beside that job's.",
-                file=stranger.folder,
+                file=unrelated.folder,
             )
-        self._notes[f"another job has saved step {stranger.step} to the target, so its tracker was not moved"] = None
+        self._notes[f"another job has saved step {unrelated.step} to the target, so its tracker was not moved"] = None
         return False
 
     def _moves_tracker(self, plan: CopyPlan, entry: Entry) -> bool:
@@ -255,53 +258,51 @@ class _Copier:
             return True
         return not copied.is_later(tracked, entry) and not (entry.divergence and not tracked.divergence)
 
-    def _bring(self, plan: CopyPlan, entry: Entry, twin: Entry | None, is_tracked: bool) -> None:
+    def _bring(self, plan: CopyPlan, entry: Entry, found: Entry | None, is_tracked: bool) -> None:
         if failure := entry.problem or self._failures.get(copied.identity_of(entry)):
             raise failure
-        if twin and twin.is_kept_aside and is_tracked:
-            twin = None  # the tracker cannot name it there
-        if not twin or _key(entry, twin.folder) not in self._settled:
+        if found and found.is_kept_aside and is_tracked:
+            found = None  # the tracker cannot name it there
+        if not found or _key(entry, found.folder) not in self._settled:
             with holding.hold(entry.folder, required=False) as step:
                 assert isinstance(step, FileSource)
                 if isinstance(step, NativeCheckpoint) and step.manifest.summary != entry.summary:
                     raise step.files.identity.pruned()
-                twin = self._transfer(plan, entry, receiving.whole_step(step), twin, is_tracked)
-        if plan.catalog.is_pinned(entry) and not self._target.is_pinned(twin):
-            set_pin(self._root, twin.step, twin.summary, True)
-        if is_tracked and self._target.tracked_step != twin.step:
-            commit.point_tracker(self._root, twin.step, self._confirm)
-            self._target = replace(self._target, tracked_step=twin.step)
+                found = self._transfer(plan, entry, receiving.whole_step(step), found, is_tracked)
+        if plan.catalog.is_pinned(entry) and not self._target.is_pinned(found):
+            set_pin(self._root, found.step, found.summary, True)
+        if is_tracked and self._target.tracked_step != found.step:
+            self._writer.point_tracker(found.step)
+            self._target = replace(self._target, has_tracker=True, tracked_step=found.step)
 
     def _transfer(
-        self, plan: CopyPlan, entry: Entry, incoming: receiving.Incoming, twin: Entry | None, is_tracked: bool
+        self, plan: CopyPlan, entry: Entry, incoming: receiving.Incoming, found: Entry | None, is_tracked: bool
     ) -> Entry:
         """Returns the step as it is in the target."""
         record = entry.summary.progress.base if entry.summary else None
         nbytes = self._bring_base(entry, record) if record else None
         copied.add_to_record(self._root, [entry])
-        if twin is None:
+        if found is None:
             is_aside = entry.is_kept_aside and not plan.is_one_step
             placing = copied.place(self._target, entry, is_tracked=is_tracked, is_aside=is_aside)
-            twin, moved = replace(entry, folder=placing.folder), self._publish(entry, incoming, placing)
-            tracked = entry.step if is_tracked else self._target.tracked_step
-            self._target = self._target.after_commit(twin, tracked, placing.keep_replaced_as)
+            found = replace(entry, folder=placing.folder)
+            moved: int | None = self._publish(entry, incoming, placing)
         else:
-            moved = receiving.complete(incoming, twin.folder, self._meter(incoming), self._confirm)
-        self._settled.add(_key(entry, twin.folder))
+            moved = receiving.complete(self._writer, incoming, found.folder, self._meter(incoming))
+        self._settled.add(_key(entry, found.folder))
         self._notes.update(dict.fromkeys(receiving.remarks(incoming)))
-        done = CopiedStep(entry.step, twin.folder.public, (nbytes or 0) + (moved or 0))
+        done = CopiedStep(entry.step, found.folder.public, (nbytes or 0) + (moved or 0))
         if nbytes is None and moved is None:
             self._found.append(done)
-            return twin
+            return found
         self._copied.append(done)
         if self._on_step:
             self._on_step(done)
-        return twin
+        return found
 
-    def _publish(self, entry: Entry, incoming: receiving.Incoming, placing: commit.Placing) -> int | None:
-        History(self._root).before_commit(placing.folder.name, placing.keep_replaced_as)
-        nbytes = receiving.receive(incoming, copied.identity_of(entry), placing, self._meter(incoming), self._confirm)
-        commit.settle_replaced_steps(self._root, self._confirm)
+    def _publish(self, entry: Entry, incoming: receiving.Incoming, placing: Placing) -> int:
+        nbytes = receiving.receive(self._writer, incoming, copied.identity_of(entry), placing, self._meter(incoming))
+        self._target = self._writer.finish_commit(self._target, replace(entry, folder=placing.folder), placing)
         if placing.keep_replaced_as:
             kept = self._root / placing.keep_replaced_as
             self._notes[f"the target had another step {entry.step}, which is now {kept}"] = None
@@ -317,13 +318,12 @@ class _Copier:
                 open_folder(folder).check_files(optimizer=False)
             except (DamagedCheckpointError, CheckpointNotFoundError):
                 incoming = self._open_base(entry, record)
-                nbytes = receiving.complete(incoming, folder, self._meter(incoming), self._confirm)
+                nbytes = receiving.complete(self._writer, incoming, folder, self._meter(incoming))
                 open_folder(folder).check_files(optimizer=False)
         else:
-            if self._root.store.renames:  # in a root that was copied down by hand
-                in_place.delete_hidden(folder, self._confirm)
-            incoming, placing = self._open_base(entry, record), commit.Placing(folder, None, self._target.tracked_step)
-            nbytes = receiving.receive(incoming, record.digest, placing, self._meter(incoming), self._confirm)
+            self._writer.clear_hidden(folder)
+            incoming, placing = self._open_base(entry, record), Placing(folder, None, self._target.tracked_step)
+            nbytes = receiving.receive(self._writer, incoming, record.digest, placing, self._meter(incoming))
         self._settled.add(record.digest)
         return nbytes
 

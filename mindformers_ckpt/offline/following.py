@@ -16,7 +16,8 @@ from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.identity import StepIdentity
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.offline.holding import held
-from mindformers_ckpt.root.catalog import Entry, read_catalog, read_latest, read_tracker
+from mindformers_ckpt.root.catalog import Entry, read_branch, read_catalog, read_latest, read_tracker
+from mindformers_ckpt.root.history import run_history
 from mindformers_ckpt.root.holds import step_key
 from mindformers_ckpt.root.opening import other_checkpoint_in
 from mindformers_ckpt.store.location import Location, PathLike, locate
@@ -80,7 +81,7 @@ def follow(
 
 
 class _UnseenSteps:
-    """The steps of a root that a follower has yet to see. While there are none, a look takes two small reads."""
+    """The steps of a root that a follower has yet to see. While there are none, a look takes three small reads."""
 
     def __init__(self, root: Location, after: int | None, latest_only: bool) -> None:
         self.root, self.has_had_step = root, False
@@ -93,8 +94,10 @@ class _UnseenSteps:
 
     def pop(self) -> Entry | None:
         _, step = read_tracker(self.root)
-        state = step, StepIdentity(self.root / paths.step_folder(step or 0)).opening
-        if step is not None and state != self._state:
+        branch = read_branch(self.root)
+        state = step, StepIdentity(self.root / paths.step_folder(step or 0)).opening, branch
+        has_step = step is not None or bool(branch and branch.overrules)
+        if has_step and state != self._state:
             self._state, self._waiting = state, self._look()
         self._is_first_look = False
         if self._latest_only:
@@ -111,7 +114,9 @@ class _UnseenSteps:
         if previous and self._head and _is_child(self._head, previous):
             line = [*self._waiting, self._head]
         else:
-            line = [entry for entry in reversed(read_catalog(self.root).resume_order()) if self._is_usable(entry)]
+            line = [
+                entry for entry in reversed(run_history(read_catalog(self.root)).resumable) if self._is_usable(entry)
+            ]
             self._head = line[-1] if line else None
         self.has_had_step |= bool(line)
         if self._is_first_look and self._after is None:

@@ -18,7 +18,7 @@ from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.formats.tensor_file.tensor_reader import TensorFiles
 from mindformers_ckpt.layout.reads import Request
 from mindformers_ckpt.root.catalog import Entry, read_entry
-from mindformers_ckpt.root.holding import Hold, await_safety, whereabouts
+from mindformers_ckpt.root.holding import Hold, await_safety, find_moved_step
 from mindformers_ckpt.root.opening import find_step, open_step
 from mindformers_ckpt.store.location import Location, PathLike, PublicPath, locate
 from mindformers_ckpt.store.urls import StorageOptions
@@ -140,7 +140,7 @@ class _HeldCheckpoint(NativeCheckpoint):
 
     def _find_again(self) -> bool:
         """Go on to the folder that the step has been moved to, and return whether there is one."""
-        if (found := whereabouts(self._entry)) is None or found.folder == self.location:
+        if (found := find_moved_step(self._entry)) is None or found.folder == self.location:
             return False
         self.location, self.files = found.folder, TensorFiles(found.folder, self._digest_of)
         return True

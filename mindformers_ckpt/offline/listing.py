@@ -22,9 +22,10 @@ from mindformers_ckpt.formats.mindspore.opening import list_saves
 from mindformers_ckpt.formats.native.manifest import Summary, read_summary
 from mindformers_ckpt.offline.maintenance import is_hidden, lasting_catalog
 from mindformers_ckpt.offline.survey import SavedLayout, bytes_by_rank, survey, tree_bytes
-from mindformers_ckpt.root import commit, in_place
+from mindformers_ckpt.root import work_folder
 from mindformers_ckpt.root.catalog import Catalog, Entry, is_native, is_root
-from mindformers_ckpt.root.opening import is_mindspore, list_existing, open_folder
+from mindformers_ckpt.root.history import run_history
+from mindformers_ckpt.root.opening import is_mindspore, list_existing, open_folder, other_trainers_steps
 from mindformers_ckpt.store.location import Location, PathLike, PublicPath, locate
 from mindformers_ckpt.store.urls import StorageOptions
 
@@ -81,6 +82,11 @@ def _list(path: Location) -> Listing:
     listing = list_existing(path)
     if not is_root(listing) and is_mindspore(path, listing):
         return _list_mindspore_saves(path, listing)
+    if not is_root(listing) and (names := other_trainers_steps(path, listing)):
+        steps = [_describe(path / name, None, None) for name in reversed(names)]
+        for info in steps:
+            info.on_resume_path = True
+        return Listing(path.public, steps, next((info for info in reversed(steps) if info.state == "complete"), None))
     if not is_root(listing) and listing and paths.WORK not in listing:
         only = _describe(path, paths.step_of(path.name), None)
         only.on_resume_path = True
@@ -105,9 +111,10 @@ def _list_root(path: Location) -> Listing:
     entries = sorted(catalog.all_entries, key=lambda entry: (entry.step, entry.sequence))
     described = {entry.folder: _describe_entry(entry, catalog) for entry in entries}
     steps = {folder: info for folder, info in described.items() if info}
-    if any(entry.folder not in steps for entry in catalog.line()[:1]):
+    history = run_history(catalog)
+    if any(entry.folder not in steps for entry in history.line[:1]):
         raise CheckpointPrunedError(f"the steps of {path} are pruned faster than they can be listed", file=path)
-    order = [steps[entry.folder] for entry in catalog.resume_order() if entry.folder in steps]
+    order = [steps[entry.folder] for entry in history.resumable if entry.folder in steps]
     for info in order:
         info.on_resume_path = True
     # A resume passes over damage, but stops at a step that it is not able or allowed to read.
@@ -170,8 +177,8 @@ def _describe(folder: Location, step: int | None, summary: Summary | None) -> St
 
 
 def _unfinished_saves(root: Location) -> list[StepInfo]:
-    leftovers = commit.leftovers(root)
-    hidden = {folder for folder in map(in_place.folder_of, leftovers) if folder and is_unfinished(folder)}
+    leftovers = work_folder.leftovers(root)
+    hidden = {intent.folder for intent in work_folder.intents_among(leftovers) if is_unfinished(intent.folder)}
     dated = {path: path / "data" for path in leftovers if (path / "data").is_folder()}
     dated |= {folder: folder / paths.METADATA for folder in sorted(hidden, key=str)}
     return [

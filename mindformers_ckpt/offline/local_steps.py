@@ -6,10 +6,12 @@ from typing import Literal
 from msgspec import Struct
 
 from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, RootInUseError
+from mindformers_ckpt.root.catalog import read_recent
+from mindformers_ckpt.root.history import run_history
 from mindformers_ckpt.root.local_folder import LocalFolder, Part
-from mindformers_ckpt.root.local_line import read_standing
+from mindformers_ckpt.root.local_record import read_local_record
 from mindformers_ckpt.root.opening import list_existing
-from mindformers_ckpt.store.location import Location, PathLike, locate
+from mindformers_ckpt.store.location import PathLike, locate
 
 # "newer" is work that the root lacks, and "unknown" may be: the root cannot be read from here.
 Status = Literal["newer", "in root", "obsolete", "diverged", "damaged", "unknown"]
@@ -78,7 +80,7 @@ def clear_local(local: PathLike, *, root: PathLike | None = None, force: bool = 
     list_existing(path := locate(local))
     folders = LocalFolder.all_in(path)
     if root is not None:
-        folders = [one for one in folders if one == LocalFolder.of(path, locate(root)) or one.root() == str(root)]
+        folders = [one for one in folders if one.root() == str(root) or one.belongs_to(locate(root))]
         if not folders:
             raise InvalidArgumentError(f"{path} holds nothing of {root}")
     runs = []
@@ -102,19 +104,20 @@ def _describe(folder: LocalFolder) -> LocalRun:
     for (step, _), parts in by_save.items():
         sound = next((part for part in parts if part.summary), parts[0])
         ranks, world_size = [part.name.rank for part in parts], sound.summary.world_size if sound.summary else None
-        steps.append(LocalStepInfo(step, ranks, world_size, _status(sound, folder.path, root)))
+        steps.append(LocalStepInfo(step, ranks, world_size, _status(sound, folder, root)))
     return LocalRun(str(folder.path), root, folder.nbytes(), folder.is_in_use(), steps)
 
 
-def _status(part: Part, beside: Location, root: str | None) -> Status:
+def _status(part: Part, folder: LocalFolder, root: str | None) -> Status:
     if part.summary is None or part.summary.divergence:
         return "diverged" if part.summary else "damaged"
     try:
-        if root is None or not (path := beside.locate(root)).exists():
-            return "unknown"  # it may only not be mounted
-        standing = read_standing(path)
+        path = None if root is None else folder.path.locate(root)
+        if path is None or not path.exists() or not folder.belongs_to(path):
+            return "unknown"  # it may only not be mounted, or be reached with other settings
+        history = run_history(read_recent(path), read_local_record(path), [part.summary])
     except CheckpointError:
         return "unknown"
-    if standing is None or standing.number_of(part.summary) is None:
+    if not (history.local and history.record):
         return "obsolete"
-    return "in root" if standing.head_attempt == part.summary.attempt else "newer"
+    return "in root" if history.record.head.attempt == part.summary.attempt else "newer"

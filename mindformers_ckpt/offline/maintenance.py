@@ -1,26 +1,22 @@
-"""What the commands that change a root have in common: finding the root and its steps, and taking its lock."""
+"""What the commands that change a root have in common: finding the root and its steps."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 from mindformers_ckpt.arguments import whole_number
 from mindformers_ckpt.errors import CheckpointNotFoundError, DamagedCheckpointError, InvalidArgumentError, some_of
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.identity import is_unfinished
 from mindformers_ckpt.formats.native.manifest import Base
-from mindformers_ckpt.root import commit
 from mindformers_ckpt.root.bases import keep_base
 from mindformers_ckpt.root.catalog import Catalog, is_root, read_catalog, read_entry
-from mindformers_ckpt.root.in_place import Confirm, unguarded
 from mindformers_ckpt.root.opening import list_existing
+from mindformers_ckpt.root.work_folder import leftovers
+from mindformers_ckpt.root.writer import RootWriter
 from mindformers_ckpt.store.interface import (
     DeniedError,
-    FullError,
 )
 from mindformers_ckpt.store.location import Location, PathLike, locate
-from mindformers_ckpt.store.lock import RootLock
 
 
 def existing_root(path: PathLike) -> Location:
@@ -61,7 +57,7 @@ def lasting_catalog(root: Location) -> Catalog:
     """The steps that the next job would find. A hidden folder may still have its manifest, but will not stay."""
     catalog = read_catalog(root)
     with suppress(DeniedError):
-        if not commit.leftovers(root):  # where every change that hides a folder has its intent
+        if not leftovers(root):  # where every change that hides a folder has its intent
             return catalog
     entries = dict(catalog.entries)
     for step in [step for step, entry in entries.items() if is_hidden(entry.folder)]:
@@ -70,23 +66,17 @@ def lasting_catalog(root: Location) -> Catalog:
             entries[step] = read_entry(step, aside)
         elif step != catalog.tracked_step:
             del entries[step]
-    return replace(catalog, entries=entries, kept_aside=[e for e in catalog.kept_aside if not is_hidden(e.folder)])
+    in_place = {entry.summary.attempt for entry in entries.values() if entry.summary}
+    kept_aside = [
+        entry
+        for entry in catalog.kept_aside
+        # A step is copied out before it is replaced, and is there twice until then.
+        if not is_hidden(entry.folder) and not (entry.summary and entry.summary.attempt in in_place)
+    ]
+    return replace(catalog, entries=entries, kept_aside=kept_aside)
 
 
 def protect_base(root: Location, base: Base) -> bool:
     """Keep the base of a step that a command has written from being pruned. Returns False if it is gone already."""
-    with locked(root) as confirm:
-        return keep_base(root, base, root.locate(base.path), is_checked=False, confirm=confirm) is not None
-
-
-@contextmanager
-def locked(root: Location) -> Iterator[Confirm]:
-    """Where a full disk has no room for the lock, no job can be holding it, and the change goes ahead."""
-    lock, confirm = RootLock(root / paths.WORK), unguarded
-    try:
-        with suppress(FullError):
-            lock.acquire()
-            confirm = partial(commit.confirm_lock, lock, root)
-        yield confirm
-    finally:
-        lock.release()
+    with RootWriter.open(root) as writer:
+        return keep_base(writer, base, root.locate(base.path), is_checked=False) is not None

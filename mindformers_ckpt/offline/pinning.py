@@ -7,7 +7,7 @@ from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.identity import moving_on
 from mindformers_ckpt.offline.maintenance import existing_root, no_such_step, root_and_step
 from mindformers_ckpt.root.catalog import Catalog, Entry, read_catalog
-from mindformers_ckpt.root.holding import await_safety, whereabouts
+from mindformers_ckpt.root.holding import await_safety, find_moved_step
 from mindformers_ckpt.root.holds import delete_notes, read_holds, set_pin
 from mindformers_ckpt.root.opening import find_step
 from mindformers_ckpt.store.location import Location, PathLike, PublicPath, locate
@@ -97,7 +97,7 @@ def _pin(root: Location, folder: Location, number: int | None) -> Pin:
     try:
         safe = await_safety(entry)
     except CheckpointPrunedError:
-        if whereabouts(entry) is None:
+        if find_moved_step(entry) is None:
             delete_notes(read_holds(root).about(entry.step, entry.summary))
         raise
     return Pin(safe.folder.public, entry.step, True, not catalog.is_pinned(entry))

@@ -14,18 +14,21 @@ from mindformers_ckpt.errors import DamagedCheckpointError, InvalidArgumentError
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.identity import moving_on
 from mindformers_ckpt.formats.native.manifest import Lineage, Progress, Summary
-from mindformers_ckpt.offline.maintenance import existing_root, lasting_catalog, locked
+from mindformers_ckpt.offline.maintenance import existing_root, lasting_catalog
 from mindformers_ckpt.offline.streaming import OnProgress
 from mindformers_ckpt.offline.survey import tree_bytes
 from mindformers_ckpt.offline.verification import verify_entry
-from mindformers_ckpt.root import commit
+from mindformers_ckpt.root import work_folder
 from mindformers_ckpt.root.catalog import Catalog, Entry
 from mindformers_ckpt.root.dependents import without_bases
-from mindformers_ckpt.root.drop_requests import ask_job
-from mindformers_ckpt.root.holding import whereabouts
-from mindformers_ckpt.root.in_place import Confirm
+from mindformers_ckpt.root.history import run_history
+from mindformers_ckpt.root.holding import find_moved_step
+from mindformers_ckpt.root.local_record import intact_local_record
 from mindformers_ckpt.root.opening import list_existing
-from mindformers_ckpt.root.retention import KeepBest, KeepLast, KeepPolicy, KeepSteps, steps_to_prune
+from mindformers_ckpt.root.prune_requests import ask_job
+from mindformers_ckpt.root.publisher import SparedError
+from mindformers_ckpt.root.retention import KeepBest, KeepLast, KeepPolicy, KeepSteps, plan_pruning
+from mindformers_ckpt.root.writer import RootWriter
 from mindformers_ckpt.store.interface import reading
 from mindformers_ckpt.store.location import Location, PathLike, PublicPath, locate
 from mindformers_ckpt.store.urls import StorageOptions
@@ -109,11 +112,11 @@ def prune(
     for _ in range(2):  # the job may end, or die, while it is being asked
         with ExitStack() as stack:
             try:
-                confirm = stack.enter_context(locked(path))
+                writer = stack.enter_context(RootWriter.open(path, recover=False))
             except RootInUseError as error:
                 in_use = error
             else:
-                done = _prune_alone(path, plan, confirm)
+                done = _prune_alone(path, plan, writer)
                 return structs.replace(done, removals=removals + done.removals)
         if not has_answered:
             raise RootInUseError(f"{in_use} It does not answer when it is asked to remove steps.", file=path)
@@ -124,29 +127,25 @@ def prune(
     return structs.replace(done, removals=removals)
 
 
-def _prune_alone(root: Location, plan: Callable[[], _Plan], confirm: Confirm | None) -> Pruning:
-    """With the root's lock, which `confirm` stands for, or else only as a plan."""
+def _prune_alone(root: Location, plan: Callable[[], _Plan], writer: RootWriter | None) -> Pruning:
+    """Prune a root that no job holds. With no writer, only plan that."""
     replaced = _replaced_steps(root)
     with reading():
-        leftovers = commit.leftovers(root) + commit.stray_trash(root)
+        leftovers = work_folder.leftovers(root) + work_folder.stray_trash(root)
     cleared = [Removal(leftover.public, None, tree_bytes(leftover)) for leftover in leftovers]
-    stuck = {}
-    if confirm:
-        commit.fence(root, confirm)
-        stuck = commit.discard(root, leftovers, confirm)
-        commit.settle_replaced_steps(root, confirm)  # before the plan, or one could stand in for a removed step
+    stuck = writer.recover() if writer else {}  # before the plan, or a replaced step could stand in for a removed one
     chosen = moving_on(plan)
-    if confirm:
-        stuck |= commit.remove_steps(root, [entry.folder for entry in chosen.doomed], confirm)
-    reasons = {folder: "" if isinstance(error, commit.SparedError) else str(error) for folder, error in stuck.items()}
-    return chosen.result(cleared + replaced, reasons, deleted=confirm is not None)
+    if writer:
+        stuck |= writer.remove(chosen.doomed)
+    reasons = {folder: "" if isinstance(error, SparedError) else str(error) for folder, error in stuck.items()}
+    return chosen.result(cleared + replaced, reasons, deleted=writer is not None)
 
 
 def _prune_through_job(root: Location, plan: Callable[[], _Plan]) -> tuple[Pruning, bool]:
     """Also returns whether the job has answered. It clears leftovers by itself."""
     chosen = moving_on(plan)
     has_answered = not chosen.doomed or ask_job(root, chosen.doomed)
-    left = {entry.folder: _KEPT_BY_JOB for entry in chosen.doomed if whereabouts(entry)}
+    left = {entry.folder: _KEPT_BY_JOB for entry in chosen.doomed if find_moved_step(entry)}
     return chosen.result([], left, deleted=True), has_answered
 
 
@@ -167,15 +166,18 @@ def _plan(
     catalog: Catalog, policies: Sequence[KeepPolicy], progress: OnProgress | None
 ) -> tuple[list[Entry], dict[int, str]]:
     """What is kept in place of the rest has to be intact: the latest step, and the latest with optimizer state."""
-    order = catalog.resume_order() or catalog.line()
     if not policies or not catalog.entries:
         return [], {}
-    if not order or catalog.tracked_step is None:
+    history = run_history(catalog, intact_local_record(catalog.root))
+    order, local_bases = history.resumable or history.line, history.local_bases
+    if not order and catalog.is_tracker_overruled:  # all that is here belongs to other runs
+        return [], {}
+    if not order or (catalog.tracked_step is None and not catalog.is_tracker_overruled):
         raise DamagedCheckpointError(f"{catalog.tracker_problem()}, so no step was removed; see `mfckpt rollback`")
     judged = _with_summaries(catalog, order)
     _check_policies(judged, policies)
     line = [entry if entry.is_kept_aside else judged.entries[entry.step] for entry in order]
-    if line[0].summary and not steps_to_prune(judged, line[0], policies):
+    if line[0].summary and not plan_pruning(judged, line[0].summary.lineage, policies, local_bases).doomed:
         return [], {}
     latest, damaged = None, {}
     for entry in line:
@@ -196,15 +198,14 @@ def _plan(
         kept_aside=[entry for entry in judged.kept_aside if entry.step not in damaged or entry is latest],
     )
     # Those that a stand-in summary cannot protect by digest.
-    bases = {
-        base.path.rpartition("/")[2]
-        for entry in catalog.all_entries
-        if entry.summary and (base := entry.summary.progress.base)
-    }
+    records = [*local_bases, *(summary.progress.base for summary in catalog.summaries)]
+    bases = {record.path.rpartition("/")[2] for record in records if record}
     with reading():
-        doomed = without_bases(steps_to_prune(sound, latest, policies))
+        doomed = without_bases(
+            plan_pruning(sound, latest.lineage, policies, local_bases).doomed if latest.lineage else []
+        )
     spared = {entry.folder for entry in catalog.entries.values() if entry.is_foreign and entry.folder.name in bases}
-    spared |= {entry.folder for entry in catalog.line()[:1]}
+    spared |= {entry.folder for entry in history.line[:1]}
     return [entry for entry in doomed if entry.folder not in spared], damaged
 
 
@@ -212,9 +213,8 @@ def _with_summaries(catalog: Catalog, order: list[Entry]) -> Catalog:
     """MindFormers' steps up to its tracker count as one run. Later ones stay: it takes no lock while it writes."""
     entries = dict(catalog.entries)
     for entry in takewhile(lambda entry: entry.is_foreign, order):
-        has_optimizer = any(map(paths.is_optimizer_file, list_existing(entry.folder)))
         lineage = Lineage("mindformers", entry.step + 1)
-        summary = Summary(Progress(entry.step), lineage, "", 0.0, 1, has_optimizer, 0, "")
+        summary = Summary(Progress(entry.step), lineage, "", 0.0, 1, entry.has_optimizer, 0, "")
         entries[entry.step] = replace(entry, summary=summary)
     return replace(catalog, entries=entries)
 

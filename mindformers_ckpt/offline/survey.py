@@ -13,6 +13,10 @@ from mindformers_ckpt.formats.mindformers.reader import MindFormersCheckpoint
 from mindformers_ckpt.formats.mindspore.reader import MindSporeCheckpoint
 from mindformers_ckpt.formats.native.manifest import Manifest, read_manifest
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
+from mindformers_ckpt.formats.pytorch.contents import chunked_part, writers_of
+from mindformers_ckpt.formats.pytorch.opening import is_pytorch
+from mindformers_ckpt.formats.pytorch.source import ChunkedSource
+from mindformers_ckpt.formats.pytorch.trainer import with_trainer_state
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.layout.merge import JobLayout
@@ -40,7 +44,7 @@ class Survey(NamedTuple):
     files: dict[str, StoredFile]  # those that should be there
     listing: list[str]  # those that are
     lacks_optimizer: bool = False
-    source: MindSporeCheckpoint | None = None  # whose step and optimizer no file's name shows
+    source: Source | None = None  # whose step and optimizer no file's name shows
 
     @property
     def missing(self) -> list[str]:
@@ -51,7 +55,7 @@ def survey(folder: Location) -> Survey:
     listing = list_existing(folder)
     if is_native(listing):
         return _survey_native(read_manifest(folder), listing)
-    if is_mindspore(folder, listing):
+    if is_mindspore(folder, listing) or is_pytorch(folder, listing):
         return survey_opened(open_folder(folder))
     # MindFormers cannot resume a step without it.
     files = {paths.COMMON: StoredFile(None, None)} if paths.step_of(folder.name) is not None else {}
@@ -66,11 +70,16 @@ def survey(folder: Location) -> Survey:
     source = open_folder(folder)
     stages = find_stages({name: frozenset([0]) for name, info in source.tensors.items() if info.role == MODEL})
     files |= dict.fromkeys(source.file_names(), StoredFile(0, None))
-    return Survey(source.format, SavedLayout(1, stages, ()), files, listing)
+    whole = with_trainer_state(source)
+    if state := chunked_part(whole):
+        files |= dict.fromkeys(writers_of(state), StoredFile(0, None))
+    return Survey(source.format, SavedLayout(1, stages, ()), files, listing, source=whole if state else None)
 
 
 def survey_opened(source: Source) -> Survey:
     """Opening MindSpore's files takes long, and has found out all that there is to know."""
+    if isinstance(source, ChunkedSource):
+        return _survey_pytorch(source)
     if not isinstance(source, MindSporeCheckpoint):
         return survey(source.location)
     holders = {name: source.holders(name) for name, info in source.tensors.items() if info.role == MODEL}
@@ -98,6 +107,18 @@ def tree_bytes(path: Location) -> int:
     """Zero for what is gone: a running job may remove it at any time."""
     info = path.stat()
     return sum(path.files().values()) if info and info.is_folder and not info.is_link else info.nbytes if info else 0
+
+
+def _survey_pytorch(source: ChunkedSource) -> Survey:
+    """Its index does not say which ranks held a tensor, only which one wrote it."""
+    whole, folder = with_trainer_state(source), source.files.folder
+    writers = writers_of(source) | writers_of(chunked_part(whole) or source)
+    infos = dict(zip(writers, folder.store.each(lambda name: (folder / name).stat(), writers), strict=True))
+    files = {name: StoredFile(writers[name], info.nbytes if info else 0) for name, info in infos.items()}
+    ranks = frozenset(range(1 + max(writers.values(), default=0)))
+    stages = find_stages({name: ranks for name, info in source.tensors.items() if info.role == MODEL})
+    layout = SavedLayout(len(ranks), stages, ())
+    return Survey(source.format, layout, files, [name for name, info in infos.items() if info], source=whole)
 
 
 def _survey_native(manifest: Manifest, listing: list[str]) -> Survey:

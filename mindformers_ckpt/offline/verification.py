@@ -19,11 +19,13 @@ from mindformers_ckpt.errors import (
     some_of,
 )
 from mindformers_ckpt.formats import paths
-from mindformers_ckpt.formats.identity import StepIdentity, moving_on
+from mindformers_ckpt.formats.identity import StepIdentity, is_switching, moving_on
 from mindformers_ckpt.formats.mindspore.files import MindSporeFiles
 from mindformers_ckpt.formats.mindspore.opening import list_saves
 from mindformers_ckpt.formats.mindspore.reader import MindSporeCheckpoint
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
+from mindformers_ckpt.formats.pytorch.contents import chunked_part, chunks_by_file, writers_of
+from mindformers_ckpt.formats.pytorch.source import ChunkedSource
 from mindformers_ckpt.formats.source import FileSource
 from mindformers_ckpt.formats.tensor_file import checksums
 from mindformers_ckpt.formats.tensor_file.header import Header
@@ -35,6 +37,7 @@ from mindformers_ckpt.offline.streaming import Meter, OnProgress
 from mindformers_ckpt.offline.survey import Survey, bytes_by_rank, survey_opened
 from mindformers_ckpt.root.bases import check_copy, copy_name
 from mindformers_ckpt.root.catalog import Entry, is_root
+from mindformers_ckpt.root.history import run_history
 from mindformers_ckpt.root.opening import is_mindspore, list_existing, open_folder
 from mindformers_ckpt.store.buffers import in_batches
 from mindformers_ckpt.store.location import Location, PathLike, PublicPath, locate
@@ -110,11 +113,12 @@ def _verify(path: Location, all_steps: bool, quick: bool, progress: OnProgress |
     verdicts, marked, tracker_problem = [], [], None
     if is_root(listing := list_existing(path)):
         catalog = lasting_catalog(path)
-        latest = (catalog.resume_order() or catalog.line())[:1]
+        history = run_history(catalog)
+        latest = (history.resumable or history.line)[:1]
         for entry in catalog.all_entries if all_steps else latest:
             with nullcontext() if entry in latest else suppress(CheckpointPrunedError):
                 verdicts.append(verify_entry(entry, quick=quick, progress=progress))
-        marked, tracker_problem = catalog.passed_over(), catalog.tracker_problem()
+        marked, tracker_problem = history.diverged, catalog.tracker_problem()
     elif all_steps and is_mindspore(path, listing):
         verdicts += [_Check(save, quick, progress).run() for save in list_saves(path, listing)]
     else:
@@ -167,6 +171,13 @@ class _Check:
         if isinstance(source, MindSporeCheckpoint):
             self._read_all(self._mindspore_reads(source, found), found)
             return
+        if isinstance(source, ChunkedSource):
+            verdict.unchecked.append("any values in safetensors or in torch.save's old format, which have no CRC")
+            self._read_all(self._pytorch_reads([source, chunked_part(found.source or source)], present), found)
+            return
+        if trainer_state := chunked_part(found.source or source):
+            self._read_all(self._pytorch_reads([trainer_state], present), found)
+            present -= writers_of(trainer_state).keys()
         if isinstance(source, NativeCheckpoint):
             self._check_sidecars(source, present)
             self._check_base(source)
@@ -202,6 +213,12 @@ class _Check:
             else:
                 yield from _in_tasks(source.files, file, index)
 
+    def _pytorch_reads(self, sources: list[ChunkedSource | None], present: set[str]) -> Iterator[_Read]:
+        for source in filter(None, dict.fromkeys(sources)):
+            for file, chunks in chunks_by_file(source).items():
+                if file in present:
+                    yield partial(_checked, file, partial(source.files.check_chunks, file, chunks, crc=not self._quick))
+
     def _reads(self, file: str, digest: str | None, expected: Iterable[_Piece]) -> Iterator[_Read]:
         """First checks the header, and that each piece that the index places in this file is there."""
         reader = TensorFiles(self._folder, lambda _: digest)  # its own, so that headers do not pile up
@@ -218,6 +235,9 @@ class _Check:
                 yield from _in_tasks(reader, file, header)
 
     def _check_sidecars(self, source: NativeCheckpoint, present: set[str]) -> None:
+        if paths.METADATA in present and is_switching(self._folder):
+            self._found.unchecked.append("the files for MindFormers, since the step is being saved again")
+            return
         for name, record in source.manifest.files.sidecars.items():
             if name in present:
                 with self._noting(name):
@@ -264,6 +284,13 @@ def _read_crc(files: MindSporeFiles, file: str, nbytes: int) -> tuple[int, list[
     except DamagedCheckpointError as error:
         return nbytes, [Damage(str(error), file)]
     return nbytes, []
+
+
+def _checked(file: str, check: Callable[[], int]) -> tuple[int, list[Damage]]:
+    try:
+        return check(), []
+    except DamagedCheckpointError as error:
+        return 0, [Damage(str(error), file)]
 
 
 def _read(reader: TensorFiles, file: str, sizes: dict[str, int]) -> tuple[int, list[Damage]]:

@@ -14,12 +14,13 @@ from mindformers_ckpt.formats.mindspore.reader import MindSporeCheckpoint
 from mindformers_ckpt.formats.native.manifest import Base, read_summary
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.formats.source import FileSource
-from mindformers_ckpt.root import commit, in_place
 from mindformers_ckpt.root.catalog import read_catalog
 from mindformers_ckpt.root.dependents import note_dependent
-from mindformers_ckpt.root.in_place import Confirm
+from mindformers_ckpt.root.history import run_history
 from mindformers_ckpt.root.opening import find_step, open_folder
 from mindformers_ckpt.root.receiving import weights_of
+from mindformers_ckpt.root.work_folder import being_removed
+from mindformers_ckpt.root.writer import RootWriter
 from mindformers_ckpt.store.interface import (
     reading,
 )
@@ -57,30 +58,30 @@ def locate_base(root: Location, record: Base, given: Location | None) -> Locatio
 
 def recorded_base(root: Location, given: Location) -> Base | None:
     """The base of the root's newest step that has one, if it has been copied into the root or set aside in its own."""
-    for entry in read_catalog(root).resume_order() if root.is_folder() else ():
+    for entry in run_history(read_catalog(root)).resumable if root.is_folder() else ():
         if base := entry.summary.progress.base if entry.summary else None:
             folder = locate_base(root, base, given)
             if _holds(folder, base.digest, if_foreign=folder.name == copy_name(base.digest)):
                 return Base(str(folder), base.digest)
     # So far the run may have only local steps. The root's one copy of a base is then theirs.
-    names = root.list() if (root / paths.LOCAL_LINE).exists() else ()
+    names = root.list() if (root / paths.LOCAL_RECORD).exists() else ()
     copies = [name for name in names if name.startswith(copy_name(""))]
     return Base(str(root / copies[0]), copies[0].removeprefix(copy_name(""))) if len(copies) == 1 else None
 
 
-def keep_base(root: Location, record: Base, given: Location, *, is_checked: bool, confirm: Confirm) -> KeptBase | None:
+def keep_base(writer: RootWriter, record: Base, given: Location, *, is_checked: bool) -> KeptBase | None:
     """Put a base out of the reach of retention. Returns None if it has been removed or replaced already.
 
     `is_checked` says that the files at the recorded path have been hashed, which takes long for a foreign base.
     """
-    folder = locate_base(root, record, given)
+    folder = locate_base(writer.root, record, given)
     try:
         folder = find_step(folder)
         base = open_folder(folder)
         is_known = is_checked and str(folder) == record.path and not isinstance(base, NativeCheckpoint)
         if not is_known and base.weights_digest() != record.digest:
             return None
-        return _protect(root, base, record.digest, confirm)
+        return _protect(writer, base, record.digest)
     except (CheckpointNotFoundError, DamagedCheckpointError):
         if folder.exists():
             raise
@@ -92,8 +93,8 @@ def is_in_place(record: Base, proof: Location) -> bool:
     return proof.exists() and _holds(proof.locate(record.path), record.digest, if_foreign=True)
 
 
-def _protect(root: Location, base: FileSource, digest: str, confirm: Confirm) -> KeptBase | None:
-    folder = base.location
+def _protect(writer: RootWriter, base: FileSource, digest: str) -> KeptBase | None:
+    root, folder = writer.root, base.location
     if isinstance(base, MindSporeCheckpoint) and base.files.folder.name == copy_name(digest):
         folder = base.files.folder  # its location is one of its files
     if (real := folder.resolve()).name != folder.name:  # a link such as `best` protects nothing that it points to
@@ -106,14 +107,14 @@ def _protect(root: Location, base: FileSource, digest: str, confirm: Confirm) ->
         with suppress(StorageError):
             note = note_dependent(folder, root)
             # The step may have been saved again between being opened and getting the note.
-            is_safe = not in_place.is_being_removed(folder) and not is_unfinished(folder)
+            is_safe = folder not in being_removed(folder.parent) and not is_unfinished(folder)
             if is_safe and _holds(folder, digest, if_foreign=False):
                 return KeptBase(folder, note)
             if is_unfinished(folder):
                 note.delete()
             return None
     logger.info("Nothing can keep %s from being removed, so its weights are kept in %s too", folder, root)
-    copy = keep_copy(root, base, digest, confirm)
+    copy = keep_copy(writer, base, digest)
     return KeptBase(copy, copy)
 
 
@@ -131,18 +132,19 @@ def copy_name(digest: str) -> str:
     return f"base_{digest}"
 
 
-def keep_copy(root: Location, base: FileSource, digest: str, confirm: Confirm) -> Location:
-    """Copy the base's files, without its optimizer's, unless the root has them already. Hold the root's lock.
+def keep_copy(writer: RootWriter, base: FileSource, digest: str) -> Location:
+    """Copy the base's files, without its optimizer's, unless the root has them already.
 
     The folder appears only once it is durable and has been read back.
     """
+    root = writer.root
     folder = root / copy_name(digest)
     with suppress(DamagedCheckpointError, CheckpointNotFoundError):
         if not is_unfinished(folder):
             check_copy(folder, digest)
             root.sync()  # an earlier attempt may have failed just before this
             return folder
-    staging, damaged = (root / paths.WORK / f"base-{secrets.token_hex(8)}" for _ in range(2))
+    staging = root / paths.WORK / f"base-{secrets.token_hex(8)}"
     copies = {staging / name: origin for name, origin in weights_of(base).origins.items()}
     folders = {staging, *(copy.parent for copy in copies)}
     try:
@@ -153,15 +155,10 @@ def keep_copy(root: Location, base: FileSource, digest: str, confirm: Confirm) -
         for made in folders:
             made.sync()
         check_copy(staging, digest)
-        confirm()
-        if root.store.renames and folder.exists():
-            folder.rename(damaged)
-        commit.move(root, staging, folder, confirm)
-        root.sync()
+        writer.add_folder(staging, folder)
     finally:
         with suppress(StorageError):  # the next save clears what is left
             staging.delete()
-            damaged.delete()
     return folder
 
 

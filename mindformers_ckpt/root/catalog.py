@@ -1,10 +1,13 @@
-"""What a root holds, and in which order a resume would try it. Reading it takes no lock."""
+"""Reads what a root holds: its steps, its tracker, its last fork and its pins. That takes no lock."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from importlib import import_module
+from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import asdict
 
 from mindformers_ckpt.errors import CheckpointError, CheckpointPrunedError, DamagedCheckpointError
 from mindformers_ckpt.formats import paths
@@ -22,14 +25,25 @@ _MOST_LOOKS = 20
 
 @dataclass(frozen=True)
 class Entry:
+    """One step of a root."""
+
     step: int
     folder: Location
     summary: Summary | None = None  # None if MindFormers wrote it, or if there is a problem
     problem: CheckpointError | None = None  # why our manifest cannot be used
+    has_optimizer_files: bool = False  # which is all that tells of a step with no summary
 
     @property
     def is_foreign(self) -> bool:
         return self.summary is None and self.problem is None
+
+    @property
+    def lineage(self) -> Lineage | None:
+        return self.summary.lineage if self.summary else None
+
+    @property
+    def has_optimizer(self) -> bool:
+        return self.summary.has_optimizer if self.summary else self.has_optimizer_files
 
     @property
     def sequence(self) -> int:
@@ -45,13 +59,30 @@ class Entry:
         return paths.kept_step_of(self.folder.name) is not None
 
 
+class Branch(NamedTuple):
+    """The last fork in a root: a rollback, or the start of a new run among another's steps.
+
+    It says which steps are the run's if the tracker or the latest manifest is lost. It also does where the tracker
+    cannot: when the run's newest step is kept aside, or when it has none yet.
+    """
+
+    first: Lineage  # of the first commit after the fork, which may be still to come
+    overrules: tuple[str, ...] = ()  # the states of the tracker in which it does not name the run's newest step
+
+
+class _StoredBranch(Lineage, frozen=True):
+    overrules: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True)
 class Catalog:
+    """What a root held at one moment. `run_history` says what that means for the run."""
+
     root: Location
     entries: dict[int, Entry]  # by step, ascending
     has_tracker: bool
     tracked_step: int | None  # None if the tracker is missing or unreadable
-    branch: Lineage | None = None  # of the first commit after the last fork
+    branch: Branch | None = None
     kept_aside: list[Entry] = field(default_factory=list)
     holds: Holds = field(default_factory=Holds)
 
@@ -69,25 +100,49 @@ class Catalog:
 
     @property
     def last_sequence(self) -> int:
-        return max((entry.sequence for entry in self.all_entries), default=0)
+        """The number of the root's last commit, although that step may be gone."""
+        before_fork = self.branch.first.sequence - 1 if self.branch else 0
+        return max([before_fork, *(entry.sequence for entry in self.all_entries)])
+
+    @property
+    def tracker_state(self) -> str:
+        return f"broken~{self.tracked_step}" if self.has_tracker and not self.tracked else tracker_state(self.tracked)
+
+    @property
+    def is_tracker_overruled(self) -> bool:
+        return self.branch is not None and self.tracker_state in self.branch.overrules
 
     @property
     def summaries(self) -> list[Summary]:
         return [entry.summary for entry in self.all_entries if entry.summary]
 
+    def child_of(self, parent: Lineage) -> Lineage:
+        """Return the lineage that the root's next commit has if it descends from `parent`."""
+        return parent.child(max(self.last_sequence, parent.sequence) + 1)
+
     def is_pinned(self, entry: Entry) -> bool:
         return self.holds.is_pinned(entry.step, entry.summary)
 
     def after_commit(self, entry: Entry, tracked_step: int | None, replaced_as: str | None) -> "Catalog":
-        """As it will be once `entry` is committed, and the step in its folder is renamed, or else deleted."""
+        """Return the catalog with `entry` committed, and the step that was in its folder renamed, or else deleted."""
+        moved_on = self if tracked_step is None else replace(self, has_tracker=True, tracked_step=tracked_step)
         if entry.is_kept_aside:
-            return replace(self, tracked_step=tracked_step, kept_aside=[*self.kept_aside, entry])
+            return replace(moved_on, kept_aside=[*self.kept_aside, entry])
         moved = [replace(self.entries[entry.step], folder=self.root / replaced_as)] if replaced_as else []
         entries = dict(sorted({**self.entries, entry.step: entry}.items()))
-        return replace(self, entries=entries, tracked_step=tracked_step, kept_aside=self.kept_aside + moved)
+        return replace(moved_on, entries=entries, kept_aside=self.kept_aside + moved)
+
+    def without(self, folders: Collection[Location]) -> "Catalog":
+        return replace(
+            self,
+            entries={step: entry for step, entry in self.entries.items() if entry.folder not in folders},
+            kept_aside=[entry for entry in self.kept_aside if entry.folder not in folders],
+        )
 
     def tracker_problem(self) -> str | None:
         tracker = self.root / paths.TRACKER
+        if self.is_tracker_overruled:
+            return None
         if self.tracked_step is None:
             return f"{tracker} is {'unreadable' if self.has_tracker else 'missing'}"
         if self.tracked_step not in self.entries:
@@ -95,53 +150,10 @@ class Catalog:
         return None
 
     def resume_order(self) -> list[Entry]:
-        """The steps that a resume tries: those of the current line that had not diverged."""
-        return [entry for entry in self.line() if not entry.divergence]
-
-    def passed_over(self) -> list[Entry]:
-        """The diverged steps that the run saved after the first step of `resume_order`, newest first."""
-        line, order = self.line(), self.resume_order()
-        if not line or not (head := line[0].summary):
-            later = [entry for entry in self.all_entries if line and _is_adopted_from(entry, line[0])]
-        else:
-            later = [e for e in self.all_entries if e.summary and e.summary.lineage.descends_from(head.lineage)]
-        skipped = line[: line.index(order[0])] if order else line
-        return sorted((entry for entry in later + skipped if entry.divergence), key=lambda entry: -entry.sequence)
+        return import_module("mindformers_ckpt.root.history").run_history(self).resumable  # type: ignore[no-any-return]
 
     def line(self) -> list[Entry]:
-        """The latest step, then its ancestors, newest first. Steps left behind by a rollback are not in it."""
-        if (tracked := self.tracked) and not tracked.problem:
-            return [tracked, *self.ancestors(tracked)]
-        # The latest step cannot name its ancestors, so take the newest up to it on the last branch.
-        limit = paths.MAX_STEP if self.tracked_step is None else self.tracked_step
-        earlier = [entry for entry in self.entries.values() if entry.step <= limit]
-        readable = [entry for entry in earlier if not entry.problem and self._is_on_branch(entry)]
-        head = max(readable, key=lambda entry: (entry.sequence, entry.step), default=None)
-        unreadable = [entry for entry in reversed(earlier) if entry.problem and (not head or entry.step > head.step)]
-        return [*unreadable, head, *self.ancestors(head)] if head else unreadable
-
-    def ancestors(self, head: Entry) -> list[Entry]:
-        entries = list(self.entries.values())
-        if head.summary is None:
-            # With no lineage, go down by step number until one of ours takes over.
-            earlier = [entry for entry in reversed(entries) if entry.step < head.step and not entry.problem]
-            earlier = [entry for entry in earlier if entry.is_foreign or self._is_on_branch(entry)]
-            for position, entry in enumerate(earlier):
-                if entry.summary:
-                    return [*earlier[: position + 1], *self.ancestors(entry)]
-            return earlier
-        lineage = head.summary.lineage
-        ours = [entry for entry in self.all_entries if entry.summary and lineage.descends_from(entry.summary.lineage)]
-        adopted = -1 if lineage.adopted_step is None else lineage.adopted_step
-        foreign = [entry for entry in reversed(entries) if entry.is_foreign and entry.step <= adopted]
-        return sorted(ours, key=lambda entry: -entry.sequence) + foreign
-
-    def _is_on_branch(self, entry: Entry) -> bool:
-        if self.branch is None:
-            return True
-        if entry.summary is None:
-            return self.branch.adopted_step is not None and entry.step <= self.branch.adopted_step
-        return entry.sequence >= self.branch.sequence or self.branch.descends_from(entry.summary.lineage)
+        return import_module("mindformers_ckpt.root.history").run_history(self).line  # type: ignore[no-any-return]
 
 
 def is_native(listing: Sequence[str]) -> bool:
@@ -158,7 +170,7 @@ def is_root(listing: Sequence[str]) -> bool:
 
 def read_catalog(root: Location, known: Mapping[str, Entry] | None = None) -> Catalog:
     """`known` entries, by folder name, are not read again. A job may be committing and pruning meanwhile."""
-    looked = None
+    last_look = None
     for _ in range(_MOST_LOOKS):
         # The tracker comes first: the step that it names is then in the listing, even during a commit.
         has_tracker, tracked_step = read_tracker(root)
@@ -166,8 +178,10 @@ def read_catalog(root: Location, known: Mapping[str, Entry] | None = None) -> Ca
             listing = root.list()
         entries, kept_aside = _read_entries(root, listing, known or {})
         is_settled = tracked_step in entries and not any(_has_vanished(entry) for entry in entries.values())
-        if is_settled or looked == (looked := (tracked_step, {n for n in listing if n != paths.WORK})):
+        look = tracked_step, set(listing) - {paths.WORK}
+        if is_settled or look == last_look:
             break
+        last_look = look
     return Catalog(
         root,
         {step: entry for step, entry in sorted(entries.items()) if not _has_vanished(entry)},
@@ -180,12 +194,27 @@ def read_catalog(root: Location, known: Mapping[str, Entry] | None = None) -> Ca
 
 
 def read_latest(root: Location) -> Entry | None:
-    """The tracked step, if all is well with it, at a cost that does not grow with the root."""
+    """Read the tracked step if it is the run's newest healthy one, at a cost that does not grow with the root."""
     _, step = read_tracker(root)
     if step is None or step < 0:
         return None
     entry = read_entry(step, root / paths.step_folder(step))
-    return None if entry.problem or entry.divergence else entry
+    if entry.problem or entry.divergence:
+        return None
+    branch = read_branch(root)
+    return None if branch and tracker_state(entry) in branch.overrules else entry
+
+
+def read_recent(root: Location, *, with_optimizer: bool = False) -> Catalog:
+    """Read as little of a root as tells its newest healthy step, and on request its newest with an optimizer."""
+    latest = read_latest(root)
+    if latest and (latest.has_optimizer or not with_optimizer):
+        return Catalog(root, {latest.step: latest}, True, latest.step)
+    catalog = read_catalog(root) if root.is_folder() else Catalog(root, {}, False, None)
+    problem = catalog.tracked.problem if catalog.tracked else None
+    if problem and not isinstance(problem, DamagedCheckpointError):
+        raise problem
+    return catalog
 
 
 def read_tracker(root: Location) -> tuple[bool, int | None]:
@@ -199,10 +228,11 @@ def read_entry(step: int, folder: Location) -> Entry:
     try:
         with (identity := StepIdentity(folder)).unless_pruned():
             with reading():
-                if not identity.has_manifest and not is_native(folder.list()):
-                    if identity.has_gone():
-                        raise identity.pruned()
-                    return Entry(step, folder)
+                listing = [paths.MANIFEST] if identity.has_manifest else folder.list()
+            if not is_native(listing):
+                if identity.has_gone():
+                    raise identity.pruned()
+                return Entry(step, folder, has_optimizer_files=any(map(paths.is_optimizer_file, listing)))
             summary = read_summary(folder)
         if summary.progress.step != step:
             raise DamagedCheckpointError(
@@ -232,19 +262,20 @@ def _has_vanished(entry: Entry) -> bool:
     return isinstance(entry.problem, CheckpointPrunedError)
 
 
-def _is_adopted_from(entry: Entry, foreign: Entry) -> bool:
-    return entry.summary is not None and entry.summary.lineage.adopted_step == foreign.step
+def tracker_state(entry: Entry | None) -> str:
+    """Describe a tracker that names this step, or none, for `Branch.overrules`."""
+    if entry is None:
+        return "missing"
+    return f"{entry.step}~{entry.summary.attempt if entry.summary else ''}"
 
 
-def record_branch(root: Location, first: Lineage) -> None:
-    """Note where the history last forked, for when the latest manifest is lost.
-
-    `first` is the first commit after a rollback, or of a new run among another's steps.
-    """
-    (root / paths.BRANCH).put(msgspec.json.encode(first))
+def encode_branch(branch: Branch) -> bytes:
+    return msgspec.json.encode(_StoredBranch(**asdict(branch.first), overrules=branch.overrules))
 
 
-def read_branch(root: Location) -> Lineage | None:
+def read_branch(root: Location) -> Branch | None:
     with suppress(DamagedCheckpointError, *JSON_ERRORS), reading():
-        return msgspec.json.decode((root / paths.BRANCH).get(_MAX_BRANCH_BYTES), type=Lineage)
+        fields = asdict(msgspec.json.decode((root / paths.BRANCH).get(_MAX_BRANCH_BYTES), type=_StoredBranch))
+        overrules = fields.pop("overrules")
+        return Branch(Lineage(**fields), overrules)
     return None

@@ -13,8 +13,9 @@ import msgspec
 from mindformers_ckpt.errors import DamagedCheckpointError
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.tensor_file.header import JSON_ERRORS
-from mindformers_ckpt.root import commit
-from mindformers_ckpt.root.catalog import Catalog, Entry, record_branch
+from mindformers_ckpt.root.catalog import Branch, Catalog, Entry
+from mindformers_ckpt.root.history import run_history
+from mindformers_ckpt.root.publisher import Placing, unused_kept_name
 from mindformers_ckpt.store.interface import reading
 from mindformers_ckpt.store.location import Location
 
@@ -41,9 +42,9 @@ def add_to_record(root: Location, entries: Iterable[Entry]) -> None:
         (root / RECORD).put(msgspec.json.encode(sorted(known | new)))
 
 
-def stranger_in(target: Catalog, source: Catalog, shared: Collection[Location]) -> Entry | None:
-    """One of the target's newest steps that the source knows nothing of. `shared` folders hold steps of the source."""
-    readable = [entry for entry in (*target.line(), *reversed(target.all_entries)) if not entry.problem]
+def find_unrelated_step(target: Catalog, source: Catalog, shared: Collection[Location]) -> Entry | None:
+    """Find a newest step of the target that the source knows nothing of. `shared` folders hold the source's steps."""
+    readable = [entry for entry in (*run_history(target).line, *reversed(target.all_entries)) if not entry.problem]
     if not readable:
         return None
     runs, head = {summary.lineage.run_id for summary in source.summaries}, readable[0]
@@ -66,7 +67,7 @@ def is_later(entry: Entry, other: Entry) -> bool:
     return not entry.problem and _run_of(entry) == _run_of(other) and _age(entry) > _age(other)
 
 
-def place(target: Catalog, new: Entry, *, is_tracked: bool, is_aside: bool) -> commit.Placing:
+def place(target: Catalog, new: Entry, *, is_tracked: bool, is_aside: bool) -> Placing:
     """No step is ever replaced. Of two that have one number, the one that a resume would not want is kept aside.
 
     `is_tracked` makes the new step the target's latest, and `is_aside` says that the source has kept it aside.
@@ -75,19 +76,20 @@ def place(target: Catalog, new: Entry, *, is_tracked: bool, is_aside: bool) -> c
     folder = root / paths.step_folder(new.step)
     yields = old and (old.step == target.tracked_step or is_later(old, new) or (new.divergence and not old.divergence))
     if not is_tracked and (is_aside or yields):
-        folder = root / commit.unused_kept_name(root, new.sequence, new.step)
+        folder = root / unused_kept_name(root, new.sequence, new.step)
     elif old:
-        keep_as = commit.unused_kept_name(root, old.sequence, new.step)
-    return commit.Placing(folder, new.step if is_tracked else None, target.tracked_step, keep_as)
+        keep_as = unused_kept_name(root, old.sequence, new.step)
+    return Placing(folder, new.step if is_tracked else None, target.tracked_step, keep_as)
 
 
-def note_branch(catalog: Catalog) -> None:
-    """Record the latest step's line if there are steps off it, as a save does after a rollback."""
-    line = catalog.line()
-    if line and (head := line[0].summary) and catalog.branch != head.lineage:
-        earlier = {entry.folder for entry in catalog.all_entries if entry.sequence <= head.lineage.sequence}
-        if catalog.branch or earlier - {entry.folder for entry in line}:
-            record_branch(catalog.root, head.lineage)
+def branch_to_record(catalog: Catalog) -> Branch | None:
+    """Return the latest step's line if there are steps off it, which a save would note after a rollback."""
+    line = run_history(catalog).line
+    tip = line[0].lineage if line else None
+    if tip is None or catalog.is_tracker_overruled or catalog.branch == Branch(tip):
+        return None
+    earlier = {entry.folder for entry in catalog.all_entries if entry.sequence <= tip.sequence}
+    return Branch(tip) if catalog.branch or earlier - {entry.folder for entry in line} else None
 
 
 def _run_of(entry: Entry) -> str | None:

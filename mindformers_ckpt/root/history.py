@@ -1,89 +1,178 @@
-"""The catalog of the root that a job writes to, without reading thousands of old manifests at every save."""
+"""Where a run stands: the steps that it can carry on from, best first, and those that it needs.
 
-from contextlib import suppress
-from functools import cached_property
-from heapq import nlargest
+`run_history` is the one answer to that. It is a pure function of what a root and the local tier hold, and resumes,
+readers, the tracker and retention all ask it.
+"""
 
-import msgspec
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from mindformers_ckpt.errors import DamagedCheckpointError
 from mindformers_ckpt.formats import paths
-from mindformers_ckpt.formats.native.manifest import Summary
-from mindformers_ckpt.formats.tensor_file import checksums
-from mindformers_ckpt.root.catalog import Catalog, Entry, read_catalog, read_entry
-from mindformers_ckpt.store.interface import NotFoundError
-from mindformers_ckpt.store.location import Location
-
-_ALWAYS_READ = 8  # the newest steps are those that a fallback depends on
-_MOST_UNCACHED = 24
-_MAX_CACHE_BYTES = 1 << 30
+from mindformers_ckpt.formats.native.manifest import Base, Lineage, Summary
+from mindformers_ckpt.root.catalog import Catalog, Entry
+from mindformers_ckpt.root.local_record import Head, LocalRecord
 
 
+@dataclass(frozen=True)
 class History:
-    """Remembers steps' summaries, in memory and, once there are many, in one file for the next job.
+    """A run's steps. A step in the root is an `Entry`, and a local step is its `Summary`. All lists are newest first.
 
-    Only the holder of the root's lock uses it. It is a cache: nothing is deleted on its word alone.
+    Attributes:
+        line: The run's last commit in the root, then its ancestors. Steps that a rollback has left are not in it.
+        resumable: The steps of `line` that have not diverged. Some may turn out to be damaged.
+        diverged: The diverged steps that the run committed after the first of `resumable`.
+        needed: The steps of the root that stay whatever the policies say.
+        run_id: The run's id, or None if the root cannot tell.
+        is_new_run: Whether the run has been started among another's steps, and has none in the root yet.
+        record: The root's record of the local tier, brought up to date. None if no local step counts.
+        local: The local steps that count, healthy or not.
     """
 
-    def __init__(self, root: Location) -> None:
-        self._root = root
-        self._in_file: set[str] = set()
-        self._unwritten = 0
+    line: list[Entry]
+    resumable: list[Entry]
+    diverged: list[Entry]
+    needed: list[Entry]
+    run_id: str | None
+    is_new_run: bool
+    record: LocalRecord | None
+    local: list[Summary]
 
-    def catalog(self) -> Catalog:
-        known = self._known
-        recent = {entry.folder.name: entry for entry in nlargest(_ALWAYS_READ, known.values(), lambda e: e.sequence)}
-        catalog = read_catalog(self._root, {name: e for name, e in known.items() if name not in recent})
-        found = {entry.folder.name: entry for entry in catalog.all_entries if entry.summary}
-        if any(found.get(name, entry) != entry for name, entry in recent.items()):
-            self.forget()  # somebody has put other steps under these names
-            return self.catalog()
-        self._known, self._unwritten = found, len(found.keys() - self._in_file)
-        return catalog
+    @property
+    def head(self) -> Entry | None:
+        """The newest healthy step in the root."""
+        return next(iter(self.resumable), None)
 
-    def is_current(self, entry: Entry) -> bool:
-        """Whether the step's own manifest still says what was remembered of it."""
-        if read_entry(entry.step, entry.folder) == entry:
-            return True
-        self.forget()
-        return False
+    @property
+    def trackable(self) -> list[Entry]:
+        """The healthy steps that the tracker can name."""
+        return [entry for entry in self.resumable if not entry.is_kept_aside]
 
-    def read_again(self, name: str | None) -> None:
-        """Have the next catalog take this folder's summary from its manifest."""
-        self._known.pop(name or "", None)
+    @property
+    def local_bases(self) -> tuple[Base, ...]:
+        """The bases that local steps rest on, which have to stay too."""
+        return self.record.bases if self.record else ()
 
-    def before_commit(self, *names: str | None) -> None:
-        """Names that are about to mean other steps must leave the cache first."""
-        for name in names:
-            self.read_again(name)
-        if self._in_file.intersection(names):
-            self._remove_cache()
+    def best_first(self, *, needs_optimizer: bool) -> list[Entry | Summary]:
+        """List the steps to try, of both tiers. A step without an optimizer never hides one that has it."""
+        local = [step for step in self.local if not step.divergence]
+        steps: list[Entry | Summary] = [*local, *self.resumable]
+        if needs_optimizer and any(step.has_optimizer for step in steps):
+            return [step for step in steps if step.has_optimizer or (isinstance(step, Entry) and step.problem)]
+        current = [step for step in local if self.record and not self.record.is_behind_head(step)]
+        return [*current, *self.resumable]
 
-    def after_commit(self, entry: Entry) -> None:
-        self._known[entry.folder.name] = entry
-        self._unwritten += 1
-        if self._unwritten > _MOST_UNCACHED:
-            body = msgspec.msgpack.encode({name: entry.summary for name, entry in self._known.items()})
-            self._in_file, self._unwritten = self._in_file | self._known.keys(), 0
-            (self._root / paths.SUMMARIES).put(checksums.digest(body).encode() + body)
-            self._in_file = set(self._known)
 
-    def forget(self) -> None:
-        self._known.clear()
-        self._remove_cache()
+def run_history(
+    catalog: Catalog, record: LocalRecord | None = None, local: Iterable[Summary] = (), *, tip: Lineage | None = None
+) -> History:
+    """Work out where the root's current run stands.
 
-    def _remove_cache(self) -> None:
-        if self._in_file:
-            (self._root / paths.SUMMARIES).delete()
-            self._root.sync()
-            self._in_file = set()
+    Args:
+        catalog: What the root holds.
+        record: The root's record of the local tier, as it is stored.
+        local: The steps that were found in the hosts' local folders, of any job.
+        tip: Describe the run that has reached this commit, in place of the one that the root names.
+    """
+    line = _current_line(catalog) if tip is None else _line_to(catalog, tip)
+    resumable = [entry for entry in line if not entry.divergence]
+    branch = catalog.branch.first if catalog.branch and catalog.is_tracker_overruled and catalog.all_entries else None
+    lineage = line[0].lineage if line else tip or branch
+    run_id = lineage.run_id if lineage else None
+    is_new_run = not line and branch is not None and branch.parent is None and branch.adopted_step is None
 
-    @cached_property
-    def _known(self) -> dict[str, Entry]:
-        with suppress(NotFoundError, DamagedCheckpointError, msgspec.DecodeError):
-            data = memoryview((self._root / paths.SUMMARIES).get(_MAX_CACHE_BYTES))
-            if data[:16] == checksums.digest(data[16:]).encode():
-                summaries = msgspec.msgpack.decode(data[16:], type=dict[str, Summary])
-                self._in_file = set(summaries)
-                return {name: Entry(s.progress.step, self._root / name, s) for name, s in summaries.items()}
-        return {}
+    with_optimizer = [entry for entry in resumable or line if entry.summary and entry.has_optimizer]
+    tracked = [catalog.tracked] if catalog.tracked else []
+    needed = [*line[:1], *resumable[:1], *with_optimizer[:1], *tracked]
+
+    valid = _valid_record(record, catalog, resumable, run_id) if record else None
+    numbered = {valid.number_of(step): step for step in local if valid.counts(step)} if valid else {}
+    counting = [numbered[number] for number in sorted(numbered, reverse=True)]
+    return History(line, resumable, _diverged(catalog, line, resumable), needed, run_id, is_new_run, valid, counting)
+
+
+def _current_line(catalog: Catalog) -> list[Entry]:
+    tracked = catalog.tracked
+    if catalog.is_tracker_overruled:
+        newest = _newest_on_branch(catalog, catalog.all_entries)
+        return _line_from(catalog, newest) if newest else []
+    if tracked and not tracked.problem:
+        return _line_from(catalog, tracked)
+    # The latest step cannot name its ancestors, so take the newest up to it on the last branch.
+    limit = paths.MAX_STEP if catalog.tracked_step is None else catalog.tracked_step
+    earlier = [entry for entry in catalog.entries.values() if entry.step <= limit]
+    newest = _newest_on_branch(catalog, earlier)
+    unreadable = [entry for entry in reversed(earlier) if entry.problem and (not newest or entry.step > newest.step)]
+    return unreadable + (_line_from(catalog, newest) if newest else [])
+
+
+def _newest_on_branch(catalog: Catalog, entries: list[Entry]) -> Entry | None:
+    readable = (entry for entry in entries if not entry.problem and _is_on_branch(catalog, entry))
+    return max(readable, key=lambda entry: (entry.sequence, entry.step), default=None)
+
+
+def _line_from(catalog: Catalog, newest: Entry) -> list[Entry]:
+    """List a step and its ancestors."""
+    if newest.lineage:
+        return [newest, *(entry for entry in _line_to(catalog, newest.lineage) if entry is not newest)]
+    # MindFormers records no lineage, so go down by step number until one of ours takes over.
+    line = [newest]
+    for entry in reversed(catalog.entries.values()):
+        if entry.step < newest.step and entry.is_foreign:
+            line.append(entry)
+        elif entry.step < newest.step and entry.summary and _is_on_branch(catalog, entry):
+            return line + _line_from(catalog, entry)
+    return line
+
+
+def _line_to(catalog: Catalog, tip: Lineage) -> list[Entry]:
+    """List the commit `tip`, if the root has it, and its ancestors."""
+    ours = [e for e in catalog.all_entries if e.lineage and (e.lineage == tip or tip.descends_from(e.lineage))]
+    foreign = [entry for entry in reversed(catalog.entries.values()) if _is_adopted(entry, tip)]
+    return sorted(ours, key=lambda entry: -entry.sequence) + foreign
+
+
+def _is_adopted(entry: Entry, lineage: Lineage) -> bool:
+    """Whether MindFormers wrote the step before the run took its root over."""
+    return entry.is_foreign and lineage.adopted_step is not None and entry.step <= lineage.adopted_step
+
+
+def _is_on_branch(catalog: Catalog, entry: Entry) -> bool:
+    if catalog.branch is None:
+        return True
+    first = catalog.branch.first
+    if entry.lineage is None:
+        return _is_adopted(entry, first)
+    return entry.sequence >= first.sequence or first.descends_from(entry.lineage)
+
+
+def _diverged(catalog: Catalog, line: list[Entry], resumable: list[Entry]) -> list[Entry]:
+    """The tracker stays on a healthy step, so these may also descend from the line's first."""
+    if not line:
+        return []
+    newest = line[0]
+
+    def is_later(lineage: Lineage) -> bool:
+        return lineage.descends_from(newest.lineage) if newest.lineage else lineage.adopted_step == newest.step
+
+    later = [entry for entry in catalog.all_entries if entry.divergence and entry.lineage and is_later(entry.lineage)]
+    passed = line[: line.index(resumable[0])] if resumable else line
+    return sorted(later + passed, key=lambda entry: -entry.sequence)
+
+
+def _valid_record(
+    record: LocalRecord, catalog: Catalog, resumable: list[Entry], run_id: str | None
+) -> LocalRecord | None:
+    """Local steps count only while the root's newest healthy step is the one that their job has left there."""
+    head = next(iter(resumable), None)
+    if head and head.summary and record.upload and head.summary.attempt == record.upload[0]:
+        return record.after_upload(head.summary)  # the job died before it could note that commit
+    if record.head.step is not None and not catalog.all_entries:
+        return None  # the root has been emptied
+    # Damage to the head is no reason to lose the local steps too.
+    if head and isinstance(head.problem, DamagedCheckpointError) and head.step == record.head.step:
+        return record
+    if catalog.tracked is None and catalog.tracked_step is not None and catalog.tracked_step == record.head.step:
+        return record
+    is_same_run = run_id in (None, record.parent.run_id)
+    return record if Head.of(head) == record.head and is_same_run else None

@@ -10,18 +10,18 @@ import atexit
 import logging
 import os
 import secrets
-import threading
 
 from mindformers_ckpt import interrupts
 from mindformers_ckpt.errors import CheckpointPrunedError, StorageError
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.identity import is_unfinished
-from mindformers_ckpt.root import holds, in_place
+from mindformers_ckpt.heartbeat import Heartbeat
+from mindformers_ckpt.root import holds
 from mindformers_ckpt.root.bases import locate_base
 from mindformers_ckpt.root.catalog import Entry, read_entry
+from mindformers_ckpt.root.work_folder import being_removed
 from mindformers_ckpt.store.lock import own_claim
 from mindformers_ckpt.store.waiting import polls
-from mindformers_ckpt.threads import Pool
 
 logger = logging.getLogger("mindformers_ckpt")
 
@@ -35,29 +35,28 @@ class Hold:
         self._entry, self._process, self._claim = entry, os.getpid(), own_claim()
         name = f"{holds.HELD}~{holds.step_key(entry.step, entry.summary)}~{secrets.token_hex(8)}"
         self._note = entry.folder.parent / paths.HOLDS / name
-        self._renewing, self._stop = Pool("hold"), threading.Event()
+        self._heartbeat = Heartbeat("hold", holds.HOLD_SECONDS / 10, self._renew)
 
     def take(self) -> None:
         """Leave the note. `await_safety` then tells whether it came in time."""
         atexit.register(self.release)  # later, a generator that is finalised could no longer reach a bucket
         self._note.parent.make_folder()
         self._note.put(self._claim, durable=False)
-        if self._renewing.grow(1):
-            self._renewing.submit(self._renew)
+        self._heartbeat.start()
 
     def release(self) -> None:
-        if os.getpid() == self._process and not self._stop.is_set():  # a forked worker must not end its parent's hold
-            self._stop.set()
-            self._renewing.close()
+        is_owner = os.getpid() == self._process  # a forked worker must not end its parent's hold
+        if is_owner and not self._heartbeat.is_stopped:
+            self._heartbeat.stop()
             holds.delete_notes([self._note])
             atexit.unregister(self.release)
 
-    def _renew(self) -> None:
-        while not self._stop.wait(holds.HOLD_SECONDS / 10):
-            try:
-                self._note.put(self._claim, durable=False)
-            except StorageError as error:
-                logger.warning("The hold on step %s could not be renewed: %s", self._entry.step, error)
+    def _renew(self) -> bool:
+        try:
+            self._note.put(self._claim, durable=False)
+        except StorageError as error:
+            logger.warning("The hold on step %s could not be renewed: %s", self._entry.step, error)
+        return True
 
 
 def await_safety(entry: Entry) -> Entry:
@@ -71,8 +70,8 @@ def await_safety(entry: Entry) -> Entry:
     names = (paths.step_folder(entry.step), *([base.name] if is_in_root else []))
     for _ in polls(PATIENCE):
         interrupts.allow()
-        if not any(folder.name.endswith(names) for folder in in_place.being_removed(root)):
-            if (found := whereabouts(entry)) and not (is_in_root and not base.exists()):
+        if not any(folder.name.endswith(names) for folder in being_removed(root)):
+            if (found := find_moved_step(entry)) and not (is_in_root and not base.exists()):
                 return found
             problem = "has been pruned or replaced" if found is None else f"has lost its base, {base}"
             break
@@ -81,8 +80,8 @@ def await_safety(entry: Entry) -> Entry:
     raise CheckpointPrunedError(f"step {entry.step} of {root} {problem}", step=entry.step, file=entry.folder)
 
 
-def whereabouts(entry: Entry) -> Entry | None:
-    """The step where it is now, which differs if its number has been saved again, or None if it is gone."""
+def find_moved_step(entry: Entry) -> Entry | None:
+    """Find a step where it is now, which differs if its number has been saved again. None if it is gone."""
     root, key, listed = entry.folder.parent, holds.step_key(entry.step, entry.summary), None
     names = [entry.folder.name]
     while names != listed:  # until nothing has moved between two listings

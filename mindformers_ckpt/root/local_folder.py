@@ -4,9 +4,12 @@ A part is a folder with one rank's files of one step, and that step's manifest. 
 and gets its own name only once it is whole. It loses that name before any of its bytes is used again.
 """
 
+import os
 import re
 import secrets
+import stat
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -14,8 +17,10 @@ from msgspec import Struct
 from mindformers_ckpt.errors import CheckpointError, StorageError
 from mindformers_ckpt.formats.native.manifest import Summary, read_summary
 from mindformers_ckpt.formats.tensor_file import checksums
+from mindformers_ckpt.root.local_record import intact_local_record
 from mindformers_ckpt.store.host_files import hold_lock, is_locked
 from mindformers_ckpt.store.location import Location
+from mindformers_ckpt.store.posix import PosixStore, typed_errors
 from mindformers_ckpt.store.system_calls import File
 
 _FOLDER = re.compile(r"root-[0-9a-f]{16}")
@@ -47,20 +52,30 @@ class Part(Struct, frozen=True, array_like=True):
 
 
 class LocalFolder(NamedTuple):
-    """The folder within `local` that belongs to one root, so that jobs may share `local` without harm."""
+    """The folder within `local` that belongs to one root and one user, so that jobs may share `local` without harm."""
 
     path: Location
 
     @staticmethod
-    def of(local: Location, root: Location) -> "LocalFolder":
-        return LocalFolder(local / f"root-{checksums.digest(str(root.resolve()).encode(errors='surrogateescape'))}")
+    def of(local: Location, root: Location, place: str = "") -> "LocalFolder":
+        """`place` is from `place_of_root`. With the endpoint, it tells apart roots that have the same name."""
+        identity = " ".join(filter(None, (str(root.resolve()), root.store.endpoint, place)))
+        return LocalFolder(local / f"root-{checksums.digest(identity.encode(errors='surrogateescape'))}")
 
     @staticmethod
     def all_in(local: Location) -> list["LocalFolder"]:
-        return [LocalFolder(local / name) for name in sorted(local.list()) if _FOLDER.fullmatch(name)]
+        """List the folders that this user may look into."""
+        folders = (local / name for name in sorted(local.list()) if _FOLDER.fullmatch(name))
+        return [LocalFolder(folder) for folder in folders if os.access(str(folder), os.R_OK, effective_ids=True)]
+
+    def belongs_to(self, root: Location) -> bool:
+        """Whether the folder was made for this very root, and not for another of its name."""
+        with typed_errors("read", self.path):
+            owner = os.stat(str(self.path)).st_uid
+        return any(LocalFolder.of(self.path.parent, root, place) == self for place in (place_of_root(root, owner), ""))
 
     def make(self, root: Location) -> None:
-        self.path.make_folder(durable=True)
+        self._make_private()
         if self.root() is None:
             (self.path / _ROOT).put(str(root).encode(errors="surrogateescape"), durable=False)
 
@@ -78,7 +93,8 @@ class LocalFolder(NamedTuple):
 
     def new_draft(self, job: str, spare: Location | None) -> Location:
         """An empty draft, or a `spare` part or draft under a new name, with its pages."""
-        draft = self.path / f"{_DRAFT}{job}-{secrets.token_hex(4)}"
+        self._make_private()  # it may have been removed, and made again by anyone
+        draft = self._draft_name(job)
         if spare and spare.exists():
             spare.rename(draft)
         else:
@@ -93,7 +109,9 @@ class LocalFolder(NamedTuple):
     def discard(self, name: PartName) -> None:
         """Out of sight first, so that no part is ever half deleted."""
         with suppress(StorageError):
-            self.new_draft("", self.path / str(name)).delete()
+            draft = self._draft_name("")
+            (self.path / str(name)).rename(draft)
+            draft.delete()
 
     def nbytes(self) -> int:
         folders = [self.path / name for name in self._names() if name.startswith(_DRAFT) or PartName.parse(name)]
@@ -115,6 +133,26 @@ class LocalFolder(NamedTuple):
         locks = (name for name in self._names() if name.startswith(_LOCK))
         return any(is_locked(self.path / name) for name in locks if not (own_job and name.startswith(_LOCK + own_job)))
 
+    def _draft_name(self, job: str) -> Location:
+        return self.path / f"{_DRAFT}{job}-{secrets.token_hex(4)}"
+
+    def _make_private(self) -> None:
+        """Make the folder if need be, and raise unless it is this user's own. Nobody else can then get into it."""
+        path = Path(str(self.path))
+        with typed_errors("write to", path):
+            if not os.path.lexists(path):
+                _make_shared(self.path.parent)
+                self.path.make_folder()
+            status = path.lstat()
+            if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
+                raise StorageError(
+                    f"{path} is not a folder of this user, so no weights are put there. Remove it, or choose another "
+                    "`local`.",
+                    file=path,
+                )
+            if stat.S_IMODE(status.st_mode) != stat.S_IRWXU:
+                path.chmod(stat.S_IRWXU)
+
     def _names(self) -> list[str]:
         return list(self.path.list()) if self.path.is_folder() else []
 
@@ -123,3 +161,38 @@ class LocalFolder(NamedTuple):
             if (summary := read_summary(folder := self.path / str(name))).attempt == name.attempt:
                 return Part(name, summary, tuple(folder.list()))
         return Part(name)
+
+
+def place_of_root(root: Location, user: int | None = None) -> str:
+    """Say whose the root's local folders are, and which volume the root is on: containers mount many on one path.
+
+    Hosts may know one volume by different names, so the answer in the root's record stands for as long as that does.
+    """
+    owner = f"{os.geteuid() if user is None else user} "
+    record = intact_local_record(root)
+    if record and (not record.place or record.place.startswith(owner)):
+        return record.place
+    return owner + (_volume_of(Path(str(root.resolve()))) if isinstance(root.store, PosixStore) else "")
+
+
+def _volume_of(path: Path) -> str:
+    """Return a digest of the source of the mount that a path is on, and of the folder there that is mounted."""
+    source, deepest = "", -1
+    for line in Path("/proc/self/mountinfo").read_text(errors="surrogateescape").splitlines():
+        fields = line.split(" ")
+        point = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), fields[4])
+        if path.is_relative_to(point) and len(point) >= deepest:
+            source, deepest = f"{fields[fields.index('-') + 2]} {fields[3]}", len(point)
+    return checksums.digest(source.encode(errors="surrogateescape"))
+
+
+def _make_shared(folder: Location) -> None:
+    """Make a folder and its parents. Within one that is open to all users, such as /dev/shm, they are open too."""
+    if folder.exists():
+        return
+    _make_shared(folder.parent)
+    folder.make_folder()
+    open_to_all = stat.S_ISVTX | 0o777
+    if os.stat(str(folder.parent)).st_mode & open_to_all == open_to_all:
+        with suppress(PermissionError):  # another user has made it first
+            os.chmod(str(folder), open_to_all)

@@ -9,6 +9,7 @@ from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.mindspore.files import SAFETENSORS, is_tensor_file
 from mindformers_ckpt.formats.mindspore.saves import numbered, rank_of, saved_files
 from mindformers_ckpt.formats.mindspore.strategy import is_strategy_file
+from mindformers_ckpt.formats.pytorch.opening import checkpoint_of
 from mindformers_ckpt.store.interface import DeniedError, NotFoundError
 from mindformers_ckpt.store.location import Location
 
@@ -58,6 +59,8 @@ def readable_part(lookalike: Location) -> Location | None:
     """The path to give to a load, if the file is of a kind that can be read."""
     if paths.any_step_of(lookalike.parent.name) is not None or lookalike.name == paths.TRACKER:
         return lookalike.parent
+    if found := checkpoint_of(lookalike):
+        return found
     if not saved_files([lookalike.name]):
         return None
     is_one_of_many = lookalike.name.lower().endswith(SAFETENSORS) or numbered(lookalike.name)

@@ -3,7 +3,13 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from mindformers_ckpt.errors import CheckpointNotFoundError, DamagedCheckpointError
+from mindformers_ckpt.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    DamagedCheckpointError,
+    DivergedError,
+    some_of,
+)
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.huggingface import HuggingFaceFolder, is_huggingface
 from mindformers_ckpt.formats.identity import StepIdentity, is_unfinished, moving_on
@@ -11,8 +17,10 @@ from mindformers_ckpt.formats.mindformers.reader import MindFormersCheckpoint
 from mindformers_ckpt.formats.mindspore import opening as mindspore_files
 from mindformers_ckpt.formats.mindspore.files import is_tensor_file
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
+from mindformers_ckpt.formats.pytorch.opening import finished_steps, is_pytorch, is_saved_file, open_pytorch
 from mindformers_ckpt.formats.source import FileSource
-from mindformers_ckpt.root.catalog import is_native, is_root, read_catalog, read_latest
+from mindformers_ckpt.root.catalog import Catalog, is_native, is_root, read_catalog, read_latest
+from mindformers_ckpt.root.history import History, run_history
 from mindformers_ckpt.root.lookalikes import find_lookalike, readable_part
 from mindformers_ckpt.store.interface import NotFoundError
 from mindformers_ckpt.store.location import Location
@@ -22,15 +30,15 @@ def list_existing(path: Location) -> list[str]:
     """The names in a folder. A checkpoint that is a single file lists itself, as with `ls`."""
     with suppress(NotFoundError):
         return list(path.list())
-    if (is_file := _is_file(path)) and is_tensor_file(path.name):
+    if (is_file := _is_file(path)) and (is_tensor_file(path.name) or is_saved_file(path)):
         return [path.name]
-    problem = "is not a folder, nor a .ckpt or .safetensors file" if is_file else "does not exist"
+    problem = "is not a folder, nor a .ckpt, .safetensors or torch.save file" if is_file else "does not exist"
     raise CheckpointNotFoundError(f"{path} {problem}; give a checkpoint root or one of its steps", file=path)
 
 
 def is_mindspore(path: Location, listing: Sequence[str]) -> bool:
     """Whether this is one of MindSpore's own checkpoints: a file, a folder of them, or rank folders."""
-    if is_native(listing):
+    if is_native(listing) or is_pytorch(path, listing):
         return False
     if mindspore_files.is_unified(listing) or (listing == [path.name] and _is_file(path)):
         return True
@@ -43,21 +51,46 @@ def other_checkpoint_in(folder: Location) -> Location | None:
     return None if is_root(listing) or paths.WORK in listing else find_lookalike(folder)
 
 
+def other_trainers_steps(path: Location, listing: Sequence[str]) -> list[str]:
+    """The finished steps of a PyTorch trainer, the latest first, unless the folder is a checkpoint itself."""
+    steps = finished_steps(path, listing)
+    return [] if steps and (is_huggingface(listing) or is_pytorch(path, listing)) else steps
+
+
 def find_step(path: Location) -> Location:
     """The latest healthy step of a root, or `path` itself if it is not a root. Damage is never passed over."""
     if latest := read_latest(path):
         return latest.folder
-    if not is_root(list_existing(path)):
-        return path
+    if not is_root(listing := list_existing(path)):
+        return path / next(iter(other_trainers_steps(path, listing)), ".")
     catalog = read_catalog(path)
     if catalog.has_tracker and (problem := catalog.tracker_problem()):
         raise DamagedCheckpointError(f"{problem}. Give the folder of a step, or mend it with `mfckpt rollback`.")
+    history = run_history(catalog)
+    if history.head is None:
+        raise no_healthy_step(catalog, history)
+    if history.head.problem:
+        raise history.head.problem
+    return history.head.folder
+
+
+def no_healthy_step(catalog: Catalog, history: History) -> CheckpointError:
+    """Explain why a root's run has no step to load."""
+    root = catalog.root
+    if history.diverged:
+        newest = history.diverged[0]
+        return DivergedError(
+            f"{root} has no healthy step: in {newest.folder.name}, {newest.divergence}. To load that step all the "
+            "same, give its own folder.",
+            file=root,
+        )
     if not catalog.entries:
-        raise CheckpointNotFoundError(f"{path} holds no finished step", file=path)
-    latest = (catalog.resume_order() or catalog.line())[0]
-    if latest.problem:
-        raise latest.problem
-    return latest.folder
+        return CheckpointNotFoundError(f"{root} holds no finished step", file=root)
+    return CheckpointNotFoundError(
+        f"the current run of {root} has no step there. Step {some_of(list(catalog.entries))} is of an earlier run or "
+        "branch: give its own folder, or choose it with `mfckpt rollback`.",
+        file=root,
+    )
 
 
 def open_step(path: Location) -> FileSource:
@@ -85,6 +118,8 @@ def open_folder(folder: Location) -> FileSource:
         _refuse_unfinished(folder)
     if is_native(listing):
         return NativeCheckpoint(folder)
+    if is_pytorch(folder, listing):
+        return open_pytorch(folder, listing)
     if is_mindspore(folder, listing):
         return mindspore_files.open_file(folder) if _is_file(folder) else mindspore_files.open_folder(folder, listing)
     if is_huggingface(listing):

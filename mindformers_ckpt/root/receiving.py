@@ -1,4 +1,4 @@
-"""Bringing a folder from elsewhere into a root, under the commit protocol of a save. Hold the root's lock.
+"""Copies a folder from elsewhere into a draft of a `RootWriter`, verifies it, and commits it.
 
 A folder's files gather out of sight: in the work folder, or in a bucket behind the marker of an unfinished step. They
 gather under a name that follows from the folder's identity, so a copy that was cut short finds them again. To any other
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from mindformers_ckpt.errors import CheckpointPrunedError, DamagedCheckpointError, StorageError
 from mindformers_ckpt.formats import huggingface, paths
 from mindformers_ckpt.formats.file_copy import FileCopy, OnBytes, are_there, copy_files
-from mindformers_ckpt.formats.identity import is_unfinished
+from mindformers_ckpt.formats.identity import is_unfinished, spare_manifest_in
 from mindformers_ckpt.formats.mindspore import strategy
 from mindformers_ckpt.formats.mindspore.opening import NAME_MAP
 from mindformers_ckpt.formats.mindspore.reader import MindSporeCheckpoint
@@ -21,8 +21,9 @@ from mindformers_ckpt.formats.native.manifest import read_manifest
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.formats.source import FileSource
 from mindformers_ckpt.formats.tensor_file import checksums
-from mindformers_ckpt.root import commit, in_place
-from mindformers_ckpt.root.in_place import Confirm
+from mindformers_ckpt.root.publisher import Draft, Placing
+from mindformers_ckpt.root.work_folder import leftovers
+from mindformers_ckpt.root.writer import RootWriter
 from mindformers_ckpt.store.interface import reading
 from mindformers_ckpt.store.location import Location
 
@@ -76,7 +77,10 @@ def _incoming(source: FileSource, needed: Collection[str], others: Collection[st
         others = [name for name in found if not paths.has_tag(name) and not name.startswith(f"{paths.USED_BY}/")]
     sizes = {name: found[name] for name in sorted({*needed, *others} & found.keys())}
     digests = {name: record.digest for name, record in records.items()}
-    return Incoming(source, {name: folder / name for name in sizes}, sizes, digests)
+    origins = {name: folder / name for name in sizes}
+    if records and paths.MANIFEST not in found and (spare := spare_manifest_in(folder)):
+        origins[paths.MANIFEST], sizes[paths.MANIFEST] = spare, found[spare.name]
+    return Incoming(source, origins, sizes, digests)
 
 
 def _sizes(files: dict[str, Location]) -> dict[str, int]:
@@ -106,48 +110,33 @@ def work_name(identity: str) -> str:
 def unfinished_copies(root: Location, identities: Iterable[str]) -> list[Location]:
     """The entries of the work folder that have to stay if the copies of these steps and bases are to carry on."""
     names = set(map(work_name, identities))
-    return [left for left in commit.leftovers(root) if names.intersection(left.name.split("~")[:2])]
+    return [left for left in leftovers(root) if names.intersection(left.name.split("~")[:2])]
 
 
-def receive(incoming: Incoming, identity: str, placing: commit.Placing, on_bytes: OnBytes, confirm: Confirm) -> int:
-    """Copy, verify and publish a folder. Returns the bytes that were not there from an earlier try."""
-    folder, root, name = placing.folder, placing.folder.parent, work_name(identity)
-    work = root / paths.WORK / (name if root.store.renames else secrets.token_hex(8))
-    intent = in_place.RootChange(root, name, confirm).intent(in_place.MAKING, folder)
-    data = staged = work / "step"
-    staged.make_folder(durable=True)
-    if not root.store.renames:
-        change = in_place.RootChange(root, work.name, confirm)
-        change.stage_marker()
-        if not placing.keep_replaced_as:  # otherwise the step that is there stays until this one is whole
-            _take_folder(change, data := folder, intent, confirm)
+def receive(writer: RootWriter, incoming: Incoming, identity: str, placing: Placing, on_bytes: OnBytes) -> int:
+    """Copy, verify and commit a folder. Returns the bytes that were not there from an earlier try."""
+    draft = writer.begin_copy(work_name(identity), placing)
     # A step is published from what has been staged, so that cannot be nothing.
     last = incoming.sizes.keys() & _INDEX or {min(incoming.sizes, key=incoming.sizes.__getitem__)}
-    files = incoming.files(data, sorted(incoming.sizes.keys() - last)) + incoming.files(staged, sorted(last))
+    files = incoming.files(draft.data, sorted(incoming.sizes.keys() - last))
+    files += incoming.files(draft.staged, sorted(last))
     try:
         with incoming.source.files.identity.unless_pruned():
-            missing = _carry_on(files, data, work, confirm)
+            missing = _still_missing(writer, draft, files)
             on_bytes(sum(file.nbytes for file in set(files).difference(missing)))
-            nbytes = _gather(missing, work, on_bytes, confirm)
-            for made in {file.target.parent for file in files}:
+            nbytes = _gather(writer, missing, draft.work, on_bytes)
+            for made in sorted({file.target.parent for file in files}, key=str):
                 made.sync()
-            _check_unchanged(incoming, staged)
+            _check_unchanged(incoming, draft.staged)
     except (DamagedCheckpointError, CheckpointPrunedError):  # there is nothing to carry on with
         with suppress(StorageError):
-            commit.discard(root, [work, intent] if data == folder else [work], confirm)
+            writer.abandon(draft)
         raise
-    confirm()
-    if placing.keep_replaced_as and not root.store.renames:
-        # Unlike a save, a copy may have no `metadata.json` to tell its files from others, so it needs the folder empty.
-        commit.move(root, folder, root / (paths.REPLACED + placing.keep_replaced_as), confirm)
-    commit.publish(staged, data, placing, confirm)
-    with suppress(StorageError):  # whoever comes next clears what is left
-        work.delete()
-        intent.delete()
+    writer.commit(draft, placing)
     return nbytes
 
 
-def complete(incoming: Incoming, folder: Location, on_bytes: OnBytes, confirm: Confirm) -> int | None:
+def complete(writer: RootWriter, incoming: Incoming, folder: Location, on_bytes: OnBytes) -> int | None:
     """Put back what a folder that was copied earlier has lost. Returns the bytes, or None if it lacks nothing."""
     found = folder.files()
     lost = [
@@ -160,48 +149,30 @@ def complete(incoming: Incoming, folder: Location, on_bytes: OnBytes, confirm: C
     work = folder.parent / paths.WORK / secrets.token_hex(8)
     work.make_folder()
     with incoming.source.files.identity.unless_pruned():
-        nbytes = _gather(incoming.files(folder, lost), work, on_bytes, confirm)
+        nbytes = _gather(writer, incoming.files(folder, lost), work, on_bytes)
     folder.sync()
     work.delete()
     return nbytes
 
 
-def _take_folder(change: in_place.RootChange, folder: Location, intent: Location, confirm: Confirm) -> None:
-    """Hide a folder of a bucket, which may hold what an earlier try has left."""
-    if folder.files() and not is_unfinished(folder):
-        raise StorageError(f"another writer has made {folder} during the copy", file=folder)
-    if intent.exists():
-        confirm()
-        folder.store.abort_uploads(folder.key)
-    intent.put(b"")
-    change.hide(folder)
-
-
-def _carry_on(files: list[FileCopy], data: Location, work: Location, confirm: Confirm) -> list[FileCopy]:
+def _still_missing(writer: RootWriter, draft: Draft, files: list[FileCopy]) -> list[FileCopy]:
     """Return the files that are still to be copied. Of an earlier try, only those that it has finished stay."""
-    found = {data / name for name in data.files()}
+    found = {draft.data / name for name in draft.data.files()}
     done = {file.target for file in are_there([file for file in files if file.target in found])}
-    if work.store.renames:
-        strays = found - done | {work / name for name in work.list()} - {data}
-    else:  # a file that is going to be written again is not deleted, since a deletion may come late
-        strays = found - {data / file.target.name for file in files} - {file.target for file in files}
-        strays -= {data / paths.METADATA}
-    if strays:
-        confirm()
-        in_place.delete_all(list(strays))
+    writer.drop_strays(draft, found - done, {file.target for file in files})
     return [file for file in files if file.target not in done]
 
 
-def _gather(files: list[FileCopy], work: Location, on_bytes: OnBytes, confirm: Confirm) -> int:
+def _gather(writer: RootWriter, files: list[FileCopy], work: Location, on_bytes: OnBytes) -> int:
     nbytes = sum(file.nbytes for file in files)
     if (free := work.store.free_bytes(work.key)) is not None and free < nbytes:
-        root = work.parent.parent
+        root = writer.root
         raise StorageError(
             f"the copy needs {nbytes / 1e6:,.1f} MB more, but {root} has only {free / 1e6:,.1f} MB free", file=root
         )
     for folder in {file.target.parent for file in files}:
         folder.make_folder(durable=True)
-    copy_files(files, work, on_bytes, confirm)
+    copy_files(files, work, on_bytes, writer.confirm_lock)
     return nbytes
 
 

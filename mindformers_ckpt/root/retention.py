@@ -2,14 +2,15 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from mindformers_ckpt.arguments import whole_number
 from mindformers_ckpt.errors import InvalidArgumentError
-from mindformers_ckpt.formats.native.manifest import Summary
+from mindformers_ckpt.formats.native.manifest import Base, Lineage, Summary
 from mindformers_ckpt.root.catalog import Catalog, Entry
+from mindformers_ckpt.root.history import run_history
 
 
 class KeepPolicy(ABC):
@@ -113,65 +114,60 @@ class KeepSteps(KeepPolicy):
         return [summary for summary in history if summary.progress.step in self.steps]
 
 
-def steps_to_prune(catalog: Catalog, latest: Entry, policies: Sequence[KeepPolicy]) -> list[Entry]:
-    """Those of the latest step's run that nothing wants, oldest first. With no policy, none.
+class PruningPlan(NamedTuple):
+    doomed: list[Entry]  # oldest first
+    kept_instead: list[Entry]  # the few steps because of which the others may go
 
-    `latest` must be intact. The policies choose among healthy steps alone, so a step that has diverged displaces none.
+
+def plan_pruning(
+    catalog: Catalog, tip: Lineage, policies: Sequence[KeepPolicy], local_bases: Collection[Base] = ()
+) -> PruningPlan:
+    """Choose the steps of a run that nothing wants. With no policy, or without the run's last commit, there are none.
+
+    `tip` is that commit, which must be intact. The policies choose among healthy steps alone, so a step that has
+    diverged displaces none. `local_bases` are those that local steps rest on.
     """
-    if not policies or latest.summary is None:
-        return []
-    run_id = latest.summary.lineage.run_id
+    history = run_history(catalog, tip=tip)
+    if not policies or not history.line or history.line[0].lineage != tip:
+        return PruningPlan([], [])
     summaries = catalog.summaries
-    run = sorted((s for s in summaries if s.lineage.run_id == run_id), key=lambda s: -s.lineage.sequence)
-    line = [latest.summary, *(entry.summary for entry in catalog.ancestors(latest) if entry.summary)]
-    healthy_run, healthy_line = ([s for s in history if not s.divergence] for history in (run, line))
+    run = sorted((s for s in summaries if s.lineage.run_id == tip.run_id), key=lambda s: -s.lineage.sequence)
+    healthy_run = [summary for summary in run if not summary.divergence]
+    line = _summaries(history.resumable) or _summaries(history.line)
 
-    kept = [latest.summary, *healthy_line[:1], *_pinned(catalog, run)]
-    kept += [summary for summary in healthy_line or line if summary.has_optimizer][:1]
-    # Asking about both makes steps left behind by a rollback age out, without displacing a fallback.
-    kept += _selected(policies, healthy_line or line) + _selected(policies, healthy_run)
+    instead, kept = _summaries(history.needed), _pinned(catalog, run)
+    for policy in policies:
+        # Asking about both makes steps left behind by a rollback age out, without displacing a fallback.
+        chosen = _selected([policy], line) + _selected([policy], healthy_run)
+        (instead if isinstance(policy, KeepLast | KeepBest) else kept).extend(chosen)
     if newest_diverged := next((summary for summary in run if summary.divergence), None):
         kept += [summary for summary in _selected(policies, run) if summary is newest_diverged]
-    kept += [summary for summary in summaries if summary.lineage.run_id != run_id]
-    identities = set(map(id, kept))
-    bases = {summary.progress.base.digest for summary in kept if summary.progress.base}
+    kept += [*instead, *(summary for summary in summaries if summary.lineage.run_id != tip.run_id)]
+
+    bases = {base.digest for base in (*local_bases, *(summary.progress.base for summary in kept)) if base}
+    kept_ids, instead_ids = set(map(id, kept)), set(map(id, instead))
     doomed = [
         entry
         for entry in catalog.all_entries
-        if entry.summary and id(entry.summary) not in identities and entry.summary.weights_digest not in bases
+        if entry.summary
+        and id(entry.summary) not in kept_ids
+        and entry.summary.weights_digest not in bases
+        and not catalog.holds.keep(entry.step, entry.summary)
     ]
-    return sorted((e for e in doomed if not catalog.holds.keep(e.step, e.summary)), key=lambda entry: entry.sequence)
-
-
-def still_in_question(catalog: Catalog, latest: Entry, policies: Sequence[KeepPolicy]) -> list[Entry] | None:
-    """The steps that the next commit's pruning has to know of, or None if that is all of them.
-
-    The others stay for good, and leaving them out can only make the policies keep more.
-    """
-    if latest.summary is None or not all(isinstance(p, KeepLast | KeepBest | KeepEvery | KeepSteps) for p in policies):
-        return None
-    if not policies:
-        return [latest]
-    run_id, summaries = latest.summary.lineage.run_id, catalog.summaries
-    run = sorted((s for s in summaries if s.lineage.run_id == run_id), key=lambda s: -s.lineage.sequence)
-    healthy = [summary for summary in run if not summary.divergence]
-    line = [s for s in healthy if s is latest.summary or latest.summary.lineage.descends_from(s.lineage)]
-    by_number = [policy for policy in policies if isinstance(policy, KeepEvery | KeepSteps)]
-    moving = [policy for policy in policies if policy not in by_number]
-    lasting = {*map(id, _selected(by_number, healthy)), *map(id, _pinned(catalog, run))}
-    needed = [summary for summary in run if id(summary) not in lasting]
-    needed += [latest.summary, *_selected(moving, line), *_selected(moving, healthy)]
-    needed += [summary for summary in line if summary.has_optimizer][:1]
-    resting = (s for s in summaries if s.progress.base and (id(s) in lasting or s.lineage.run_id != run_id))
-    needed += {summary.progress.base: summary for summary in resting}.values()
-    identities = set(map(id, needed))
-    return [entry for entry in catalog.all_entries if id(entry.summary) in identities]
+    return PruningPlan(
+        sorted(doomed, key=lambda entry: entry.sequence),
+        [entry for entry in catalog.all_entries if id(entry.summary) in instead_ids],
+    )
 
 
 def is_wanted_for_itself(summary: Summary, history: Sequence[Summary], policies: Sequence[KeepPolicy]) -> bool:
     """Whether a policy keeps a step for something that another step of its number would not have."""
     particular = [policy for policy in policies if not isinstance(policy, KeepLast | KeepEvery | KeepSteps)]
     return summary in _selected(particular, history)
+
+
+def _summaries(entries: Iterable[Entry]) -> list[Summary]:
+    return [entry.summary for entry in entries if entry.summary]
 
 
 def _pinned(catalog: Catalog, history: Sequence[Summary]) -> list[Summary]:

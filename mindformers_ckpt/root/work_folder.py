@@ -4,7 +4,6 @@ An *intent* is an entry named `VERB~CHANGE~FOLDER`. It announces that a change i
 folder of the root, so that readers can wait for that, and the next writer can finish it after a crash.
 """
 
-import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -46,7 +45,7 @@ def work_names(root: Location) -> list[str]:
 def leftovers(root: Location, keep: Collection[str] = ()) -> list[Location]:
     """List all that the work folder holds but the lock. `keep` has names, or their first parts, to leave out."""
     wanted = {*LOCK_FILES, *keep}
-    names = (name for name in work_names(root) if name not in wanted and re.split("-full-|~", name)[0] not in wanted)
+    names = (name for name in work_names(root) if name not in wanted and name.partition("~")[0] not in wanted)
     return [root / paths.WORK / name for name in names]
 
 
@@ -66,8 +65,3 @@ def being_removed(root: Location) -> list[Location]:
 def delete_all(files: Sequence[Location]) -> None:
     if files:
         files[0].store.delete_files([file.key for file in files])
-
-
-def delete_tagged(folder: Location, tag: str) -> None:
-    """Delete the files of one attempt, which must be known not to have committed."""
-    delete_all([folder / name for name in folder.files() if tag in name])

@@ -6,19 +6,19 @@ import os
 import re
 import secrets
 import socket
-import threading
 import time
+from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 
 from mindformers_ckpt import interrupts
 from mindformers_ckpt.errors import DamagedCheckpointError, RootInUseError, StorageError
+from mindformers_ckpt.heartbeat import Heartbeat
 from mindformers_ckpt.store.interface import ConflictError, NotFoundError
 from mindformers_ckpt.store.location import Location
 from mindformers_ckpt.store.posix import PosixStore, typed_errors
 from mindformers_ckpt.store.system_calls import File
 from mindformers_ckpt.store.waiting import polls
-from mindformers_ckpt.threads import Pool
 
 logger = logging.getLogger("mindformers_ckpt")
 
@@ -28,6 +28,7 @@ LEASE_SECONDS = 60.0
 _NO_FLOCK = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)
 _MAX_BYTES = 4096
 _KERNEL = b"\nkernel "  # only holders that keep renewing their claim write this line
+_JOB = b"\na job\n"  # and only those that take requests to prune write this one
 
 
 def this_kernel() -> bytes:
@@ -68,22 +69,24 @@ def is_alive(claim: bytes) -> bool | None:
 
 
 class RootLock:
-    """`flock`, or where the store has none, a lease. A thread keeps renewing either.
+    """`flock`, or where the store has none, a lease. A heartbeat renews either.
 
     A file server keeps the locks of a host that has crashed, sometimes until that host is back. So the lock of
     another host counts only while it is renewed. A holder that has lost its claim finds out before it commits.
+
+    The owner calls `acquire`, which may be repeated, and in the end `release`. Any thread may call `is_held`.
     """
 
-    def __init__(self, work: Location) -> None:
-        """`work` is the folder within the root that takes the lock's files."""
-        self._work, self._root = work, work.parent
+    def __init__(self, work: Location, on_heartbeat: Callable[[], None] | None = None) -> None:
+        """`work` is the folder that takes the lock's files. A job's `on_heartbeat` is called after each renewal."""
+        self._work, self._root, self._on_heartbeat = work, work.parent, on_heartbeat
         self._lock, self._lease, self._renewal = (work / name for name in LOCK_FILES)
         self._calls = work.store.calls if isinstance(work.store, PosixStore) else None
         self._kernel = _KERNEL + this_kernel()
-        self._holder = own_claim()
+        self._holder = own_claim() + (_JOB if on_heartbeat else b"")
         self._file: File | None = None
         self._has_lease = False
-        self._renewing: tuple[Pool, threading.Event] | None = None
+        self._heartbeat: Heartbeat | None = None
 
     def acquire(self) -> None:
         """Creates the root. Does nothing if the claim still stands."""
@@ -93,14 +96,13 @@ class RootLock:
             self._work.make_folder()
             if not self._take_lock():
                 self._take_lease()
-        if self._renewing is None:
-            self._renewing = pool, stop = Pool("lease"), threading.Event()
-            if pool.grow(1):
-                pool.submit(lambda: self._renew(stop))
+        if self._heartbeat is None:
+            self._heartbeat = Heartbeat("lease", LEASE_SECONDS / 6, self._renew)
+            self._heartbeat.start()
 
     def is_held(self) -> bool:
         if self._has_lease:
-            return self._read(self._lease).startswith(self._holder)
+            return _read(self._lease).startswith(self._holder)
         with typed_errors("read", self._lock):
             return self._file is not None and self._file.is_open and self._file.is_at(Path(str(self._lock)))
 
@@ -140,14 +142,14 @@ class RootLock:
 
     def _refuse_if_renewed(self) -> None:
         """Some mounts keep locks within each host. So another host's claim gets two renewals' time to show life."""
-        seen = self._read(self._lock)
+        seen = _read(self._lock)
         for _ in polls(LEASE_SECONDS / 3) if _KERNEL in seen and self._kernel not in seen else ():
             interrupts.allow()
-            if self._read(self._lock) not in (seen, b""):
+            if _read(self._lock) not in (seen, b""):
                 raise self._in_use(self._lock)
 
     def _take_lease(self) -> None:
-        if is_alive(claim := self._read(self._lease)) is False:
+        if is_alive(claim := _read(self._lease)) is False:
             self._lease.delete()
         elif claim or self._lease.exists():
             self._outlast(self._lease)
@@ -182,26 +184,28 @@ class RootLock:
         path.delete()
         return False
 
-    def _renew(self, stop: threading.Event) -> None:
-        while not stop.wait(LEASE_SECONDS / 6):
-            with suppress(OSError, StorageError):
-                if not self.is_held():
-                    return
-                claim = self._holder + secrets.token_hex(8).encode()
-                if self._has_lease or self._calls is None:
-                    # Not in the lease itself, which a job that was suspended just here would take back.
-                    self._renewal.put(claim, durable=False)
-                    continue
+    def _renew(self) -> bool:
+        """Show that the holder is alive. Returns False once the claim is lost."""
+        with suppress(OSError, StorageError):
+            if not self.is_held():
+                return False
+            claim = self._holder + secrets.token_hex(8).encode()
+            if self._has_lease or self._calls is None:
+                # Not in the lease itself, which a job that was suspended just here would take back.
+                self._renewal.put(claim, durable=False)
+            else:
                 # Opened anew, because closing is what makes an NFS client send the bytes.
                 with closing(self._calls.create(Path(str(self._lock)), exclusive=False)) as file:
                     file.write(claim, 0)
+        if self._on_heartbeat:  # also on a full disk, where the renewal may fail and pruning is needed most
+            with suppress(StorageError):
+                self._on_heartbeat()
+        return True
 
     def _stop_renewing(self) -> None:
-        if self._renewing:
-            pool, stop = self._renewing
-            stop.set()
-            pool.close()
-            self._renewing = None
+        if self._heartbeat:
+            self._heartbeat.stop()
+            self._heartbeat = None
 
     def _let_go(self) -> None:
         self._stop_renewing()
@@ -211,19 +215,38 @@ class RootLock:
 
     def _pulse(self, path: Location) -> bytes:
         """The claim, with whatever its holder changes to show that it is alive."""
-        claim = self._read(path)
-        return claim + self._read(self._renewal) if claim and path == self._lease else claim
-
-    def _read(self, path: Location) -> bytes:
-        with suppress(NotFoundError, DamagedCheckpointError):
-            return bytes(path.get(_MAX_BYTES))
-        return b""
+        claim = _read(path)
+        return claim + _read(self._renewal) if claim and path == self._lease else claim
 
     def _name_in(self, claim: bytes) -> str:
         return claim.partition(b"\n")[0].decode(errors="replace") or "another process"
 
     def _in_use(self, path: Location) -> RootInUseError:
-        holder = self._name_in(self._read(path))
+        holder = self._name_in(_read(path))
         return RootInUseError(
             f"{self._root} is being written by {holder}. Stop that job, or choose another folder.", file=self._root
         )
+
+
+class HolderWatch:
+    """Follows another process's claim on a root, without trying to take it. One thread calls it again and again."""
+
+    def __init__(self, work: Location) -> None:
+        self._files = [work / name for name in LOCK_FILES]
+        self._seen, self._changed_at = b"", time.monotonic()
+
+    def may_be_living_job(self) -> bool:
+        """False once the holder is known to be a command, to have died, or to have stopped renewing its claim."""
+        lock, lease, renewal = map(_read, self._files)
+        if lock + lease + renewal != self._seen:
+            self._seen, self._changed_at = lock + lease + renewal, time.monotonic()
+        claim = lease or lock  # which a full disk may have left empty
+        if claim and (_JOB not in claim or is_alive(claim) is False):
+            return False
+        return time.monotonic() - self._changed_at < 1.5 * LEASE_SECONDS
+
+
+def _read(path: Location) -> bytes:
+    with suppress(NotFoundError, DamagedCheckpointError):
+        return bytes(path.get(_MAX_BYTES))
+    return b""

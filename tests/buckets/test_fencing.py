@@ -5,13 +5,13 @@ from itertools import count
 
 import pytest
 
-from mindformers_ckpt import Checkpointer, CheckpointError, DamagedCheckpointError, StorageError, offline
+from mindformers_ckpt import Checkpointer, CheckpointError, StorageError, offline
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.identity import is_unfinished
 from mindformers_ckpt.store import lock
 from mindformers_ckpt.store.interface import DeniedError
 from mindformers_ckpt.store.posix import PosixStore
-from tests.support.buckets import in_memory, steps_in, value_in, watched
+from tests.support.buckets import in_memory, steps_in, strays_in, value_in, watched
 from tests.support.servers import fresh_url, storage_options
 from tests.support.steps import folder, resume, resumed, save, write_steps
 
@@ -68,6 +68,11 @@ def with_steps(*steps):
     return root.store.objects
 
 
+def as_from_a_disk(root):
+    """There a step of one rank has no `metadata.json`, so no other files may go beside its own."""
+    (folder(root, 1) / paths.METADATA).delete()
+
+
 def opening(root):
     Checkpointer(root).close()
 
@@ -98,23 +103,36 @@ def test_a_suspended_clean_up_spares_its_successor_s_commit():
         assert resumed(root).extra["value"] == 102, request
 
 
-def test_a_suspended_clean_up_spares_the_step_that_its_successor_puts_back():
-    states = crashes(saving(1, 2))
+@pytest.mark.parametrize(("prepare", "value"), [(lambda root: None, 2), (as_from_a_disk, 1)], ids=["beside", "staged"])
+def test_a_suspended_clean_up_spares_the_step_that_its_successor_has_mended(prepare, value):
+    states = crashes(lambda root: (prepare(root), saving(1, 2)(root)))
     crashed = next(objects for objects, key in states.items() if key == f"run/{paths.step_folder(1)}/{paths.MANIFEST}")
     for root, request in suspensions(crashed, opening, opening):
-        assert resumed(root).extra["value"] == 1 and offline.verify(root).ok, request
+        damage = [one.message for one in offline.verify(root).steps[0].damage]
+        assert resumed(root).extra["value"] == value and len(damage) == (value == 1), (request, damage)
 
 
-def test_a_suspended_pruner_spares_a_step_saved_again_unless_it_is_already_deleting_the_manifest():
+def test_a_suspended_pruner_spares_a_step_saved_again():
+    late = []
     for root, request in suspensions(
         with_steps(1, 2), lambda root: offline.prune(root, keep_last=1, delete=True), saving(1, 101)
     ):
-        if request == ("remove", f"{paths.step_folder(1)}/{paths.MANIFEST}"):
-            with pytest.raises(DamagedCheckpointError):  # no store can be relied on to refuse that request
-                value_in(folder(root, 1))
-            assert any("-model-" in name for name in folder(root, 1).files())
-        else:
-            assert value_in(folder(root, 1)) == 101, request
+        assert value_in(folder(root, 1)) == resumed(root).extra["value"] == 101, request
+        if request == ("remove", f"{paths.step_folder(1)}/{paths.MANIFEST}"):  # no store can be relied on to refuse it
+            offline.copy(root, copy := in_memory().parent / "copy")
+            late.append((value_in(copy), offline.verify(root).ok, offline.list_steps(root).resume.step))
+    assert late == [(101, True, 1)]
+
+
+@pytest.mark.parametrize(("value", "loss", "copies"), [(1, 1, 0), (2, 1, 1), (2, float("nan"), 1)])
+def test_a_number_that_comes_round_again_costs_one_copy_at_most(value, loss, copies):
+    root, written = in_memory(with_steps(1)), []
+    with Checkpointer(watched(root, lambda verb, key, go: (written.append((verb, key)), go())[1])) as ckpt:
+        resume(ckpt)
+        save(ckpt, 1, value, metrics={"loss": loss})
+    assert sum(verb == "write to" and "-model-" in key for verb, key in written) == 1 + copies
+    assert sorted(value_in(info.path) for info in offline.list_steps(root).steps) == sorted({1, value})
+    assert offline.verify(root, all_steps=True).ok and not strays_in(root)
 
 
 def test_a_suspended_rollback_cannot_move_its_successor_s_tracker():
@@ -171,7 +189,7 @@ def test_a_hidden_step_is_not_complete_and_cannot_be_rolled_back_to(saved):
             except CheckpointError:
                 continue
             assert resumed(root).step == step, key
-    assert hidden > 1
+    assert hidden > 1 if saved == 2 else not hidden  # a step that is saved again stays whole throughout
 
 
 def test_the_offline_functions_take_storage_options(minio):

@@ -277,7 +277,7 @@ def test_a_lasting_background_failure_is_raised_on_every_rank(root, steps, last_
         def before_step(step):
             reached[group.rank] = step
             if step % 10 == 1 and step > 1:
-                callback.checkpointer.saver.latest.outcome.result()
+                callback.checkpointer._saver.latest.outcome.result()
 
         run_loop(callback, group, steps, before_step)
 

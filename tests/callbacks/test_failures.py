@@ -40,7 +40,7 @@ def train(root, ranks, failing, steps, stop_at=None, **options):
                 if (state.global_step, group.rank) == (stop_at, 0):
                     callback.request_stop()
                 callback.on_step_end(None, state, model=model)
-                if pending := callback.checkpointer.saver.latest:
+                if pending := callback.checkpointer._saver.latest:
                     pending.outcome.result()  # so that the step at which a failure is noticed is certain
             callback.on_train_end(None, state, model=model)
         except SaveFailedError as error:

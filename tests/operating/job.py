@@ -3,12 +3,11 @@
 import sys
 
 from mindformers_ckpt import Checkpointer, follow
-from mindformers_ckpt.root import drop_requests
 from mindformers_ckpt.store import lock
 from tests.support.steps import resume, save
 
 role, root = sys.argv[1:]
-drop_requests.LISTENING_SECONDS, lock.LEASE_SECONDS = 0.05, 1.2
+lock.LEASE_SECONDS = 1.2
 print("ready", flush=True)
 if role == "follower":
     for reader in follow(root, timeout=120):

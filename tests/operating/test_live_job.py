@@ -12,8 +12,7 @@ import pytest
 from mindformers_ckpt import Checkpointer, CheckpointNotFoundError, RootInUseError, hold, offline
 from mindformers_ckpt.cli.main import run
 from mindformers_ckpt.formats import paths
-from mindformers_ckpt.offline.maintenance import locked
-from mindformers_ckpt.root import drop_requests
+from mindformers_ckpt.root.writer import RootWriter
 from tests.operating.test_following import commit, value
 from tests.support.buckets import steps_in, strays_in, value_in
 from tests.support.processes import REPO, environment
@@ -89,7 +88,6 @@ def test_a_day_beside_a_job(shared_root, capsys):
 
 @pytest.fixture
 def _prompt_job(monkeypatch):
-    monkeypatch.setattr(drop_requests, "LISTENING_SECONDS", 0.01)
     monkeypatch.setattr("mindformers_ckpt.store.lock.LEASE_SECONDS", 1.2)
 
 
@@ -119,10 +117,9 @@ def test_a_job_keeps_the_step_that_it_has_gone_back_to(root):
     assert done.kept == steps_in(root) == [2, 3] and list(done.stuck) == [str(root / paths.step_folder(2))]
 
 
-def test_a_holder_of_the_lock_that_does_not_answer_is_reported(tmp_path, monkeypatch):
-    monkeypatch.setattr(drop_requests, "ANSWER_SECONDS", 0.05)
+def test_a_holder_of_the_lock_that_does_not_answer_is_reported(tmp_path):
     write_steps(tmp_path, 1, 2)
-    with locked(root := offline.maintenance.existing_root(tmp_path)):
+    with RootWriter.open(root := offline.maintenance.existing_root(tmp_path)):
         with pytest.raises(RootInUseError, match="does not answer"):
             offline.prune(root, keep_last=1, delete=True)
         assert (root / paths.WORK).list() == ["lock"]

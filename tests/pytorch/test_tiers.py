@@ -26,7 +26,7 @@ def test_training_carries_on_exactly_from_a_local_step(root, local, device, over
             ckpt.save(step, model, optimizer, local_only=step != 2)
             losses = train(model, optimizer, 2)
         if device == "cuda":
-            assert pinned_memory.is_pinned(ckpt.tier._taken[0].snapshot.bytes_of("0.weight"))
+            assert pinned_memory.is_pinned(ckpt._saver._stager._last[0].snapshot.bytes_of("0.weight"))
     with Checkpointer(root, local=local) as ckpt:
         report = ckpt.resume(fresh, fresh_optimizer)
     assert (report.step, report.tier) == (5, "local")

@@ -63,7 +63,7 @@ def test_one_bad_element_anywhere_marks_the_step_and_is_named(root, dtype, manne
             arrays[name][at] = value
             handle = ckpt.save(step, {key: parameter(array, key) for key, array in arrays.items()}, **manner)
             handle.wait()
-            assert handle.divergence == f"the weight {name!r} is not finite"
+            assert handle.divergence == f"the tensor {name!r} is not finite"
 
 
 def test_masks_frozen_weights_and_exempt_ones_may_be_infinite(root):
@@ -72,9 +72,18 @@ def test_masks_frozen_weights_and_exempt_ones_may_be_infinite(root):
         "frozen": parameter(np.array([NAN], "f4"), "frozen", trainable=False),
         "crf.transitions": parameter(np.array([-INF], "f4"), "crf.transitions"),
     }
+    moments = {"master.mask": np.array([0, -INF]), "adam_v.crf.transitions": np.array([INF]), "best": np.array(INF)}
     with Checkpointer(root, allow_non_finite="crf.*") as ckpt:
-        handle = ckpt.save(1, weights, {"adam_v.mask": np.array([INF, 0])}, blocking=True)
+        handle = ckpt.save(1, weights, moments, blocking=True)
     assert handle.divergence is None
+
+
+@pytest.mark.parametrize("name", ["adam_v.w", "main_param.w", "flat_moments"])
+def test_optimizer_state_that_has_overflowed_costs_no_healthy_step(root, name):
+    with Checkpointer(root, keep_last=1) as ckpt:
+        for step, value in enumerate([1, INF, INF]):
+            handle = ckpt.save(step, {"w": np.ones(2)}, {name: np.array([1.0, value])}, blocking=True)
+    assert name in handle.divergence and steps_in(root) == [0, 2] and open_checkpoint(root).step == 0
 
 
 def test_a_diverged_run_keeps_its_healthy_steps_and_one_marked_one(root, caplog, capsys):
@@ -147,9 +156,9 @@ def test_after_a_rollback_the_healthy_step_is_the_one_that_the_run_came_from(roo
 def test_a_run_with_no_healthy_step_neither_resumes_nor_starts_fresh(root, tmp_path):
     with Checkpointer(root) as ckpt:
         save(ckpt, 1, NAN)
-    offline.reshard(root, tmp_path / "copy")
+    offline.reshard(folder(root, 1), tmp_path / "copy")
     for path in (root, tmp_path / "copy"):
-        for attempt in (resumed, get_checkpoint_path, lambda path: load_checkpoint(path, *state(0))):
+        for attempt in (resumed, get_checkpoint_path, open_checkpoint, lambda path: load_checkpoint(path, *state(0))):
             with pytest.raises(DivergedError, match="no healthy step"):
                 attempt(path)
 

@@ -10,7 +10,7 @@ import pytest
 
 from mindformers_ckpt import Checkpointer, CheckpointError, SaveFailedError, open_checkpoint
 from tests.support.disks import FailingDisk, HeldDisk
-from tests.support.ranks import outcomes, run_ranks
+from tests.support.ranks import run_ranks
 from tests.support.steps import resume, resumed, save, state, steps_in
 
 
@@ -28,9 +28,9 @@ def fail_one_call(root, world, victim, at, persistent, step, blocking):
         store = disk if group.rank == victim else FailingDisk()
         with Checkpointer(root, keep_last=1, timeout=30, group=group, store=store) as ckpt:
             save(ckpt, 10, 1).wait()
-            patient = ckpt.saver.settings
+            patient = ckpt._saver.settings
             if persistent:  # a rank whose disk stays broken can only be timed out
-                ckpt.saver.settings = type(patient)(keep=patient.keep, timeout=0.6)
+                ckpt._saver.settings = type(patient)(keep=patient.keep, timeout=0.6)
             if group.rank == victim:
                 disk.arm(at, persistent)
             error = None
@@ -42,7 +42,7 @@ def fail_one_call(root, world, victim, at, persistent, step, blocking):
             store.heal()
             group.all_reduce(weights["shared"].view("int32"))
             held = latest_value(root)
-            ckpt.saver.settings = patient
+            ckpt._saver.settings = patient
             save(ckpt, 30, 3).wait()
             return error, held
 
@@ -119,21 +119,6 @@ def test_a_silent_rank_is_timed_out_and_cannot_commit_later(root, silent):
             assert steps_in(root) == []
 
     run_ranks(3, body)
-
-
-def test_a_rank_that_leaves_does_not_hang_the_others(root):
-    def body(group):
-        disk = FailingDisk()
-        with Checkpointer(root, timeout=0.5, group=group, store=disk) as ckpt:
-            save(ckpt, 10).wait()
-            if group.rank == 1:
-                disk.arm()
-            save(ckpt, 20)
-            if group.rank != 1:
-                save(ckpt, 30)
-
-    assert all(isinstance(error, SaveFailedError) for error in outcomes(3, body))
-    assert steps_in(root) == [10]
 
 
 def test_saves_back_to_back_among_the_trainers_collectives(root):

@@ -149,7 +149,7 @@ def test_the_lock_of_a_host_that_has_crashed_is_waited_out(root, monkeypatch):
     write_steps(root, 1)
     crashed = on_another_host(monkeypatch, root)
     resume(crashed)
-    crashed.saver.committer._lock._stop_renewing()  # the file server still holds its lock
+    crashed._saver._committer._writer._lock._stop_renewing()  # the file server still holds its lock
     with Checkpointer(root) as ckpt:
         assert resume(ckpt).step == 1
         with pytest.raises(SaveFailedError, match="is being written by"):
@@ -179,7 +179,7 @@ def test_a_mount_whose_locks_stay_within_each_host_still_keeps_a_second_job_out(
             with pytest.raises(RootInUseError):
                 Checkpointer(root, store=LocalLocks())
         else:
-            first.saver.committer._lock._stop_renewing()
+            first._saver._committer._writer._lock._stop_renewing()
             write_steps(root, 1, store=LocalLocks())
             assert open_checkpoint(root).step == 1
 

@@ -132,6 +132,8 @@ def strays_in(root):
     """The objects that belong to no step's manifest, and are not the root's own few."""
     names = set(root.files()) - {paths.TRACKER, paths.BRANCH, paths.SUMMARIES}
     for folder in {name.partition("/")[0] for name in names if name.endswith(paths.MANIFEST) and name[0] != "."}:
-        own = [paths.MANIFEST, paths.METADATA, paths.COMMON, *open_checkpoint(root / folder).file_names()]
+        step = open_checkpoint(root / folder)
+        index = paths.MANIFEST, paths.spare_manifest(step.manifest.summary.attempt), paths.METADATA, paths.COMMON
+        own = [*index, *step.file_names()]
         names -= {f"{folder}/{name}" for name in own}
     return names

@@ -18,7 +18,7 @@ from mindformers_ckpt import (
     open_checkpoint,
 )
 from mindformers_ckpt.engine.tiers import hosts
-from mindformers_ckpt.root import local_line
+from mindformers_ckpt.root import local_recorder
 from tests.support.ranks import run_ranks
 from tests.support.servers import fresh_url, storage_options
 from tests.tiers.model import Model
@@ -218,7 +218,7 @@ def test_going_back_by_path_starts_a_branch_that_a_restart_carries_on(site):
 
 
 def test_a_crash_between_a_commit_and_its_note_keeps_later_local_steps_and_voids_earlier_ones(site, monkeypatch):
-    monkeypatch.setattr(local_line.LocalLine, "after_upload", lambda *_, **__: None)
+    monkeypatch.setattr(local_recorder.LocalRecorder, "after_commit", lambda *_, **__: None)
     site.train(TWO, full=[2], local=[1, 3])
     shutil.copy(site.root / ".local.json", site.folder)
     assert site.resume(TWO) == (0, 3, "local")

@@ -181,9 +181,10 @@ def test_a_dead_peer_costs_no_save_to_the_root(site, monkeypatch, caplog, dead):
     monkeypatch.setattr(committing, "LONGEST_WAIT", 1.0 if dead == 0 else 20.0)
 
     def body(ckpt, model):
-        ckpt.tier.hosts.patience = ckpt.tier.hosts._client._patience = 0.3 if (dead, model.rank) != (1, 1) else 20
+        own = ckpt._saver.local.hosts
+        own.patience = own._client._patience = 0.3 if (dead, model.rank) != (1, 1) else 20
         if model.rank == dead:
-            ckpt.tier.hosts._server.close()
+            own._server.close()
         for step in (1, 2):
             save(ckpt, model, step).wait()
 

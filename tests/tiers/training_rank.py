@@ -7,7 +7,7 @@ import signal
 from itertools import count
 
 from mindformers_ckpt import Checkpointer
-from mindformers_ckpt.engine.tiers import copying
+from mindformers_ckpt.engine.tiers import replication
 from tests.tiers.cluster import join_job
 from tests.tiers.model import Model
 
@@ -15,14 +15,14 @@ FULL_EVERY = 5
 
 
 def die_while_copying(step):
-    copy_file = copying._copy_file
+    copy_file = replication._copy_file
 
     def copy_or_die(source, *arguments):
         copy_file(source, *arguments)
         if source.parent.name.startswith(f"step-{step}-"):
             os.kill(os.getpid(), signal.SIGKILL)
 
-    copying._copy_file = copy_or_die
+    replication._copy_file = copy_or_die
 
 
 def main():
@@ -54,9 +54,9 @@ def main():
         if not is_full:
             handle.wait()
             note("committed", step)
-        ckpt.tier.wait_for_local()
+        ckpt.wait_for_local()
         note("copied", step)
-        if step % FULL_EVERY == 3 and (upload := ckpt.saver.pending):
+        if step % FULL_EVERY == 3 and (upload := ckpt.pending):
             upload.wait()
             note("uploaded", upload.step)
     ckpt.close(after_error=True)

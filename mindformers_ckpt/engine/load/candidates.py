@@ -2,50 +2,60 @@
 
 from collections.abc import Collection
 from heapq import nlargest
+from itertools import takewhile
 
 from msgspec import Struct
 
 from mindformers_ckpt.engine.visibility import SeenFiles, seen_files
-from mindformers_ckpt.errors import DamagedCheckpointError, DivergedError, UnsupportedFormatError
+from mindformers_ckpt.errors import DamagedCheckpointError, UnsupportedFormatError
 from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.pytorch.opening import finished_steps
 from mindformers_ckpt.root.catalog import Catalog, Entry, is_root, read_catalog, read_entry, read_latest
+from mindformers_ckpt.root.history import run_history
 from mindformers_ckpt.root.lookalikes import find_lookalike, readable_part
-from mindformers_ckpt.root.opening import find_step, is_mindspore, list_existing
+from mindformers_ckpt.root.opening import find_step, is_mindspore, list_existing, no_healthy_step, other_trainers_steps
 from mindformers_ckpt.store.location import Location
 
 _LATER_STEPS_READ = 4
 
 
 class Candidates(Struct):
+    """The root's steps that a load is to try, best first."""
+
     folders: list[str]  # relative to the path
     first: SeenFiles = SeenFiles()
     has_more: bool = False  # the older steps were not looked at; `all_fallbacks` does that
     known_damage: dict[str, str] = {}
-    diverged: dict[str, str] = {}  # newer steps that are passed over, and why
+    passed_over: dict[str, str] = {}  # newer steps that are of no use to this load, and why
     tracker_problem: str | None = None
     other_steps: list[int] = []
     has_later_commits: bool = False
 
 
-def latest_only(path: Location) -> Candidates:
-    """A step, or a root's newest healthy one."""
-    latest = read_latest(path)
-    if not latest and find_step(path) == path:
+def best_only(path: Location, *, needs_optimizer: bool) -> Candidates:
+    """Choose a step itself, or a root's best."""
+    if not read_latest(path) and find_step(path) == path:
         return Candidates(["."], seen_files(path))
-    found = _from_latest(path, latest) if latest else with_fallbacks(path, may_be_empty=False)
-    return Candidates(found.folders[:1], found.first, diverged=found.diverged)
+    found = with_fallbacks(path, may_be_empty=False, needs_optimizer=needs_optimizer)
+    return Candidates(found.folders[:1], found.first, passed_over=found.passed_over)
 
 
-def with_fallbacks(path: Location, *, may_be_empty: bool, ignored: Collection[Location] = ()) -> Candidates:
-    """While the latest step is sound, this reads the same few manifests however many steps the root keeps.
+def with_fallbacks(
+    path: Location, *, may_be_empty: bool, needs_optimizer: bool, ignored: Collection[Location] = ()
+) -> Candidates:
+    """Choose the steps for a resume. While the latest is sound, this reads a few manifests however many there are.
 
     `ignored` are folders in the root that the job knows to be other checkpoints than its own.
     """
-    if latest := read_latest(path):
+    latest = read_latest(path)
+    if latest and (latest.has_optimizer or not needs_optimizer):
         return _from_latest(path, latest)
     listing = list_existing(path)
     if is_root(listing):
-        return all_fallbacks(path)
+        return all_fallbacks(path, may_be_empty=may_be_empty, needs_optimizer=needs_optimizer)
+    # A trainer's last `save_model` may lie beside its steps, and the job's own root is resumed from those.
+    if steps := finished_steps(path, listing) if may_be_empty else other_trainers_steps(path, listing):
+        return Candidates(steps, seen_files(path / steps[0]))
     if not may_be_empty or (any(name.endswith(".safetensors") for name in listing) and not is_mindspore(path, listing)):
         return Candidates(["."], seen_files(path))
     if lookalike := find_lookalike(path, ignored):
@@ -63,22 +73,21 @@ def with_fallbacks(path: Location, *, may_be_empty: bool, ignored: Collection[Lo
     return Candidates([])
 
 
-def all_fallbacks(root: Location) -> Candidates:
+def all_fallbacks(root: Location, *, may_be_empty: bool, needs_optimizer: bool) -> Candidates:
     catalog = read_catalog(root)
-    if not catalog.resume_order() and (diverged := catalog.passed_over()):
-        raise DivergedError(
-            f"{root} has no healthy step: in {diverged[0].folder.name}, {diverged[0].divergence}. To load that step "
-            "all the same, give its own folder.",
-            file=root,
-        )
-    return _describe(catalog)
+    history = run_history(catalog)
+    if history.is_new_run and may_be_empty:
+        return Candidates([])
+    if not history.resumable and (history.diverged or not catalog.tracker_problem()):
+        raise no_healthy_step(catalog, history)
+    return _describe(catalog, needs_optimizer=needs_optimizer)
 
 
 def _from_latest(root: Location, latest: Entry) -> Candidates:
     later = _later_entries(root, latest, list_existing(root))
     kept_aside = [entry for entry in later if entry.is_kept_aside]
     entries = {entry.step: entry for entry in (latest, *later) if not entry.is_kept_aside}
-    found = _describe(Catalog(root, entries, True, latest.step, None, kept_aside))
+    found = _describe(Catalog(root, entries, True, latest.step, None, kept_aside), needs_optimizer=False)
     found.folders, found.has_more = found.folders[:1], True
     return found
 
@@ -92,15 +101,19 @@ def _later_entries(root: Location, latest: Entry, listing: list[str]) -> list[En
     return [read_entry(step, root / name) for name, step in steps.items() if step is not None]
 
 
-def _describe(catalog: Catalog) -> Candidates:
-    order, diverged = catalog.resume_order(), catalog.passed_over()
+def _describe(catalog: Catalog, *, needs_optimizer: bool) -> Candidates:
+    history = run_history(catalog)
+    order = [step for step in history.best_first(needs_optimizer=needs_optimizer) if isinstance(step, Entry)]
+    passed_over = {entry.folder.name: f"{entry.folder} has diverged: {entry.divergence}" for entry in history.diverged}
+    for entry in takewhile(lambda entry: entry is not order[0], history.resumable):
+        passed_over[entry.folder.name] = f"{entry.folder} holds no optimizer state"
     damage = {e.folder.name: str(e.problem) for e in order if isinstance(e.problem, DamagedCheckpointError)}
     return Candidates(
         [entry.folder.name for entry in order],
         seen_files(order[0].folder) if order else SeenFiles(),
         known_damage=damage,
-        diverged={entry.folder.name: f"{entry.folder} has diverged: {entry.divergence}" for entry in diverged},
+        passed_over=passed_over,
         tracker_problem=catalog.tracker_problem(),
-        other_steps=sorted(catalog.entries.keys() - {entry.step for entry in (*order, *diverged)}),
+        other_steps=sorted(catalog.entries.keys() - {entry.step for entry in (*history.line, *history.diverged)}),
         has_later_commits=bool(order) and 0 < order[0].sequence < catalog.last_sequence,
     )

@@ -1,20 +1,22 @@
-"""A whole load: the ranks introduce themselves, then try the latest healthy step, and for a resume the earlier ones."""
+"""A whole load: the ranks introduce themselves, then try the best step, and for a resume the next ones."""
 
 import gc
 import logging
-from collections.abc import Callable
 from contextlib import closing
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, Protocol
 
 import msgspec
+from msgspec import Struct
 
 from mindformers_ckpt.engine.collectives import from_first_rank, share_with
+from mindformers_ckpt.engine.deferred import Deferred
 from mindformers_ckpt.engine.group import Group
-from mindformers_ckpt.engine.load.candidates import Candidates, all_fallbacks, latest_only, with_fallbacks
+from mindformers_ckpt.engine.load.candidates import Candidates, all_fallbacks, best_only, with_fallbacks
 from mindformers_ckpt.engine.load.loader import Loaded, Loader, LoadRequest
 from mindformers_ckpt.engine.load.report import LoadReport
-from mindformers_ckpt.errors import CheckpointError, DamagedCheckpointError, some_of
-from mindformers_ckpt.formats.identity import moving_on
+from mindformers_ckpt.errors import CheckpointError, CheckpointPrunedError, DamagedCheckpointError, some_of
+from mindformers_ckpt.formats.identity import MOST_TRIES_IF_PRUNED
 from mindformers_ckpt.formats.paths import step_of
 from mindformers_ckpt.layout.merge import describe, merge
 from mindformers_ckpt.threads import Pool
@@ -24,62 +26,84 @@ logger = logging.getLogger("mindformers_ckpt")
 _REASONS_SHOWN = 4
 
 
-class NearerResult(NamedTuple):
-    """What came of trying the steps in a tier that is nearer than the root."""
+class LocalResult(NamedTuple):
+    """What came of trying the local tier's steps."""
 
     loaded: Loaded | None
     skipped: dict[str, str]  # the steps that were passed over, and why
     error: CheckpointError | None = None  # to raise if the root has no step either
 
 
-# Collective. It adds the tensors that it has written to to the set.
-NearerTier = Callable[[Loader, set[str]], NearerResult]
+class LocalTier(Protocol):
+    def load(self, loader: Loader) -> LocalResult:
+        """Collective. Load the best local step, unless the root has a better one."""
 
 
-def load(group: Group, make_request: Callable[[], LoadRequest], nearer: NearerTier | None = None) -> Loaded | None:
-    """Collective. Returns None only if the root may be empty, and is."""
+class _Introduction(Struct):
+    """What a rank tells the others along with its shards."""
 
-    def introduce() -> tuple[LoadRequest, list[bytes]]:
-        request = make_request()
-        # Rank 0 adds the steps to try, which saves a collective.
-        steps = [] if group.rank or nearer else [msgspec.msgpack.encode(_candidates(request))]
-        return request, describe(request.state.shards) + steps
+    needs_optimizer: bool
+    candidates: Candidates | None = None  # from rank 0, which saves a collective
 
-    request, (blobs, by_rank) = share_with(group, introduce)
-    found = [] if nearer else [msgspec.msgpack.decode(blobs[by_rank[0].pop()], type=Candidates)]
-    loader = Loader(group, request, merge(blobs, by_rank))
-    overwritten: set[str] = set()
 
-    def attempt() -> Loaded | None:
-        candidates = found.pop() if found else from_first_rank(group, lambda: _candidates(request), Candidates)
-        return _load_first_intact(loader, candidates, overwritten)
-
-    def from_any_tier() -> Loaded | None:
-        near = nearer(loader, overwritten) if nearer else NearerResult(None, {})
-        if (loaded := near.loaded or moving_on(attempt)) is None and near.error:
-            raise near.error
-        if loaded and (near.loaded or near.skipped):
-            _note_nearer(loaded.report, near.skipped, group.rank)
-        return loaded
-
+def load(group: Group, request: Deferred[LoadRequest], local: LocalTier | None = None) -> Loaded | None:
+    """Collective. Load the best step of the local tier or else of the root. None if the root may be empty, and is."""
     try:
-        with closing(Pool("read", request.options.threads, group.size)) as helpers:
-            return helpers.lend(from_any_tier)
+        own, (blobs, by_rank) = share_with(group, partial(_introduce, request, group.rank == 0 and local is None))
+    finally:
+        request.clear()
+    said = {index: msgspec.msgpack.decode(blobs[index], type=_Introduction) for index in {r[-1] for r in by_rank}}
+    first_rank = said[by_rank[0][-1]]
+    needs_optimizer = any(one.needs_optimizer for one in said.values())
+    loader = Loader(group, own, merge(blobs, [indexes[:-1] for indexes in by_rank]), needs_optimizer=needs_optimizer)
+    candidates = first_rank.candidates if first_rank.needs_optimizer == needs_optimizer else None
+    try:
+        with closing(Pool("read", own.options.threads, group.size)) as helpers:
+            return helpers.lend(partial(_load_best, loader, local, candidates))
     except CheckpointError as error:
-        if overwritten:
+        if loader.overwritten:
             error.args = (f"{str(error).rstrip('.')}. The parameters are now undefined.",)
         raise
 
 
-def _candidates(request: LoadRequest) -> Candidates:
+def _introduce(deferred: Deferred[LoadRequest], chooses_steps: bool) -> tuple[LoadRequest, list[bytes]]:
+    request = deferred.get()
+    candidates = _candidates(request, request.needs_optimizer) if chooses_steps else None
+    introduction = msgspec.msgpack.encode(_Introduction(request.needs_optimizer, candidates))
+    return request, [*describe(request.state.shards), introduction]
+
+
+def _candidates(request: LoadRequest, needs_optimizer: bool) -> Candidates:
     if not request.resuming:
-        return latest_only(request.path)
-    ignored = [request.base] if request.base else []
-    return with_fallbacks(request.path, may_be_empty=request.may_be_empty, ignored=ignored)
+        return best_only(request.path, needs_optimizer=needs_optimizer)
+    return with_fallbacks(
+        request.path,
+        may_be_empty=request.may_be_empty,
+        needs_optimizer=needs_optimizer,
+        ignored=[request.base] if request.base else [],
+    )
 
 
-def _load_first_intact(loader: Loader, candidates: Candidates, overwritten: set[str]) -> Loaded | None:
-    """`overwritten` gains the names of the tensors that a step which then failed has written to."""
+def _load_best(loader: Loader, local: LocalTier | None, candidates: Candidates | None) -> Loaded | None:
+    near = local.load(loader) if local else LocalResult(None, {})
+    loaded = near.loaded
+    for tries_left in () if loaded else reversed(range(MOST_TRIES_IF_PRUNED)):
+        try:
+            choose = partial(_candidates, loader.request, loader.needs_optimizer)
+            loaded = _load_first_intact(loader, candidates or from_first_rank(loader.group, choose, Candidates))
+            break
+        except CheckpointPrunedError:
+            if not tries_left:
+                raise
+            candidates = None
+    if loaded is None and near.error:
+        raise near.error
+    if loaded and (near.loaded or near.skipped):
+        _note_local(loaded.report, near.skipped, loader.group.rank)
+    return loaded
+
+
+def _load_first_intact(loader: Loader, candidates: Candidates) -> Loaded | None:
     path, group = loader.request.path, loader.group
     if not candidates.folders and not candidates.tracker_problem:
         return None
@@ -88,24 +112,22 @@ def _load_first_intact(loader: Loader, candidates: Candidates, overwritten: set[
         try:
             if name in candidates.known_damage:
                 raise DamagedCheckpointError(candidates.known_damage[name])
-            checked = loader.check(
-                path / name, candidates.first if name == candidates.folders[0] else None, overwritten
-            )
-            overwritten.update(checked.matches)
-            loaded = loader.fill(checked)
+            seen = candidates.first if name == candidates.folders[0] else None
+            loaded = loader.fill(loader.check(path / name, seen))
         except CheckpointError as error:
             error.step = step_of((path / name).name) if error.step is None else error.step
             if not (loader.request.resuming and isinstance(error, DamagedCheckpointError)):
                 raise
             skipped[name] = str(error)
         else:
-            loaded.report.skipped = candidates.diverged | skipped
+            loaded.report.skipped = candidates.passed_over | skipped
             _log_choice(loaded.report, candidates, group.rank, resuming=loader.request.resuming)
             return loaded
         if name not in candidates.known_damage:
             gc.collect()  # the failure's traceback holds that load's buffers, in a cycle
         if candidates.has_more:
-            candidates = from_first_rank(group, lambda: all_fallbacks(path), Candidates)
+            choose = partial(all_fallbacks, path, may_be_empty=False, needs_optimizer=loader.needs_optimizer)
+            candidates = from_first_rank(group, choose, Candidates)
     message = f"{path} has no intact checkpoint to resume from: {'; '.join(list(skipped.values())[:_REASONS_SHOWN])}"
     if candidates.other_steps:
         steps = some_of(candidates.other_steps)
@@ -113,7 +135,7 @@ def _load_first_intact(loader: Loader, candidates: Candidates, overwritten: set[
     raise DamagedCheckpointError(message, file=path)
 
 
-def _note_nearer(report: LoadReport, skipped: dict[str, str], rank: int) -> None:
+def _note_local(report: LoadReport, skipped: dict[str, str], rank: int) -> None:
     report.skipped = skipped | report.skipped
     if rank == 0 and skipped:
         logger.warning("FALLING BACK to step %s: %s", report.saved_step, "; ".join(skipped.values()))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -50,6 +50,13 @@ class LoadRequest:
     step: int | None = None  # to carry on from, in place of the stored one
     lora_config: Mapping[str, Any] | None = None  # the model's own, if it is known
 
+    @property
+    def needs_optimizer(self) -> bool:
+        """Whether a step without optimizer state is to be passed over for an older one that has it."""
+        options = self.options
+        is_wanted = self.state.has_optimizer and not options.weights_only and options.weights is None
+        return is_wanted and (self.resuming or options.strict)
+
     def __post_init__(self) -> None:
         if self.global_batch_size is not None:
             self.global_batch_size = whole_number("global_batch_size", self.global_batch_size, least=1)
@@ -87,16 +94,24 @@ class Loaded(NamedTuple):
 
 
 class Loader:
-    """Loads steps into one job. `check` and `fill` are collective, and may be tried on one step after another."""
+    """Loads steps into one job, on the training thread.
 
-    def __init__(self, group: Group, request: LoadRequest, job: JobLayout) -> None:
-        self.group, self.request = group, request
+    Call `check`, then `fill` with its result. Both are collective, and may be tried on one step after another.
+
+    Attributes:
+        needs_optimizer: Whether any rank needs a step that has optimizer state.
+        overwritten: The tensors that a `fill` has begun to write to. A later step has to cover them.
+    """
+
+    def __init__(self, group: Group, request: LoadRequest, job: JobLayout, *, needs_optimizer: bool) -> None:
+        self.group, self.request, self.needs_optimizer = group, request, needs_optimizer
+        self.overwritten: set[str] = set()
         self._job, self._options = job, request.options
         self._adapts = job.adapts or request.state.fitted_to is not None  # the same on all ranks
         self._use(request.state)
 
-    def check(self, folder: Location, seen: SeenFiles | None, overwritten: set[str]) -> Checked:
-        """`seen` is what rank 0 saw of the step, if that is known. The step has to cover the `overwritten` tensors."""
+    def check(self, folder: Location, seen: SeenFiles | None) -> Checked:
+        """Find out whether a step fits on every rank. `seen` is what rank 0 saw of it, if that is known."""
         first_rank_saw = seen or from_first_rank(self.group, lambda: seen_files(folder), SeenFiles)
 
         @cache
@@ -117,20 +132,22 @@ class Loader:
 
         complaint = "sees another checkpoint than rank 0, or has other options or another batch size"
         checked = agree(self.group, check_here, 1, complaint)[0]
-        if stale := sorted(overwritten.difference(checked.matches).intersection(t.name for t in self._job.tensors)):
+        stale = sorted(self.overwritten.difference(checked.matches).intersection(t.name for t in self._job.tensors))
+        if stale:
             message = f"{folder} lacks {some_of(stale)}, which a damaged newer step has overwritten."
             raise MismatchError(message, file=folder, tensor=stale[0])
         return checked
 
     def fill(self, checked: Checked) -> Loaded:
         group, state, request, options = self.group, self._state, self.request, self._options
+        self.overwritten.update(checked.matches)
         balanced = BalancedLoad(self._job, state, checked.matches, group) if options.balanced else None
         try:
             if balanced:  # nothing is passed on until every reader has succeeded
                 together(
                     group, lambda: fill(state, checked.source, balanced.to_read, group.rank, options.memory_budget)
                 )
-            together(group, lambda: self._complete(checked, balanced))
+            together(group, partial(self._complete, checked, balanced))
         except BaseException:
             note_half_loaded(request.state, checked.matches)
             raise

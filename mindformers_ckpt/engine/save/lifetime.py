@@ -1,21 +1,25 @@
-"""Finishing the saves of Checkpointers that were never closed: at exit, or when one is dropped."""
+"""Finishes the saves of Checkpointers that were never closed: at exit, or when one is dropped."""
 
 import atexit
+import ctypes
 import logging
 import os
-import sys
 import threading
 import weakref
 
 from mindformers_ckpt.engine.save.saver import Saver
-from mindformers_ckpt.errors import CheckpointError
 
 logger = logging.getLogger("mindformers_ckpt")
 
 
 class Safeguard:
+    """Closes a saver when its owner is collected or the program ends, unless the owner calls `dismiss` first.
+
+    If that loses a save, the process fails when it ends. It runs on whichever thread collects, or on the main one.
+    """
+
     def __init__(self, owner: object, saver: Saver) -> None:
-        self._saver = saver
+        self._saver, self._process = saver, os.getpid()
         self._has_failed = False
         self._when_dropped = weakref.finalize(owner, self._dropped)
         self._when_dropped.atexit = False
@@ -33,17 +37,23 @@ class Safeguard:
             self.dismiss()
 
     def _at_exit(self) -> None:
-        if not self._finish():
-            # Nobody is left to raise to, and an exit handler has no other way to fail the job.
-            logging.shutdown()
-            sys.stdout.flush()
-            sys.stderr.flush()
-            os._exit(1)
+        if os.getpid() == self._process and not self._finish():
+            _fail_at_the_very_end()
 
     def _finish(self) -> bool:
         try:
             self._saver.close(with_others=False)
-        except CheckpointError as error:
+        except Exception as error:
             logger.error("The last save was lost, and nothing waited for it: %s", error)
             self._has_failed = True
         return not self._has_failed
+
+
+def _fail_at_the_very_end() -> None:
+    """Make the exit status 1, once Python has run every other exit handler and has flushed its files.
+
+    A Python handler has no say in the status. One of the C library's does: glibc lets it call `exit` again, and then
+    goes on with the remaining ones.
+    """
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc.exit, ctypes.c_void_p(1), None)

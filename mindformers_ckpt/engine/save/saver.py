@@ -1,208 +1,335 @@
-"""The training thread's side of saving: it owns the threads and the snapshot, and hands each save over."""
+"""The training thread's side of a root: it takes one snapshot for each save, and hands that to its destinations."""
 
 import os
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
-from mindformers_ckpt.engine.collectives import together
+from mindformers_ckpt.engine.collectives import gather, together
+from mindformers_ckpt.engine.deferred import Deferred
 from mindformers_ckpt.engine.events import Events, Listeners
-from mindformers_ckpt.engine.gc_pause import collector_paused
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.link import Link
+from mindformers_ckpt.engine.load.fallback import load
+from mindformers_ckpt.engine.load.loader import Loaded, LoadRequest
 from mindformers_ckpt.engine.save.base_weights import BaseWeights
 from mindformers_ckpt.engine.save.committer import Committer
 from mindformers_ckpt.engine.save.copy_check import warn_of_differing_copies
+from mindformers_ckpt.engine.save.destination import Destination, RootDestination, Write
 from mindformers_ckpt.engine.save.handle import SaveHandle
-from mindformers_ckpt.engine.save.plan import RankPlan
-from mindformers_ckpt.engine.save.planner import AgreedSave, Collect, Planner
+from mindformers_ckpt.engine.save.planner import AgreedSave, Planner
 from mindformers_ckpt.engine.save.rank_files import Payload
-from mindformers_ckpt.engine.save.settings import SaveSettings
-from mindformers_ckpt.engine.save.snapshot import Snapshot
+from mindformers_ckpt.engine.save.settings import SaveRequest, SaveSettings
+from mindformers_ckpt.engine.save.staging import Stager
 from mindformers_ckpt.engine.save.streaming import StreamedTensors
-from mindformers_ckpt.engine.save.writing import StepWriter
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.engine.visibility import preflight
-from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError
+from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, SaveFailedError
 from mindformers_ckpt.formats import paths
-from mindformers_ckpt.formats.native.manifest import Summary
+from mindformers_ckpt.formats.native.manifest import Lineage, Progress, Summary
 from mindformers_ckpt.formats.native.rank_writer import stamp
 from mindformers_ckpt.layout.dtypes import count_bytes
-from mindformers_ckpt.store.location import Location
+from mindformers_ckpt.store.location import Location, PathLike, locate
 from mindformers_ckpt.threads import BackgroundLog, Pool
+
+if TYPE_CHECKING:
+    from mindformers_ckpt.engine.tiers.destination import LocalDestination
+
+
+class SaveCall(Deferred[tuple[SaveRequest, LocalState]]):
+    """What one rank has passed to `save` or `prepare`. It is filled in a `with` block, where the call is made."""
+
+    def __init__(self, step: object, *, local_only: bool) -> None:
+        super().__init__()
+        self.step, self.local_only = step if type(step) is int else None, local_only
+        self.started = time.perf_counter()
 
 
 class Saver:
-    """An interrupt may strike anywhere in here, so what belongs together is assigned in one statement."""
+    """Saves one rank's share of a job to the root, the local tier or both, and resumes from them.
 
-    def __init__(self, root: Location, group: Group, settings: SaveSettings, base: BaseWeights | None) -> None:
-        """Call `open` next, and `close` in the end, even if `open` fails."""
-        self.settings = settings
-        self._background_log = BackgroundLog()
-        self.events = Events(root, settings.listeners if group.rank == 0 else Listeners())
-        self.committer = Committer(root, self._background_log, self.events) if group.rank == 0 else None
-        self.latest: SaveHandle | None = None
-        self._root, self._group = root, group
-        self._planner = Planner(group, base, self.committer)
-        self._link = Link(group)
-        self._writer = StepWriter(root, group.rank, self.committer, base, self._background_log, self._link)
+    Only the training thread calls it, and every rank makes the same calls in the same order:
+
+    1. `open` locks the root and connects the ranks.
+    2. `resume` loads the best step of any destination, after `wait_before_load`.
+    3. `new_call` waits for the last save, and the call is then filled and passed to `save` or `prepare`.
+    4. `fence` waits until the tensors may change again, and `wait` until the saves have ended.
+    5. `close` finishes them and unlocks the root. Call it even if `open` has failed.
+
+    An interrupt may strike anywhere in here, so what belongs together is assigned in one statement.
+    """
+
+    def __init__(self, root: Location, group: Group, settings: SaveSettings, base: BaseWeights | None = None) -> None:
+        self.root, self.group, self.settings = root, group, settings
+        self.local: LocalDestination | None = None
+        self._base = base
+        self._log, self._link = BackgroundLog(), Link(group)
+        self._events = Events(root, settings.listeners if group.rank == 0 else Listeners())
+        self._committer = Committer(root, self._log, self._events) if group.rank == 0 else None
+        self._planner = Planner(group, base, self._committer)
+        self._to_root = RootDestination(root, group, self._committer, self._link, self._log)
+        self._helpers = Pool("write", settings.threads, group.size)
+        self._stager = Stager(self._helpers, root.store.limits.part_bytes)
         self._process = os.getpid()
         self._is_closed = self._has_shut_down = False
-        self._snapshot: Snapshot | None = None
-        self._background, self._helpers = Pool("save"), Pool("write", settings.threads, group.size)
-        self._background.grow(1)
 
-    def open(self) -> None:
-        def claim() -> None:
-            self.events.open()
-            if self.committer:
-                self.committer.open()
-
-        together(self._group, claim)
-        preflight(self._root, self._group, self.settings.timeout)
-        self._link.open()
+    @property
+    def latest(self) -> SaveHandle | None:
+        """The last save to the root."""
+        return self._to_root.latest
 
     @property
     def pending(self) -> SaveHandle | None:
-        is_pending = self.latest and not self.latest.is_settled and os.getpid() == self._process
-        return self.latest if is_pending else None
+        """The same, until every rank knows how it has ended."""
+        return self._to_root.pending if os.getpid() == self._process else None
 
-    def check_open(self) -> None:
-        if self._is_closed:
-            raise InvalidArgumentError(f"the Checkpointer of {self._root} is closed")
-        if os.getpid() != self._process:
-            raise InvalidArgumentError(f"the Checkpointer of {self._root} belongs to the process that forked this one")
-        if self.latest and self.latest.is_settled and not self.latest.all_ranks_answered():
-            self._link.roll_call(self.latest.attempt_id, self.settings.timeout)
+    @property
+    def position(self) -> Lineage | None:
+        """On rank 0, the commit that the next one descends from. A later `Saver` of the root may take it up."""
+        return self._committer.run.parent if self._committer else None
+
+    def open(self, local: Location | None = None, position: Lineage | None = None) -> None:
+        """Collective. `local` is the folder of the local tier, if there is one."""
+
+        def claim() -> None:
+            self._events.open()
+            if self._committer:
+                self._committer.open()
+                self._committer.run.parent = position or self._committer.run.parent
+
+        together(self.group, claim)
+        preflight(self.root, self.group, self.settings.timeout)
+        self._link.open()
+        if local is not None:
+            from mindformers_ckpt.engine.tiers.destination import LocalDestination  # which few jobs need
+
+            self.local = LocalDestination(
+                local, self.root, self.group, self.settings, self._committer, self._link, self._helpers, self._log
+            )
+
+    def use_settings(self, settings: SaveSettings) -> None:
+        """Change how later saves are made. The threads and the listeners stay as they are."""
+        self.settings = settings
 
     def continue_from(self, folder: Location, summary: Summary | None) -> None:
-        if self.committer:
-            self.committer.continue_from(folder, summary)
+        """Make the next save the child of a step that was loaded in full."""
+        if self._committer:
+            with self._committer.turn:
+                self._committer.run.continue_from(folder, summary)
 
-    @collector_paused()
-    def prepare(self, collect: Collect) -> None:
-        """Do all that a first save would have to do besides copying, and raise whatever would make it fail."""
-        save, state = self._helpers.lend(partial(self._agree, collect, compare_replicas=False))
-        plan = save.plan
-        reported = warn_of_differing_copies(self._group, plan, state)
+    def wait_before_load(self) -> None:
+        """Collective. Finish the saves under way. A local one that has failed is no reason not to load."""
+        self._check_open()
+        if self.pending:
+            self.pending.wait()
+        self.wait_for_local(raises=False)
 
-        def check() -> int:
-            metadata = stamp(save.attempt_id, self._group.rank)
-            largest = max((file.data_start(metadata) + file.data_bytes for file in plan.layouts.values()), default=0)
-            if self.committer:
-                self.committer.note_reported(reported)
-                self.committer.index_writer(plan.assignment, self.settings)
-                self.committer.check_room(sum(count_bytes(t.dtype, t.shape) for t in plan.assignment.job.tensors))
-            if not save.request.blocking:
-                self._helpers.lend(
-                    partial(self._snapshot_for(plan, state).rehearse, state, overlap=self.settings.overlap)
-                )
-            return largest
+    def resume(self, request: Deferred[LoadRequest], path: PathLike | None) -> Loaded | None:
+        """Collective. Load the best step of `path`, or of the job's own destinations, and carry on from it."""
+        local = self.local if self.local and (path is None or self._is_own_root(path)) else None
+        try:
+            loaded = load(self.group, request, local)
+        except CheckpointError as error:
+            self._events.emit_failure("resume_failed", error)
+            raise
+        continued = loaded if loaded and loaded.continues_run else None
+        is_local = continued is not None and continued.report.tier != "root"
+        if continued and continued.summary and is_local:
+            self.continue_from(self.root / paths.step_folder(continued.summary.progress.step), continued.summary)
+        elif continued:
+            self.continue_from(locate(continued.report.path), continued.summary)
+        elif loaded is None and self._committer:
+            with self._committer.turn:
+                self._committer.run.start_fresh()
 
-        preflight(self._root, self._group, self.settings.timeout, together(self._group, check))
+        if local and (continued or loaded is None):
+            local.carry_on(continued.summary if continued and is_local else None)
+        elif self.local and continued and self._is_own_root(locate(continued.report.path).parent):
+            self.local.go_back()
+        if self._base:
+            self._base.follow(continued.summary.progress.base if continued and continued.summary else None)
+        if loaded:
+            self._events.emit_resume(loaded.report)
+        return loaded
 
-    @collector_paused()
-    def save(self, collect: Collect) -> SaveHandle:
-        return self._helpers.lend(partial(self._save, collect))
+    def new_call(self, step: object = None, *, local_only: bool = False) -> SaveCall:
+        """Wait for the last save to the root to end, unless the new one goes only to the local tier."""
+        call = SaveCall(step, local_only=local_only and self.local is not None)
+        self._check_open()
+        if self.pending and not call.local_only and not self.pending.all_ranks_answered():
+            self.pending.wait()  # which raises, before the caller can come to a collective
+        return call
+
+    def save(self, call: SaveCall) -> SaveHandle:
+        """Collective. Return the handle of the last destination that the save goes to."""
+        try:
+            return self._helpers.lend(partial(self._save, call))
+        except CheckpointError as error:
+            if not isinstance(error, SaveFailedError):  # which was reported when that save ended
+                self._events.emit_failure("save_failed", error, call.step)
+            raise
+        finally:
+            call.clear()
+
+    def prepare(self, call: SaveCall) -> None:
+        """Collective. Do all that a first save has to do besides copying, and raise whatever would make it fail."""
+        try:
+            self._helpers.lend(partial(self._prepare, call))
+        finally:
+            call.clear()
 
     def fence(self) -> None:
-        if self._snapshot and self.latest:
-            started = time.perf_counter()
-            if self._snapshot.wait_until_copied():
-                self.latest.stall_seconds += time.perf_counter() - started
+        self._stager.wait_until_copied()
+
+    def has_failed(self) -> bool:
+        return os.getpid() == self._process and any(one.has_failed() for one in self._destinations())
+
+    def wait(self) -> None:
+        """Collective. Return once every save is committed, and the last local one is copied."""
+        if self.pending:
+            self.pending.wait()
+        self.wait_for_local(raises=True)
+
+    def wait_for_local(self, *, raises: bool) -> None:
+        if self.local and self.local.is_busy and not self._has_shut_down and os.getpid() == self._process:
+            self._await_silent_ranks()
+            self.local.wait(raises=raises)
 
     def close(self, *, with_others: bool) -> None:
-        """Finish the save under way. Unless `with_others`, use no collective: the others may not come.
+        """Finish the saves under way. Unless `with_others`, use no collective: the others may not come.
 
-        If this is interrupted, calling it again does the rest.
+        Only a job whose ranks all come here, with every save committed, clears its local folder. If this is
+        interrupted, calling it again does the rest.
         """
         if self._has_shut_down or os.getpid() != self._process:
             return
         self._is_closed = True
-        pending = self.pending
+        can_meet = with_others and (self.latest is None or self.latest.all_ranks_answered())
+        failures: list[CheckpointError] = []
+        for destination in self._destinations():
+            try:
+                destination.finish(with_others=can_meet and not failures)
+            except CheckpointError as error:
+                failures.append(error)
         try:
-            if pending and with_others:
-                pending.wait()
-            elif pending:
-                pending.all_ranks_answered()
-                pending.raise_if_failed()
+            if self.local and can_meet and not failures:
+                self._to_root.wait_until_idle()
+                self._stager.forget_last()
+                self.local.clear_up()
         except CheckpointError as error:
-            self._shut_down()
-            if pending:
-                pending.settle(error)
-            raise
+            failures.append(error)
         self._shut_down()
+        if failures:
+            raise failures.pop()
 
-    def _shut_down(self) -> None:
-        self._background.close()
-        self._link.close()
-        self._helpers.close()
-        self._background_log.close(BackgroundLog.PATIENCE)
-        self._drop_snapshot()
-        if self.committer:
-            # Unless all ranks have met since, some may not have read the last outcome yet.
-            last = self.latest
-            is_unread = last and self._group.size > 1 and not (last.is_settled and last.all_ranks_answered())
-            self.committer.release(keep=(last.attempt_id,) if last and is_unread else ())
-        self.events.close(self.settings.timeout)  # with the root unlocked, so that no hook keeps a restart waiting
-        self._has_shut_down = True
+    def _destinations(self, *, local_only: bool = False) -> list[Destination]:
+        """List the destinations, the nearest first."""
+        nearer: list[Destination] = [self.local] if self.local else []
+        return nearer if local_only else [*nearer, self._to_root]
 
-    def _agree(self, collect: Collect, *, compare_replicas: bool = True) -> tuple[AgreedSave, LocalState]:
-        self.check_open()
-        save, state = self._planner.agree(collect, self.settings, self.pending, compare_replicas=compare_replicas)
-        if self._snapshot and self._snapshot.plan is not save.plan:
-            self._drop_snapshot()  # so that two never exist together
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise InvalidArgumentError(f"the Checkpointer of {self.root} is closed")
+        if os.getpid() != self._process:
+            raise InvalidArgumentError(f"the Checkpointer of {self.root} belongs to the process that forked this one")
+        self._await_silent_ranks()
+
+    def _await_silent_ranks(self) -> None:
+        """Raise unless a rank that gave no word in the last save is back, since a collective would wait for it."""
+        if self.latest and self.latest.is_settled and not self.latest.all_ranks_answered():
+            self._link.roll_call(self.latest.attempt_id, self.settings.timeout)
+
+    def _is_own_root(self, path: PathLike) -> bool:
+        """Collective, so that all ranks take the same way."""
+        answers = gather(self.group, lambda: [self.root.locate(path).resolve() == self.root.resolve()], 1)
+        return bool(answers.all())
+
+    def _agree(self, call: SaveCall, *, compare_replicas: bool) -> tuple[AgreedSave, LocalState]:
+        pending = None if call.local_only else self.pending
+        save, state = self._planner.agree(call.get, self.settings, pending, compare_replicas=compare_replicas)
+        self._stager.make_way(save.plan, is_buffer_idle=not call.local_only)
         return save, state
 
-    def _save(self, collect: Collect) -> SaveHandle:
-        started = time.perf_counter()
-        save, state = self._agree(collect)
-        step = save.request.step
-        handle = SaveHandle(step, self._root / paths.step_folder(step), self._group, save.attempt_id)
-        write = partial(self._writer.write, save, handle, started)
-        if save.request.blocking:
-            write(StreamedTensors(save.plan, state))
-            self.latest = handle
+    def _save(self, call: SaveCall) -> SaveHandle:
+        save, state = self._agree(call, compare_replicas=True)
+        if self.local:
+            self.local.make_way(save.attempt_id, raises=call.local_only)
+        destinations, progress = self._destinations(local_only=call.local_only), self._progress(save)
+        writes = [destination.new_write(save, progress, call.started) for destination in destinations]
+        handle = writes[-1].handle
+        if save.request.blocking and not self.local:
+            self._to_root.write(writes[0], StreamedTensors(save.plan, state))
+            self._to_root.latest = handle
             return _waited_for(handle)
 
-        def hand_over(payload: Payload | Exception) -> None:
-            """Only the first call counts."""
-            self._background.submit(partial(write, payload))
-
+        hand_over = partial(_submit, destinations, writes)
         try:
-            self.latest = handle
-            payload = self._take_snapshot(save.plan, state, hand_over)
-            handle.stall_seconds = time.perf_counter() - started
+            for destination, write in zip(destinations, writes, strict=True):
+                destination.reserve(write, state.transfer, handle)
+            payload = self._stager.stage(writes, state, hand_over)
+            handle.stall_seconds = time.perf_counter() - call.started
             hand_over(payload)
         except BaseException:
             hand_over(InterruptedError("the save was interrupted"))  # the other ranks await a receipt
             self.fence()
             raise
+        if save.request.blocking:
+            handle.wait()
+            handle.stall_seconds = time.perf_counter() - call.started
         return handle
 
-    def _snapshot_for(self, plan: RankPlan, state: LocalState) -> Snapshot:
-        chunk_bytes = self._root.store.limits.part_bytes
-        self._snapshot = self._snapshot or Snapshot(plan, state.transfer, self._helpers, chunk_bytes)
-        return self._snapshot
+    def _prepare(self, call: SaveCall) -> None:
+        save, state = self._agree(call, compare_replicas=False)
+        reported = warn_of_differing_copies(self.group, save.plan, state)
+        largest_file = together(self.group, partial(self._rehearse, save, state, reported))
+        preflight(self.root, self.group, self.settings.timeout, largest_file)
+        if self.local:
+            self.local.make_way(None, raises=False)
+            self.local.prepare(save, state)
 
-    def _drop_snapshot(self) -> None:
-        if self._snapshot:
-            self._snapshot.forget_last_copy()
-        self._snapshot = None
+    def _rehearse(self, save: AgreedSave, state: LocalState, reported: list[str]) -> int:
+        """Returns the size of this rank's largest file."""
+        plan, metadata = save.plan, stamp(save.attempt_id, self.group.rank)
+        largest = max((file.data_start(metadata) + file.data_bytes for file in plan.layouts.values()), default=0)
+        if self._committer:
+            self._committer.note_reported(reported)
+            self._committer.index_writer(plan.assignment, self.settings)
+            self._committer.check_room(sum(count_bytes(t.dtype, t.shape) for t in plan.assignment.job.tensors))
+        if not (save.request.blocking or self.local):
+            self._stager.buffer_for(plan, state).rehearse(state, overlap=self.settings.overlap)
+        return largest
 
-    def _take_snapshot(
-        self, plan: RankPlan, state: LocalState, hand_over: Callable[[Payload], None]
-    ) -> Snapshot | Exception:
-        try:
-            snapshot = self._snapshot_for(plan, state)
-            if self.settings.overlap:
-                snapshot.start(state)
-            else:
-                snapshot.take(state, partial(hand_over, snapshot))
-            return snapshot
-        except Exception as error:
-            return error  # the other ranks have moved on, so this has to go through the folder
+    def _progress(self, save: AgreedSave) -> Progress:
+        request = save.request
+        return Progress(
+            step=request.step,
+            consumed_samples=request.consumed_samples,
+            global_batch_size=request.global_batch_size,
+            pinned=request.pin,
+            base=self._base.record if self._base and request.trainable_only else None,
+            runtime=save.runtime,
+            skipped_samples=request.skipped_samples,
+        )
+
+    def _shut_down(self) -> None:
+        for destination in self._destinations():
+            destination.shut_down()
+        self._stager.release()
+        if self.local:
+            self.local.release()
+        self._link.close()
+        self._helpers.close()
+        if self._committer:
+            self._committer.release(keep=self._to_root.unread_attempts())
+        self._log.close(BackgroundLog.PATIENCE)
+        self._events.close(self.settings.timeout)  # with the root unlocked, so that no hook keeps a restart waiting
+        self._has_shut_down = True
+
+
+def _submit(destinations: list[Destination], writes: list[Write], payload: Payload | Exception) -> None:
+    for destination, write in zip(destinations, writes, strict=True):
+        destination.submit(write, payload)
 
 
 def _waited_for(handle: SaveHandle) -> SaveHandle:

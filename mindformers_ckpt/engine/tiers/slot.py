@@ -39,7 +39,7 @@ class Slot:
     def __init__(self, draft: Location, save: AgreedSave, rank: int, transfer: Transfer, helpers: Pool) -> None:
         self.folder = draft
         self.part: PartName | None = None  # None while it is a draft
-        self.upload: SaveHandle | None = None  # the last save to the root that took its bytes from here
+        self.last_reader: SaveHandle | None = None  # the last save that took its bytes from here
         sizes = file_sizes(save, rank)
         keep_only(draft, sizes)
         self._files = {name: map_file(draft / name, sum(size)) for name, size in sizes.items()}
@@ -50,8 +50,8 @@ class Slot:
         self.snapshot = Snapshot(save.plan, transfer, helpers, _CHUNK_BYTES, images)
 
     @property
-    def is_uploading(self) -> bool:
-        return self.upload is not None and not self.upload.done()
+    def is_being_read(self) -> bool:
+        return self.last_reader is not None and not self.last_reader.done()
 
     def is_intact(self) -> bool:
         """Whether the files are still those that were mapped. A write to one that has shrunk would end the process."""

@@ -17,7 +17,9 @@ COPIED_PARTS = 2  # the newest step and the next one
 
 
 class Slots:
-    """One rank's care of the local folder. `kept` is always the saves whose parts have to stay as they are.
+    """Hands out one rank's memory in the local folder. `kept` is always the saves whose parts have to stay.
+
+    The local thread calls `draft_for_copy`. The training thread makes the other calls, while that one is idle.
 
     Each part has one rank that may touch it: its own, the keeper of its copy, or else the host's first.
     """
@@ -35,7 +37,7 @@ class Slots:
         if not hosts.is_first_on_host:
             return
         ranks = hosts.ranks_on[hosts.host]
-        copied = sum(sizes[ward] for rank in ranks for ward in wards_of(rank, hosts.ranks_on))
+        copied = sum(sizes[peer] for rank in ranks for peer in wards_of(rank, hosts.ranks_on))
         needed = OWN_PARTS * sum(sizes[rank] for rank in ranks) + COPIED_PARTS * copied
         self._folder.make(root)
         if (free := path.store.free_bytes(path.key)) is not None and (room := free + self._folder.nbytes()) < needed:
@@ -60,15 +62,17 @@ class Slots:
         inherited = set(kept).difference(slot.part.attempt for slot in self._slots if slot.part)
         return [self._add(save, transfer, kept) for _ in range(OWN_PARTS - len(inherited) - len(self._slots))]
 
-    def draft_for_copy(self, ward: int, kept: Collection[str]) -> Location:
-        self._hosts.check_folder_is_own()  # or this would overwrite the ward's own snapshot
-        spares = [part for part in self._folder.part_names() if part.rank == ward and part.attempt not in kept]
-        for part in spares[1:]:
-            self._folder.discard(part)
-        return self._folder.new_draft(self._job, self._folder.path / str(spares[0]) if spares else None)
+    def draft_for_copy(self, peer: int, kept: Collection[str]) -> Location:
+        self._hosts.check_folder_is_own()  # or this would overwrite the peer's own snapshot
+        return self._folder.new_draft(self._job, self._one_spare(peer, kept))
 
     def sweep(self, kept: Collection[str]) -> None:
-        """Remove what earlier jobs have left, and no rank of this one is going to use again."""
+        """Remove what earlier jobs have left, and no rank of this one is going to use again.
+
+        A rank whose copy this one keeps may have run on this host before, and left more parts than a copy needs.
+        """
+        for peer in self._hosts.wards:
+            self._one_spare(peer, kept)
         if self._hosts.is_first_on_host:
             for part in self._folder.part_names():
                 if part.rank not in self._tended and part.attempt not in kept:
@@ -85,8 +89,15 @@ class Slots:
                 with suppress(StorageError):
                     slot.folder.delete()
 
+    def _one_spare(self, peer: int, kept: Collection[str]) -> Location | None:
+        """Return a part of the peer whose pages the next copy can use, and remove any others that are not kept."""
+        spares = [part for part in self._folder.part_names() if part.rank == peer and part.attempt not in kept]
+        for part in spares[1:]:
+            self._folder.discard(part)
+        return self._folder.path / str(spares[0]) if spares else None
+
     def _is_free(self, slot: Slot, kept: Collection[str]) -> bool:
-        return not slot.is_uploading and not (slot.part and slot.part.attempt in kept)
+        return not slot.is_being_read and not (slot.part and slot.part.attempt in kept)
 
     def _unmapped(self) -> list[PartName]:
         mapped = {slot.part for slot in self._slots}

@@ -1,6 +1,7 @@
-"""Pointing a root's tracker at an intact step. No step is removed."""
+"""Makes an intact step the latest of its root. No step is removed."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from mindformers_ckpt.errors import (
     CheckpointNotFoundError,
@@ -10,12 +11,14 @@ from mindformers_ckpt.errors import (
     some_of,
 )
 from mindformers_ckpt.formats import paths
-from mindformers_ckpt.offline.maintenance import existing_root, locked, no_such_step, root_and_step
+from mindformers_ckpt.offline.maintenance import existing_root, no_such_step, root_and_step
 from mindformers_ckpt.offline.streaming import OnProgress
 from mindformers_ckpt.offline.verification import verify_entry
-from mindformers_ckpt.root import commit
 from mindformers_ckpt.root.catalog import Catalog, Entry, read_catalog
-from mindformers_ckpt.root.local_line import keeping_local_steps
+from mindformers_ckpt.root.history import run_history
+from mindformers_ckpt.root.local_record import Head, intact_local_record
+from mindformers_ckpt.root.opening import no_healthy_step
+from mindformers_ckpt.root.writer import RootWriter
 from mindformers_ckpt.store.location import PathLike, PublicPath, locate
 from mindformers_ckpt.store.urls import StorageOptions
 
@@ -56,10 +59,7 @@ def rollback(
     if paths.kept_step_of((where := locate(root, storage_options=storage_options)).name) is not None:
         raise InvalidArgumentError(f"the tracker cannot name {where}, which is kept aside; resume once with that path")
     path, step = root_and_step(where, step)
-    with locked(existing_root(path)) as confirm:
-        commit.fence(path, confirm)
-        commit.clear_leftovers(path, confirm=confirm)
-        commit.settle_replaced_steps(path, confirm)
+    with RootWriter.open(existing_root(path)) as writer:
         catalog = read_catalog(path)
         skipped: dict[int, str] = {}
         for entry in _candidates(catalog, step):
@@ -67,12 +67,10 @@ def rollback(
             if verdict.fatal:
                 skipped[entry.step] = verdict.fatal[0].message
                 continue
-            if step is not None and (path / paths.LOCAL_LINE).exists():  # or a newer local step would be resumed
-                (path / paths.LOCAL_LINE).delete()
-                path.sync()
-            if entry.step != catalog.tracked_step:
-                with keeping_local_steps(path):
-                    commit.point_tracker(path, entry.step, confirm)
+            if step is None:
+                _mend_tracker(writer, catalog, entry)
+            else:
+                _go_back(writer, catalog, entry)
             later = [other for other in catalog.entries if other > entry.step]
             notes = [damage.message for damage in verdict.damage]
             return Rollback(path.public, entry.step, catalog.tracked_step, skipped, later, verdict.unchecked, notes)
@@ -81,6 +79,26 @@ def rollback(
         f"step {some_of(list(skipped))} is not intact, so the tracker was left as it is: {next(iter(skipped.values()))}"
         + (f". There is also step {some_of(others)}" if others else "")
     )
+
+
+def _go_back(writer: RootWriter, catalog: Catalog, entry: Entry) -> None:
+    writer.write_local_record(None)  # or a newer local step would be resumed
+    if entry is catalog.tracked and not catalog.is_tracker_overruled:
+        return
+    if entry.lineage:
+        writer.start_branch(catalog, catalog.child_of(entry.lineage))
+    else:
+        writer.point_tracker(entry.step)
+
+
+def _mend_tracker(writer: RootWriter, catalog: Catalog, entry: Entry) -> None:
+    """This is no rollback, so the local steps that counted before still do."""
+    history = run_history(catalog, intact_local_record(catalog.root))
+    if entry is (history.head if catalog.is_tracker_overruled else catalog.tracked):
+        return
+    writer.point_tracker(entry.step)
+    if history.record:
+        writer.write_local_record(replace(history.record, head=Head.of(entry)))
 
 
 def _candidates(catalog: Catalog, step: int | None) -> list[Entry]:
@@ -96,8 +114,14 @@ def _candidates(catalog: Catalog, step: int | None) -> list[Entry]:
                 file=catalog.root,
             )
         return [catalog.entries[step]]
+    history = run_history(catalog)
+    if catalog.is_tracker_overruled:  # so the tracker is as it should be, unless the newest step is damaged
+        if history.head is None:
+            raise no_healthy_step(catalog, history)
+        return [history.head, *(entry for entry in history.trackable if entry is not history.head)]
     # MindFormers can prune the tracked step before it tracks the next, which leaves only later ones.
-    order = catalog.resume_order() or list(reversed(catalog.entries.values()))
-    if not (usable := [entry for entry in order if not entry.divergence and not entry.is_kept_aside]):
+    order = history.resumable or list(reversed(catalog.entries.values()))
+    usable = [entry for entry in order if not entry.divergence and not entry.is_kept_aside]
+    if not usable:
         raise DivergedError(f"{catalog.root} has no healthy step for the tracker to name", file=catalog.root)
     return usable

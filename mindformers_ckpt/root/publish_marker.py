@@ -1,0 +1,346 @@
+"""Publishes steps in a store that cannot rename, such as a bucket.
+
+A folder is hidden by a marker: a `metadata.json` that says that it is unfinished, and that MindFormers refuses too.
+
+    to make one      record an intent, put the marker, add the files, then the manifest, then the real `metadata.json`
+    to remove one    record an intent, put the marker, delete the manifest, then the files, then the marker
+    to replace one   add the new files beside the old, copy the old step out if it is to be kept, back up both indexes,
+                     switch the index, and delete the old files
+
+After a crash, each folder that has both an intent and the marker is deleted. No other folder ever is.
+
+A deletion cannot be fenced as a write can: one that is on its way still takes effect. Tensor files have their save's id
+in their names, so only the index can be hit. Each step therefore has a spare manifest under such a name.
+"""
+
+import secrets
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+from mindformers_ckpt.errors import DamagedCheckpointError, RootInUseError, StorageError, UnsupportedFormatError
+from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.identity import SWITCHING, StepIdentity, is_switching, is_unfinished
+from mindformers_ckpt.formats.native.manifest import read_manifest, read_summary
+from mindformers_ckpt.root.catalog import Entry
+from mindformers_ckpt.root.fenced_change import IN_PROGRESS, INDEX, FencedChange, Files, files_in
+from mindformers_ckpt.root.holds import delete_notes
+from mindformers_ckpt.root.publisher import Draft, Placing, Publisher, SparedError, Stuck, unused_kept_name
+from mindformers_ckpt.root.work_folder import MAKING, REMOVING, REPLACING, Intent, delete_all, leftovers
+from mindformers_ckpt.store.location import Location
+
+_OLD, _NEW = "old", "new"  # the two indexes that an intent of replacing holds
+
+
+@dataclass
+class _Undo:
+    """How far a `publish` has got, which is what it has to take back if it fails."""
+
+    intents: list[Location] = field(default_factory=list)  # to delete if it succeeds
+    made: Location | None = None  # a folder that may hold the new step alone
+    old_manifest: tuple[Location, int] | None = None  # the backup of a manifest that may be replaced, and its size
+    has_moved_tracker: bool = False
+
+
+class MarkerPublisher(Publisher):
+    """Writes each step straight into its folder, and keeps that marked as unfinished until the step is whole."""
+
+    def shut_out_last_holder(self, keep: Collection[str]) -> None:
+        staged = [path for path in leftovers(self._root, keep) if Intent.at(path) is None]
+        for error in self.discard(staged).values():
+            raise error
+
+    def begin(self, staged: Location, folder: Location, old: Entry | None) -> Draft:
+        change = self._change(staged.parent.name)
+        if old is None:
+            change.start(making=folder)
+            if folder.files():
+                return Draft(staged, staged)
+            change.hide(folder)
+            return Draft(staged, folder)
+        # Only a manifest and a `metadata.json` keep readers from taking new files for the old step's own.
+        if old.summary and {paths.MANIFEST, paths.METADATA} <= folder.files().keys() and not is_unfinished(folder):
+            change.start(making=folder)
+            return Draft(staged, folder, is_beside_old=True)
+        change.start()
+        return Draft(staged, staged)
+
+    def begin_copy(self, name: str, placing: Placing) -> Draft:
+        change, folder = self._change(), placing.folder
+        staged = change.staging / "step"
+        staged.make_folder(durable=True)
+        change.start()
+        if placing.keep_replaced_as:  # the step that is there stays until this one is whole
+            return Draft(staged, staged, copy_name=name)
+        if folder.files() and not is_unfinished(folder):
+            raise StorageError(f"another writer has made {folder} during the copy", file=folder)
+        intent = Intent(MAKING, name, folder).path
+        if intent.exists():
+            self._confirm_lock()
+            folder.store.abort_uploads(folder.key)
+        intent.put(b"")
+        change.hide(folder)
+        return Draft(staged, folder, copy_name=name)
+
+    def strays_of_copy(self, draft: Draft, found: set[Location], wanted: set[Location]) -> set[Location]:
+        """A file that is going to be written again is not deleted, since a deletion may come late."""
+        return found - wanted - {draft.data / file.name for file in wanted} - {draft.data / paths.METADATA}
+
+    def publish(self, draft: Draft, placing: Placing) -> None:
+        root, folder = self._root, placing.folder
+        if draft.data not in (draft.staged, folder) and not draft.is_beside_old:
+            raise StorageError(f"another writer has changed {root} during the save", file=root)
+        if draft.copy_name and placing.keep_replaced_as:
+            # A copy may have no `metadata.json` to tell its files from others, so it needs the folder empty.
+            self.move(folder, root / (paths.REPLACED + placing.keep_replaced_as))
+        change = self._change(draft.work.name)
+        tracker, text = change.staging / paths.TRACKER, str(placing.tracked_step).encode()
+        tracker.put(text)
+        undo = _Undo()
+        try:
+            staged = files_in(draft.staged)
+            files = dict(staged)
+            if draft.copy_name is None:
+                files[paths.spare_manifest(change.id)] = staged[paths.MANIFEST]
+            if not draft.is_beside_old:
+                spent = self._show(change, draft, placing, files, undo)
+            elif draft.data == folder:
+                spent = self._switch(change, placing, files, undo)
+            else:
+                spent = self._show_elsewhere(change, draft.data, folder, files, undo)
+            if placing.tracked_step is not None:
+                undo.has_moved_tracker = True
+                tracker.copy(root / paths.TRACKER, len(text))
+        except BaseException:
+            if change.in_progress.exists():  # otherwise the root has passed to another job
+                # So that a request that is still on its way fails.
+                delete_all([tracker, draft.staged / paths.MANIFEST, draft.staged / paths.METADATA])
+                self._take_back(change, placing, undo)
+            raise
+        with suppress(StorageError):  # the next save clears what is left
+            delete_all(spent)
+            if draft.data != draft.staged:
+                undo.intents.append(Intent(MAKING, draft.copy_name or change.id, draft.data).path)
+            delete_all([*undo.intents, *(file for file, _ in staged.values()), tracker, change.in_progress])
+            if draft.copy_name:
+                draft.work.delete()
+
+    def abandon(self, draft: Draft) -> None:
+        if draft.copy_name:
+            intents = [Intent(MAKING, draft.copy_name, draft.data).path] if draft.data != draft.staged else []
+            self.discard([draft.work, *intents])
+            return
+        draft.staged.delete()  # no other job uses that name
+        if draft.data != draft.staged:
+            with suppress(RootInUseError):
+                self._finish(Intent(MAKING, draft.work.name, draft.data))
+
+    def move(self, source: Location, folder: Location) -> None:
+        """For a moment both are whole, and at no moment is neither."""
+        with self._changing() as change:
+            intents = [change.intent(MAKING, folder)]
+            is_in_root = source.parent == self._root
+            if is_in_root:
+                intents.append(change.intent(REMOVING, source))
+                intents[-1].put(b"")
+            stale = folder.files().keys()
+            if stale and not (source / paths.MANIFEST).exists():  # no manifest would tell its files from the others
+                intents[0].put(b"")
+                self._erase(change, folder)
+            files = files_in(source)
+            change.make(folder, files)
+            self._delete_others(folder, stale, files)
+            if is_in_root:
+                self._erase(change, source)
+            delete_all(intents)
+
+    def put(self, name: str, data: bytes) -> None:
+        self._change().put(self._root / name, data)
+
+    def remove(self, folders: Iterable[Location]) -> Stuck:
+        stuck: Stuck = {}
+        for folder in folders:
+            try:
+                with self._changing() as change:
+                    intent = change.intent(REMOVING, folder)
+                    intent.put(b"")
+                    try:
+                        notes = self._notes_unless_wanted(folder, intent)
+                    except SparedError as error:
+                        stuck[folder] = error
+                    else:
+                        self._erase(change, folder)
+                        delete_notes(notes)
+                    delete_all([intent])
+            except StorageError as error:
+                stuck[folder] = error
+        return stuck
+
+    def discard(self, leftovers: Sequence[Location]) -> Stuck:
+        try:
+            if leftovers:
+                self._confirm_lock()  # or what was listed may be another job's save
+            # What a change has staged goes before its intents, which stops the change if its job is still alive.
+            for path in sorted(leftovers, key=lambda path: Intent.at(path) is not None):
+                if intent := Intent.at(path):
+                    self._finish(intent)
+                elif path.store.present(path.key, [IN_PROGRESS]):  # a change that has ended well has no uploads
+                    path.store.abort_uploads(path.key)
+                path.delete()
+        except StorageError as error:
+            return dict.fromkeys(leftovers, error)
+        return {}
+
+    def clear_hidden(self, folder: Location) -> None:
+        """Its files are written over, since a deletion of those names might come late."""
+
+    def _change(self, change_id: str | None = None) -> FencedChange:
+        return FencedChange(self._root, change_id or secrets.token_hex(8), self._confirm_lock)
+
+    @contextmanager
+    def _changing(self) -> Iterator[FencedChange]:
+        """Make a change that is not a save."""
+        change = self._change()
+        change.start()
+        yield change
+        delete_all([change.in_progress])
+
+    def _show(self, change: FencedChange, draft: Draft, placing: Placing, files: Files, undo: _Undo) -> list[Location]:
+        """Make a step in a folder that is free, or whose step has to be copied aside first. Returns spent files."""
+        folder, replaced = placing.folder, {}
+        if draft.data == folder:
+            undo.made = folder
+            change.fill(folder, files)
+            return []
+        # The old step's files stay until the commit. Were this job suspended while it deleted them, it could later
+        # delete them again from a step that its successor had put back.
+        if folder.exists():
+            aside = self._root / (paths.REPLACED + (placing.keep_replaced_as or folder.name))
+            undo.intents += [change.intent(REMOVING, folder), change.intent(MAKING, aside)]
+            change.intent(REMOVING, folder).put(b"")
+            replaced = files_in(folder)
+            change.make(aside, replaced)
+        undo.made = folder
+        undo.intents.append(change.intent(MAKING, folder))
+        change.make(folder, files)
+        return [folder / name for name in sorted(replaced.keys() - files.keys())]
+
+    def _show_elsewhere(
+        self, change: FencedChange, data: Location, folder: Location, index: Files, undo: _Undo
+    ) -> list[Location]:
+        """Make a step under another name than its own, which the old step keeps. Returns the spent files."""
+        own = {name: file for name, file in files_in(data).items() if change.id in name}
+        undo.made = folder
+        undo.intents.append(change.intent(MAKING, folder))
+        change.make(folder, {**own, **index})
+        return [file for file, _ in own.values()]
+
+    def _switch(self, change: FencedChange, placing: Placing, index: Files, undo: _Undo) -> list[Location]:
+        """Replace a step whose folder already has the new files. Returns the old ones.
+
+        The manifest decides which of the two steps the folder holds, so for this library it is whole throughout. Only
+        MindFormers, which reads two other files, is kept out meanwhile.
+        """
+        root, folder, kept_name = self._root, placing.folder, placing.keep_replaced_as
+        removal, backup = change.intent(REMOVING, folder), change.intent(REPLACING, folder)
+        undo.intents.append(removal)
+        removal.put(b"")
+        notes: list[Location] = []
+        if kept_name is None:
+            try:
+                notes = self._notes_unless_wanted(folder, removal)
+            except SparedError:
+                kept_name = unused_kept_name(root, 0, paths.step_of(folder.name) or 0)
+        old = {name: file for name, file in files_in(folder).items() if change.id not in name}
+        if kept_name:
+            undo.intents.append(change.intent(MAKING, root / kept_name))
+            change.make(root / kept_name, old)
+
+        copies = {backup / _OLD / name: old[name] for name in INDEX if name in old}
+        copies |= {backup / _NEW / name: index[name] for name in (paths.COMMON, paths.METADATA)}
+        root.store.each(lambda copy: copies[copy][0].copy(copy, copies[copy][1]), list(copies))
+        undo.intents += copies
+        undo.old_manifest = backup / _OLD / paths.MANIFEST, old[paths.MANIFEST][1]
+        change.put(folder / paths.METADATA, SWITCHING)
+        change.fill(folder, index)
+        return [*(folder / name for name in sorted(old.keys() - index.keys())), *notes]
+
+    def _take_back(self, change: FencedChange, placing: Placing, undo: _Undo) -> None:
+        """Undo a `publish` that has failed. The ordinary recovery does most of that."""
+        if undo.has_moved_tracker:
+            self.point_tracker(placing.previous_step)
+        if undo.old_manifest:
+            backup, nbytes = undo.old_manifest
+            change.put(placing.folder / paths.METADATA, SWITCHING)
+            change.copy(backup, placing.folder / paths.MANIFEST, nbytes)
+        if undo.made:
+            change.intent(REMOVING, undo.made).put(b"")
+            change.hide(undo.made)
+        with suppress(StorageError):
+            self.discard(leftovers(self._root, [change.id]))
+        self.settle_replaced_steps()
+
+    def _finish(self, intent: Intent) -> None:
+        """Leave the folder of an intent whose change has died either whole or absent."""
+        folder = intent.folder
+        if intent.verb == REPLACING:
+            self._restore_sidecars(intent)
+            return
+        names = folder.files().keys()
+        self._confirm_lock()
+        folder.store.abort_uploads(folder.key)
+        if is_unfinished(folder):
+            # The copy brings the same names back, so a deletion that came late would damage it.
+            if not self._awaits_copy(folder):
+                self._delete_hidden(folder)
+            return
+        step = paths.kept_step_of(folder.name)
+        if step is not None and StepIdentity(folder).is_same(StepIdentity(self._root / paths.step_folder(step))):
+            with self._changing() as change:  # it was copied out for a replacement that never came
+                self._erase(change, folder)
+            return
+        with suppress(DamagedCheckpointError, UnsupportedFormatError):
+            manifest = read_manifest(folder)
+            if manifest.summary.attempt != intent.change_id:
+                self._confirm_lock()
+                delete_all([folder / name for name in names if intent.change_id in name])
+            elif intent.verb == REMOVING:  # the step has replaced another, which has a whole copy if it is wanted
+                own = {*INDEX, paths.spare_manifest(intent.change_id), *(file.name for file in manifest.files.table)}
+                self._delete_others(folder, names, own)
+
+    def _restore_sidecars(self, intent: Intent) -> None:
+        """Give a folder whose switch was cut short the files for MindFormers that go with its manifest."""
+        folder = intent.folder
+        if not is_switching(folder):
+            return
+        with suppress(DamagedCheckpointError, UnsupportedFormatError):  # then MindFormers had best stay out
+            backup = intent.path / (_NEW if read_summary(folder).attempt == intent.change_id else _OLD)
+            sizes, change = backup.files(), self._change()
+            for name in (paths.COMMON, paths.METADATA):
+                if name in sizes:
+                    change.copy(backup / name, folder / name, sizes[name])
+
+    def _drop_replaced(self, aside: Location, folder: Location, step: int) -> None:
+        if StepIdentity(aside).is_same(StepIdentity(folder)):  # a move back was cut short
+            self._delete_others(folder, folder.files(), aside.files())
+        super()._drop_replaced(aside, folder, step)
+
+    def _awaits_copy(self, folder: Location) -> bool:
+        """Whether a whole step that was set aside is going to be copied over this folder."""
+        step = paths.step_of(folder.name)
+        return any(
+            (name == paths.REPLACED + folder.name or (step is not None and paths.replaced_step_of(name) == step))
+            and not is_unfinished(self._root / name)
+            for name in self._root.list()
+        )
+
+    def _erase(self, change: FencedChange, folder: Location) -> None:
+        change.hide(folder)
+        self._delete_hidden(folder)
+
+    def _delete_others(self, folder: Location, listed: Collection[str], own: Collection[str]) -> None:
+        """Delete what an earlier step has left in a folder, apart from the notes of its dependents."""
+        others = [folder / name for name in sorted({*listed} - {*own}) if "/" not in name]
+        if others:
+            self._confirm_lock()
+            delete_all(others)
