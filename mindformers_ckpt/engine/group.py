@@ -99,7 +99,8 @@ def framework_group(given: Any) -> FrameworkGroup | None:
     if isinstance(given, str) or hasattr(given, "allreduce"):
         return FrameworkGroup([given])
     is_mesh = hasattr(given, "get_group")
-    if given.get_coordinate() is None if is_mesh else given == _NOT_A_MEMBER:
+    is_outside = given.get_coordinate() is None if is_mesh else isinstance(given, int) and given == _NOT_A_MEMBER
+    if is_outside:
         raise InvalidArgumentError("this rank is not in the given group; only the group's own ranks make this call")
     if is_mesh:
         ranks = given.rank_list if hasattr(given, "rank_list") else given.mesh.flatten().tolist()
@@ -120,7 +121,8 @@ def job_ranks_of(group: Group) -> tuple[int, ...] | None:
 @lru_cache(maxsize=1024)
 def within_group(placement: Placement, job_ranks: tuple[int, ...]) -> Placement:
     """Renumber a placement from the job's ranks to a subgroup's, leaving out the replicas that lie outside it."""
-    if placement.ranks == tuple(range(len(job_ranks)))[: len(placement.ranks)]:
+    count = len(placement.ranks)
+    if count <= len(job_ranks) and placement.ranks == tuple(range(count)):
         return placement  # the default of `mark_sharded`, which means the group's first ranks
     sharding = placement.sharding
     mesh = np.reshape(placement.ranks, sharding.mesh_shape)

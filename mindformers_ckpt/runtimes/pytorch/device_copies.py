@@ -25,7 +25,7 @@ _Pair = tuple[Any, Array]  # a tensor, and as many flat bytes in host memory
 
 
 def copy_to_host(ranges: Sequence[Range]) -> None:
-    for device, own in _by_device(ranges).items():
+    for device, own in by_device(ranges).items():
         with working_on(device):
             small: list[_Pair] = []
             for block, buffer in _blocks(own):
@@ -42,7 +42,7 @@ def copy_to_host(ranges: Sequence[Range]) -> None:
 
 def copy_to_device(ranges: Sequence[Range]) -> None:
     """Overwrite the tensors in place, so that every alias of a parameter sees the new values."""
-    for device, own in _by_device(ranges).items():
+    for device, own in by_device(ranges).items():
         with working_on(device):
             small: list[_Pair] = []
             for block, data in _blocks(own):
@@ -101,7 +101,7 @@ def words_of(tensor: Any) -> Any:
     return tensor.view(-1).view(torch.int32)
 
 
-def _by_device(ranges: Sequence[Range]) -> dict[Any, list[Range]]:
+def by_device(ranges: Sequence[Range]) -> dict[Any, list[Range]]:
     found = defaultdict(list)
     for one in ranges:
         found[one.tensor.device].append(one)

@@ -4,8 +4,8 @@ The bytes of such a tensor are not its values in row-major order, so a view of a
 converted whole, by torch_npu itself.
 """
 
-import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -18,21 +18,24 @@ _ROW_MAJOR = frozenset({0, 1, _PLAIN, 30})  # with NCHW, NHWC and NCDHW, which o
 
 
 def is_private(tensor: Any) -> bool:
-    if not ((torch_npu := sys.modules.get("torch_npu")) and tensor.device.type == "npu"):
-        return False
-    with device_copies.on_card(tensor.device):  # the question opens the current card
-        return torch_npu.get_npu_format(tensor) not in _ROW_MAJOR
+    return tensor.device.type == "npu" and _are_private([tensor], tensor.device)[0]
 
 
 def split(ranges: Sequence[Range]) -> tuple[Sequence[Range], Sequence[Range]]:
     """The ranges of plain tensors, and those of private ones."""
-    if "torch_npu" not in sys.modules:
+    if not ranges or ranges[0].tensor.device.type != "npu":
         return ranges, ()
     plain: list[Range] = []
     private: list[Range] = []
-    for one in ranges:
-        (private if len(one.buffer) and is_private(one.tensor) else plain).append(one)
+    for card, own in device_copies.by_device([one for one in ranges if len(one.buffer)]).items():
+        for one, has_format in zip(own, _are_private([one.tensor for one in own], card), strict=True):
+            (private if has_format else plain).append(one)
     return plain, private
+
+
+def _are_private(tensors: Sequence[Any], card: Any) -> list[bool]:
+    with device_copies.on_card(card):  # the question opens the current card
+        return [torch.ops.npu.get_npu_format(tensor) not in _ROW_MAJOR for tensor in tensors]
 
 
 def drop_combined_state(optimizer: Any) -> None:
@@ -57,7 +60,7 @@ class PrivateFormats:
         if tensor is not self._original:
             self._forget()
             with device_copies.working_on(tensor.device):
-                self._plain = sys.modules["torch_npu"].npu_format_cast(tensor.detach(), _PLAIN)
+                self._plain = import_module("torch_npu").npu_format_cast(tensor.detach(), _PLAIN)
             self._original = tensor
         device_copies.copy_to_host([Range(self._plain, start, buffer)])
         if start + len(buffer) == tensor.nbytes:
