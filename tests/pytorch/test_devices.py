@@ -162,10 +162,9 @@ def test_the_last_elements_and_swapped_storage_are_saved_as_they_were(root, devi
     assert open_checkpoint(root).read("weight").tobytes() == expected
 
 
+@pytest.mark.parametrize("device", ["as a card", pytest.param("cuda", marks=needs_cuda)], indirect=True)
 @pytest.mark.parametrize("fitting", [2, 4])
 def test_weights_that_were_set_aside_on_the_card_may_change_at_once(root, device, held_copy, monkeypatch, fitting):
-    if device == "npu" or transfer.is_on_host(torch.empty(1, device=device)):
-        pytest.skip("only CUDA's spare memory is used")
     model = nn.ParameterList(torch.randn(WIDTH, WIDTH, device=device) for _ in range(4))
     monkeypatch.setattr(spare_memory, "spare_bytes", lambda _: fitting * model[0].nbytes)
     expected = list(map(raw_bytes, model))
