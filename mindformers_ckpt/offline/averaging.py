@@ -42,6 +42,7 @@ from mindformers_ckpt.offline.target import TargetLayout
 from mindformers_ckpt.offline.writing import Contents, write_root
 from mindformers_ckpt.root.bases import locate_base
 from mindformers_ckpt.root.catalog import is_root, read_catalog
+from mindformers_ckpt.root.history import run_history
 from mindformers_ckpt.root.opening import is_mindspore, list_existing, open_folder
 from mindformers_ckpt.runtimes.conventions import CONVENTIONS
 from mindformers_ckpt.store.location import Location, PathLike, PublicPath, locate
@@ -161,7 +162,7 @@ def _newest(root: Location, count: int) -> list[Location]:
             raise CheckpointNotFoundError(f"{root} has only {len(saves)} saves of its latest run", file=root)
         return saves[-count:]
     catalog = lasting_catalog(existing_root(root))
-    entries = catalog.resume_order()[:count]
+    entries = run_history(catalog).resumable[:count]
     span = range(min(e.step for e in entries) if len(entries) == count else 0, entries[0].step + 1 if entries else 0)
     for entry in catalog.entries.values():
         if entry.problem and (entry.step in span or entry in entries):
@@ -189,7 +190,7 @@ def _chosen(root: Location, steps: Sequence[int | PathLike]) -> list[Location]:
 def _abandoned(folders: list[Location]) -> list[str]:
     """Return a note for each step that is not in the history of its root's latest, which no number shows."""
     in_roots = [folder for folder in folders if paths.any_step_of(folder.name) is not None]
-    lines = {root: read_catalog(root).line() for root in {folder.parent for folder in in_roots}}
+    lines = {root: run_history(read_catalog(root)).line for root in {folder.parent for folder in in_roots}}
     return [
         f"{folder} does not lead to its root's latest step; a rollback or another run has left it behind"
         for folder in in_roots
