@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from mindformers_ckpt.convert.adapters.links import factor, factor_links, unchanged
 from mindformers_ckpt.convert.adapters.lora import refuse_lost_adapters
+from mindformers_ckpt.convert.adapters.on_base import on_top_of
 from mindformers_ckpt.convert.adapters.peft_folder import PeftAdapter
 from mindformers_ckpt.convert.families.common import HF_HEAD
 from mindformers_ckpt.convert.folders.leftovers import is_leftover, other_heads, unused_sections
@@ -60,7 +61,7 @@ class FromHuggingFace(View):
             weights = FromHuggingFace(folder, conversion, None, model)
             model = dataclasses.replace(model, record=model.record.as_loaded())
         if adapter:
-            weights = adapter.on_top_of(weights, config)
+            weights = on_top_of(adapter, weights, config, model)
         fitting = Fitting(conversion, folder.location, config, weights, model)
         table = Table(fitting.rules, folder.location / CONFIG, config)
         aliases = {} if fitting.is_own else {**USUAL_ALIASES, **conversion.hf_aliases}

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 from msgspec.structs import replace
 
-from mindformers_ckpt.convert.view import are_equal
+from mindformers_ckpt.convert.naming.record import stored_record
+from mindformers_ckpt.convert.view import SLAB_ELEMENTS, are_equal
 from mindformers_ckpt.errors import MismatchError, some_of
 from mindformers_ckpt.formats.aliased import Aliased
 from mindformers_ckpt.formats.extra_tensors import keys_by_tensor, prefix_of
 from mindformers_ckpt.formats.source import Source, TensorInfo
 from mindformers_ckpt.formats.values import decode_value
-from mindformers_ckpt.layout.box import Shape
+from mindformers_ckpt.layout.box import Box, Shape
 from mindformers_ckpt.layout.copying import copy_values
 from mindformers_ckpt.layout.dtypes import DTYPES, Array
 from mindformers_ckpt.layout.names import suffixes
@@ -104,13 +105,28 @@ def _copies(step: Source, key: str, held: list[str]) -> dict[str, str]:
 
 
 def _tied_copies(step: Source, copies: Mapping[str, str], others: list[str]) -> dict[str, str]:
-    """An average made from `named_parameters()` has a tied weight under only one of its names."""
+    """An average made from `named_parameters()` has a tied weight under only one of its names.
+
+    Where no record says which names are one tensor, equal values do.
+    """
+    if not others:
+        return {}
+    if record := stored_record(step):
+        twins = {name: [one for one in record.twins.get(name, ()) if one in copies] for name in others}
+        return {name: copies[own[0]] for name, own in twins.items() if own}
     found = {}
     for name in others:
         info = step.tensors[name]
-        if len(info.shape) < 2 or name in step.differing:  # vectors are often equal by chance
+        alike = [one for one in copies if step.tensors[one] == info and one not in step.differing]
+        if not alike or name in step.differing or _is_constant(step, name):
             continue
-        alike = (one for one in copies if step.tensors[one] == info and one not in step.differing)
         if twin := next((one for one in alike if are_equal(step, {name: info, one: info})), None):
             found[name] = copies[twin]
     return found
+
+
+def _is_constant(step: Source, name: str) -> bool:
+    """Whether a tensor starts with one value throughout, as biases and gains do, and so may equal another by chance."""
+    slab = next(iter(Box.whole(step.tensors[name].plain_shape).slabs(SLAB_ELEMENTS)), None)
+    values = step.read(name, slab).reshape(-1)
+    return bool((values == values[:1]).all())

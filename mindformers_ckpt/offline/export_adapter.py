@@ -130,7 +130,7 @@ def _converted_adapter(trained: TrainedModel, lora_alpha: float | None) -> tuple
     factors = {name: pair for name, pair in adapters(weights).items() if not trained.table.is_skipped(pair[0])}
     if not factors:
         raise MismatchError(f"{weights.path} has no LoRA adapters: no names have lora_a and lora_b", file=weights.path)
-    original = target.as_model_sees(ModelNames({*weights.tensors, *factors}, is_at_hand=False), weights)
+    original = target.as_model_sees(ModelNames(dict.fromkeys([*weights.tensors, *factors]), is_at_hand=False), weights)
     ranks = {name: _rank(trained, original, options, name, pair) for name, pair in factors.items()}
     alphas = options.alphas({trained.known_as[name]: rank for name, rank in ranks.items()})
 

@@ -151,7 +151,8 @@ class TrainedStep:
         return None
 
     def _implied_by_folder(self, adapter: PeftAdapter) -> dict[str, Any]:
-        implied = self._untying([*adapter.copies, *filter(None, map(adapted_weight, adapter.tensors))])
+        copies = filter(adapter.is_trained_copy, adapter.tensors)
+        implied = self._untying([*copies, *filter(None, map(adapted_weight, adapter.tensors))])
         if adapter.vocabulary_size and text_values(self.config).get("vocab_size") not in (
             None,
             adapter.vocabulary_size,

@@ -347,6 +347,14 @@ def test_active_adapters_that_do_not_add_up_are_refused_until_one_is_named(base,
     assert_exports(run, base, model, adapter="other")
 
 
+@pytest.mark.parametrize("how", ["lora", "saved head", "unfrozen by hand", "two active adapters"])
+def test_an_adapter_names_its_base_for_the_loaders_that_take_one_folder(base, tmp_path, how):
+    save(tmp_path / "run", 1, model := trained(TUNINGS[how].wrap(causal_lm(base), KINDS["tied llama"])))
+    alone = export_adapter(tmp_path / "run", tmp_path / "alone", config_from=base)
+    assert_alike(peft.AutoPeftModel.from_pretrained(alone), model)
+    assert_alike(causal_lm(alone), model)
+
+
 def test_an_adapter_that_transformers_put_in(base, tmp_path):
     (model := causal_lm(base)).add_adapter(peft.LoraConfig(r=2, use_dora=True, **_LAYERS), "task")
     save(tmp_path / "run", 1, trained(model))
@@ -424,6 +432,16 @@ def test_a_moving_average_loads_and_exports(base, tmp_path, form):
     out = export_hf(tmp_path / "run", tmp_path / "out", config_from=base, weights="ema")
     assert_same(opened(out).state_dict(), average.state_dict())
     assert config_of(out) == config_of(base)
+
+
+@pytest.mark.parametrize("has_record", [True, False])
+def test_an_average_reaches_every_name_of_a_tied_weight(tmp_path, request, has_record):
+    if not has_record:
+        request.getfixturevalue("without_record")
+    average = trained(build_other("BertForMaskedLM", 0))
+    save(tmp_path, 1, model := trained(deepcopy(average)), extra={"ema": dict(average.named_parameters())})
+    load_checkpoint(tmp_path, model, weights="ema")
+    assert_same(model.state_dict(), average.state_dict())
 
 
 def test_the_average_of_an_adapter_comes_on_top_of_the_base(base, tmp_path):

@@ -1,16 +1,14 @@
-"""A PEFT adapter folder, seen alone or on top of the folder of its base."""
+"""A PEFT adapter folder, seen under the names that a model can take it by."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import cached_property
 
-from mindformers_ckpt.convert.adapters.lora import MergedLora, adapters, refuse_lost_adapters, refuse_other_adapters
-from mindformers_ckpt.convert.adapters.options import changes_the_base, read_lora_options, why_not_lora
-from mindformers_ckpt.convert.adapters.tokens import ResizedBias, with_trained_tokens
-from mindformers_ckpt.convert.naming.respelling import in_memory, respelled
-from mindformers_ckpt.convert.naming.ties import has_a_row_per_token, tied_groups, usual_members
+from mindformers_ckpt.convert.adapters.lora import refuse_lost_adapters, refuse_other_adapters
+from mindformers_ckpt.convert.adapters.options import LoraOptions, changes_the_base, read_lora_options, why_not_lora
+from mindformers_ckpt.convert.naming.record import ModelRecord
+from mindformers_ckpt.convert.naming.ties import has_a_row_per_token
 from mindformers_ckpt.convert.wrappers import (
     PEFT_PREFIX,
-    TOKENS,
     ModelNames,
     adapted_weight,
     is_trained_copy,
@@ -19,11 +17,9 @@ from mindformers_ckpt.convert.wrappers import (
 from mindformers_ckpt.errors import DamagedCheckpointError, MismatchError, UnsupportedFormatError, some_of
 from mindformers_ckpt.formats.aliased import Aliased
 from mindformers_ckpt.formats.huggingface import ADAPTER_CONFIG, HuggingFaceFolder, read_config
-from mindformers_ckpt.formats.layered import LayeredSource
 from mindformers_ckpt.formats.source import Source
 
 _MERGE_IN_PEFT = "Merge it with PEFT's merge_and_unload, and load the folder that save_pretrained then writes."
-_LOGITS_BIAS = "final_logits_bias"  # a buffer of BART and its kin, which PEFT never stores
 # No tensor shows these, and they change what an adapter computes. LoRA's scale is checked with every load.
 _MUST_AGREE = ("peft_type", "alpha", "scaling", "alpha_pattern", "trainable_token_indices", "token_indices")
 
@@ -31,13 +27,9 @@ _MUST_AGREE = ("peft_type", "alpha", "scaling", "alpha_pattern", "trainable_toke
 class PeftAdapter(Aliased):
     """The adapter's tensors under their plain names, or under the model's own where those would be ambiguous.
 
-    Beside the adapter itself, a folder may hold weights of two kinds. A trained copy, from `modules_to_save`, stands
-    for one name only. Any other, such as a resized embedding, replaces the base's tensor under all of its names.
-
     Attributes:
         config: The contents of `adapter_config.json`.
         is_merged: The model has no place for the adapter, so it goes into the weights.
-        copies: The plain names of the trained copies.
     """
 
     def __init__(self, folder: HuggingFaceFolder, model: ModelNames | None) -> None:
@@ -54,7 +46,6 @@ class PeftAdapter(Aliased):
         self._model, self._model_copies = model, _trained_copies(model) if model else {}
         # With an embedding, PEFT writes the trained copy of it twice.
         keys = [key for key in folder.tensors if not is_trained_copy(key)]
-        self.copies = {plain_name(key) for key in keys if self._is_copy(key)}
         other_kind = why_not_lora(self.config)
         places = _places(keys, model) if other_kind and model else {}
         if other_kind and not places:
@@ -65,7 +56,7 @@ class PeftAdapter(Aliased):
         self.is_merged = not other_kind and not (model and model.has_adapters)
         super().__init__(folder, self._shown_names(folder, keys, places))
         if not other_kind:
-            self._options = read_lora_options(folder.location, self.config, None, advice="remove it from that file")
+            _ = self.options  # which refuses those whose effect is not known
             refuse_other_adapters(self)
         elif model and (lost := [name for name in self.tensors if not model.has(name)]):
             raise MismatchError(
@@ -73,8 +64,8 @@ class PeftAdapter(Aliased):
                 file=folder.path,
                 tensor=lost[0],
             )
-        if not self.is_merged:
-            self._check_options()
+        if model and model.record and not self.is_merged:
+            self._check_options(model.record, model.selects)
 
     @property
     def vocabulary_size(self) -> int | None:
@@ -102,92 +93,17 @@ class PeftAdapter(Aliased):
             file=self.path,
         )
 
-    def on_top_of(self, base: Source, config: Mapping[str, Any]) -> Source:
-        """The base and the adapter as one folder, with the base's spelling of each name."""
-        groups = list(tied_groups(base.tensors, config, base.location, base, by_default=True))
-        repeats = [name for group in groups for name in group if name not in base.tensors]
-        ours = ModelNames([plain for name in self.tensors for plain in _weights_named_by(name)])
-        known_as = respelled([*base.tensors, *repeats], config, ours.has)
-        # An adapter has few layers, so a name that takes several respellings may fit after none of them alone.
-        renamed = in_memory([name for name in base.tensors if not ours.has(name)], base.tensors, config)
-        known_as |= {old: new for old, new in renamed.items() if ours.has(new)}
-        in_base = ModelNames((), earlier={new: old for old, new in known_as.items()}).origin
-        adapter = Aliased(self, {(in_base(n) if n == plain_name(n) else n): n for n in self.tensors})
-        held = {*base.tensors, *repeats, *adapter.tensors}
-        if strangers := [name for name in adapters(adapter) if name not in held]:
-            raise MismatchError(
-                f"{self.path} has adapters for {some_of(strangers, 3)}, which {base.path} lacks: its names look like "
-                f"{min(base.tensors, default='')!r}. Pass the folder of the model that was trained as `base`.",
-                file=self.path,
-                tensor=strangers[0],
-            )
-        copies = {in_base(plain_name(name)): name for name in self.tensors if plain_name(name) in self.copies}
-        replaced = {name: shown for name, shown in adapter.stored_as.items() if plain_name(shown) not in self.copies}
-        replaced |= {name: shown for name, shown in adapter.stored_as.items() if self._is_original(shown)}
-        below = self._base_as_trained(base, groups + self._ties_in_model(), replaced, copies)
-        # PEFT changes one of two tied tensors and leaves the other, so each has to be there for itself.
-        changed = {*adapter.tensors, *(adapters(adapter) if self.is_merged else ())}.difference(replaced)
-        apart: dict[str, str] = {}
-        for group in (group for group in groups if not changed.isdisjoint(group)):
-            usual = usual_members(group, base.tensors, config)
-            wanted = (name for name in group if name in changed or self._model_has(known_as.get(name, name), usual))
-            apart |= {name: group[0] for name in wanted if name not in below.tensors}
-        top = Aliased(adapter, {name: name for name in adapter.tensors if name not in replaced})
-        both = LayeredSource(top, Aliased(below, {name: name for name in below.tensors} | apart))
-        return MergedLora(both, self._options, config, known_as) if self.is_merged else both
+    @cached_property
+    def options(self) -> LoraOptions:
+        return read_lora_options(self.location, self.config, None, advice="remove it from that file")
 
-    def _base_as_trained(
-        self, base: Source, groups: list[list[str]], replaced: Mapping[str, str], copies: Mapping[str, str]
-    ) -> Source:
-        """The base with the tensors that the adapter's folder replaces, and the adapter's own.
-
-        Where a trained copy has another shape than the base's tensor, the model was resized before PEFT wrapped it.
-        Nothing computes with the original then, so the copy can stand in for it.
-        """
-        firsts = {name: group[0] for group in groups for name in group if name not in base.tensors}
-        resized = {
-            firsts.get(name, name): shown
-            for name, shown in copies.items()
-            if (own := base.tensors.get(firsts.get(name, name))) and own.shape != self.tensors[shown].shape
-        }
-        stored_as = resized | dict(replaced)
-        for group in groups:
-            given = [side[name] for side in (replaced, resized) for name in group if name in side]
-            if given:
-                stored_as |= {name: given[0] for name in group if name in base.tensors and name not in replaced}
-        if (size := self.vocabulary_size) and _LOGITS_BIAS in base.tensors:
-            base = ResizedBias(base, _LOGITS_BIAS, size)
-        below: Source = LayeredSource(Aliased(self, stored_as), base)
-        if not self.is_merged or not any(name.endswith(TOKENS) for name in below.tensors):
-            return below
-        for group in groups:  # the folder has the rows once, for all of the names
-            held = [name.removesuffix(".weight") + TOKENS for name in group if name in below.tensors]
-            trained = (name.removesuffix(".weight") + TOKENS for name in group)
-            if rows := next((stored_as[name] for name in trained if name in stored_as), None):
-                stored_as = {name: shown for name, shown in stored_as.items() if shown != rows}
-                stored_as |= dict.fromkeys(held, rows)
-        return with_trained_tokens(LayeredSource(Aliased(self, stored_as), base), self._options)
-
-    def _ties_in_model(self) -> list[list[str]]:
-        """The names that are one tensor in the model, whatever its config says."""
-        if not (self._model and self._model.record):
-            return []
-        record = self._model.record
-        groups = ([record.by_name[name] for name in twins] for twins in record.twins.values())
-        return [[one.in_memory for one in group] for group in groups if not any(one.adapter for one in group)]
-
-    def _model_has(self, name: str, usual: list[str]) -> bool:
-        return self._model.has(name) if self._model and self._model.is_at_hand else name in usual
-
-    def _is_copy(self, key: str) -> bool:
-        modules = self.config.get("modules_to_save") or ()
+    def is_trained_copy(self, name: str) -> bool:
+        """Whether a tensor comes from `modules_to_save`, and so stands for only one of the base's names."""
+        key, modules = self.stored_as[name], self.config.get("modules_to_save") or ()
         path = f".{plain_name(key)}"
         is_own = adapted_weight(path) is None and ".original_module." not in key and ".base_layer." not in key
         is_listed = any(f".{module}." in path for module in modules)
         return is_own and (is_listed or plain_name(key) in self._model_copies)
-
-    def _is_original(self, shown: str) -> bool:
-        return ".original_module." in self.stored_as[shown]
 
     def _shown_names(self, folder: Source, keys: list[str], places: Mapping[str, str]) -> dict[str, str]:
         shown: dict[str, str] = {}
@@ -196,20 +112,13 @@ class PeftAdapter(Aliased):
             name = places.get(key) or (plain if is_original else self._model_copies.get(plain, plain))
             if shown.setdefault(name, key) != key and not is_original:
                 raise MismatchError(f"{folder.path} holds several adapters for one layer", file=folder.path)
-        # Where tied layers share a tensor of the adapter, the folder may have it under only one of its names.
-        record = self._model.record if self._model else None
-        for name, twins in record.twins.items() if record else ():
-            held = [shown[one] for twin in twins for one in (twin, plain_name(twin)) if one in shown]
-            is_absent = name not in shown and plain_name(name) not in shown
-            if held and is_absent and record and record.by_name[name].adapter:
-                shown[name if places or is_trained_copy(name) else plain_name(name)] = held[0]
+        if self._model and self._model.record:
+            shown |= _shared_tensors(self._model.record, shown)
         return shown
 
-    def _check_options(self) -> None:
-        record = self._model.record if self._model else None
-        if not (record and self._model):
-            return
-        filled = {one.adapter for one in record.weights if one.adapter and self._model.selects(one.name)}
+    def _check_options(self, record: ModelRecord, selects: Callable[[str], bool]) -> None:
+        """Raise if the model's adapter would compute something else from these tensors."""
+        filled = {one.adapter for one in record.weights if one.adapter and selects(one.name)}
         for own in (record.adapters[name] for name in sorted(filled & record.adapters.keys())):
             keys = [key for key in _MUST_AGREE if key in self.config and (key != "alpha_pattern" or "alpha" in own)]
             if differing := [key for key in keys if (self.config[key] or None) != (own.get(key) or None)]:
@@ -220,16 +129,20 @@ class PeftAdapter(Aliased):
                 )
 
 
+def _shared_tensors(record: ModelRecord, shown: Mapping[str, str]) -> dict[str, str]:
+    """Where tied layers share a tensor of the adapter, the folder may have it under only one of its names."""
+    further = {}
+    for name, twins in record.twins.items():
+        held = [shown[spelling] for twin in twins for spelling in (twin, plain_name(twin)) if spelling in shown]
+        if held and record.by_name[name].adapter and name not in shown and plain_name(name) not in shown:
+            further[name] = held[0]
+    return further
+
+
 def _trained_copies(model: ModelNames) -> dict[str, str]:
     """A model that PEFT has wrapped holds both the base's module and a copy of it. One that is selected counts."""
     names = sorted(filter(is_trained_copy, model.names), key=lambda name: (model.selects(name), name))
     return {plain_name(name): name for name in names}
-
-
-def _weights_named_by(name: str) -> list[str]:
-    """The names in the base that one of the adapter's tensors stands for or belongs to."""
-    plain = plain_name(name)
-    return [plain.removesuffix(TOKENS) + ".weight"] if plain.endswith(TOKENS) else [plain]
 
 
 def _places(keys: list[str], model: ModelNames) -> dict[str, str]:
@@ -248,13 +161,12 @@ def _places(keys: list[str], model: ModelNames) -> dict[str, str]:
     return places
 
 
-def _without_adapter(name: str) -> Iterator[str]:
-    """The name without its last part, or without the one before that."""
-    *module, before, last = ["", "", *name.split(".")]
-    module = module[2:]
-    if before in ("base_layer", "original_module"):
-        return
-    yield ".".join([*module, before])
-    yield ".".join([*module, last])
-    if module[-1:] == ["lora_magnitude_vector"]:
-        yield ".".join(module)
+def _without_adapter(name: str) -> list[str]:
+    """What a name in memory may be in a file: it loses its last part, or the one before that."""
+    parts = name.split(".")
+    if len(parts) < 2 or parts[-2] in ("base_layer", "original_module"):
+        return []
+    choices = [parts[:-1], [*parts[:-2], parts[-1]]]
+    if parts[-3:-2] == ["lora_magnitude_vector"]:  # which loses both
+        choices.append(parts[:-2])
+    return [".".join(choice) for choice in choices]

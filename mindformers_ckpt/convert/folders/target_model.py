@@ -21,13 +21,19 @@ from mindformers_ckpt.convert.tables.links import Link
 from mindformers_ckpt.convert.tables.model_config import text_values
 from mindformers_ckpt.convert.tables.table import Table, matches, respellings
 from mindformers_ckpt.convert.wrappers import ModelNames
-from mindformers_ckpt.errors import DamagedCheckpointError, MismatchError, UnsupportedFormatError, some_of
+from mindformers_ckpt.errors import (
+    CheckpointNotFoundError,
+    DamagedCheckpointError,
+    MismatchError,
+    UnsupportedFormatError,
+    some_of,
+)
 from mindformers_ckpt.formats.aliased import Aliased
 from mindformers_ckpt.formats.huggingface import CONFIG, HuggingFaceFolder, read_config
 from mindformers_ckpt.formats.source import Source, TensorInfo
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.layout.shard import MODEL
-from mindformers_ckpt.store.interface import reading
+from mindformers_ckpt.root.opening import open_folder
 from mindformers_ckpt.store.location import Location
 
 logger = logging.getLogger("mindformers_ckpt")
@@ -192,11 +198,9 @@ class TargetModel:
 
 def folder_weights(folder: Location) -> HuggingFaceFolder | None:
     """The model's weights in a folder, or None if it has none that can be read, as a download without them."""
-    with reading():
-        listing = folder.list()
-    with suppress(DamagedCheckpointError, UnsupportedFormatError, MismatchError):
-        stored = HuggingFaceFolder(folder, listing)
-        return None if stored.is_adapter else stored
+    with suppress(CheckpointNotFoundError, DamagedCheckpointError, UnsupportedFormatError, MismatchError):
+        stored = open_folder(folder)
+        return stored if isinstance(stored, HuggingFaceFolder) and not stored.is_adapter else None
     return None
 
 

@@ -16,6 +16,8 @@ from mindformers_ckpt.layout.shard import MODEL, Shard
 
 logger = logging.getLogger("mindformers_ckpt")
 
+_OF_THE_HOST = {"base_model_name_or_path": None}  # which ranks need not agree on, and an export replaces
+
 
 class ModelRecorder:
     """Gives the notes that a save stores about its model. The tensors are described again only after a change."""
@@ -87,7 +89,7 @@ def _peft_model(stage: Any, prefix: str) -> Iterator[Any]:
 
 def _adapters(wrapped: list[Any]) -> tuple[dict[str, dict[str, Any]], tuple[str, ...]]:
     """Each adapter's config, and the names of the active ones."""
-    configs = [adapter_configs(model) for model in wrapped]
+    configs = [{name: config | _OF_THE_HOST for name, config in adapter_configs(one).items()} for one in wrapped]
     names = dict.fromkeys(name for own in configs for name in own)
     agreed = {name: agreed_options(own[name] for own in configs if name in own) for name in names}
     active: list[str] = []

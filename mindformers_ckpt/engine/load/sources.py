@@ -131,7 +131,7 @@ def open_for_job(
 def names_of(step: Source, earlier: Mapping[str, str]) -> ModelNames:
     """What a step shows of its model, where there is no model at hand."""
     weights = (name for name, info in step.tensors.items() if info.role == MODEL)
-    return ModelNames({*weights, *earlier}, earlier=earlier, is_at_hand=False)
+    return ModelNames(dict.fromkeys([*weights, *earlier]), earlier=earlier, is_at_hand=False)
 
 
 def native_part(source: Source) -> NativeCheckpoint | None:

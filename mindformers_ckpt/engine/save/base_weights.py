@@ -143,7 +143,7 @@ class BaseWeights:
         @cache
         def open_base() -> Source:
             packings = {shard.name: shard.packing for shard in state.shards}
-            weights = {shard.name for shard in state.shards if shard.role == MODEL}
+            weights = dict.fromkeys(shard.name for shard in state.shards if shard.role == MODEL)
             earlier = state.notes.get(RENAMED_KEY, {})
             model = ModelNames(weights, earlier=earlier, record=None if earlier else noted_record(state.notes))
             return open_source(folder, check_base=False, rules=rules, packing_of=packings.get, model=model)
