@@ -35,7 +35,7 @@ class ThroughTheCallback(Contender):
     def start_save(self):
         self._state.global_step += INTERVAL - self._state.global_step % INTERVAL
         self._handler.on_step_end(None, self._state, loss=1.0)
-        return self.callback.checkpointer.saver.latest
+        return self.callback.checkpointer.pending
 
     def wait(self):
         self.callback.checkpointer.wait()
