@@ -260,7 +260,7 @@ def test_other_files_are_refused_for_what_they_are(tmp_path, job):
     ms.save_checkpoint([{"name": "q", "data": ms.Tensor(np.ones(4, "int8"), ms.qint4x2)}], str(tmp_path / "int4.ckpt"))
     write_steps(tmp_path / "ours", 1)
     for path, cause in {
-        tmp_path / "lightning.ckpt": "PyTorch's pickles",
+        tmp_path / "lightning.ckpt": "another zip file",
         tmp_path / "pointer.ckpt": "git lfs pull",
         tmp_path / "page.ckpt": "not a MindSpore checkpoint",
         tmp_path / "notes.txt": "nor a .ckpt",
