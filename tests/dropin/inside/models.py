@@ -16,7 +16,7 @@ from tests.dropin import configs
 from tests.dropin.inside.jobs import IS_NEWEST, IS_OLDEST, Trainer
 
 DTYPE = {"params_dtype": "float16"} if IS_OLDEST else {}  # the oldest AdamW cannot assign to bf16 on the CPU
-QWEN3, DEEPSEEK = configs.QWEN3 | DTYPE, configs.DEEPSEEK | DTYPE
+SHARED, QWEN3, DEEPSEEK = (model | DTYPE for model in (configs.SHARED, configs.QWEN3, configs.DEEPSEEK))
 
 
 def zeros(shape, dtype=ms.float32, **_):
