@@ -1,30 +1,52 @@
 """The state that is not tensors: the user's `extra`, and the random generators."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from mindformers_ckpt.engine.state import LocalState, Transfer
 from mindformers_ckpt.errors import InvalidArgumentError
-from mindformers_ckpt.formats.extra_tensors import StoredTensors
-from mindformers_ckpt.formats.values import decode_value, encode_value
+from mindformers_ckpt.formats.extra_tensors import MODULE_STATE, OPTIMIZER_STATE, StoredTensors
+from mindformers_ckpt.formats.values import ObjectState, Path, TensorName, decode_value, encode_value
+
+Naming = Callable[[str, Path, Any], str | None]  # gets a key of `extra`, a path within it, and what stands there
 
 
-def encode_extra(extra: Mapping[str, Any], transfer: Transfer) -> dict[str, bytes]:
+def encode_extra(extra: Mapping[str, Any], transfer: Transfer, naming: Naming | None = None) -> dict[str, bytes]:
+    """Turn each value into a tree of small values, in which objects have given way to their states.
+
+    A tensor for which `naming` gives a name is stored apart, and the tree holds only that name.
+    """
     if unusable := [key for key in extra if not key.isprintable()]:
         raise InvalidArgumentError(f"the key {unusable[0]!r} of extra is not printable text")
-    return {key: encode_part(value, f"extra[{key!r}]", transfer) for key, value in extra.items()}
+    return {
+        key: encode_part(value, place_of(key), transfer, naming and partial(naming, key))
+        for key, value in extra.items()
+    }
 
 
-def encode_part(value: Any, where: str, transfer: Transfer) -> bytes:
-    def state_of(item: Any) -> Any:
+def encode_part(
+    value: Any, where: str, transfer: Transfer, name_of: Callable[[Path, Any], str | None] | None = None
+) -> bytes:
+    def stand_in(item: Any, path: Path) -> Any:
         if isinstance(item, StoredTensors):
             return item.in_memory
-        return item if (holder := transfer.stateful(item)) is None else holder.state_dict()
+        if (holder := transfer.stateful(item)) is not None:
+            return ObjectState(holder.state_dict())
+        if name_of and (name := name_of(path, item)):
+            return TensorName(name)
+        return item
 
-    return encode_value(value, where, lambda item: transfer.to_array(local_part(item)), state_of)
+    return encode_value(value, where, lambda item: transfer.to_array(local_part(item)), stand_in)
+
+
+def place_of(key: str) -> str:
+    """What messages call a key of `extra`."""
+    own = {MODULE_STATE: "the modules' state", OPTIMIZER_STATE: "the optimizers' state"}
+    return own.get(key, f"extra[{key!r}]")
 
 
 def local_part(value: Any) -> Any:
@@ -40,7 +62,8 @@ def restore_random_state(blob: bytes, state: LocalState, saved_by: str) -> bool:
     """Return whether every generator was restored. Another runtime's state means nothing to this one's."""
     python_state, numpy_state, framework_state = decode_value(blob, "the random state")
     _set_host_generators(python_state, numpy_state)
-    return saved_by == state.runtime and state.transfer.set_random_state(framework_state)
+    is_set = saved_by == state.runtime and state.transfer.set_random_state(framework_state)
+    return is_set and not state.has_hidden_generators
 
 
 def encode_host_generators() -> bytes:

@@ -5,12 +5,16 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from mindformers_ckpt.engine.conventions import Conventions
 from mindformers_ckpt.engine.load.options import LoadOptions
 from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.formats.pytorch.job import OptimizerGroups
-from mindformers_ckpt.formats.source import Source, TensorInfo
-from mindformers_ckpt.layout.dtypes import Array
+from mindformers_ckpt.formats.source import FIRST_COPY, Source, TensorInfo
+from mindformers_ckpt.layout.box import Box
+from mindformers_ckpt.layout.dtypes import DTYPES, Array
+from mindformers_ckpt.layout.reads import Request
 from mindformers_ckpt.layout.shard import OPTIMIZER, Shard
 from mindformers_ckpt.layout.sharding import Sharding
 
@@ -121,6 +125,28 @@ class RateOrigin:
     is_known: bool = True  # not if the rate was first seen after training, and the optimizer recalls nothing
 
 
+class ExtraTensors(Protocol):
+    """What a runtime can say about the tensors within values, such as those of `extra`."""
+
+    def is_tensor(self, value: Any) -> bool:
+        """Whether this is one of the framework's tensors, sharded or not."""
+
+    def describe(self, name: str, tensor: Any) -> tuple[Shard, Any]:
+        """The shard that a tensor is if it is stored under that name, and its local part."""
+
+    def new(self, name: str, info: TensorInfo, sharding: Sharding | None) -> Any:
+        """Room for a stored tensor that has no counterpart here, sharded like a weight if one has its shape."""
+
+
+@dataclass
+class OwnValues:
+    """What modules or optimizers have besides tensors, by name. A load plans how each is restored, and then does it."""
+
+    current: dict[str, Any] = field(default_factory=dict)
+    optional: set[str] = field(default_factory=set)  # those that a step may lack without remark
+    restore: Callable[[], dict[str, Any]] = dict  # gives the stored values that take the places of current ones
+
+
 class StoredState(NamedTuple):
     """The tensors that a step holds, under the names that the job would give them."""
 
@@ -129,6 +155,10 @@ class StoredState(NamedTuple):
     selects: Callable[[str], bool] = lambda _: True  # whether `include` and `exclude` let a name through
     has_layout: bool = False  # whether it records the job that saved it, as our own steps do
     sharding_of: Callable[[str], Sharding | None] = lambda _: None
+    differs: Callable[[str], bool] = lambda _: False  # whether the ranks' copies of a tensor do
+    read: Callable[[Sequence[str]], dict[str, Array]] | None = (
+        None  # for small records, from which other tensors' room follows
+    )
 
 
 @dataclass
@@ -141,7 +171,12 @@ class LocalState:
     duplicates: list[Duplicate] = field(default_factory=list)
     has_optimizer: bool = False
     notes: dict[str, Any] = field(default_factory=dict)  # saved along with `extra`
-    extra_as_tensors: Collection[str] = ()  # the keys of `extra` whose tensors are among the shards
+    extra: dict[str, bytes] = field(default_factory=dict)  # for a save, encoded
+    extra_as_tensors: Collection[str] = ()  # the keys of `extra` that are copies of the weights, and among the shards
+    extra_tensors: ExtraTensors | None = None
+    own_values: dict[str, OwnValues] = field(default_factory=dict)  # by their keys in the stored `extra`
+    asks_objects: bool = False  # `after_load` runs the job's own code, which may be collective
+    has_hidden_generators: bool = False  # which nothing can save
     runtime: str = "numpy"  # the name that a save records
     conventions: Conventions = field(default_factory=Conventions)
     detached: Container[str] = ()  # tensors such as those of a `state_dict`, which may be trained without saying so
@@ -169,7 +204,17 @@ class LocalState:
         job = source.job
         shardings = {options.renamed(t.name): job.layouts[t.layouts[0]].sharding for t in job.tensors} if job else {}
         is_other = source.runtime != self.runtime
-        return self.fitted_to(StoredState(tensors, is_other, options.selects, job is not None, shardings.get))
+        differing = set(map(options.renamed, source.differing))
+
+        def read(names: Sequence[str]) -> dict[str, Array]:
+            stored = {options.renamed(name): name for name in source.tensors}
+            arrays = {name: np.empty(tensors[name].shape, DTYPES[tensors[name].dtype].numpy) for name in names}
+            source.fill(Request(stored[name], Box.whole(out.shape), out, FIRST_COPY) for name, out in arrays.items())
+            return arrays
+
+        return self.fitted_to(
+            StoredState(tensors, is_other, options.selects, bool(job), shardings.get, differing.__contains__, read)
+        )
 
     def read(self, index: int) -> Array:
         return self.values_of(self.tensors[index])

@@ -5,15 +5,17 @@ from mindformers_ckpt.layout.names import LOSS_SCALING
 
 LEARNING_RATE = "learning_rate"
 SETTINGS = "settings_"  # then the kind of a PyTorch optimizer, as in `settings_SGD.head.weight`
+OTHER_STATE = "other_state"  # a record of what such an optimizer has for a weight besides tensors
+MASTER = "main_param"
 
 CONVENTIONS = Conventions(
     step_counter="global_step",
     update_counters=("step", "state_step", "global_step"),
     rates=(LEARNING_RATE,),
     loss_scaling=LOSS_SCALING,
-    masters=("main_param", "fp32_params", "fp32_param", "master_weight", "master"),
+    masters=(MASTER, "fp32_params", "fp32_param", "master_weight", "master"),
     moments=(("exp_avg", "adam_m", "moment1"), ("exp_avg_sq", "adam_v", "moment2"), ("max_exp_avg_sq", "vhat")),
     spare_moments=("max_exp_avg_sq",),
-    settings=(SETTINGS,),
+    settings=(SETTINGS, OTHER_STATE + "."),
     placeholders=(".placeholder.",),  # MindFormers' Muon stores these in graph mode
 )

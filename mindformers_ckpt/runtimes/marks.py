@@ -131,7 +131,7 @@ class HyperParallelLayouts:
                 raise unusable_placement(name, placement)
         if (key := (id(layout), len(shape))) not in self._placements:
             self._placements[key] = layout, self._placement(name, shape, layout, placements)
-        return getattr(tensor, ATTRIBUTE, NO_MARKS)._replace(global_shape=shape, placement=self._placements[key][1])
+        return with_placement(name, getattr(tensor, ATTRIBUTE, NO_MARKS), shape, self._placements[key][1])
 
     def _placement(self, name: str, shape: Shape, layout: Any, placements: Sequence[Any]) -> Placement:
         chunked = getattr(layout, "uneven_shard_mesh_dims", ())
@@ -141,6 +141,17 @@ class HyperParallelLayouts:
             return _placed(shape, layout.mesh_shape, layout.tensor_map, layout.rank_list, chunked)
         except LayoutError as error:
             raise LayoutError(f"the DTensor {name!r}: {error}", tensor=name) from None
+
+
+def with_placement(name: str, own: Marks, shape: Shape, placement: Placement) -> Marks:
+    """The marks of a DTensor, which keeps those that say how it is fused or padded."""
+    if own.global_shape not in (None, shape):
+        raise LayoutError(
+            f"{name!r} is a DTensor of shape {shape}, but mark_sharded makes it a shard of {own.global_shape}. "
+            "In place of that mark, make it a DTensor with DTensor.from_local before you shard it further.",
+            tensor=name,
+        )
+    return Marks(shape, placement, own.packing, own.is_padded)
 
 
 def _is_ragged(placement: Any) -> bool:
@@ -193,6 +204,9 @@ def _update(param: _Tensor, **changes: Any) -> _Tensor:
     vars(param)[ATTRIBUTE] = vars(param).get(ATTRIBUTE, NO_MARKS)._replace(**changes, is_inherited=False)
     if not hasattr(param, "to_local"):
         vars(param)["__deepcopy__"] = _CopyWithMarks(param)
+    from mindformers_ckpt.runtimes.runtime import runtime_of  # that module imports this one
+
+    runtime_of(param).keep_marks(param)
     return param
 
 

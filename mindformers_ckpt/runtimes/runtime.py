@@ -1,12 +1,12 @@
 """What the library asks of a framework, and the answers for plain NumPy.
 
 Each framework's runtime extends this one, and so also takes NumPy arrays. For every save or load, `StateBuilder` makes
-a new runtime, calls `collect` once and `inspect` on each tensor, and hands `transfer` to the engine.
+a new runtime, calls `collect` and `inspect` on each tensor, and hands `transfer` to the engine.
 """
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from importlib import import_module
@@ -16,10 +16,13 @@ import numpy as np
 
 from mindformers_ckpt.engine.group import FrameworkGroup, Group, GroupLike, SingleProcess, framework_group
 from mindformers_ckpt.engine.load.report import LoadReport
-from mindformers_ckpt.engine.state import RateOrigin, StoredState, Transfer
+from mindformers_ckpt.engine.state import OwnValues, RateOrigin, StoredState, Transfer
 from mindformers_ckpt.errors import InvalidArgumentError
+from mindformers_ckpt.formats.pytorch.job import OptimizerGroups
+from mindformers_ckpt.formats.source import TensorInfo
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Role
+from mindformers_ckpt.layout.sharding import Sharding
 from mindformers_ckpt.runtimes.host.transfer import HostTransfer
 from mindformers_ckpt.runtimes.marks import ATTRIBUTE, NO_MARKS, Marks
 
@@ -65,6 +68,28 @@ class NamedTensors(NamedTuple):
         return self._replace(names=[name for name, _ in kept], tensors=[tensor for _, tensor in kept])
 
 
+@dataclass(frozen=True, eq=False)
+class Located:
+    """Stands for a tensor that cannot say where it lies, such as a weight's part of a flat buffer."""
+
+    tensor: Any
+    marks: Marks
+    requires_grad: bool = False
+
+    @property
+    def shape(self) -> Any:
+        return self.tensor.shape
+
+
+class WeightCopy(NamedTuple):
+    """A tensor that an optimizer keeps for a weight, and that may be its master copy."""
+
+    kind: str  # as in `<kind>.<weight>`, the name that it has if it is stored
+    name: str  # the weight's
+    weight: Any
+    copy: Any
+
+
 class Follows(NamedTuple):
     """Says that a tensor is sharded like a weight. State that is named `<kind>.<weight>` needs no such record."""
 
@@ -82,6 +107,13 @@ class Collected:
     after_load: Callable[[LoadReport], None] = lambda _: None
     follows: dict[int, Follows] = field(default_factory=dict)  # by the ids of tensors
     adapts: bool = False  # then a load calls `collect` again, with what the step holds
+    own_values: dict[str, OwnValues] = field(default_factory=dict)
+    asks_objects: bool = False
+    has_hidden_generators: bool = False
+    optimizers: list[OptimizerGroups] = field(default_factory=list)
+    hidden_weights: dict[str, Any] = field(default_factory=dict)  # those in whose place their modules store others
+    idle: frozenset[str] = frozenset()  # see `Shard.idle`
+    weight_copies: Callable[[], Iterable[WeightCopy]] = tuple  # for a load, of any optimizer that trains the stages
 
 
 class Runtime:
@@ -89,6 +121,7 @@ class Runtime:
 
     name = "numpy"  # recorded with each step
     creates_state_lazily = False  # then a load calls `collect` again, with what the step holds
+    has_stand_ins = False  # whether `collect` has given other objects than the stages' own
 
     @property
     def transfer(self) -> Transfer:
@@ -116,6 +149,25 @@ class Runtime:
                 for number, one in enumerate(mappings)
             ]
         )
+
+    def weights_of(self, stages: Any) -> Iterable[Iterable[Any]]:
+        """The stages' own tensor objects, which outlast a save or a load, in groups."""
+        return [part.tensors for part in self.collect(stages, None, for_load=True).parts]
+
+    def is_tensor(self, value: Any) -> bool:
+        """Whether this is one of the framework's tensors, or a DTensor of those."""
+        return False
+
+    def zeros_like(self, weight: Any, dtype: str) -> Any:
+        """A new tensor that is sharded and marked as a weight is."""
+        raise NotImplementedError
+
+    def zeros_on_mesh(self, weights: Sequence[Any], info: TensorInfo, sharding: Sharding) -> Any:
+        """A new DTensor on the mesh of one of the weights, cut like a stored one. None if there is no such mesh."""
+        return None
+
+    def keep_marks(self, weight: Any) -> None:
+        """Let the marks that a weight has just got outlive the object, if the framework replaces such objects."""
 
     def clones_among(self, weights: list[Any]) -> dict[int, Any]:
         """The weight that each clone of one of these was made from, by the clone's id, if the framework records it."""
@@ -215,6 +267,8 @@ def _members(given: Sequence[Any]) -> Iterator[Any]:
             yield from _members(item)
         elif isinstance(item, Mapping):
             yield from item.values()
+        elif not framework_of(item.__class__):  # a wrapper of optimizers need not derive from one
+            yield from (one for one in getattr(item, "__dict__", {}).values() if hasattr(one, "param_groups"))
 
 
 def _imported_runtimes() -> list[Runtime]:

@@ -1,17 +1,20 @@
 """Describing a rank's tensors as shards. After this, the library never sees a DTensor."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import cache
-from itertools import repeat
-from typing import Any
+from itertools import islice, repeat
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from mindformers_ckpt.convert.naming.live import ModelRecorder
+from mindformers_ckpt.convert.naming.record import RECORD_KEY
+from mindformers_ckpt.engine.extra import encode_extra
 from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.engine.save.savable import name_clash
 from mindformers_ckpt.engine.state import Duplicate, LocalState, StoredState
 from mindformers_ckpt.errors import InvalidArgumentError, LayoutError
+from mindformers_ckpt.formats.extra_tensors import MODULE_STATE, OPTIMIZER_STATE, PLACEHOLDER
 from mindformers_ckpt.formats.native.reader import RESERVED
 from mindformers_ckpt.formats.tensor_file.header import METADATA
 from mindformers_ckpt.layout import names
@@ -21,10 +24,30 @@ from mindformers_ckpt.runtimes.conventions import CONVENTIONS
 from mindformers_ckpt.runtimes.geometry import Geometry, geometry_of, in_group
 from mindformers_ckpt.runtimes.like_weights import Described, FactoredMoment, as_stored, inherited
 from mindformers_ckpt.runtimes.marks import NO_MARKS, Marks
+from mindformers_ckpt.runtimes.masters import Masters
 from mindformers_ckpt.runtimes.moving_averages import copies_of_weights, without_copies
-from mindformers_ckpt.runtimes.runtime import Follows, NamedTensors, Runtime, Traits, framework_of, runtime_of
+from mindformers_ckpt.runtimes.runtime import (
+    Collected,
+    Follows,
+    NamedTensors,
+    Runtime,
+    Traits,
+    framework_of,
+    runtime_of,
+)
+from mindformers_ckpt.runtimes.value_shards import ValueShards
 
 _NOTES = "_mindformers_ckpt_notes"
+
+
+class _Job(NamedTuple):
+    """The arguments of one save or load."""
+
+    runtime: Runtime
+    stages: Any
+    optimizer: Any
+    extra: Mapping[str, Any]
+    for_load: bool
 
 
 class StateBuilder:
@@ -42,61 +65,83 @@ class StateBuilder:
         self._firsts: list[int] = []
         self._duplicates: list[tuple[int, int, tuple[str, str]]] = []
 
-    def state(
-        self,
-        stages: Any,
-        optimizer: Any = None,
-        *,
-        for_load: bool = False,
-        extra: Any = None,
-        stored: StoredState | None = None,
-    ) -> LocalState:
+    def state(self, stages: Any, optimizer: Any = None, *, for_load: bool = False, extra: Any = None) -> LocalState:
+        """Describe what a save or a load has been given. An `extra` that is no mapping is the caller's to refuse."""
         runtime = runtime_of(stages, optimizer)
-        for value in extra.values() if for_load and isinstance(extra, Mapping) else ():
+        is_usable = isinstance(extra, Mapping) and all(isinstance(key, str) for key in extra)
+        job = _Job(runtime, stages, optimizer, extra if is_usable else {}, for_load)
+        for value in job.extra.values() if for_load else ():
             for holder in value if isinstance(value, list | tuple) else [value]:
                 runtime.note_configuration(holder)
-        collected = runtime.collect(stages, optimizer, for_load=for_load, stored=stored and without_copies(stored))
-        has_optimizer = any(part.role == OPTIMIZER for part in collected.parts)
-        copies = copies_of_weights(runtime, extra, collected.parts, stored) if isinstance(extra, Mapping) else {}
+        return self._state(job, None, None)
+
+    def _state(self, job: _Job, stored: StoredState | None, masters: Masters | None) -> LocalState:
+        runtime, for_load = job.runtime, job.for_load
+        collected = runtime.collect(
+            job.stages, job.optimizer, for_load=for_load, stored=stored and without_copies(stored)
+        )
+        copies = copies_of_weights(runtime, job.extra, collected.parts, stored)
         parts = [*collected.parts, *copies.values()]
-        pairs = [pair for part in parts for pair in map(runtime.inspect, part.names, part.tensors, repeat(for_load))]
-        traits, tensors = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-        if self._job_ranks:
-            traits = [(*one[:3], in_group(one[0], one[3], self._job_ranks), one[4]) for one in traits]
+        traits, tensors = self._inspected(job, parts)
+        in_values = ValueShards(runtime, collected, traits, self._rank, self._job_ranks)
+        encoded = {} if for_load else _encoded_values(job, collected, copies, in_values)
+        if in_values.named.names:
+            parts.append(in_values.named)
+            for found, more in zip((traits, tensors), self._inspected(job, [in_values.named]), strict=True):
+                found += more
         finishes = self._follow_weights(runtime, parts, collected.follows, traits, tensors, for_load, stored)
         adapts = for_load and (collected.adapts or bool(copies) or any(one[3].is_inherited for one in traits))
         if stored:
             traits = [as_stored(one, stored) for one in traits]
-        if (key := ([(part.role, part.are_buffers, len(part.names)) for part in parts], traits, adapts)) != self._key:
+        key = [(part.role, part.are_buffers, len(part.names)) for part in parts], traits, adapts, collected.idle
+        if key != self._key:
             self._key = None
-            self._describe(runtime, parts, traits, adapts)
+            self._describe(runtime, parts, traits, adapts, collected.idle)
             self._key = key
+        if for_load and masters is None:
+            masters = Masters(runtime, collected.weight_copies())
 
         def after_load(report: LoadReport) -> None:
             for name in finishes.keys() & report.loaded if finishes else ():
                 finishes[name]()
             collected.after_load(report)
+            if masters:
+                masters.refresh(report, state.indexes)
 
         duplicates = [Duplicate(index, tensors[position], origins) for index, position, origins in self._duplicates]
-        notes = {k: v for part in parts for first in part.tensors[:1] for k, v in getattr(first, _NOTES, {}).items()}
         state = LocalState(
             self._shards,
             [tensors[position] for position in self._firsts] if duplicates else tensors,
             runtime.transfer_for(tensors),
             duplicates,
-            has_optimizer=has_optimizer,
-            notes=self.notes | notes | self._recorder.notes(stages, self._shards),
+            has_optimizer=any(part.role == OPTIMIZER for part in collected.parts),
+            notes=self.notes | _notes_of(job, parts) | self._recorder.notes(job.stages, self._shards),
+            extra=encoded,
             extra_as_tensors=copies.keys(),
+            extra_tensors=in_values,
+            own_values=collected.own_values,
+            asks_objects=collected.asks_objects,
+            has_hidden_generators=collected.has_hidden_generators,
             runtime=runtime.name,
             conventions=CONVENTIONS,
             detached=collected.detached,
             rate_origins=collected.rate_origins,
             after_load=after_load,
+            optimizers=collected.optimizers,
             belongs_to_framework=lambda value: framework_of(value.__class__) is not None,
         )
         if adapts or (for_load and runtime.creates_state_lazily):
-            state.fitted_to = lambda stored: self.state(stages, optimizer, for_load=True, extra=extra, stored=stored)
+            state.fitted_to = lambda stored: self._state(job, stored, masters)
         return state
+
+    def _inspected(self, job: _Job, parts: list[NamedTensors]) -> tuple[list[Traits], list[Any]]:
+        """The traits of all the tensors, and their local parts."""
+        inspect, for_load = job.runtime.inspect, repeat(job.for_load)
+        pairs = [pair for part in parts for pair in map(inspect, part.names, part.tensors, for_load)]
+        traits = [pair[0] for pair in pairs]
+        if self._job_ranks:
+            traits = [(*one[:3], in_group(one[0], one[3], self._job_ranks), one[4]) for one in traits]
+        return traits, [pair[1] for pair in pairs]
 
     def _follow_weights(
         self,
@@ -134,7 +179,9 @@ class StateBuilder:
                 finishes[name] = own.finish
         return finishes
 
-    def _describe(self, runtime: Runtime, parts: list[NamedTensors], traits: list[Traits], adapts: bool) -> None:
+    def _describe(
+        self, runtime: Runtime, parts: list[NamedTensors], traits: list[Traits], adapts: bool, idle: Container[str]
+    ) -> None:
         @cache  # once for all tensors that are alike
         def geometry(local_shape: Shape, dtype: Any, marks: Marks) -> Geometry:
             return geometry_of(tuple(local_shape), runtime.dtype_name(dtype), marks, self._rank)
@@ -171,6 +218,7 @@ class StateBuilder:
                 trainable=trainable,
                 adapts=adapts,
                 flat_order=flat_order,
+                idle=name in idle,
             )
             if part.role != OPTIMIZER:
                 weights.add(name)
@@ -192,10 +240,25 @@ def attach_notes(stages: Any, notes: dict[str, Any]) -> None:
 
     Earlier notes remain, since a later load may fill only some of the weights, such as the adapters.
     """
-    for part in runtime_of(stages).collect(stages, None, for_load=True).parts if notes else ():
-        for tensor in part.tensors:
+    for weights in runtime_of(stages).weights_of(stages) if notes else ():
+        for tensor in weights:
             if hasattr(tensor, "__dict__"):
                 vars(tensor)[_NOTES] = vars(tensor).get(_NOTES, {}) | notes
+
+
+def _notes_of(job: _Job, parts: list[NamedTensors]) -> dict[str, Any]:
+    """What `attach_notes` has left with the weights."""
+    groups = job.runtime.weights_of(job.stages) if job.runtime.has_stand_ins else (part.tensors for part in parts)
+    firsts = (first for weights in groups for first in islice(weights, 1))
+    return {key: note for first in firsts for key, note in getattr(first, _NOTES, {}).items()}
+
+
+def _encoded_values(job: _Job, collected: Collected, copies: Iterable[str], shards: ValueShards) -> dict[str, bytes]:
+    """The user's `extra` and the job's own values. Those of an earlier step, handed on in `extra`, are left out."""
+    values = {key: value for key, value in job.extra.items() if key not in (RECORD_KEY, MODULE_STATE, OPTIMIZER_STATE)}
+    values |= dict.fromkeys(copies, PLACEHOLDER)
+    values |= {key: own.current for key, own in collected.own_values.items() if own.current}
+    return encode_extra(values, job.runtime.transfer, shards.name_of)
 
 
 def _may_follow_its_weight(name: str) -> bool:

@@ -29,9 +29,11 @@ from mindformers_ckpt import (
 )
 from mindformers_ckpt.callbacks import CallbackHandler, CheckpointCallback, LossCallback, TrainerState
 from tests.pytorch.models import assert_same, resume, save
+from tests.pytorch.older_pytorch import mend_pytorch
 
 SCENARIOS = {}
 MESHES = {}
+CUTS_UNEVENLY = torch.__version__ >= "2.8"  # 2.7 cannot stride, gather or save a dim that two axes cut unevenly
 
 
 def scenario(body):
@@ -165,7 +167,8 @@ def random_layout(chance, values):
     ranks = chance.choice([(0, 1, 2, 3), (0, 2, 1, 3)])
     mesh = chance.choice([mesh_of(dp=4), mesh_of(ranks, dp=2, tp=2), mesh_of(ep=2, dp=1, tp=2)])
     placements = [chance.choice([Replicate(), *map(Shard, range(values.ndim))]) for _ in range(mesh.ndim)]
-    if mesh.ndim == 2 and placements[0] == placements[1] != Replicate() and chance.random() < 0.5:
+    is_strided = mesh.ndim == 2 and placements[0] == placements[1] != Replicate() and chance.random() < 0.5
+    if is_strided and (CUTS_UNEVENLY or values.shape[placements[0].dim] % 4 == 0):
         placements[0] = _StridedShard(placements[0].dim, split_factor=2)
     return distribute_tensor(values, mesh, placements, src_data_rank=None)
 
@@ -186,7 +189,12 @@ def random_layouts_agree_with_full_tensor_and_with_dcp(folder):
         reader = open_checkpoint(root)
         for name, value in values.items():
             assert reader.read(name).tobytes() == value.flatten().view(torch.uint8).numpy().tobytes(), name
-            assert_same(loaded[name].full_tensor(), saved[name].full_tensor())
+            cut = distribute_tensor(value, loaded[name].device_mesh, loaded[name].placements, src_data_rank=None)
+            assert_same(loaded[name].to_local(), cut.to_local())
+            if CUTS_UNEVENLY:
+                assert_same(loaded[name].full_tensor(), saved[name].full_tensor())
+        if not CUTS_UNEVENLY:
+            continue
         # DCP leaves out the strided ones here; the scenario above gives it those that FSDP makes.
         plain = [n for n in values if not any(type(one[n].placements[0]) is _StridedShard for one in (saved, loaded))]
         dcp.save({name: saved[name] for name in plain}, checkpoint_id=folder / f"dcp{turn}")
@@ -204,13 +212,13 @@ def fsdp_over_uneven_tp_and_experts_keep_their_rows(folder):
     def job(seed, ep_dim):
         torch.manual_seed(seed)
         mesh, model = mesh_of(dp=2, tp=2), nn.Module()
-        values = {f"w{rows}": torch.randn(rows, 4, 2) for rows in (2, 3, 5, 7, 9, 10)}
+        values = {f"w{rows}": torch.randn(rows, 4, 2) for rows in ((2, 3, 5, 7, 9, 10) if CUTS_UNEVENLY else (4, 8))}
         for name, value in values.items():
             model.register_parameter(name, nn.Parameter(distribute_tensor(value, mesh["tp"], [Shard(ep_dim)])))
         return fully_shard(model, mesh=mesh["dp"]), values
 
     (saved, values), (loaded, _) = job(0, ep_dim=0), job(1, ep_dim=1)
-    assert type(saved.w9.placements[0]) is _StridedShard
+    assert {type(weight.placements[0]) for weight in saved.parameters()} == {_StridedShard}
     save(folder, 1, saved)
     resume(folder, loaded)
     assert_same({name: whole(weight) for name, weight in loaded.named_parameters()}, values)
@@ -249,9 +257,8 @@ def what_is_no_block_is_refused_on_every_rank(folder):
             save(folder, 1, {"w": tensor if distributed.get_rank() == 3 else torch.ones(2)})
         assert raised.value.tensor == "w"
     flat = FullyShardedDataParallel(nn.Linear(4, 4), device_id=torch.device("cpu"))
-    for stage in (flat, dict(flat.named_parameters())):
-        with pytest.raises(InvalidArgumentError, match="FSDP1"):
-            save(folder, 1, stage)
+    with pytest.raises(InvalidArgumentError, match="pass the FullyShardedDataParallel module"):
+        save(folder, 1, dict(flat.named_parameters()))
 
 
 @scenario
@@ -296,6 +303,7 @@ def a_sharded_transformers_model_loads_and_exports(folder):
 
 
 if __name__ == "__main__":
+    mend_pytorch()
     distributed.init_process_group("gloo")
     for name in sys.argv[2:] or SCENARIOS:
         SCENARIOS[name](Path(sys.argv[1]) / name)

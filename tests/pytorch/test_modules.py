@@ -11,7 +11,6 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.testing._internal.two_tensor import TwoTensor
 
 from mindformers_ckpt import (
     Checkpointer,
@@ -60,21 +59,24 @@ def test_stages_that_count_from_0_are_refused_until_renumbered(root):
     assert_same(fresh.state_dict()["state"], optimizer.state_dict()["state"])
 
 
-class WithExtraState(nn.Linear):
-    def get_extra_state(self):
-        return {"amax": 1.0}
+class Opaque(torch.Tensor):
+    pass
+
+
+def released(tensor):
+    tensor.untyped_storage().resize_(0)
+    return tensor
 
 
 REFUSED = {
     "meta device": lambda: {"w": torch.ones(2, device="meta")},
-    "TwoTensor": lambda: {"w": TwoTensor(torch.ones(2), torch.ones(2))},
+    "subclass": lambda: {"w": torch.ones(2).as_subclass(Opaque)},
+    "released": lambda: {"w": released(torch.ones(8)[4:])},
     "UninitializedParameter": lambda: {"w": nn.UninitializedParameter()},
     "sparse": lambda: {"w": torch.eye(2).to_sparse()},
     "conjugated": lambda: {"w": torch.ones(2, dtype=torch.complex64).conj()},
     "complex128": lambda: {"w": torch.ones(2, dtype=torch.complex128)},
     "not a tensor": lambda: {"v": torch.ones(1), "w": [1]},
-    "extra state": lambda: nn.ModuleDict({"w": WithExtraState(2, 2)}),
-    "its own state_dict": lambda: nn.ModuleDict({"w": nn.LazyLinear(2)}),
 }
 
 
@@ -85,7 +87,7 @@ def test_what_cannot_be_stored_is_refused_by_name(root, reason):
     assert raised.value.tensor == "w"
 
 
-@pytest.mark.parametrize("reason", ["meta device", "TwoTensor", "sparse", "complex128"])
+@pytest.mark.parametrize("reason", ["meta device", "released", "sparse", "complex128"])
 def test_such_tensors_are_refused_in_extra_too(root, reason):
     with pytest.raises(InvalidArgumentError, match=r"extra\['w'\]"):
         save(root, 1, network(), extra=REFUSED[reason]())

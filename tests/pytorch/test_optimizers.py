@@ -7,7 +7,7 @@ import torch
 from torch import nn, optim
 from torch.optim import lr_scheduler
 
-from mindformers_ckpt import Checkpointer, InvalidArgumentError, MismatchError, open_checkpoint
+from mindformers_ckpt import Checkpointer, MismatchError
 from mindformers_ckpt.offline.resharding import reshard
 from mindformers_ckpt.offline.target import LayoutRule, TargetLayout
 from tests.pytorch.models import assert_same, network, resume, save, train
@@ -224,22 +224,3 @@ def test_state_that_does_not_fit_is_refused_before_anything_changes(root, saved,
     with pytest.raises(MismatchError, match=message):
         resume(root, *fresh)
     assert not fresh[1].state and torch.equal(fresh[0][0].weight, before)
-
-
-class OwnFormat(optim.SGD):
-    def state_dict(self):
-        return {"masters": []}
-
-
-def test_state_that_has_no_name_is_refused(root):
-    model, optimizer = job(optim.LBFGS)
-    optimizer.step(lambda: (loss := model(torch.randn(4, 8)).square().mean(), loss.backward())[0])
-    for given, message in [
-        (optimizer, "state 'al.0.weight' is a list"),
-        (OwnFormat(model.parameters()), "OwnFormat keeps state of its own"),
-        (job(optim.SGD)[1], "in none of the stages"),
-    ]:
-        with pytest.raises(InvalidArgumentError, match=message):
-            save(root, 1, model, given)
-    save(root, 1, model, extra={"optimizer": optimizer})
-    assert open_checkpoint(root).extra["optimizer"]["state"][0]["old_dirs"]

@@ -1,29 +1,15 @@
 """State that is easy to drop or to mix up."""
 
-import pytest
 import torch
 from torch import nn
 
-from mindformers_ckpt import Checkpointer, InvalidArgumentError
+from mindformers_ckpt import Checkpointer
 
 
 def round_trip(root, saved, fresh, **extra):
     with Checkpointer(root) as ckpt:
         ckpt.save(1, *saved, extra={key: pair[0] for key, pair in extra.items()})
         ckpt.resume(*fresh, extra={key: pair[1] for key, pair in extra.items()})
-
-
-class Scaled(nn.Linear):
-    def state_dict(self, *args, **kwargs):
-        return super().state_dict(*args, **kwargs) | {"scale": torch.tensor(7)}
-
-
-def test_an_entry_that_only_the_state_dict_has_is_refused(tmp_path):
-    hooked = nn.Linear(2, 2)
-    hooked.register_state_dict_post_hook(lambda _, entries, prefix, __: entries.update({prefix + "scale": 7}))
-    for module in (Scaled(2, 2), hooked):
-        with Checkpointer(tmp_path) as ckpt, pytest.raises(InvalidArgumentError, match="'scale', which is not"):
-            ckpt.save(1, nn.Sequential(module))
 
 
 def test_views_that_start_at_one_address_come_back(tmp_path):

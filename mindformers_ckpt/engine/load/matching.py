@@ -136,11 +136,10 @@ class _Matcher:
         """A weight that is now as wide as its stored master needs no master, and carries on from that one's values."""
         dtypes = {tensor.name: tensor.dtype for tensor in wanted if tensor.role == MODEL}
         for name in sorted(self._stored_names.keys() - self._job_names):
-            weight, master = self._conventions.mastered_weight(name), self._source.tensors[self._stored_names[name]]
-            if weight and weight in self._stored_names and master.role == OPTIMIZER:
-                narrow = self._source.tensors[self._stored_names[weight]]
-                if narrow.dtype != master.dtype == dtypes.get(weight):
-                    self._stored_names[weight] = self._stored_names.pop(name)
+            weight = self._conventions.mastered_weight(name) or ""
+            master = self._source.tensors[self._stored_names[name]]
+            if weight in self._stored_names and master.role == OPTIMIZER and master.dtype == dtypes.get(weight):
+                self._stored_names[weight] = self._stored_names.pop(name)
 
     @cached_property
     def _add_ons(self) -> tuple[set[str | None], set[str | None]]:
@@ -179,7 +178,7 @@ class _Matcher:
     def _pair(self, tensor: GlobalTensor, stored: str, *, is_master: bool = False) -> None:
         info, saved = self._source.tensors[stored], self._saved.get(stored)
         is_same_layout = saved is not None and self._same_layouts(tensor.layouts, saved.layouts)
-        if saved and not is_same_layout:
+        if saved and not is_same_layout and tensor.role == MODEL:  # state may be saved by fewer ranks than load it
             self._report.same_layout = False
         repack = False
         if info.shape != tensor.shape or info.packing != tensor.packing:

@@ -28,6 +28,7 @@ class Rates:
         self._state, self._origins = state, state.rate_origins
         self._stand_ins = {name: state.read(state.indexes[name]).copy() for name in self._origins}
         self._bare_before = self._bare_rates()
+        self._as_before: set[str] = set()  # the rates that have moved, and that the job configures as it did then
 
     def state_with_stand_ins(self) -> LocalState:
         pairs = zip(self._state.shards, self._state.tensors, strict=True)
@@ -36,21 +37,24 @@ class Rates:
     def carrying_on(self, source: Source, matches: Mapping[str, Match], rank: int) -> set[str]:
         """The names of the rates whose stored values are to be used."""
 
-        def carries_on(origin: RateOrigin, match: Match) -> bool:
+        def is_as_before(origin: RateOrigin, match: Match) -> bool:
             record = self._state.conventions.rate_record(match.stored)
-            if origin.is_scheduled or record not in source.tensors:
-                return origin.is_scheduled
+            if record not in source.tensors:
+                return False
             earlier = source.read(record, rank=match.whose.rank_for(rank))
             is_unknown = bool(np.isnan(earlier).any())  # then there is no telling that the user has changed it
             return is_unknown or any(np.array_equal(origin.configured[0], value) for value in earlier)
 
-        return {name for name, origin in self._origins.items() if name in matches and carries_on(origin, matches[name])}
+        origins = {name: origin for name, origin in self._origins.items() if name in matches}
+        self._as_before = {name for name, origin in origins.items() if is_as_before(origin, matches[name])}
+        return self._as_before | {name for name, origin in origins.items() if origin.is_scheduled}
 
     def apply(self, carrying_on: Container[str], report: LoadReport) -> None:
         """Copy the chosen stored rates into the optimizer, and report each that differs from the job's."""
         state, loaded = self._state, set(report.loaded)
         now = self._bare_rates()
         report.learning_rates = {name: (old, now[name]) for name, old in self._bare_before.items() if old != now[name]}
+        report.overridden_rates = list(report.learning_rates)
         first_names: dict[Hashable, str] = {}
         chosen = []
         for name, stored in self._stand_ins.items():
@@ -68,6 +72,7 @@ class Rates:
             if name in loaded and not np.array_equal(own := state.values_of(tensor), stored):
                 differences = report.learning_rates if name in carrying_on else report.kept_learning_rates
                 differences[name] = own.squeeze().tolist(), stored.squeeze().tolist()
+                report.overridden_rates += [name] if name in carrying_on and name not in self._as_before else []
         state.transfer.copy_in([tensor for tensor, _ in chosen], [stored for _, stored in chosen])
 
     def _bare_rates(self) -> dict[str, object]:

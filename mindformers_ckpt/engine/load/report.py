@@ -36,7 +36,7 @@ class LoadReport:
     learning_rates: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # configured, and stored instead
     kept_learning_rates: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # configured, and stored but unused
     same_layout: bool = False
-    rng_restored: bool = False  # the global generators; MindSpore's nn.Dropout has its own, which cannot be restored
+    rng_restored: bool = False  # the next draws are those of the unbroken run
     skipped: dict[str, str] = field(default_factory=dict)  # damaged or diverged newer steps, and why
     bytes_read: int = 0
     divergence: str | None = None  # what is not finite, if the step that was asked for is marked as diverged
@@ -44,6 +44,7 @@ class LoadReport:
     other_runtime: str | None = None  # the runtime that saved the step, if this job has another
     not_carried_over: list[str] = field(default_factory=list)  # what only that runtime could have used
     tier: Literal["local", "peer", "root"] = "root"  # the farthest place from which any rank took tensors
+    overridden_rates: list[str] = field(default_factory=list)  # of `learning_rates`, those now configured otherwise
     first_copies: list[str] = field(default_factory=list)  # their saved copies differ, and all ranks got the first
 
     def __repr__(self) -> str:
@@ -53,7 +54,7 @@ class LoadReport:
 
 
 def log_surprises(report: LoadReport, rank: int, *, resuming: bool) -> None:
-    if replaced := report.learning_rates:
+    if replaced := {name: report.learning_rates[name] for name in report.overridden_rates}:
         logger.warning("Stored learning rates replace the configured ones: %s", _changes(replaced))
     if kept := {name: pair[::-1] for name, pair in report.kept_learning_rates.items()}:
         logger.warning("The configured learning rates stand, and differ from the stored ones: %s", _changes(kept))
@@ -70,7 +71,7 @@ def log_surprises(report: LoadReport, rank: int, *, resuming: bool) -> None:
     if report.unexpected:
         logger.warning("%s also holds %s, which no rank asked for", report.path, some_of(report.unexpected))
     if resuming and report.step and not report.rng_restored:
-        logger.info("The random generators were not restored: the layout has changed, or none were saved")
+        logger.info("Not all random generators were restored: the layout has changed, or some were not saved")
 
 
 def _changes(rates: dict[str, tuple[Any, Any]]) -> str:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import xxhash
 
-from mindformers_ckpt.convert.naming.record import RECORD_KEY
 from mindformers_ckpt.engine.collectives import agree
 from mindformers_ckpt.engine.extra import encode_extra, encode_random_state
 from mindformers_ckpt.engine.group import Group
@@ -27,7 +26,6 @@ from mindformers_ckpt.engine.save.savable import check_savable, savable_part
 from mindformers_ckpt.engine.save.settings import SaveRequest, SaveSettings
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, SaveFailedError
-from mindformers_ckpt.formats.extra_tensors import PLACEHOLDER
 from mindformers_ckpt.layout.balancing import assign_writers
 from mindformers_ckpt.layout.writes import divide_into_parts
 from mindformers_ckpt.threads import thread_count
@@ -83,9 +81,7 @@ class Planner:
                 pending.raise_if_failed()
             request, state = self._checked(*collect(), settings)
             known = self._know(state, settings)
-            placeholders = dict.fromkeys(state.extra_as_tensors, PLACEHOLDER)
-            given = {key: value for key, value in request.extra.items() if key != RECORD_KEY}
-            extra = encode_extra({**state.notes, **given, **placeholders}, state.transfer)
+            extra = encode_extra(state.notes, state.transfer) | state.extra
             replicas = known.replicas if compare_replicas and settings.remove_redundancy else []
             own = fingerprints(state, replicas, self._unequal, f"{request.step} {self._seed}")
             arguments = repr((request.agreed, settings.prefix, settings.remove_redundancy)).encode()

@@ -41,7 +41,7 @@ def persistent_buffers(cells: Sequence[Any]) -> Iterator[tuple[str, Any]]:
     """Named as a parameter in the same place would be. `cells` is a result of `all_cells`."""
     if not any(cell._buffers for cell in cells):
         return
-    for cell, prefix in _prefixes(cells):
+    for cell, prefix in prefixes(cells):
         for key, buffer in cell._buffers.items():
             if buffer is not None and key not in cell._non_persistent_buffers_set:
                 yield prefix + key, buffer
@@ -52,12 +52,12 @@ def rename(stage: Any, choose: Callable[[list[str]], Any]) -> None:
     params = list({id(param): param for param in parameters(cells)}.values())
     # Cells that were appended to a list, or are under `auto_prefix=False`, lack the start of their path in their names.
     full = {id(p): path for p in params if (path := paths[id(p)]).endswith(f".{p.name}")}
-    prefixes = [(cell, prefix) for cell, prefix in _prefixes(cells) if cell._buffers]
-    renamed = choose([*(param.name for param in params), *full.values(), *(prefix for _, prefix in prefixes)])
+    buffered = [(cell, prefix) for cell, prefix in prefixes(cells) if cell._buffers]
+    renamed = choose([*(param.name for param in params), *full.values(), *(prefix for _, prefix in buffered)])
     for param in params:
         if not renamed.applies_to(param.name) and renamed.applies_to(full.get(id(param), "")):
             param.name = full[id(param)]
-    for cell, prefix in [(cell, prefix) for cell, prefix in _prefixes(cells) if cell._buffers]:
+    for cell, prefix in [(cell, prefix) for cell, prefix in prefixes(cells) if cell._buffers]:
         vars(cell)[_BUFFER_PREFIX] = renamed(prefix)
     for param in params:
         param.name = renamed(param.name)
@@ -105,7 +105,7 @@ def _paths(root: Any) -> dict[int, str]:
     return {id(param): path for path, param in root.parameters_and_names()}
 
 
-def _prefixes(cells: Sequence[Any]) -> Iterator[tuple[Any, str]]:
+def prefixes(cells: Sequence[Any]) -> Iterator[tuple[Any, str]]:
     """A cell's path can differ from its parameters' names, so those decide where there are any."""
     paths = {id(cells[0]): ""}
     for cell in cells:

@@ -6,21 +6,24 @@ MindSpore has for a tensor, MindSpore's own files and steps of format 1 hold the
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import mindspore as ms
 from mindspore.parallel._utils import _get_parallel_mode
 from mindspore.parallel.auto_parallel import AutoParallel
 
-from mindformers_ckpt.engine.state import StoredState
+from mindformers_ckpt.engine.load.report import LoadReport
+from mindformers_ckpt.engine.state import OwnValues, StoredState
 from mindformers_ckpt.errors import LayoutError, some_of
+from mindformers_ckpt.formats.extra_tensors import MODULE_STATE
 from mindformers_ckpt.layout.names import weight_of
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Role
 from mindformers_ckpt.runtimes.conventions import LEARNING_RATE
-from mindformers_ckpt.runtimes.mindspore import cells, optimizers, rates
-from mindformers_ckpt.runtimes.mindspore.state_owners import Owner, owners_of
-from mindformers_ckpt.runtimes.runtime import Collected, Follows, NamedTensors, listed
+from mindformers_ckpt.runtimes.masters import live_objects, may_be_master
+from mindformers_ckpt.runtimes.mindspore import cell_state, cells, optimizers, rates
+from mindformers_ckpt.runtimes.mindspore.state_owners import Owner, copies_in, owners_of, private_tensors
+from mindformers_ckpt.runtimes.runtime import Collected, Follows, NamedTensors, WeightCopy, listed
 
 logger = logging.getLogger("mindformers_ckpt")
 
@@ -34,7 +37,9 @@ def collect(stages: Any, optimizer: Any, *, for_load: bool, stored: StoredState 
         collector.add_stage(stage, f"stage {number}")
     collector.add_optimizers(is_list=isinstance(optimizer, list | tuple))
     collector.tell_optimizers_apart(stored)
-    return collector.fitted_to(stored) if stored else collector.as_named()
+    collected = collector.fitted_to(stored) if stored else collector.as_named()
+    collector.add_own_state(collected)
+    return collected
 
 
 class _Shared(NamedTuple):
@@ -55,7 +60,9 @@ class _Collector:
         self._own_names: dict[str, str] = {}  # MindSpore's name for each tensor that has another here
         self._owners: dict[int, Owner] = {}
         self._shared: list[_Shared] = []  # kept only where there are several optimizers
-        self._once_left_out: set[str] = set()  # state that format 1 did not store
+        self._asked: list[cell_state.AskedCell] = []
+        self._has_hidden_generators = False
+        self._once_left_out: set[str] = set()  # state that an earlier format did not store
 
     def add_stage(self, stage: Any, origin: str) -> None:
         if isinstance(stage, ms.ParameterTuple):
@@ -78,6 +85,8 @@ class _Collector:
         tree = cells.all_cells(stage, set_apart)
         self._optimizers |= inside
         cells.reshard(tree)
+        self._asked += cell_state.asked_cells(tree, for_load=self._for_load)
+        self._has_hidden_generators |= self._for_load and cell_state.has_hidden_generators(tree)
         params = cells.parameters(tree)
         names = [param.name for param in params]
         if lasting := cells.lasting_names(tree, params, names, has_optimizer=bool(inside)):
@@ -136,6 +145,32 @@ class _Collector:
         owners = {} if stored.has_layout else self._owners
         return Collected(parts, follows={key: Follows(id(one.weight), one.reduced_dim) for key, one in owners.items()})
 
+    def add_own_state(self, collected: Collected) -> None:
+        """Add what the Cells have besides named tensors, and where the optimizers may have copies of the weights."""
+        values = OwnValues({name: value for cell in self._asked for name, value in cell.values.items()})
+        values.optional.update(values.current)  # format 2 lacks them
+
+        def hand_over(_: LoadReport) -> None:
+            restored = values.restore()
+            for cell in self._asked:
+                cell.hand_over(restored)
+
+        collected.own_values, collected.after_load = {MODULE_STATE: values}, hand_over
+        collected.asks_objects, collected.has_hidden_generators = bool(self._asked), self._has_hidden_generators
+        collected.weight_copies = self._weight_copies
+
+    def _weight_copies(self) -> Iterator[WeightCopy]:
+        """With no optimizer given, weights that usually have masters are reason to look for theirs."""
+        named = [pair for part in self._parts if part.role == MODEL for pair in part.pairs()]
+        names = {id(weight): name for name, weight in reversed(named)}
+        found = [one for one in self._optimizers.values() if not isinstance(one, Mapping)]
+        if not self._optimizers and any(_is_narrow_and_trained(weight) for _, weight in named):
+            found = live_objects(lambda kind: issubclass(kind, optimizers.OPTIMIZERS))
+        for optimizer in found:
+            for kind, weight, copy in copies_in(optimizer):
+                if id(weight) in names and may_be_master(kind):
+                    yield WeightCopy(kind, names[id(weight)], weight, copy)
+
     def _has_own_names(self, stored: StoredState) -> bool:
         """Whether the step has MindSpore's names. One answer holds for all, since renumbered names can overlap."""
         weights = {name for part in self._parts if part.role == MODEL for name in part.names}
@@ -177,6 +212,9 @@ class _Collector:
             self._shared += [_Shared(self._name_of(param).removeprefix(prefix), param, trained) for param in shared]
         self._once_left_out.update(names[len(names) - len(in_groups) :])
         self._parts += [NamedTensors(origin, OPTIMIZER, names, state), *_buffers(tree, origin, OPTIMIZER)]
+        private = {f"{kind}.{self._name_of(weight)}": one for kind, weight, one in private_tensors(optimizer, seen)}
+        self._parts += [NamedTensors(origin, OPTIMIZER, list(private), list(private.values()))] if private else []
+        self._once_left_out.update(private)
 
     def _named(self, params: list[Any]) -> list[str]:
         names = list(map(self._name_of, params))
@@ -195,6 +233,10 @@ class _Collector:
         """State that is named after its weight follows the key that a mapping has given that weight."""
         weight = weight_of(state_name, self._keys) if self._keys and isinstance(state_name, str) else None
         return state_name if weight is None else state_name.removesuffix(weight) + self._keys[weight]
+
+
+def _is_narrow_and_trained(weight: Any) -> bool:
+    return isinstance(weight, ms.Parameter) and weight.dtype in (ms.float16, ms.bfloat16) and weight.requires_grad
 
 
 def _buffers(tree: list[Any], origin: str, role: Role) -> list[NamedTensors]:

@@ -1,6 +1,6 @@
 """MindSpore as a `Runtime`, and the few objects of its own that MindFormers' functions return."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import mindspore as ms
@@ -10,19 +10,18 @@ from mindformers_ckpt.engine.group import FrameworkGroup, Group
 from mindformers_ckpt.engine.state import StoredState, Transfer
 from mindformers_ckpt.errors import InvalidArgumentError, LayoutError
 from mindformers_ckpt.layout.box import Shape
-from mindformers_ckpt.layout.dtypes import FROM_MINDSPORE
+from mindformers_ckpt.layout.dtypes import DTYPES, FROM_MINDSPORE
 from mindformers_ckpt.layout.shard import OPTIMIZER
 from mindformers_ckpt.layout.sharding import Placement
 from mindformers_ckpt.runtimes.marks import ATTRIBUTE, NO_MARKS, HyperParallelLayouts
 from mindformers_ckpt.runtimes.mindspore import cells, rates
+from mindformers_ckpt.runtimes.mindspore.cell_state import asked_cells
 from mindformers_ckpt.runtimes.mindspore.collect import collect
 from mindformers_ckpt.runtimes.mindspore.group import MindSporeGroup, is_communicating
 from mindformers_ckpt.runtimes.mindspore.optimizers import OPTIMIZERS
 from mindformers_ckpt.runtimes.mindspore.state_owners import clones_of
 from mindformers_ckpt.runtimes.mindspore.transfer import MindSporeTransfer
 from mindformers_ckpt.runtimes.runtime import Collected, NamedTensors, Runtime, Traits
-
-_STATE_METHODS = ("state_dict", "get_extra_state")
 
 
 class MindSporeRuntime(Runtime):
@@ -34,6 +33,9 @@ class MindSporeRuntime(Runtime):
     @property
     def transfer(self) -> Transfer:
         return MindSporeTransfer()
+
+    def transfer_for(self, tensors: Sequence[Any]) -> Transfer:
+        return MindSporeTransfer(tensors)
 
     def subgroup(self, given: FrameworkGroup) -> Group:
         return MindSporeGroup(given)
@@ -61,11 +63,24 @@ class MindSporeRuntime(Runtime):
         members = value if isinstance(value, list | tuple) else [value]
         if all(isinstance(one, ms.Parameter) for one in members):
             return [{param.name: param} for param in members]
-        for cell in (cell for one in members if isinstance(one, ms.nn.Cell) for cell in cells.all_cells(one)):
-            is_plain = all(getattr(type(cell), name) is getattr(ms.nn.Cell, name) for name in _STATE_METHODS)
-            if isinstance(cell, OPTIMIZERS) or not is_plain:
-                raise InvalidArgumentError(f"the {type(cell).__name__} has state of its own")
+        for tree in (cells.all_cells(one) for one in members if isinstance(one, ms.nn.Cell)):
+            if any(isinstance(cell, OPTIMIZERS) for cell in tree) or asked_cells(tree, for_load=True):
+                raise InvalidArgumentError(f"the {type(tree[0]).__name__} has state of its own")
         return value
+
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, ms.Tensor) or callable(getattr(value, "to_local", None))
+
+    def zeros_like(self, weight: Any, dtype: str) -> Any:
+        if hasattr(weight, "to_local"):
+            return (
+                weight.clone("zeros")
+                if self.dtype_name(weight.dtype) == dtype
+                else weight.clone("zeros").to(getattr(ms, dtype))
+            )
+        zeros = self.transfer.to_tensor(np.zeros(weight.shape, DTYPES[dtype].numpy))
+        vars(zeros)[ATTRIBUTE] = getattr(weight, ATTRIBUTE, NO_MARKS)
+        return zeros
 
     def inspect(self, name: str, tensor: Any, for_load: bool) -> tuple[Traits, Any]:
         local, marks = tensor, getattr(tensor, ATTRIBUTE, NO_MARKS)
@@ -77,6 +92,9 @@ class MindSporeRuntime(Runtime):
             return super().inspect(name, tensor, for_load)
         if local.is_meta:
             raise LayoutError(f"{name!r} is on the meta device, and has no storage; call to_empty() first", tensor=name)
+        if local.init is None and not local.untyped_storage().nbytes() and 0 not in local.shape:
+            message = f"{name!r} has had its storage released, as offloading does; bring it back before this call"
+            raise InvalidArgumentError(message, tensor=name)
         return (name, local.shape, local.dtype, marks, getattr(tensor, "requires_grad", False)), local
 
     def dtype_name(self, dtype: Any) -> str:

@@ -6,7 +6,7 @@ has one entry for each weight, and the keys under which the optimizer first file
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import mindspore as ms
@@ -32,6 +32,27 @@ def owners_of(optimizer: Any, state: Sequence[Any]) -> dict[int, Owner]:
     if cached[0] != key:
         cached = vars(optimizer)[_CACHE] = key, _find(optimizer, weights, state)
     return cached[1]
+
+
+def private_tensors(optimizer: Any, known: Container[int] = ()) -> Iterator[tuple[str, Any, Any]]:
+    """State that is no Parameter: plain tensors in a list beside the weights. Each comes after its list and weight."""
+    weights = optimizers.weights_of(optimizer)
+    for attribute, items in vars(optimizer).items():
+        if type(items) in (list, tuple) and len(items) == len(weights) and "grad" not in attribute:
+            plain = [pair for pair in zip(weights, items, strict=True) if type(pair[1]) is ms.Tensor]
+            if plain and all(weight.shape == item.shape for weight, item in plain) and any(w.shape for w, _ in plain):
+                yield from ((attribute.strip("_"), weight, item) for weight, item in plain if id(item) not in known)
+
+
+def copies_in(optimizer: Any) -> Iterator[tuple[str, Any, Any]]:
+    """All that an optimizer has for each weight, after its kind and that weight."""
+    tree, weights = cells.all_cells(optimizer), set(map(id, optimizers.weights_of(optimizer)))
+    held = {id(one): one for one in (*cells.parameters(tree), *optimizers.listed_parameters(tree))}
+    state = [one for key, one in held.items() if key not in weights]
+    cached = vars(optimizer).get(_CACHE)
+    owners = cached[1] if cached else _find(optimizer, optimizers.weights_of(optimizer), state)
+    yield from ((owner.kind, owner.weight, held[key]) for key, owner in owners.items() if key in held)
+    yield from private_tensors(optimizer)
 
 
 def clones_of(weight: Any) -> list[Any]:

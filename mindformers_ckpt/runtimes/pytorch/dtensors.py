@@ -1,12 +1,16 @@
 """From the placements of a `torch.distributed.tensor` DTensor to a sharding."""
 
+from collections.abc import Sequence
 from itertools import accumulate
 from operator import mul
 from typing import Any
 
+import torch
+
 from mindformers_ckpt.errors import LayoutError
-from mindformers_ckpt.layout.sharding import Placement, place
-from mindformers_ckpt.runtimes.marks import ATTRIBUTE, NO_MARKS, Marks, unusable_placement
+from mindformers_ckpt.formats.source import TensorInfo
+from mindformers_ckpt.layout.sharding import Placement, Sharding, place
+from mindformers_ckpt.runtimes.marks import ATTRIBUTE, NO_MARKS, Marks, unusable_placement, with_placement
 
 
 class DTensorLayouts:
@@ -20,7 +24,25 @@ class DTensorLayouts:
         key = id(spec.mesh), spec.placements, _shard_order(spec), len(shape)
         if (placement := self._placements.get(key)) is None:
             placement = self._placements[key] = _placement(name, spec, len(shape))
-        return Marks(shape, placement, own.packing, own.is_padded)
+        return with_placement(name, own, shape, placement)
+
+
+def zeros_on_mesh(weights: Sequence[Any], info: TensorInfo, sharding: Sharding) -> Any:
+    """A DTensor on the mesh of one of the weights that is cut along the same dims as a stored one, or None."""
+    weights = [weight for weight in weights if hasattr(weight, "_spec")]
+    if not weights:
+        return None
+    from torch.distributed import tensor as dtensor  # which a job with DTensors has imported
+
+    meshes = [weight.device_mesh for weight in weights]
+    mesh = next((one for one in meshes if one.ndim == len(sharding.mesh_shape)), meshes[0])
+    placements: list[Any] = [dtensor.Replicate()] * mesh.ndim
+    for dim, axes in enumerate(() if sharding.flat else sharding.axes):
+        for axis in axes:
+            placements[axis - len(sharding.mesh_shape) if mesh.ndim >= len(sharding.mesh_shape) else -1] = (
+                dtensor.Shard(dim)
+            )
+    return dtensor.zeros(info.shape, dtype=getattr(torch, info.dtype), device_mesh=mesh, placements=placements)
 
 
 def _shard_order(spec: Any) -> Any:

@@ -1,34 +1,63 @@
 """Finding the named tensors in a tree of Modules, under the names that the unwrapped model would give them.
 
 This reads each Module's own tables, because `state_dict` makes a new tensor for every entry, and is slow enough to
-show in the stall of an overlapped save.
+show in the stall of an overlapped save. Where that could give another result, it notes the Module, which is then asked.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
-from functools import lru_cache
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
-from mindformers_ckpt.errors import InvalidArgumentError
+from mindformers_ckpt.runtimes.pytorch import marked_modules
+from mindformers_ckpt.runtimes.pytorch.flat_parameters import FlatWeight, fsdp1_weights
+from mindformers_ckpt.runtimes.pytorch.module_kinds import (
+    has_own_loading,
+    has_own_saving,
+    is_wrapped,
+    kind_of,
+    users_hooks,
+)
+from mindformers_ckpt.runtimes.runtime import Located
 
+EXTRA_STATE = "_extra_state"
 _RENAMINGS = "_mindformers_ckpt_renamings"
-_CHECKED = "_mindformers_ckpt_checked"
-_WRAPPED = ("_orig_mod", "_wrapped_module")  # how `torch.compile` and activation checkpointing end the inner's key
-_BY_HAND = "Pass a mapping of names to its tensors as the stage, and the rest of its state in `extra`."
 
 Tensors = dict[str, Any]
+Renaming = Callable[[str], str]
 
 
-class _Kind(NamedTuple):
-    """What a class of Modules does beyond holding parameters and buffers."""
+class Place(NamedTuple):
+    """Where a Module is in its stage."""
 
-    is_replicator: bool  # it holds the model as `module`
-    can_reshard: bool
-    has_extra_state: bool
-    has_own_state_dict: bool
-    refusal: str | None
+    prefix: str = ""  # within the nearest Module above it that is renumbered
+    outward: Renaming | None = None  # from that one's names to the stage's
+
+    def name(self, key: str) -> str:
+        return self.outward(self.prefix + key) if self.outward else self.prefix + key
+
+
+class Asked(NamedTuple):
+    """A Module whose own code has a say in its state, with what a walk finds in it."""
+
+    module: Any
+    place: Place
+    inside: "Stage"
+
+
+@dataclass
+class Stage:
+    """What a walk has found. A tied parameter is there under each of its names."""
+
+    weights: Tensors = field(default_factory=dict)
+    buffers: Tensors = field(default_factory=dict)
+    asked: list[Asked] = field(default_factory=list)  # their tensors are not among the above
+    extra_states: dict[str, Any] = field(default_factory=dict)  # the Modules that have one, by its name
+    after_load: list[tuple[Any, Any]] = field(default_factory=list)  # Modules with their hooks, the innermost first
+    own_loaders: list[str] = field(default_factory=list)  # the prefixes of Modules that may reshape their buffers
+    flat: dict[str, FlatWeight] = field(default_factory=dict)  # those of the weights that FSDP1 has flattened
 
 
 def module_of(stage: Any) -> Any:
@@ -36,80 +65,90 @@ def module_of(stage: Any) -> Any:
     return stage if isinstance(stage, nn.Module) else getattr(stage, "submod", getattr(stage, "submodule", stage))
 
 
-def named_tensors(stage: Any) -> tuple[Tensors, Tensors]:
-    """Return the parameters and the persistent buffers. A tied parameter is there under each of its names."""
-    weights: Tensors = {}
-    buffers: Tensors = {}
-    _walk(stage, "", weights, buffers, vars(stage).get(_RENAMINGS, ()))
-    return weights, buffers
+def walk(module: Any, *, for_load: bool) -> Stage:
+    _Walk(stage := Stage(), for_load=for_load, may_ask=True).visit(module, "", None)
+    return stage
 
 
-def rename(stage: Any, choose: Callable[[list[str]], Callable[[str], str]]) -> None:
-    renamed = choose([name for tensors in named_tensors(stage) for name in tensors])
-    vars(stage)[_RENAMINGS] = (*vars(stage).get(_RENAMINGS, ()), renamed)
+def rename(module: Any, choose: Callable[[list[str]], Renaming]) -> None:
+    _Walk(stage := Stage(), for_load=False, may_ask=False).visit(module, "", None)
+    vars(module)[_RENAMINGS] = (*vars(module).get(_RENAMINGS, ()), choose([*stage.weights, *stage.buffers]))
 
 
-def _walk(module: Any, prefix: str, weights: Tensors, buffers: Tensors, renamings: Any) -> None:
-    if renamings:
-        inner: tuple[Tensors, Tensors] = {}, {}
-        _walk(module, "", *inner, ())
-        for found, own in zip((weights, buffers), inner, strict=True):
-            for name, tensor in own.items():
-                for renamed in renamings:
-                    name = renamed(name)
-                found[prefix + name] = tensor
-        return
-    kind, tables = _kind(module.__class__), vars(module)
-    if kind.refusal or (kind.has_extra_state and not _is_empty(module.get_extra_state())):
-        reason = kind.refusal or f"has extra state, which is not a parameter or a buffer. {_BY_HAND}"
-        where = prefix.removesuffix(".")
-        raise InvalidArgumentError(f"the {type(module).__name__} at {where!r} {reason}", tensor=where or None)
-    if (kind.has_own_state_dict or tables["_state_dict_hooks"]) and _CHECKED not in tables:
-        _refuse_further_entries(module, prefix)
-    if kind.can_reshard:
-        module.reshard()  # while it is unsharded, it holds temporary full-size parameters under the same names
-    for key, weight in tables["_parameters"].items():
-        if weight is not None:
-            weights[prefix + key] = weight
-    for key, buffer in tables["_buffers"].items():
-        if buffer is not None and key not in tables["_non_persistent_buffers_set"]:
-            buffers[prefix + key] = buffer
-    for key, child in tables["_modules"].items():
-        if child is not None:
-            is_wrapped = key == "module" if kind.is_replicator else key[0] == "_" and key.endswith(_WRAPPED)
-            _walk(child, prefix if is_wrapped else f"{prefix}{key}.", weights, buffers, vars(child).get(_RENAMINGS))
+def is_renamed(module: Any) -> bool:
+    return any(_RENAMINGS in vars(one) for one in module.modules())
 
 
-@lru_cache(maxsize=1024)
-def _kind(kind: Any) -> _Kind:
-    refusal = None
-    if any(base.__name__ == "FullyShardedDataParallel" for base in kind.__mro__):
-        refusal = "is FSDP1, whose flat parameters cannot be stored by name; shard the model with fully_shard instead"
-    elif kind._save_to_state_dict is not nn.Module._save_to_state_dict:
-        refusal = f"builds its own state_dict, so it may have state that is not a parameter or a buffer. {_BY_HAND}"
-    return _Kind(
-        is_replicator=issubclass(kind, nn.parallel.DistributedDataParallel | nn.DataParallel),
-        can_reshard=callable(getattr(kind, "reshard", None)),
-        has_extra_state=kind.get_extra_state is not nn.Module.get_extra_state,
-        has_own_state_dict=kind.state_dict is not nn.Module.state_dict,
-        refusal=refusal,
-    )
+def plain_name(module: Any, key: str) -> str:
+    """The name that a walk from a Module would give an entry of its `state_dict`."""
+    kind, children = kind_of(module.__class__), module._modules
+    head, _, rest = key.partition(".")
+    if rest and children.get(head) is not None:
+        key = ("" if is_wrapped(kind, head) else f"{head}.") + plain_name(children[head], rest)
+    elif wrapped := [child for name, child in children.items() if is_wrapped(kind, name)]:
+        key = plain_name(wrapped[0], key)  # some wrappers leave themselves out
+    for renamed in vars(module).get(_RENAMINGS, ()):
+        key = renamed(key)
+    return key
 
 
-def _refuse_further_entries(module: Any, prefix: str) -> None:
-    """Wrappers use an override or a hook only to rename, but a module may also add state there."""
-    entries = module.state_dict(keep_vars=True)
-    held = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
-    names, identities = {name for name, _ in held}, {id(tensor) for _, tensor in held}
-    for key, value in entries.items():
-        if key not in names and id(value) not in identities and not _is_empty(value):
-            raise InvalidArgumentError(
-                f"the state_dict of the {type(module).__name__} has {key!r}, which is not a parameter or a buffer. "
-                + _BY_HAND,
-                tensor=prefix + key,
-            )
-    vars(module)[_CHECKED] = True
+class _Walk:
+    def __init__(self, stage: Stage, *, for_load: bool, may_ask: bool) -> None:
+        self._stage, self._for_load, self._may_ask = stage, for_load, may_ask
+        self.flat: dict[int, list[FlatWeight]] = defaultdict(list)  # by the ids of Modules still to come
+
+    def visit(self, module: Any, prefix: str, outward: Renaming | None) -> None:
+        stage, kind, tables = self._stage, kind_of(module.__class__), vars(module)
+        loads_itself = self._for_load and has_own_loading(kind, tables)
+        if self._may_ask and (loads_itself or has_own_saving(kind, tables)):
+            inner = _Walk(inside := Stage(), for_load=self._for_load, may_ask=False)
+            inner.flat = self.flat
+            inner.visit(module, prefix, outward)
+            stage.asked.append(Asked(module, Place(prefix, outward), inside))
+            return
+        if _RENAMINGS in tables:
+            prefix, outward = "", _through(tables[_RENAMINGS], Place(prefix, outward))
+        if kind.can_reshard:
+            module.reshard()  # while it is unsharded, it holds temporary full-size parameters under the same names
+        if kind.is_fsdp1:
+            for weight in fsdp1_weights(module):
+                self.flat[id(weight.module)].append(weight)
+        if marked_modules.KEPT in tables:
+            marked_modules.restore_marks(module, prefix)
+        parameters = tables["_parameters"]
+        if self.flat:
+            parameters = self._with_flat_weights(module, Place(prefix, outward))
+        for key, weight in parameters.items():
+            if weight is not None:
+                stage.weights[outward(prefix + key) if outward else prefix + key] = weight
+        for key, buffer in tables["_buffers"].items():
+            if buffer is not None and key not in tables["_non_persistent_buffers_set"]:
+                stage.buffers[outward(prefix + key) if outward else prefix + key] = buffer
+        if kind.has_extra_state:
+            stage.extra_states[Place(prefix, outward).name(EXTRA_STATE)] = module
+        for key, child in tables["_modules"].items():
+            if child is not None:
+                self.visit(child, prefix if is_wrapped(kind, key) else f"{prefix}{key}.", outward)
+        if loads_itself:
+            stage.own_loaders.append(Place(prefix, outward).name(""))
+        if self._for_load:
+            stage.after_load += [(module, hook) for hook in users_hooks(tables["_load_state_dict_post_hooks"])]
+
+    def _with_flat_weights(self, module: Any, place: Place) -> Tensors:
+        parameters = {key: weight for key, weight in module._parameters.items() if key != "_flat_param"}
+        for weight in self.flat.get(id(module), ()):
+            name, marks = place.name(weight.key), weight.segment.marks
+            own = marked_modules.kept_marks(module, weight.key, name, marks.global_shape or ())
+            marks = own._replace(global_shape=own.global_shape or marks.global_shape, flat_range=marks.flat_range)
+            self._stage.flat[name] = weight._replace(segment=weight.segment._replace(marks=marks))
+            parameters[weight.key] = Located(weight.segment.of(weight.buffer), marks, weight.parameter.requires_grad)
+        return parameters
 
 
-def _is_empty(state: Any) -> bool:
-    return state is None or (isinstance(state, torch.Tensor) and not state.numel())
+def _through(renamings: tuple[Renaming, ...], place: Place) -> Renaming:
+    def outward(name: str) -> str:
+        for renamed in renamings:
+            name = renamed(name)
+        return place.name(name)
+
+    return outward

@@ -6,7 +6,8 @@ to the optimizer once it is filled.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Container, Iterable, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,42 +15,65 @@ import torch
 
 from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.engine.state import StoredState
-from mindformers_ckpt.errors import InvalidArgumentError
 from mindformers_ckpt.formats.optimizer_settings import Record, read_record
+from mindformers_ckpt.formats.pytorch.job import OptimizerGroups
 from mindformers_ckpt.layout.shard import OPTIMIZER
-from mindformers_ckpt.runtimes.conventions import SETTINGS
-from mindformers_ckpt.runtimes.pytorch import settings
+from mindformers_ckpt.runtimes.conventions import MASTER, OTHER_STATE, SETTINGS
+from mindformers_ckpt.runtimes.pytorch import device_formats, idle_state, settings, wrappers
+from mindformers_ckpt.runtimes.pytorch.tensors import Locator
+from mindformers_ckpt.runtimes.pytorch.trained_weights import KEPT, Parameter, TrainedWeights
+from mindformers_ckpt.runtimes.pytorch.weight_state import STEP, Room, State, taken_apart
+from mindformers_ckpt.runtimes.pytorch.wrappers import Trainer
 
-_STEP = "step"
-_ADAMS = (torch.optim.Adam, torch.optim.AdamW)  # these have the same state, which MindSpore's Adams have too
+_ADAM = "Adam"  # Adam and AdamW have the same state, which MindSpore's Adams have too
+_OUTER = "outer:"  # before the keys of a wrapper's own state, which are then apart from the inner optimizer's
+_GROUP_COUNTING_ADAM = {"lr", "betas", "eps", "weight_decay", "amsgrad", "maximize"}  # hyper-parallel's settings
 
 
 class OptimizerState:
-    """Serves one save or one load. `weight_names` gives the names of each weight by its id."""
+    """Serves one save or one load of an optimizer that updates weights itself."""
 
-    def __init__(self, optimizer: Any, weight_names: Mapping[int, Collection[str]], *, for_load: bool) -> None:
-        _check_optimizer(optimizer, weight_names)
-        self._optimizer, self._weight_names = optimizer, weight_names
-        self._configuration = settings.configuration_of(optimizer, may_have_trained=not for_load)
-        self._is_adam = isinstance(optimizer, _ADAMS)
-        # With the kind in the name, the state of another kind of optimizer is refused like any other misfit.
-        self._settings_key = SETTINGS + ("Adam" if self._is_adam else type(optimizer).__name__)
+    def __init__(self, trainer: Trainer, weights: TrainedWeights, locator: Locator, *, for_load: bool) -> None:
+        self.trainer, self._optimizer, self._locator = trainer, trainer.optimizer, locator
+        self.parameters = weights.named_parameters_of(trainer)
+        self.kept = list(weights.copies_beside(trainer, self.parameters))
+        self.shown: Mapping[int, State] | None = None  # by the parameters' ids, if the state is what `state_dict` gives
+        self.is_outer = bool(wrappers.inner_optimizers(self._optimizer))
+        self.idle: set[str] = set()
+        self.restored: dict[int, State] = {}  # by the parameters' ids, once a load has handed over
+        self._configuration = settings.configuration_of(trainer.configured, may_have_trained=not for_load)
+        self._prefix = _OUTER if self.is_outer else ""
+        self._kind = _ADAM if _is_adam(self._optimizer) or _counts_in_groups(self._optimizer) else self._class_name
         self._tensors: dict[str, Any] = {}  # those of a load, by name
-        self._room: dict[int, dict[str, Any]] = {}  # the same without the records, by the weight's id and the key
+        self._rooms: dict[int, Room] = {}
+        self._differs: Any = None
+
+    @property
+    def groups(self) -> OptimizerGroups:
+        groups = self.trainer.configured.param_groups
+        names: list[list[str]] = [[] for _ in groups]
+        for parameter in self.parameters:
+            names[parameter.group].append(parameter.trained[0].name)
+        return OptimizerGroups(self._kind, names, frozenset(key for group in groups for key in group))
 
     def to_save(self) -> dict[str, Any]:
-        tensors = {}
-        for number, group in enumerate(self._optimizer.param_groups):
-            shared_record = self._configuration.record(number, group, {})
-            for weight in group["params"]:
-                names, state = self._weight_names[id(weight)], self._state_of(weight)
-                numbers = {key: value for key, value in state.items() if not isinstance(value, torch.Tensor)}
-                record = self._configuration.record(number, group, numbers) if numbers else shared_record
-                for name in names:
-                    tensors[f"{self._settings_key}.{name}"] = record
-                    for key, value in state.items():
-                        if key not in numbers:
-                            tensors[f"{key}.{name}"] = value
+        if self.is_outer and not any(self._optimizer.state.values()):
+            return {}
+        groups, tensors = self.trainer.configured.param_groups, self._masters_and_copies()
+        records = [self._configuration.record(number, group) for number, group in enumerate(groups)]
+        counts = [np.array(group.get(STEP) or 0, np.float32) for group in groups] if self._counts_in_groups else ()
+        settings_key, prefix = SETTINGS + self._kind, self._prefix
+        idle = idle_state.unchanged_since_load(self._optimizer)
+        for parameter in self.parameters:
+            state = taken_apart(self._state_of(parameter), parameter, self._locator)
+            if counts and state:
+                state = state | {STEP: counts[parameter.group]}
+            for trained in parameter.trained:
+                tensors[f"{settings_key}.{trained.name}"] = records[parameter.group]
+                for key, value in (trained.share_of(state, parameter) if trained.segment else state).items():
+                    tensors[f"{prefix}{key}.{trained.name}"] = value
+                if id(parameter.tensor) in idle:
+                    self.idle.update(f"{prefix}{key}.{trained.name}" for key in state)
         return tensors
 
     def to_load(self, stored: StoredState | None) -> dict[str, Any]:
@@ -58,90 +82,144 @@ class OptimizerState:
         stored_keys: dict[str, list[str]] = defaultdict(list)
         for key, _, name in (name.partition(".") for name, info in infos.items() if info.role == OPTIMIZER):
             stored_keys[name].append(key)
-        is_translated = bool(stored and stored.is_from_other_runtime and stored_keys and self._is_adam)
-        for group, weight in self._weights():
-            names = self._weight_names[id(weight)]
-            own = {key: value for key, value in self._state_of(weight).items() if isinstance(value, torch.Tensor)}
-            saved_as = next((name for name in names if self._settings_key in stored_keys.get(name, ())), None)
-            keys = [key for key in stored_keys[saved_as] if key != self._settings_key] if saved_as else list(own)
-            if self._is_adam and (weight.requires_grad if is_translated else keys):
-                keys += [_STEP, "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group.get("amsgrad"))]
-            room = self._room[id(weight)] = {}
-            for key in dict.fromkeys(keys):
-                infos_of_key = infos.get(f"{key}.{saved_as}"), infos.get(saved_as or "")
-                room[key] = own[key] if key in own else _new_state(key, weight, group, *infos_of_key)
-            for name in names:
-                self._tensors |= {f"{key}.{name}": tensor for key, tensor in room.items()}
-                if not is_translated:
-                    info = infos.get(record := f"{self._settings_key}.{name}")
-                    self._tensors[record] = np.zeros(info.shape if info else 0, np.uint8)
+        names = [trained.name for parameter in self.parameters for trained in parameter.trained]
+        if self._counts_in_groups and any(SETTINGS + self._class_name in stored_keys[name] for name in names):
+            self._kind = self._class_name  # as format 2 has it
+        settings_key = SETTINGS + self._kind
+        self._tensors, self._rooms, self._differs = {}, {}, stored.differs if stored else None
+        if self.is_outer and not any(settings_key in stored_keys[name] for name in names):
+            return {}
+        is_translated = bool(stored and stored.is_from_other_runtime and self._kind == _ADAM)
+        is_translated &= any(stored_keys.values())
+        self._tensors = self._masters_and_copies()
+        records = [record for name in names if (record := f"{self._prefix}{OTHER_STATE}.{name}") in infos]
+        others = stored.read(records) if stored and stored.read and records else {}
+        groups, owned = self.trainer.configured.param_groups, self._owned()
+        for parameter in self.parameters:
+            if owned is None or id(parameter.tensor) in owned:
+                group = groups[parameter.group]
+                room = Room(parameter, group, self._prefix, infos, self._locator)
+                saved_as = next((t.name for t in parameter.trained if settings_key in stored_keys[t.name]), None)
+                keys = self._state_keys(stored_keys[saved_as]) if saved_as else None
+                room.make(saved_as, keys, self._state_of(parameter), others, reuses_own=self.shown is None)
+                if self._needs_moments(parameter, room, is_translated):
+                    room.add([STEP, "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group.get("amsgrad"))])
+                self._rooms[id(parameter.tensor)] = room
+                self._tensors |= room.named()
+            for trained in () if is_translated else parameter.trained:
+                info = infos.get(record := f"{settings_key}.{trained.name}")
+                self._tensors[record] = np.zeros(info.shape if info else 0, np.uint8)
         return self._tensors
 
-    def hand_over(self, report: LoadReport) -> None:
+    def hand_over(self, report: LoadReport, loaded: Container[str]) -> None:
         """Give the optimizer the state and the settings that the load has filled in."""
-        loaded = set(report.loaded)
         records: dict[int, dict[str, Record]] = defaultdict(dict)
-        for group, weight in self._weights():
-            names, state = self._weight_names[id(weight)], self._room[id(weight)]
-            name = next((name for name in names if f"{self._settings_key}.{name}" in loaded), None)
-            if name is None and not any(f"{key}.{name}" in loaded for key in state for name in names):
+        counts: dict[int, int] = {}
+        self.restored, settings_key = {}, SETTINGS + self._kind
+        for parameter in self.parameters if self._tensors else ():
+            name = next((t.name for t in parameter.trained if f"{settings_key}.{t.name}" in loaded), None)
+            if name is not None:
+                record = records[parameter.group][name] = read_record(self._tensors[f"{settings_key}.{name}"])
+            room = self._rooms.get(id(parameter.tensor))
+            if room is None or not (name is not None or room.is_loaded(loaded)):
                 continue
-            if name is None:
-                state = self._state_of(weight) | state
-            else:
-                record = records[id(group)][name] = read_record(self._tensors[f"{self._settings_key}.{name}"])
-                state = state | record.numbers
-            self._optimizer.state.pop(weight, None)
-            if state:
-                self._optimizer.state[weight] = state
-        for number, group in enumerate(self._optimizer.param_groups):
-            self._configuration.restore(number, group, records[id(group)], report)
+            state = room.state(loaded)
+            state = self._state_of(parameter) | state if name is None else state | record.numbers
+            if self._counts_in_groups and STEP in state:
+                counts[parameter.group] = max(counts.get(parameter.group, 0), int(state.pop(STEP)))
+            self.restored[id(parameter.tensor)] = state
+        if self.shown is None:
+            self._install(self.restored)
+        for number, group in enumerate(self.trainer.configured.param_groups):
+            self._configuration.restore(number, group, records[number], report)
+            group.update({STEP: counts[number]} if number in counts else {})
+        self._configuration.holds_loaded_rates = any(records.values()) or self._has_excluded_settings(loaded)
 
-    def _weights(self) -> Iterator[tuple[dict[str, Any], Any]]:
-        return ((group, weight) for group in self._optimizer.param_groups for weight in group["params"])
+    def finish(self) -> None:
+        """End a load, after the optimizer's own code has run."""
+        live = self._optimizer.state
+        for parameter in self.parameters if self.restored and not wrappers.is_plain(self.trainer) else ():
+            state = live.get(parameter.tensor, {})
+            for key, value in self.restored.get(id(parameter.tensor), {}).items():
+                if isinstance(value, torch.Tensor) and getattr(state.get(key), "dtype", value.dtype) != value.dtype:
+                    state[key] = value  # `load_state_dict` has rounded it to its weight's dtype
+        device_formats.drop_combined_state(self._optimizer)
+        if self.restored and not wrappers.is_builtin(self._optimizer):
+            idle_state.note_loaded(self._optimizer, self._equal_on_all_ranks())
 
-    def _state_of(self, weight: Any) -> dict[str, Any]:
-        state: dict[str, Any] = self._optimizer.state.get(weight, {})
-        for key, value in state.items():
-            is_storable = isinstance(value, torch.Tensor) or settings.is_plain(value)
-            if not (is_storable and isinstance(key, str) and "." not in key):
-                name = f"{key}.{next(iter(self._weight_names[id(weight)]))}"
-                raise InvalidArgumentError(
-                    f"the optimizer's state {name!r} is a {type(value).__name__}, but state must be tensors or numbers "
-                    "under plain keys. To resume on the same layout only, pass the optimizer in `extra` instead.",
-                    tensor=name,
-                )
+    @property
+    def _class_name(self) -> str:
+        return type(self._optimizer).__name__
+
+    @property
+    def _counts_in_groups(self) -> bool:
+        return self._kind == _ADAM and not _is_adam(self._optimizer)
+
+    def _state_of(self, parameter: Parameter) -> State:
+        state: State
+        if self.shown is None:
+            state = self._optimizer.state.get(parameter.tensor, {})
+        else:
+            state = self.shown.get(id(parameter.tensor), {})
         return state
 
+    def _masters_and_copies(self) -> dict[str, Any]:
+        tensors = {f"{one.kind}.{one.name}": one.copy for one in self.kept}
+        for parameter in () if self.is_outer else self.parameters:
+            if parameter.is_master:
+                tensors |= {f"{MASTER}.{one.name}": one.part_of(parameter.tensor) for one in parameter.trained}
+        return tensors
 
-def _new_state(key: str, weight: Any, group: Mapping[str, Any], stored: Any, stored_weight: Any) -> Any:
-    """Zeros where the optimizer itself would have put this state. Either `TensorInfo` may be None."""
-    dtype = getattr(torch, stored.dtype) if stored else None
-    if key == _STEP:
-        device = weight.device if group.get("fused") or group.get("capturable") else "cpu"
-        return torch.zeros(stored.shape if stored else (), dtype=dtype or torch.float32, device=device)
-    if not (stored and stored_weight):
-        return torch.zeros_like(weight)
-    if stored.shape == stored_weight.shape:
-        # State that had its weight's dtype follows it through a cast.
-        return torch.zeros_like(weight, dtype=weight.dtype if stored.dtype == stored_weight.dtype else dtype)
-    if stored.shape:
-        return weight.new_zeros(stored.shape, dtype=dtype)
-    return torch.zeros((), dtype=dtype, device=weight.device)
+    def _owned(self) -> set[int] | None:
+        """The parameters whose state this rank keeps, unless that is all of them."""
+        if self.trainer.configured is self._optimizer:
+            return None
+        return {id(one) for group in self._optimizer.param_groups for one in group["params"]}
 
+    def _state_keys(self, stored_keys: Iterable[str]) -> list[str]:
+        """Those of a weight's stored keys that belong in this optimizer's `state`."""
+        keys = [key.removeprefix(self._prefix) for key in stored_keys if key.startswith(self._prefix)]
+        keeps_no_master = self._kind == _ADAM or wrappers.is_builtin(self._optimizer) or self._has_masters
+        return [
+            key for key in keys if not (key.startswith((SETTINGS, KEPT, _OUTER)) or (key == MASTER and keeps_no_master))
+        ]
 
-def _check_optimizer(optimizer: Any, weight_names: Mapping[int, Collection[str]]) -> None:
-    kind = type(optimizer).__name__
-    weights = {id(weight): weight for group in optimizer.param_groups for weight in group["params"]}
-    has_own_format = type(optimizer).state_dict is not torch.optim.Optimizer.state_dict
-    if has_own_format or set(map(id, optimizer.state)) - weights.keys():
-        raise InvalidArgumentError(
-            f"the {kind} keeps state of its own, apart from that of each weight. Pass the optimizers that it wraps, "
-            "or, to resume on the same layout only, pass it in `extra` instead."
+    @cached_property
+    def _has_masters(self) -> bool:
+        return any(one.is_master for one in self.parameters) or any(one.kind == MASTER for one in self.kept)
+
+    def _needs_moments(self, parameter: Parameter, room: Room, is_translated: bool) -> bool:
+        """Adam has all of its state for a weight or none, so a step that lacks a part is refused."""
+        is_trained = parameter.is_master or parameter.tensor.requires_grad
+        return self._kind == _ADAM and (is_trained if is_translated else not room.is_empty)
+
+    def _has_excluded_settings(self, loaded: Container[str]) -> bool:
+        """Whether the step has settings for this optimizer, which the caller has chosen to leave out."""
+        return any(
+            name.startswith(SETTINGS) and tensor.size for name, tensor in self._tensors.items() if name not in loaded
         )
-    for strange in weights.keys() - weight_names.keys():
-        raise InvalidArgumentError(
-            f"the {kind} trains a weight of shape {tuple(weights[strange].shape)} that is in none of the stages, so "
-            "its state has no name. Pass every stage, as a Module or as dict(named_parameters()), and build the "
-            "optimizer after fully_shard and to_empty."
+
+    def _install(self, states: Mapping[int, State]) -> None:
+        for parameter in self.parameters:
+            if (state := states.get(id(parameter.tensor))) is not None:
+                self._optimizer.state.pop(parameter.tensor, None)
+                self._optimizer.state.update({parameter.tensor: state} if state else {})
+
+    def _equal_on_all_ranks(self) -> list[Any]:
+        """The parameters whose state was loaded from what was one value, and not each rank's own."""
+        rooms = (
+            (one.tensor, self._rooms[id(one.tensor)]) for one in self.parameters if id(one.tensor) in self.restored
         )
+        return [tensor for tensor, room in rooms if not (self._differs and any(map(self._differs, room.named())))]
+
+
+def _is_adam(optimizer: Any) -> bool:
+    return isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW)
+
+
+def _counts_in_groups(optimizer: Any) -> bool:
+    """Whether this is hyper-parallel's AdamW, which keeps one count of steps for each group."""
+    is_named = any(base.__name__ == "AdamW" for base in type(optimizer).__mro__)
+    if not is_named or optimizer.defaults.keys() - {"differentiable"} != _GROUP_COUNTING_ADAM:
+        return False
+    return not any(STEP in state for state in optimizer.state.values())

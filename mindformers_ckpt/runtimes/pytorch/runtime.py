@@ -1,36 +1,34 @@
 """PyTorch as a `Runtime`."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import distributed
 
 from mindformers_ckpt.engine.group import FrameworkGroup, Group
-from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.engine.state import StoredState, Transfer
-from mindformers_ckpt.errors import InvalidArgumentError, LayoutError
-from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER
-from mindformers_ckpt.runtimes.marks import ATTRIBUTE, NO_MARKS, HyperParallelLayouts
-from mindformers_ckpt.runtimes.pytorch import modules, settings
-from mindformers_ckpt.runtimes.pytorch.dtensors import DTensorLayouts
+from mindformers_ckpt.errors import InvalidArgumentError
+from mindformers_ckpt.formats.source import TensorInfo
+from mindformers_ckpt.layout.sharding import Sharding
+from mindformers_ckpt.runtimes.marks import ATTRIBUTE, NO_MARKS
+from mindformers_ckpt.runtimes.pytorch import dtensors, marked_modules, modules, settings, stateful, wrappers
+from mindformers_ckpt.runtimes.pytorch.collect import Collector
 from mindformers_ckpt.runtimes.pytorch.group import PyTorchGroup
-from mindformers_ckpt.runtimes.pytorch.optimizers import OptimizerState
+from mindformers_ckpt.runtimes.pytorch.tensors import Locator, check_storable
 from mindformers_ckpt.runtimes.pytorch.transfer import PyTorchTransfer
-from mindformers_ckpt.runtimes.runtime import Collected, NamedTensors, Runtime, Traits, listed
-
-# FSDP1 and DeepSpeed's ZeRO-3 set these on parameters whose values are a slice of some flat buffer.
-_SIGNS_OF_FLATTENING = frozenset({"_is_flat_param", "_fsdp_flattened", "ds_id"})
+from mindformers_ckpt.runtimes.runtime import Collected, Located, Runtime, Traits
 
 
 class PyTorchRuntime(Runtime):
     name = "pytorch"
     creates_state_lazily = True
+    has_stand_ins = True
 
     def __init__(self) -> None:
-        self._dtensors, self._hyper_parallel = DTensorLayouts(), HyperParallelLayouts()
+        self._locator = Locator()
+        self._for_load: Collector | None = None  # a load collects several times, and asks each object only once
 
     @property
     def transfer(self) -> Transfer:
@@ -46,69 +44,76 @@ class PyTorchRuntime(Runtime):
         return PyTorchGroup() if distributed.is_available() and distributed.is_initialized() else None
 
     def collect(self, stages: Any, optimizer: Any, *, for_load: bool, stored: StoredState | None = None) -> Collected:
-        parts: list[NamedTensors] = []
-        detached: set[str] = set()
-        given = [modules.module_of(one) for one in (stages if isinstance(stages, list | tuple) else [stages])]
-        for number, stage in enumerate(listed(given, "stages", (torch.nn.Module,))):
-            weights, buffers = (stage, {}) if isinstance(stage, Mapping) else modules.named_tensors(stage)
-            if weights is stage:
-                detached.update(name for name, one in stage.items() if not isinstance(one, torch.nn.Parameter))
-            parts.append(NamedTensors(f"stage {number}", MODEL, list(weights), list(weights.values())))
-            parts.append(NamedTensors(f"stage {number}", MODEL, list(buffers), list(buffers.values()), True))
-        weight_names: dict[int, dict[str, None]] = defaultdict(dict)  # a tied weight has several
-        for part in parts if optimizer is not None else ():
-            for name, tensor in zip(part.names, part.tensors, strict=True):
-                weight_names[id(tensor)][name] = None
-        states = []
-        optimizers = {id(one): one for one in listed(optimizer, "optimizer", (torch.optim.Optimizer,))}
-        for number, one in enumerate(optimizers.values()):
-            if not isinstance(one, Mapping):
-                states.append(OptimizerState(one, weight_names, for_load=for_load))
-                one = states[-1].to_load(stored) if for_load else states[-1].to_save()
-            parts.append(NamedTensors(f"optimizer {number}", OPTIMIZER, list(one), list(one.values())))
+        collector = (stored and self._for_load) or Collector(stages, optimizer, self._locator, for_load=for_load)
+        if for_load:
+            self._for_load = collector
+        return collector.collect(stored)
 
-        def after_load(report: LoadReport) -> None:
-            for state in states:
-                state.hand_over(report)
+    def weights_of(self, stages: Any) -> Iterable[Iterable[Any]]:
+        for stage in map(modules.module_of, stages if isinstance(stages, list | tuple) else [stages]):
+            yield stage.values() if isinstance(stage, Mapping) else chain(stage.parameters(), stage.buffers())
 
-        return Collected(parts, detached, after_load=after_load)
+    def as_stages(self, value: Any) -> Any:
+        members = value if isinstance(value, list | tuple) else [value]
+        for module in (one for one in members if isinstance(one, torch.nn.Module)):
+            found = modules.walk(module, for_load=True)
+            if found.asked or found.extra_states or found.after_load:
+                raise InvalidArgumentError(f"the {type(module).__name__} has state of its own")
+        return value
+
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor)
 
     def inspect(self, name: str, tensor: Any, for_load: bool) -> tuple[Traits, Any]:
-        if not isinstance(tensor, torch.Tensor):
+        if tensor.__class__ in _USUAL and not tensor.__dict__:
+            local, marks = tensor, NO_MARKS
+        elif isinstance(tensor, torch.Tensor | Located):
+            local, marks = self._locator.locate(name, tensor)
+        else:
             return super().inspect(name, tensor, for_load)
-        local, marks = tensor, NO_MARKS
-        if not _is_plain(tensor.__class__):
-            if hasattr(tensor, "_spec"):
-                local, marks = tensor._local_tensor, self._dtensors.marks_of(name, tensor)
-            elif hasattr(tensor, "to_local"):
-                local, marks = tensor.to_local(), self._hyper_parallel.marks_of(name, tensor)
-            if not _is_plain(local.__class__):
-                raise _unstorable(name, f"is a {type(local).__name__}, a subclass whose bytes may not be its values")
-        elif attributes := tensor.__dict__:
-            marks = attributes.get(ATTRIBUTE, NO_MARKS)
-            if not _SIGNS_OF_FLATTENING.isdisjoint(attributes):
-                raise _unstorable(name, "has been flattened by FSDP1 or ZeRO-3; shard it with fully_shard instead")
-        if local.is_meta:
-            raise LayoutError(f"{name!r} is on the meta device, and has no storage; call to_empty() first", tensor=name)
-        if local.layout is not torch.strided or local.is_nested or local.is_conj() or local.is_neg():
-            raise _unstorable(name, "is sparse, nested or lazily conjugated; only dense tensors can be stored")
+        check_storable(name, local)
         return (name, local.shape, local.dtype, marks, tensor.requires_grad), local
+
+    def zeros_like(self, weight: Any, dtype: str) -> Any:
+        local, marks = self._locator.locate("a weight", weight)
+        is_distributed = hasattr(weight, "to_local")
+        zeros = torch.zeros_like(weight if is_distributed else local, dtype=getattr(torch, dtype))
+        vars(zeros)[ATTRIBUTE] = marks._replace(global_shape=None, placement=None) if is_distributed else marks
+        return zeros
+
+    def zeros_on_mesh(self, weights: Sequence[Any], info: TensorInfo, sharding: Sharding) -> Any:
+        return dtensors.zeros_on_mesh(weights, info, sharding)
+
+    def keep_marks(self, weight: Any) -> None:
+        if isinstance(weight, torch.nn.Parameter):
+            marked_modules.keep_marks(weight)
 
     def dtype_name(self, dtype: Any) -> str:
         return str(dtype).removeprefix("torch.") if isinstance(dtype, torch.dtype) else super().dtype_name(dtype)
 
     def note_configuration(self, holder: Any) -> None:
-        if isinstance(holder, torch.optim.Optimizer):
-            settings.configuration_of(holder, may_have_trained=False)
-        elif isinstance(optimizer := getattr(holder, "optimizer", None), torch.optim.Optimizer):
-            settings.configuration_of(optimizer, may_have_trained=False).has_scheduler = True
+        schedulers = stateful.schedulers_in(holder)
+        for optimizer in [one.optimizer for one in schedulers] or [getattr(holder, "optimizer", None), holder]:
+            for trainer in wrappers.trainers_in(optimizer) if wrappers.is_optimizer(optimizer) else ():
+                configuration = settings.configuration_of(trainer.configured, may_have_trained=False)
+                configuration.has_scheduler |= not wrappers.is_optimizer(holder)
+                configuration.holds_loaded_rates = False
 
     def before_step(self, optimizer: Any, hook: Callable[[], None]) -> Callable[[], None] | None:
-        if not isinstance(optimizer, torch.optim.Optimizer):
+        if not wrappers.is_optimizer(optimizer := wrappers.stepped_by(optimizer)):
             return None
+        trainers = wrappers.trainers_in(optimizer)
+        holders = {id(one): one for trainer in trainers for one in (trainer.optimizer, *trainer.wrappers)}
         # A compiled step has to run the wait, not trace it.
-        handle = optimizer.register_step_pre_hook(torch.compiler.disable(lambda _optimizer, _args, _kwargs: hook()))
-        unhook: Callable[[], None] = handle.remove
+        wait = torch.compiler.disable(lambda _optimizer, _args, _kwargs: hook())
+        handles = [
+            one.register_step_pre_hook(wait) for one in holders.values() if "_optimizer_step_pre_hooks" in vars(one)
+        ]
+
+        def unhook() -> None:
+            for handle in handles:
+                handle.remove()
+
         return unhook
 
     def rename_weights(self, stage: Any, choose: Callable[[list[str]], Callable[[str], str]]) -> None:
@@ -116,15 +121,4 @@ class PyTorchRuntime(Runtime):
         (modules.rename if isinstance(module, torch.nn.Module) else super().rename_weights)(module, choose)
 
 
-@lru_cache(maxsize=64)
-def _is_plain(kind: Any) -> bool:
-    """Whether a class of tensors leaves every operator to PyTorch, as Parameter does."""
-    if kind is torch.Tensor:
-        return True
-    hooks = ("__torch_function__", "__torch_dispatch__")
-    own_bases = [base for base in kind.__mro__ if base not in torch.nn.Parameter.__mro__]
-    return issubclass(kind, torch.nn.Parameter) and not any(hook in vars(base) for base in own_bases for hook in hooks)
-
-
-def _unstorable(name: str, reason: str) -> InvalidArgumentError:
-    return InvalidArgumentError(f"{name!r} {reason}", tensor=name)
+_USUAL = (torch.Tensor, torch.nn.Parameter)
