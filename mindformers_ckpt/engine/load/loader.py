@@ -22,9 +22,9 @@ from mindformers_ckpt.engine.load.matching import Match, match
 from mindformers_ckpt.engine.load.options import LoadOptions
 from mindformers_ckpt.engine.load.rates import Rates, align_counters
 from mindformers_ckpt.engine.load.report import LoadReport, log_surprises
-from mindformers_ckpt.engine.load.restoring import plan_extra
 from mindformers_ckpt.engine.load.shared_tensors import check_shared_tensors
 from mindformers_ckpt.engine.load.sources import native_part, open_for_job
+from mindformers_ckpt.engine.load.stored_values import StoredValues
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.engine.visibility import SeenFiles, await_files, seen_files
 from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, some_of
@@ -82,6 +82,7 @@ class Checked(NamedTuple):
     rates_carrying_on: set[str]
     restore_extra: Callable[[], dict[str, Any]] = dict
     random_state: bytes | None = None
+    asks_objects: bool = False  # on some rank
 
 
 class Loaded(NamedTuple):
@@ -128,15 +129,15 @@ class Loader:
             native = native_part(checked.source)
             identity = native.manifest.summary.attempt if native else checked.source.step
             choices = identity, checked.report.step, self._options.balanced, list(checked.matches)
-            return checked, [xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(choices))]
+            return checked, [xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(choices)), self._state.asks_objects]
 
         complaint = "sees another checkpoint than rank 0, or has other options or another batch size"
-        checked = agree(self.group, check_here, 1, complaint)[0]
+        checked, table = agree(self.group, check_here, 2, complaint)
         stale = sorted(self.overwritten.difference(checked.matches).intersection(t.name for t in self._job.tensors))
         if stale:
             message = f"{folder} lacks {some_of(stale)}, which a damaged newer step has overwritten."
             raise MismatchError(message, file=folder, tensor=stale[0])
-        return checked
+        return checked._replace(asks_objects=bool(table[:, 1].any()))
 
     def fill(self, checked: Checked) -> Loaded:
         group, state, request, options = self.group, self._state, self.request, self._options
@@ -147,6 +148,8 @@ class Loader:
                 together(
                     group, lambda: fill(state, checked.source, balanced.to_read, group.rank, options.memory_budget)
                 )
+            if checked.asks_objects:  # their own loading code may be collective, so all ranks run it or none
+                together(group, partial(self._fill_tensors, checked, balanced))
             together(group, partial(self._complete, checked, balanced))
         except BaseException:
             note_half_loaded(request.state, checked.matches)
@@ -184,6 +187,8 @@ class Loader:
         if source.format == HuggingFaceFolder.format:
             check_shared_tensors(source, self._state, matches)
         report.divergence = source.divergence
+        values = StoredValues(source, self._state, options, report, rank)
+        values.plan_own_values()
         notes = import_notes(source, options.rules, options.renamed)
         if LORA_KEY in notes and not any(map(is_adapter, matches)):
             del notes[LORA_KEY]  # new adapters may have another scale
@@ -197,20 +202,25 @@ class Loader:
             report.step, report.consumed_samples, report.skipped_samples = 0, 0, 0
         elif request.resuming:
             report.step = _next_step(source, request.global_batch_size)
-            restore_extra = plan_extra(source, request.extra, self._state, options, report, rank)
+            restore_extra = values.plan_extra(request.extra)
             random_state = source.random_state_blob(rank) if report.same_layout else None
             return checked._replace(restore_extra=restore_extra, random_state=random_state)
         elif request.step is not None:
             report.step = request.step
         return checked
 
-    def _complete(self, checked: Checked, balanced: BalancedLoad | None) -> None:
-        state, options, (source, matches, report, *_) = self._state, self._options, checked
+    def _fill_tensors(self, checked: Checked, balanced: BalancedLoad | None) -> None:
+        state, options, (source, matches, *_) = self._state, self._options, checked
         if balanced:
             balanced.pass_on(options.memory_budget)
         else:
             fill(state, source, matches, self.group.rank, options.memory_budget, self._job.replicated())
         fill_duplicates(state, matches)
+
+    def _complete(self, checked: Checked, balanced: BalancedLoad | None) -> None:
+        state, options, (source, matches, report, *_) = self._state, self._options, checked
+        if not checked.asks_objects:
+            self._fill_tensors(checked, balanced)
         if not options.weights_only:
             align_counters(state, source, matches, report)
         self._rates.apply(checked.rates_carrying_on, report)
