@@ -172,8 +172,11 @@ class Loader:
 
     def _open(self, folder: Location) -> Source:
         with StepIdentity(folder).unless_pruned():
-            is_first = self.group.rank == 0
-            return open_for_job(folder, self.request.base, self._options, self._job, self._state, check_base=is_first)
+            request, is_first = self.request, self.group.rank == 0
+            extra = request.extra if request.resuming else None
+            return open_for_job(
+                folder, request.base, self._options, self._job, self._state, check_base=is_first, extra=extra
+            )
 
     def _check(self, source: Source) -> Checked:
         request, options, rank = self.request, self._options, self.group.rank
