@@ -20,7 +20,7 @@ from mindformers_ckpt.runtimes.host.transfer import Range
 from mindformers_ckpt.runtimes.host.write_watch import WriteWatch
 from mindformers_ckpt.runtimes.pytorch import device_copies, spare_memory, transfer
 from mindformers_ckpt.runtimes.pytorch.group import PyTorchGroup
-from tests.pytorch.models import assert_same, network, raw_bytes, resume, save, train
+from tests.pytorch.models import CARD, assert_same, network, raw_bytes, resume, save, train
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA card")
 
@@ -184,6 +184,24 @@ def test_a_load_passes_large_tensors_up_in_slabs(root, device, budget):
     save(root, 1, saved)
     resume(root, fresh, memory_budget=budget)
     assert_same(fresh, saved)
+
+
+@pytest.mark.skipif(CARD != "npu", reason="these optimizers come with torch_npu")
+@pytest.mark.parametrize("name", ["AdamW", "Adam", "SGD", "RMSprop", "Adadelta"])
+def test_a_fused_optimizer_of_torch_npu_drops_its_private_copy_of_the_state_in_a_rollback(root, name):
+    from torch_npu import optim
+
+    def new_job():
+        model = nn.Linear(8, 8).to("npu")
+        options = {"momentum": 0.9} if name == "SGD" else {}
+        return model, getattr(optim, f"NpuFused{name}")(model.parameters(), lr=0.01, **options)
+
+    train(*(job := new_job()), steps=2)
+    save(root, 2, *job)
+    losses = train(*job, steps=3)
+    for resumed in (job, new_job()):
+        resume(root, *resumed)
+        assert train(*resumed, steps=3) == losses
 
 
 @st.composite
