@@ -5,7 +5,6 @@ rest on `Pool`, whose threads still take work while the interpreter exits, which
 """
 
 import logging
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -18,19 +17,9 @@ from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
 from mindformers_ckpt import interrupts
+from mindformers_ckpt.cores import cores_per_rank
 
 _T = TypeVar("_T")
-
-_MOST_CORES = 16  # beyond this, threads mostly wait for each other's turn at the GIL
-_RANKS_ON_HOST = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
-_USUAL_RANKS_ON_HOST = 8  # msrun does not say how many it has started, and this is its default
-
-
-def cores_per_rank(world_size: int = 1) -> int:
-    """This process's share of the host. Ranks that are bound to cores of their own keep all of those."""
-    stated = (int(value) for name in _RANKS_ON_HOST if (value := os.environ.get(name, "")).isdecimal())
-    ranks = next(stated, 0) or min(world_size, _USUAL_RANKS_ON_HOST)
-    return max(1, min(_MOST_CORES, len(os.sched_getaffinity(0)), -(-(os.cpu_count() or 1) // ranks)))
 
 
 class Pool:

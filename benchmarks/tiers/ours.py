@@ -10,9 +10,9 @@ import xxhash
 
 from benchmarks.tiers.measuring import arrays, holds, report, timed
 from mindformers_ckpt import Checkpointer
+from mindformers_ckpt.cores import cores_per_rank
 from mindformers_ckpt.store.interface import RangeReader
 from mindformers_ckpt.store.posix import PosixStore
-from mindformers_ckpt.threads import cores_per_rank
 from tests.tiers.cluster import join_job
 
 SHARED_BYTES_PER_SECOND = 200e6

@@ -10,9 +10,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from mindformers_ckpt.cores import cores_per_rank
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.layout.dtypes import DTYPES, Array, count_bytes
-from mindformers_ckpt.threads import cores_per_rank
 
 # Of memory, offsets and lengths in direct I/O, and of a file's data. It is the disk's block, not the page size.
 ALIGNMENT = 4096

@@ -9,21 +9,51 @@ from functools import partial
 import numpy as np
 import pytest
 
-from mindformers_ckpt import Checkpointer, SaveFailedError
-from mindformers_ckpt.threads import Pool, cores_per_rank, run_ahead, run_all, thread_count
+from mindformers_ckpt import Checkpointer, SaveFailedError, cores
+from mindformers_ckpt.threads import Pool, run_ahead, run_all, thread_count
 from tests.support.disks import FailingDisk, WatchedDisk
 from tests.support.ranks import run_ranks
 
 
 @pytest.mark.parametrize(
-    ("cores", "allowed", "launcher", "world_size", "expected"),
-    [(96, 96, None, 1, 16), (96, 96, None, 64, 12), (96, 96, "16", 64, 6), (96, 4, "8", 8, 4), (2, 2, None, 4, 1)],
+    ("launcher", "own", "variables", "world_size", "expected"),
+    [
+        (96, 96, {}, 1, 16),
+        (96, 96, {}, 64, 12),
+        (96, 96, {"LOCAL_WORLD_SIZE": "16"}, 64, 6),
+        (96, 4, {"LOCAL_WORLD_SIZE": "8"}, 8, 4),  # bound to cores of its own
+        (2, 2, {}, 4, 1),
+        (16, 16, {"LOCAL_WORLD_SIZE": "8"}, 8, 2),  # all ranks in one cpuset
+        (32, 32, {"SLURM_NTASKS_PER_NODE": "1", "MS_WORKER_NUM": "8"}, 8, 4),  # Slurm's one task is msrun
+        (32, 32, {"SLURM_NTASKS_PER_NODE": "4"}, 64, 8),
+    ],
 )
-def test_a_rank_takes_its_share_of_the_cores(monkeypatch, cores, allowed, launcher, world_size, expected):
-    monkeypatch.setattr(os, "cpu_count", lambda: cores)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed))
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", launcher or "")
-    assert cores_per_rank(world_size) == expected
+def test_a_rank_takes_its_share_of_the_cores(monkeypatch, tmp_path, launcher, own, variables, world_size, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(launcher if process else own)))
+    monkeypatch.setattr(os, "environ", variables)
+    monkeypatch.setattr(cores, "CGROUPS", tmp_path)
+    assert cores.cores_per_rank(world_size) == expected
+
+
+@pytest.mark.parametrize(
+    ("own_cgroups", "files", "expected"),
+    [
+        ("0::/", {"cpu.max": "1600000 100000"}, 2),
+        ("0::/pod/job", {"pod/cpu.max": "2400000 100000", "pod/job/cpu.max": "max 100000"}, 3),
+        ("0::/", {"cpu.max": "max 100000"}, 12),
+        ("4:cpu,cpuacct:/hidden", {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+        ("4:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 12),
+    ],
+)
+def test_the_ranks_of_a_container_share_its_cpu_quota(monkeypatch, tmp_path, own_cgroups, files, expected):
+    for name, text in (files | {"own": own_cgroups}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(96)))
+    monkeypatch.setattr(os, "environ", {"LOCAL_WORLD_SIZE": "8"})
+    monkeypatch.setattr(cores, "CGROUPS", tmp_path)
+    monkeypatch.setattr(cores, "OWN_CGROUPS", tmp_path / "own")
+    assert cores.cores_per_rank(8) == expected
 
 
 def test_a_store_may_ask_for_more_threads_and_the_setting_overrides_both():
