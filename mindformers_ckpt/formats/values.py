@@ -6,7 +6,7 @@ that opens with a tag. A value whose exact type cannot be rebuilt, such as a sub
 
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -32,6 +32,7 @@ _FACTORIES: dict[str, Any] = {
     **MAPPINGS,
 }
 _PLAIN = (type(None), bool, float, str, bytes)
+_SCALARS = frozenset({*_PLAIN, int})
 _BUILTINS = {*CONTAINERS.values(), *MAPPINGS.values(), defaultdict, deque}
 
 Path = tuple[Any, ...]  # the keys and the positions that lead to a part of a value
@@ -144,6 +145,8 @@ def decode_value(
             return item
         if depth == MAX_DEPTH:
             raise ValueError(f"nested more than {MAX_DEPTH} deep")
+        if type(item) is list and item and item[0] in ("list", "tuple") and are_scalars(item):
+            return CONTAINERS[item[0]](item[1:])
         match item:
             case ["int", str(digits)]:
                 return int(digits, 16)
@@ -187,6 +190,11 @@ def decode_value(
         raise DamagedCheckpointError(f"the stored value of {name!r} cannot be read: {error}", tensor=name) from None
 
 
+def are_scalars(members: Iterable[Any]) -> bool:
+    """Whether all are numbers, text or None. A long list of those, such as a sampler's order, needs no walk."""
+    return _SCALARS.issuperset(map(type, members))
+
+
 def with_members(value: Any, replace: Callable[[Any, Any], Any]) -> Any:
     """A container like `value`, with `replace(key, member)` for each member. Anything else is returned as it is."""
     kind = type(value)
@@ -207,7 +215,8 @@ def holds(value: Any, test: Callable[[Any], bool]) -> bool:
         value = vars(value)
     if type(value) not in _BUILTINS:
         return test(value)
-    return any(holds(member, test) for member in (value.values() if isinstance(value, dict) else value))
+    members = value.values() if isinstance(value, dict) else value
+    return not are_scalars(members) and any(holds(member, test) for member in members)
 
 
 def _where(name: str, path: Path) -> str:

@@ -17,6 +17,7 @@ from mindformers_ckpt.errors import InvalidArgumentError, LayoutError
 from mindformers_ckpt.formats.extra_tensors import MODULE_STATE, OPTIMIZER_STATE, PLACEHOLDER
 from mindformers_ckpt.formats.native.reader import RESERVED
 from mindformers_ckpt.formats.tensor_file.header import METADATA
+from mindformers_ckpt.formats.values import are_scalars
 from mindformers_ckpt.layout import names
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Shard
@@ -71,7 +72,8 @@ class StateBuilder:
         is_usable = isinstance(extra, Mapping) and all(isinstance(key, str) for key in extra)
         job = _Job(runtime, stages, optimizer, extra if is_usable else {}, for_load)
         for value in job.extra.values() if for_load else ():
-            for holder in value if isinstance(value, list | tuple) else [value]:
+            holders = value if isinstance(value, list | tuple) else [value]
+            for holder in () if are_scalars(holders) else holders:
                 runtime.note_configuration(holder)
         return self._state(job, None, None)
 

@@ -21,6 +21,7 @@ from mindformers_ckpt.formats.values import (
     Merged,
     ObjectState,
     TensorName,
+    are_scalars,
     holds,
     with_members,
 )
@@ -94,7 +95,7 @@ class Restorer:
             return True
         value = vars(value) if type(value) in NAMESPACES.values() else value
         members = value.values() if isinstance(value, Mapping) else value if isinstance(value, _SEQUENCES) else ()
-        return any(map(self.holds_state, members))
+        return not are_scalars(members) and any(map(self.holds_state, members))
 
     def _plan(self, given: Any, stored: Any, where: str) -> Restore:
         if stored is _ABSENT:
@@ -190,6 +191,9 @@ class Restorer:
         return lambda: value
 
     def _plan_sequence(self, given: Any, stored: Any, where: str) -> Restore:
+        container = stored if isinstance(given, tuple) else given  # a given tuple cannot take new members
+        if are_scalars(given) and are_scalars(stored):
+            return lambda: stored if container is stored else _refill(container, stored)
         own, values = list(given), list(stored)
         # A list may hold one scheduler for each local stage. Equal states fit any number of stages.
         are_schedulers = own and len(own) != len(values) and all(hasattr(one, "optimizer") for one in own)
@@ -200,7 +204,6 @@ class Restorer:
             values += [_ABSENT] * (len(own) - len(values))
         own += [None] * (len(values) - len(own))
         parts = [self._member(own[index], value, f"{where}[{index}]") for index, value in enumerate(values)]
-        container = stored if isinstance(given, tuple) else given  # a given tuple cannot take new members
         if isinstance(container, tuple):
             return lambda: tuple(restore() for restore in parts)
         return lambda: _refill(container, [restore() for restore in parts])
