@@ -22,7 +22,7 @@ from mindformers_ckpt import (
     open_checkpoint,
 )
 from mindformers_ckpt.cli.main import run
-from mindformers_ckpt.root import commit
+from mindformers_ckpt.root.publish_marker import MarkerPublisher
 from mindformers_ckpt.store import s3, waiting
 from mindformers_ckpt.store.bucket import Bucket
 from tests.support.buckets import steps_in, strays_in
@@ -131,9 +131,8 @@ def test_listings_and_deletions_are_paged(root):
 
 def test_the_next_job_clears_a_dead_attempt_and_its_uploads(root, minio):
     write_steps(root, 1)
-    folder = commit.begin(
-        root / ".mindformers_ckpt/0123456789abcdef/data", root / "iteration_00000002", may_be_taken=False
-    )
+    staged = root / ".mindformers_ckpt/0123456789abcdef/data"
+    folder = MarkerPublisher(root, lambda: None).begin(staged, root / "iteration_00000002", None).data
     (folder / "rank-0000000.0123456789abcdef.state").put(b"whole")
     (folder / "0123456789abcdef-model-0000000-0000001.safetensors").create(10 << 20).write(bytes(5 << 20), 5 << 20)
     with closing((root / "logs.tar").create(10 << 20)) as somebody_else_s:

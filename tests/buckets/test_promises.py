@@ -55,15 +55,16 @@ def test_steps_that_come_round_or_diverge_are_kept_aside(root):
     assert offline.verify(root, all_steps=True).ok and not strays_in(root)
 
 
-@pytest.mark.parametrize("victim", ["manifest.json", "-model-", "-opt-"])
+@pytest.mark.parametrize("victim", ["manifest", "-model-", "-opt-"])
 @pytest.mark.parametrize("harm", ["lost", "changed"])
 def test_damage_falls_back_and_is_never_swept_away(root, victim, harm):
     write_steps(root, 1, 2)
-    [file] = [folder(root, 2) / name for name in folder(root, 2).list() if victim in name]
-    file.delete() if harm == "lost" else file.put(file.get(1 << 20)[:-3] + b"abc")
+    files = [folder(root, 2) / name for name in folder(root, 2).list() if victim in name]  # a manifest has a spare
+    for file in files:
+        file.delete() if harm == "lost" else file.put(file.get(1 << 20)[:-3] + b"abc")
     before = folder(root, 2).files()
     report = resumed(root)
-    assert report.step == 1 and file.name in report.skipped["iteration_00000002"]
+    assert report.step == 1 and any(file.name in report.skipped["iteration_00000002"] for file in files)
     with pytest.raises(DamagedCheckpointError):
         value_in(root)
     assert folder(root, 2).files() == before
@@ -96,7 +97,7 @@ def test_the_lease_of_a_host_that_has_crashed_lapses(root, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(lock, "this_kernel", lambda: b"another\n")
         crashed = Checkpointer(root)
-    crashed.saver.committer._lock._renewing[1].set()
+    crashed._saver._committer._writer._lock._stop_renewing()
     with Checkpointer(root) as ckpt:
         with pytest.raises(SaveFailedError, match="is being written by"):
             save(crashed, 5).wait()
