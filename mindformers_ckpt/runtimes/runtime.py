@@ -121,6 +121,7 @@ class Runtime:
 
     name = "numpy"  # recorded with each step
     creates_state_lazily = False  # then a load calls `collect` again, with what the step holds
+    records_clones = False  # whether `clones_among` can find any
     has_stand_ins = False  # whether `collect` has given other objects than the stages' own
 
     @property

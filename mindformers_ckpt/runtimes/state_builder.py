@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container, Iterable, Mapping
 from functools import cache
 from itertools import islice, repeat
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -140,10 +141,10 @@ class StateBuilder:
         """The traits of all the tensors, and their local parts."""
         inspect, for_load = job.runtime.inspect, repeat(job.for_load)
         pairs = [pair for part in parts for pair in map(inspect, part.names, part.tensors, for_load)]
-        traits = [pair[0] for pair in pairs]
+        traits = list(map(itemgetter(0), pairs))
         if self._job_ranks:
             traits = [(*one[:3], in_group(one[0], one[3], self._job_ranks), one[4]) for one in traits]
-        return traits, [pair[1] for pair in pairs]
+        return traits, list(map(itemgetter(1), pairs))
 
     def _follow_weights(
         self,
@@ -156,6 +157,8 @@ class StateBuilder:
         stored: StoredState | None,
     ) -> dict[str, Callable[[], None]]:
         """Change the `traits` and `tensors` of those that follow a weight. Return what a load has to do for each."""
+        if not (follows or runtime.records_clones):
+            return {}
         given = [tensor for part in parts for tensor in part.tensors]
         marked = {id(tensor): tensor for tensor, own in zip(given, traits, strict=True) if own[3] is not NO_MARKS}
         # An optimizer's own clones follow by their names.

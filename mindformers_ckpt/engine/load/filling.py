@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from mindformers_ckpt.engine.load.copies import Whose
 from mindformers_ckpt.engine.load.matching import Match
 from mindformers_ckpt.engine.load.staging import Wanted, staging_batches, upload
 from mindformers_ckpt.engine.state import LocalState
@@ -88,7 +89,7 @@ def fill_duplicates(state: LocalState, matches: Mapping[str, Match]) -> None:
 
 
 def _requests(shard: Shard, box: Box, match: Match, out: Array, source: Source, rank: int) -> list[Request]:
-    request = Request(match.stored, box, out, match.whose.rank_for(rank))
+    request = Request(match.stored, box, out, None if match.whose is Whose.ANY else match.whose.rank_for(rank))
     if not match.repack:
         return [request]
     if (packing := shard.packing) is None:

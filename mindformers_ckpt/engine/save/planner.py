@@ -133,11 +133,15 @@ class Planner:
     def _current_plan(self, known: _Known, digests: bytes, files: int, settings: SaveSettings) -> RankPlan:
         key = digests, files, settings.remove_redundancy, self._unequal
         if self._plan is None or key != self._plan[0]:
-            self._plan = None  # so that two never take memory together
+            earlier, self._plan = self._plan and self._plan[1], None
             job = merge_ranks(self._group, known.description.blobs).with_unequal(self._unequal)
             if not job.tensors:
                 raise InvalidArgumentError("no rank has a tensor to save")
             assignment = divide_into_parts(assign_writers(job, write_all=not settings.remove_redundancy), files)
-            self._plan = key, RankPlan(assignment, self._group.rank, known.description.shards)
+            shards = known.description.shards
+            is_same = earlier and earlier.assignment == assignment and list(earlier.indexes) == [s.name for s in shards]
+            # The same plan keeps its snapshot. Otherwise it goes first, so that two never take memory together.
+            earlier = earlier if is_same else None
+            self._plan = key, earlier or RankPlan(assignment, self._group.rank, shards)
         self._plan[1].watch(known.trained)
         return self._plan[1]

@@ -15,6 +15,7 @@ _LOADING = ("load_state_dict", "_load_from_state_dict")
 _SAVING_HOOKS = ("_lazy_state_dict_hooks", "_lazy_state_dict_pre_hooks")
 _LOADING_HOOKS = ("_lazy_load_state_dict_pre_hooks", "_lazy_load_state_dict_post_hooks")
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+_CERTAIN = (nn.Dense, nn.Embedding, nn.LayerNorm)  # the commonest of those that draw nothing
 
 
 class AskedCell:
@@ -55,7 +56,8 @@ def asked_cells(tree: Sequence[Any], *, for_load: bool) -> list[AskedCell]:
 
 def has_hidden_generators(tree: Sequence[Any]) -> bool:
     """Whether a Cell draws from a generator within its kernel, as `nn.Dropout` does and `mint.nn.Dropout` does not."""
-    return any(map(_draws_by_itself, tree))
+    kinds = {kind for kind in set(map(type, tree)) if not issubclass(kind, _CERTAIN)}
+    return any(_draws_by_itself(cell) for cell in tree if type(cell) in kinds)
 
 
 def _draws_by_itself(cell: Any) -> bool:

@@ -166,7 +166,7 @@ class _Collector:
         found = [one for one in self._optimizers.values() if not isinstance(one, Mapping)]
         if not self._optimizers and any(_is_narrow_and_trained(weight) for _, weight in named):
             found = live_objects(lambda kind: issubclass(kind, optimizers.OPTIMIZERS))
-        for optimizer in found:
+        for optimizer in (one for one in found if not type(one).__module__.startswith("mindspore.")):  # those have none
             for kind, weight, copy in copies_in(optimizer):
                 if id(weight) in names and may_be_master(kind):
                     yield WeightCopy(kind, names[id(weight)], weight, copy)

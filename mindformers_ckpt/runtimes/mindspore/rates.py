@@ -42,7 +42,7 @@ def records_of_moved_rates(names: Sequence[str], tensors: Sequence[Any]) -> dict
     records: dict[str, Array] = {}
     moved: dict[int, bool] = {}  # a group's rate is listed once for each of its weights
     for name, rate in zip(names, tensors, strict=True):
-        if CONVENTIONS.is_learning_rate(name) and (origin := origin_of(rate)):
+        if name.startswith(LEARNING_RATE) and CONVENTIONS.is_learning_rate(name) and (origin := origin_of(rate)):
             if id(rate) not in moved:
                 value = _value(rate)
                 moved[id(rate)] = any(not np.array_equal(value, earlier) for earlier in origin.configured)

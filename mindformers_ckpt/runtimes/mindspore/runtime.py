@@ -26,6 +26,7 @@ from mindformers_ckpt.runtimes.runtime import Collected, NamedTensors, Runtime, 
 
 class MindSporeRuntime(Runtime):
     name = "mindspore"
+    records_clones = True
 
     def __init__(self) -> None:
         self._layouts = HyperParallelLayouts()
@@ -95,7 +96,7 @@ class MindSporeRuntime(Runtime):
         if local.init is None and not local.untyped_storage().nbytes() and 0 not in local.shape:
             message = f"{name!r} has had its storage released, as offloading does; bring it back before this call"
             raise InvalidArgumentError(message, tensor=name)
-        return (name, local.shape, local.dtype, marks, getattr(tensor, "requires_grad", False)), local
+        return (name, local.shape, local.dtype, marks, _is_trained(tensor)), local
 
     def dtype_name(self, dtype: Any) -> str:
         return super().dtype_name(dtype) if isinstance(dtype, np.dtype) else FROM_MINDSPORE.get(str(dtype), str(dtype))
@@ -118,6 +119,12 @@ class MindSporeRuntime(Runtime):
 
     def rename_weights(self, stage: Any, choose: Callable[[list[str]], Callable[[str], str]]) -> None:
         (cells.rename if isinstance(stage, ms.nn.Cell) else super().rename_weights)(stage, choose)
+
+
+def _is_trained(tensor: Any) -> bool:
+    """A Parameter's own property waits for the queued operators each time, which shows in the stall."""
+    info = tensor.__dict__.get("_param_info")
+    return bool(getattr(tensor, "requires_grad", False) if info is None else info.requires_grad)
 
 
 def is_pynative_mode() -> bool:

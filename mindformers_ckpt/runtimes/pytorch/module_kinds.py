@@ -43,7 +43,8 @@ def has_own_saving(kind: Kind, tables: dict[str, Any]) -> bool:
     """`tables` are the Module's attributes."""
     if kind.overrides_saving or "state_dict" in tables:
         return True
-    return bool(users_hooks(tables["_state_dict_hooks"]) or users_hooks(tables["_state_dict_pre_hooks"]))
+    before, after = tables["_state_dict_pre_hooks"], tables["_state_dict_hooks"]
+    return bool((before and users_hooks(before)) or (after and users_hooks(after)))
 
 
 def has_own_loading(kind: Kind, tables: dict[str, Any]) -> bool:

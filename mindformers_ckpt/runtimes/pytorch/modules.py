@@ -100,7 +100,7 @@ class _Walk:
     def visit(self, module: Any, prefix: str, outward: Renaming | None) -> None:
         stage, kind, tables = self._stage, kind_of(module.__class__), vars(module)
         loads_itself = self._for_load and has_own_loading(kind, tables)
-        if self._may_ask and (loads_itself or has_own_saving(kind, tables)):
+        if (loads_itself or has_own_saving(kind, tables)) and self._may_ask:
             inner = _Walk(inside := Stage(), for_load=self._for_load, may_ask=False)
             inner.flat = self.flat
             inner.visit(module, prefix, outward)

@@ -7,7 +7,7 @@ to the optimizer once it is filled.
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,7 @@ class OptimizerState:
         self._tensors: dict[str, Any] = {}  # those of a load, by name
         self._rooms: dict[int, Room] = {}
         self._differs: Any = None
+        self._live: dict[int, State] = {id(key): state for key, state in self._optimizer.state.items()}
 
     @property
     def groups(self) -> OptimizerGroups:
@@ -87,6 +88,7 @@ class OptimizerState:
             self._kind = self._class_name  # as format 2 has it
         settings_key = SETTINGS + self._kind
         self._tensors, self._rooms, self._differs = {}, {}, stored.differs if stored else None
+        self._live = {id(key): state for key, state in self._optimizer.state.items()}  # a step may have failed since
         if self.is_outer and not any(settings_key in stored_keys[name] for name in names):
             return {}
         is_translated = bool(stored and stored.is_from_other_runtime and self._kind == _ADAM)
@@ -115,11 +117,12 @@ class OptimizerState:
         """Give the optimizer the state and the settings that the load has filled in."""
         records: dict[int, dict[str, Record]] = defaultdict(dict)
         counts: dict[int, int] = {}
+        decoded = cache(lambda data: read_record(np.frombuffer(data, np.uint8)))  # a group's records are equal
         self.restored, settings_key = {}, SETTINGS + self._kind
         for parameter in self.parameters if self._tensors else ():
             name = next((t.name for t in parameter.trained if f"{settings_key}.{t.name}" in loaded), None)
             if name is not None:
-                record = records[parameter.group][name] = read_record(self._tensors[f"{settings_key}.{name}"])
+                record = records[parameter.group][name] = decoded(self._tensors[f"{settings_key}.{name}"].tobytes())
             room = self._rooms.get(id(parameter.tensor))
             if room is None or not (name is not None or room.is_loaded(loaded)):
                 continue
@@ -156,12 +159,7 @@ class OptimizerState:
         return self._kind == _ADAM and not _is_adam(self._optimizer)
 
     def _state_of(self, parameter: Parameter) -> State:
-        state: State
-        if self.shown is None:
-            state = self._optimizer.state.get(parameter.tensor, {})
-        else:
-            state = self.shown.get(id(parameter.tensor), {})
-        return state
+        return (self._live if self.shown is None else self.shown).get(id(parameter.tensor), {})
 
     def _masters_and_copies(self) -> dict[str, Any]:
         tensors = {f"{one.kind}.{one.name}": one.copy for one in self.kept}

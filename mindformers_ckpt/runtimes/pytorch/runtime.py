@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import distributed
 
@@ -19,6 +20,8 @@ from mindformers_ckpt.runtimes.pytorch.group import PyTorchGroup
 from mindformers_ckpt.runtimes.pytorch.tensors import Locator, check_storable
 from mindformers_ckpt.runtimes.pytorch.transfer import PyTorchTransfer
 from mindformers_ckpt.runtimes.runtime import Collected, Located, Runtime, Traits
+
+_USUAL = frozenset({torch.Tensor, torch.nn.Parameter})
 
 
 class PyTorchRuntime(Runtime):
@@ -65,12 +68,21 @@ class PyTorchRuntime(Runtime):
         return isinstance(value, torch.Tensor)
 
     def inspect(self, name: str, tensor: Any, for_load: bool) -> tuple[Traits, Any]:
-        if tensor.__class__ in _USUAL and not tensor.__dict__:
+        kind = tensor.__class__
+        if kind in _USUAL and not tensor.__dict__:
             local, marks = tensor, NO_MARKS
-        elif isinstance(tensor, torch.Tensor | Located):
+        elif kind is np.ndarray and not for_load:  # as each weight's record is
+            return (name, tensor.shape, tensor.dtype, NO_MARKS, False), tensor
+        elif isinstance(tensor, (torch.Tensor, Located)):
             local, marks = self._locator.locate(name, tensor)
         else:
             return super().inspect(name, tensor, for_load)
+        try:
+            is_usual = local.__class__ in _USUAL and local.untyped_storage().nbytes() >= local.nbytes
+            if is_usual and not (local.is_meta or local.is_conj() or local.is_neg()):
+                return (name, local.shape, local.dtype, marks, tensor.requires_grad), local
+        except RuntimeError:  # a sparse tensor has no storage, and a nested one no shape
+            pass
         check_storable(name, local)
         return (name, local.shape, local.dtype, marks, tensor.requires_grad), local
 
@@ -119,6 +131,3 @@ class PyTorchRuntime(Runtime):
     def rename_weights(self, stage: Any, choose: Callable[[list[str]], Callable[[str], str]]) -> None:
         module = modules.module_of(stage)
         (modules.rename if isinstance(module, torch.nn.Module) else super().rename_weights)(module, choose)
-
-
-_USUAL = (torch.Tensor, torch.nn.Parameter)

@@ -43,9 +43,13 @@ class Configuration:
         """Take the stored values that carry on, from the records of the group's weights. Report every difference."""
         own, configured = _values(group), self.groups[number]
         chosen: dict[str, tuple[str, Any]] = {}
+        distinct = {id(record): record for record in records.values()}
+        choices = {
+            number: [(key, value, self._carries_on(key, one, own, configured)) for key, value in one.current.items()]
+            for number, one in distinct.items()
+        }
         for name, record in records.items():
-            for key, value in record.current.items():
-                carries_on = self._carries_on(key, record, own, configured)
+            for key, value, carries_on in choices[id(record)]:
                 if carries_on and (first := chosen.setdefault(key, (name, value)))[1] != value:
                     raise MismatchError(
                         f"{first[0]!r} and {name!r} are in one group here, but have different {key!r} in "
@@ -57,7 +61,7 @@ class Configuration:
                     differences[reported := f"{LEARNING_RATE if key == 'lr' else key}.{name}"] = own[key], value
                     if carries_on and _is_configured_otherwise(key, record, own, configured):
                         report.overridden_rates.append(reported)
-        stored_keys = {key for record in records.values() for key in record.current}
+        stored_keys = {key for record in distinct.values() for key in record.current}
         for key in own.keys() - configured.keys() - stored_keys if records and not self.is_builtin else ():
             if isinstance(own[key], int):  # a count that the optimizer has begun since the step was saved
                 del group[key]

@@ -96,11 +96,11 @@ def check_storable(name: str, local: Any) -> None:
         raise LayoutError(f"{name!r} is on the meta device, and has no storage; call to_empty() first", tensor=name)
     if local.layout is not torch.strided or local.is_nested or local.is_conj() or local.is_neg():
         raise unstorable(name, "is sparse, nested or lazily conjugated; call to_dense() or resolve_conj() on it")
-    if local.untyped_storage().nbytes() < local.nbytes and is_released(local):
+    if _is_released(local):
         raise unstorable(name, "has had its storage released, as offloading does; bring it back before this call")
 
 
-def is_released(local: Any) -> bool:
+def _is_released(local: Any) -> bool:
     needed = local.storage_offset() + span(local.shape, local.stride()) if local.numel() else 0
     return bool(local.untyped_storage().nbytes() < needed * local.itemsize)
 

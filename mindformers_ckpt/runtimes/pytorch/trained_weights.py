@@ -3,9 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from msgspec import Struct
+from msgspec.structs import replace
 
 from mindformers_ckpt.errors import InvalidArgumentError
 from mindformers_ckpt.runtimes.conventions import MASTER, OTHER_STATE
@@ -18,7 +20,7 @@ from mindformers_ckpt.runtimes.runtime import Located, WeightCopy
 KEPT = "kept:"  # before the attribute in which an optimizer keeps other tensors for the weights than masters
 
 
-class Trained(NamedTuple):
+class Trained(Struct, frozen=True):
     """One name of a weight that an optimizer's parameter stands for."""
 
     name: str
@@ -36,7 +38,7 @@ class Trained(NamedTuple):
         return {**state, **parts} if is_here else parts
 
 
-class Parameter(NamedTuple):
+class Parameter(Struct, frozen=True):
     """What an optimizer updates."""
 
     tensor: Any
@@ -70,7 +72,7 @@ class TrainedWeights:
             return found
         masters = self._weights_by_master(trainer, [one.tensor for one in found])
         return [
-            one if one.trained else one._replace(trained=known.get(masters.get(id(one.tensor), 0), ()), is_master=True)
+            one if one.trained else replace(one, trained=known.get(masters.get(id(one.tensor), 0), ()), is_master=True)
             for one in found
         ]
 
@@ -86,17 +88,19 @@ class TrainedWeights:
 
     def copies_beside(self, trainer: Trainer, parameters: Sequence[Parameter]) -> Iterator[WeightCopy]:
         """What an optimizer and its wrappers keep for the weights, other than the parameters and their `state`."""
+        if not (holders := self._holders(trainer)):
+            return
         tensors = [one.tensor for one in parameters]
         seen, trained = set(map(id, tensors)), {id(one.tensor): one.trained for one in parameters}
-        for holder in self._holders(trainer):
+        for holder in holders:
             for kind, weight, copy in wrappers.kept_for_weights(holder, tensors, self._by_name):
                 for one in () if id(copy) in seen else trained.get(id(weight)) or self._by_id.get(id(weight), ()):
                     yield WeightCopy(_kind(kind), one.name, one.weight, one.part_of(copy))
                 seen.add(id(copy))
 
     def copies_on_weights(self) -> Iterator[WeightCopy]:
-        for name, weight in self._by_name.items():
-            if isinstance(weight, torch.Tensor) and vars(weight):
+        for name, weight in (pair for weights in self._weights for pair in weights.items()):
+            if getattr(weight, "__dict__", None) and isinstance(weight, torch.Tensor):
                 for key, copy in wrappers.kept_on_weight(weight):
                     yield WeightCopy(_kind(key), name, weight, copy)
 
@@ -136,7 +140,7 @@ class TrainedWeights:
     def _in_segments(self, segments: list[tuple[Any, Segment]]) -> list[Trained]:
         if not all(id(weight) in self._by_id for weight, _ in segments):
             return []
-        return [one._replace(segment=segment) for weight, segment in segments for one in self._by_id[id(weight)]]
+        return [replace(one, segment=segment) for weight, segment in segments for one in self._by_id[id(weight)]]
 
     def _weights_by_master(self, trainer: Trainer, tensors: list[Any]) -> dict[int, int]:
         """The ids of weights by those of their masters. The surer signs come last, and so count."""

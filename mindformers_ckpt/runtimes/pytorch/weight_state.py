@@ -20,6 +20,7 @@ from mindformers_ckpt.runtimes.pytorch.tensors import Locator
 from mindformers_ckpt.runtimes.pytorch.trained_weights import Parameter
 
 STEP = "step"
+_TENSOR = torch.Tensor
 
 State = dict[Any, Any]
 
@@ -27,7 +28,8 @@ State = dict[Any, Any]
 def taken_apart(state: State, parameter: Parameter, locator: Locator) -> dict[str, Any]:
     """The state itself, if it is only simple tensors under plain keys."""
     for key, value in state.items():
-        if not (_is_plain_key(key) and (value.__class__ is torch.Tensor or _is_simple(value, locator))):
+        is_simple = value.__class__ is _TENSOR or _is_simple(value, locator)
+        if not (is_simple and key.__class__ is str and "." not in key):
             break
     else:
         return state
