@@ -327,6 +327,19 @@ def test_adapter_names_one_that_is_not_active(base, tmp_path):
         export_adapter(run, tmp_path / "out", config_from=base, adapter="third")
 
 
+def test_each_of_several_adapters_is_loaded_only_at_its_own_scale(base, tmp_path):
+    save(tmp_path / "run", 1, model := two_adapters(base, use_rslora=True))
+    model.save_pretrained(tmp_path / "peft")
+    again = two_adapters(base, use_rslora=True)
+    again.peft_config["other"].lora_alpha = 7
+    with pytest.raises(MismatchError, match="trained with lora_alpha=6"):
+        load_checkpoint(tmp_path / "run", again)
+    with pytest.raises(MismatchError, match="trained with lora_alpha=6"):
+        load_hf_checkpoint(tmp_path / "peft/other", again, base=base, exclude="*.default.*")
+    load_checkpoint(tmp_path / "run", again, exclude="*.other.*")
+    load_hf_checkpoint(tmp_path / "peft", again, base=base, exclude="*.other.*")
+
+
 def test_each_step_records_the_adapter_that_was_active_then(base, tmp_path):
     model = two_adapters(base)
     with Checkpointer(tmp_path / "run") as ckpt:

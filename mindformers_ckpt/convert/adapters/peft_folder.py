@@ -1,7 +1,8 @@
 """A PEFT adapter folder, seen under the names that a model can take it by."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
+from typing import Any
 
 from mindformers_ckpt.convert.adapters.lora import refuse_lost_adapters, refuse_other_adapters
 from mindformers_ckpt.convert.adapters.options import LoraOptions, changes_the_base, read_lora_options, why_not_lora
@@ -21,7 +22,7 @@ from mindformers_ckpt.formats.source import Source
 
 _MERGE_IN_PEFT = "Merge it with PEFT's merge_and_unload, and load the folder that save_pretrained then writes."
 # No tensor shows these, and they change what an adapter computes. LoRA's scale is checked with every load.
-_MUST_AGREE = ("peft_type", "alpha", "scaling", "alpha_pattern", "trainable_token_indices", "token_indices")
+_MUST_AGREE = ("peft_type", "alpha", "scaling", "trainable_token_indices", "token_indices")
 
 
 class PeftAdapter(Aliased):
@@ -65,7 +66,7 @@ class PeftAdapter(Aliased):
                 tensor=lost[0],
             )
         if model and model.record and not self.is_merged:
-            self._check_options(model.record, model.selects)
+            self._check_options(model.record.selected_adapters(model.selects).values())
 
     @property
     def vocabulary_size(self) -> int | None:
@@ -116,13 +117,12 @@ class PeftAdapter(Aliased):
             shown |= _shared_tensors(self._model.record, shown)
         return shown
 
-    def _check_options(self, record: ModelRecord, selects: Callable[[str], bool]) -> None:
+    def _check_options(self, configs: Iterable[Mapping[str, Any]]) -> None:
         """Raise if the model's adapter would compute something else from these tensors."""
-        filled = {one.adapter for one in record.weights if one.adapter and selects(one.name)}
-        for own in (record.adapters[name] for name in sorted(filled & record.adapters.keys())):
-            keys = [key for key in _MUST_AGREE if key in self.config and (key != "alpha_pattern" or "alpha" in own)]
-            if differing := [key for key in keys if (self.config[key] or None) != (own.get(key) or None)]:
-                wanted = ", ".join(f"{key}={self.config[key]!r}" for key in differing)
+        for own in configs:
+            keys = [key for key in _MUST_AGREE if key in self.config] + ["alpha_pattern"] * ("alpha" in own)
+            if differing := [key for key in keys if (self.config.get(key) or None) != (own.get(key) or None)]:
+                wanted = ", ".join(f"{key}={self.config.get(key)!r}" for key in differing)
                 raise MismatchError(
                     f"the adapter in {self.path} was trained with {wanted}; give the model's adapter the same",
                     file=self.path,

@@ -1,6 +1,6 @@
 """What a `transformers` or PEFT model has said about itself. A step stores it, so that an export need not guess."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -110,6 +110,11 @@ class ModelRecord(Struct, frozen=True, omit_defaults=True, dict=True):
                 groups[weight.name] = groups.setdefault(weight.same_as, [weight.same_as])
                 groups[weight.name].append(weight.name)
         return groups
+
+    def selected_adapters(self, selects: Callable[[str], bool]) -> dict[str, dict[str, Any]]:
+        """The configs of the adapters that a load fills, given the names that it `selects`."""
+        filled = {weight.adapter for weight in self.weights if weight.adapter and selects(weight.name)}
+        return {name: config for name, config in self.adapters.items() if name in filled}
 
     def as_loaded(self) -> "ModelRecord":
         """The record for a folder that has each tensor as it is in memory."""

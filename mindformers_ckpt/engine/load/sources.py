@@ -10,7 +10,15 @@ from mindformers_ckpt.convert.importing import FromHuggingFace, PackingOf
 from mindformers_ckpt.convert.moving_average import with_weights_from
 from mindformers_ckpt.convert.naming.record import noted_record, stored_record
 from mindformers_ckpt.convert.naming.renaming import as_model_names_it
-from mindformers_ckpt.convert.recorded import ROTARY_KEY, laid_over, recorded_names, recorded_rules, ties_of
+from mindformers_ckpt.convert.peft_models import LORA_KEY, check_same_scale
+from mindformers_ckpt.convert.recorded import (
+    ROTARY_KEY,
+    laid_over,
+    lora_config_of,
+    recorded_names,
+    recorded_rules,
+    ties_of,
+)
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.convert.wrappers import ModelNames
 from mindformers_ckpt.engine.load.options import LoadOptions
@@ -111,6 +119,7 @@ def open_for_job(
     packings = {tensor.name: tensor.packing for tensor in job.tensors}
     weights = dict.fromkeys(tensor.name for tensor in job.tensors if tensor.role == MODEL)
     record = noted_record(state.notes)
+    adapters = record.selected_adapters(options.selects) if record and len(record.adapters) > 1 else {}
     if options.rename or (record and record.by_name.keys() != weights.keys()):
         record = None  # each stage of a pipeline knows only its own names
     model = ModelNames(weights, options.renamed, selects=options.selects, strict=options.strict, record=record)
@@ -125,6 +134,11 @@ def open_for_job(
         job=described,
     )
     source = with_trainer_state(source, described)
+    # With one adapter, the loader compares `lora_config`. That holds only the options on which all adapters agree.
+    if adapters and not options.excludes(f"extra.{LORA_KEY}"):
+        saved = stored_record(source)
+        for name, config in adapters.items():
+            check_same_scale(source.path, saved.adapters.get(name, {}) if saved else lora_config_of(source), config)
     return source if options.weights is None else with_weights_from(source, options.weights)
 
 
