@@ -221,7 +221,7 @@ SHARD = "model-00002-of-00002.safetensors"
         (index_of({}), DamagedCheckpointError, "names no tensors"),
         (index_of({"w": SHARD}), DamagedCheckpointError, f"places 'w' in {SHARD}, which lacks it"),
         (index_of({"w": f"../hf/{SHARD}"}), DamagedCheckpointError, "which the folder lacks"),
-        (only_pickles, UnsupportedFormatError, "only pickled weights ('pytorch_model.bin')"),
+        (only_pickles, DamagedCheckpointError, "pytorch_model.bin is truncated"),
         (lambda folder: (folder / "config.json").unlink(), UnsupportedFormatError, "config.json is missing"),
         (lambda folder: (folder / "config.json").write_text("[" * 10**5), DamagedCheckpointError, "is not valid"),
         (lambda folder: (folder / "config.json").write_text("[]"), DamagedCheckpointError, "expected an object"),

@@ -124,7 +124,7 @@ def pickled(folder):
     [
         (lambda folder: (folder / "adapter_config.json").unlink(), DamagedCheckpointError, "not its adapter_config"),
         (lambda folder: (folder / "adapter_config.json").write_text("{"), DamagedCheckpointError, "is not valid"),
-        (pickled, UnsupportedFormatError, "only pickled weights"),
+        (pickled, UnsupportedFormatError, "not written by torch.save"),
         (lambda folder: write_adapter(folder, config=CONFIG | {"r": 4}), MismatchError, "has rank 2"),
         (lambda folder: write_adapter(folder, config=CONFIG | {"peft_type": "IA3"}), UnsupportedFormatError, "IA3"),
         (lambda folder: write_adapter(folder, dict([FACTORS.copy().popitem()])), MismatchError, "lacks"),
