@@ -7,7 +7,7 @@ from copy import copy
 from typing import Any, NamedTuple
 
 from mindformers_ckpt.errors import MismatchError, UnsupportedFormatError, some_of
-from mindformers_ckpt.formats.extra_tensors import PLACEHOLDER, prefix_of
+from mindformers_ckpt.formats.extra_tensors import MODULE_STATE, PLACEHOLDER, prefix_of
 from mindformers_ckpt.formats.pytorch.files import PyTorchFiles
 from mindformers_ckpt.formats.pytorch.job import Job
 from mindformers_ckpt.formats.pytorch.tree import Keys, StoredTensor, StoredValue, leaves, shaped_like
@@ -77,7 +77,8 @@ class Extra:
         entry = self.entries[key]
         stored = [leaf for _, leaf in leaves(entry)]
         nbytes = sum(count_bytes(leaf.dtype, leaf.shape) for leaf in stored if isinstance(leaf, StoredTensor))
-        if self._given is not None and key not in self._given and nbytes > _MOST_BYTES_UNASKED:
+        is_unasked = self._given is not None and key not in self._given and key != MODULE_STATE
+        if is_unasked and nbytes > _MOST_BYTES_UNASKED:
             return None
         self._files.fetch_values(leaf for leaf in stored if isinstance(leaf, StoredValue))
         try:

@@ -25,7 +25,7 @@ class OptimizerNamer:
     """Pairs the saved optimizers with a model's weights.
 
     Args:
-        weights: The shape of each, under the name that the checkpoint shows.
+        weights: The shape of each that may be trained, under the name that the checkpoint shows.
         is_ordered: Whether those are in the model's order.
         model_prefix: What the model is nested under. Of two optimizers that fit it, the nearer one is its own.
     """
@@ -39,9 +39,20 @@ class OptimizerNamer:
         self._shown = {self._renamed(name): name for name in weights}
         self._own = job.optimizers if job else ()
 
-    def state(self, saved: Sequence[SavedOptimizer], files: PyTorchFiles) -> dict[str, StoredTensor | Array]:
-        """Return the state of the model's optimizers. A record of settings is made up, so it is an array."""
+    def state(
+        self, saved: Sequence[SavedOptimizer], tied: Sequence[Sequence[str]], files: PyTorchFiles
+    ) -> dict[str, StoredTensor | Array]:
+        """Return the state of the model's optimizers. A record of settings is made up, so it is an array.
+
+        An optimizer has a weight once, and our steps have its state under each name. `tied` are those that the
+        checkpoint shows to be one tensor.
+        """
         parameters = self._parameters(saved)
+        tied_here = [[self._shown.get(name, name) for name in names] for names in self._job.tied] if self._job else []
+        for names in (*tied, *tied_here):
+            if first := next((parameters[name] for name in names if name in parameters), None):
+                wanted = (name for name in names if self._job is None or self._job.has(name))
+                parameters = dict.fromkeys(wanted, first) | parameters
         settings = read_settings(list(parameters.values()), files)
         owners = {name: own for own in self._own for group in own.groups for name in group}
         tensors: dict[str, StoredTensor | Array] = {}

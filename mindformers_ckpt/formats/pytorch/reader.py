@@ -1,5 +1,6 @@
 """A state that PyTorch or hyper-parallel has saved, as a `Source`: its model, its optimizers, its step and the rest."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from mindformers_ckpt.errors import UnsupportedFormatError
+from mindformers_ckpt.formats.extra_tensors import MODULE_STATE
 from mindformers_ckpt.formats.mindspore.names import role_of
 from mindformers_ckpt.formats.pytorch.extra import STEP_KEYS, Extra, find_step
 from mindformers_ckpt.formats.pytorch.files import PyTorchFiles
@@ -15,7 +17,7 @@ from mindformers_ckpt.formats.pytorch.optimizer_state import OptimizerNamer
 from mindformers_ckpt.formats.pytorch.optimizers import SavedOptimizer, find_optimizers
 from mindformers_ckpt.formats.pytorch.source import ChunkedSource
 from mindformers_ckpt.formats.pytorch.tree import Keys, StoredTensor, dotted, leaves, without
-from mindformers_ckpt.formats.pytorch.weights import find_weights, splits
+from mindformers_ckpt.formats.pytorch.weights import find_weights, is_module_state, module_states, splits
 from mindformers_ckpt.formats.source import TensorInfo
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.layout.dtypes import DTYPES, Array
@@ -100,17 +102,22 @@ class PyTorchCheckpoint(ChunkedSource):
         named_state = _mindspore_state(rest) if self.runtime == "mindspore" else {}
         state: dict[str, StoredTensor | Array] = {name: rest.pop(keys) for name, keys in named_state.items()}
         model = {} if self._other_weights is not None else self._find_model(rest, optimizers)
-        weights = {name: replace(rest.pop(keys), name=name) for name, keys in model.items()}
+        respelled = job.respelled if job else str
+        weights = {respelled(name): replace(rest.pop(keys), name=name) for name, keys in model.items()}
         holder = next(iter(model.values()), ())[:-1]
         if optimizers and (job is None or job.wants_optimizer):
             is_ordered, prefix = saved.is_ordered and self._other_weights is None, dotted((*holder, ""))
             shapes = _trainable_shapes(weights) if self._other_weights is None else self._other_weights
             namer = OptimizerNamer(shapes, job, self.location, is_ordered=is_ordered, model_prefix=prefix)
-            state = namer.state(optimizers, self.files)
+            state = namer.state(optimizers, _tied(weights), self.files)
+        modules = module_states(saved.tree, model)
+        taken |= {keys for at, value in modules.values() for keys, _ in leaves(value, at)}
         left = without(saved.tree, taken.union(model.values(), named_state.values()))
         for key in holder[:-1]:  # a state that is nested as a whole, as in {"app": {"model": ..., "step": ...}}
             left = left[key] if list(left) == [key] and isinstance(left[key], Mapping) else left
         extra = Extra(left, self.files, job, self.location, is_flattened=saved.is_flattened)
+        if modules:
+            extra.entries[MODULE_STATE] = {name: value for name, (_, value) in modules.items()}
         return _Named(weights, state, extra, step)
 
     def _find_model(self, rest: dict[Keys, Any], optimizers: list[SavedOptimizer]) -> dict[str, Keys]:
@@ -118,7 +125,11 @@ class PyTorchCheckpoint(ChunkedSource):
             is_weight = self._job is not None and self._job.has(str(keys[0]))
             return len(keys) == 1 and keys[0] in STEP_KEYS and not is_weight
 
-        tensors = {keys: leaf for keys, leaf in rest.items() if isinstance(leaf, StoredTensor) and not is_step(keys)}
+        tensors = {
+            keys: leaf
+            for keys, leaf in rest.items()
+            if isinstance(leaf, StoredTensor) and not is_step(keys) and not is_module_state(keys)
+        }
         trained = {parameter.name for optimizer in optimizers for parameter in optimizer.parameters if parameter.name}
         return find_weights(tensors, trained, self._job, self.location)
 
@@ -131,8 +142,16 @@ def _mindspore_state(values: Mapping[Keys, Any]) -> dict[str, Keys]:
     return {name: keys for name, keys in names.items() if role_of(name, weights) == OPTIMIZER}
 
 
+def _tied(weights: Mapping[str, StoredTensor]) -> list[list[str]]:
+    """Return the names of each tensor that `torch.save` has stored once for several."""
+    names = defaultdict(list)
+    for name, tensor in weights.items():
+        names[tensor.chunks or name].append(name)
+    return [own for own in names.values() if len(own) > 1]
+
+
 def _trainable_shapes(weights: Mapping[str, StoredTensor]) -> dict[str, Shape]:
     """An optimizer has no integers, and has a tied weight once, under its first name."""
-    first_names = {tensor.chunks or name: name for name, tensor in reversed(list(weights.items()))}
-    floats = {name for name in first_names.values() if DTYPES[weights[name].dtype].numpy.kind not in "biu"}
-    return {name: tensor.shape for name, tensor in weights.items() if name in floats}
+    repeats = {name for names in _tied(weights) for name in names[1:]}
+    floats = {name: tensor for name, tensor in weights.items() if DTYPES[tensor.dtype].numpy.kind not in "biu"}
+    return {name: tensor.shape for name, tensor in floats.items() if name not in repeats}

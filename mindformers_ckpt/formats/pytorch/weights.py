@@ -2,6 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import reduce
+from operator import getitem
+from typing import Any
 
 from mindformers_ckpt.errors import MismatchError, some_of
 from mindformers_ckpt.formats.pytorch.job import Job
@@ -11,6 +14,7 @@ from mindformers_ckpt.store.location import Location
 _USUAL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module", "net", "network", "weights")
 _COMPILED = "_orig_mod."
 _REPLICATED = "module."
+_EXTRA_STATE = "_extra_state"
 
 
 def unwrapped(name: str) -> str:
@@ -69,6 +73,22 @@ def find_weights(
         for name, keys in keys_of.items()
         if name.startswith(prefix) and keys[:-1] in holders and not name.startswith(tuple(others))
     }
+
+
+def module_states(tree: Any, weights: Mapping[str, Keys]) -> dict[str, tuple[Keys, Any]]:
+    """Return what each Module's `get_extra_state` has put beside the `weights`, and where it is in the tree."""
+    states = {}
+    for holder, name in {keys[:-1]: name for name, keys in weights.items()}.items():
+        prefix, members = unwrapped(dotted(weights[name])).removesuffix(name), reduce(getitem, holder, tree)
+        for key in members if isinstance(members, Mapping) else ():
+            full_name = unwrapped(dotted((*holder, key)))
+            if is_module_state((key,)) and full_name.startswith(prefix):
+                states[full_name.removeprefix(prefix)] = (*holder, key), members[key]
+    return states
+
+
+def is_module_state(keys: Keys) -> bool:
+    return any(str(key).endswith(_EXTRA_STATE) for key in keys)
 
 
 def _by_nesting(keys_of: dict[str, Keys]) -> dict[str, Keys]:
