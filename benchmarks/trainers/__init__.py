@@ -1,0 +1,1 @@
+"""Saves and resumes inside torchtitan and Transformers' Trainer, beside their own checkpointers."""
