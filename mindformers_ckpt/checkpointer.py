@@ -343,10 +343,6 @@ class Checkpointer:
             self._saver.prepare(call)
 
     @property
-    def saver(self) -> Saver:
-        return self._saver
-
-    @property
     def pending(self) -> SaveHandle | None:
         """The last save to the root, until every rank knows how it has ended."""
         return self._saver.pending

@@ -1,7 +1,6 @@
 """Looking into a checkpoint with no model. Never imports MindSpore."""
 
 from mindformers_ckpt.engine.load.sources import open_source
-from mindformers_ckpt.errors import DivergedError
 from mindformers_ckpt.formats.identity import moving_on
 from mindformers_ckpt.formats.pytorch.trainer import with_trainer_state
 from mindformers_ckpt.formats.source import Source
@@ -25,6 +24,7 @@ def open_checkpoint(
     Raises:
         CheckpointNotFoundError: The path holds no checkpoint.
         DamagedCheckpointError: The index is damaged.
+        DivergedError: The root has no healthy step.
 
     Example:
         >>> reader = open_checkpoint("saved")
@@ -57,8 +57,6 @@ def get_checkpoint_path(checkpoint: PathLike | None, require_optimizer: bool = T
 
     def checked() -> str:
         source = open_checkpoint(checkpoint)
-        if source.divergence and source.location != locate(checkpoint):
-            raise DivergedError(f"{checkpoint} has no healthy step: in {source.path.name}, {source.divergence}")
         source.check_files(optimizer=require_optimizer)
         return str(source.path)
 

@@ -58,7 +58,7 @@ def hold(
 @contextmanager
 def _hold(path: Location, base: bool | Location, required: bool) -> Iterator[Source]:
     def enter() -> Source:
-        folder = find_step(path)
+        folder = find_step(path, must_be_healthy=True)
         if paths.any_step_of(folder.name) is None:
             folder = folder.resolve()  # it may be a link such as `best`
         if (step := paths.any_step_of(folder.name)) is None:

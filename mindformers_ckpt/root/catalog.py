@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from importlib import import_module
 from typing import NamedTuple
 
 import msgspec
@@ -148,12 +147,6 @@ class Catalog:
         if self.tracked_step not in self.entries:
             return f"{tracker} names step {self.tracked_step}, which is not there"
         return None
-
-    def resume_order(self) -> list[Entry]:
-        return import_module("mindformers_ckpt.root.history").run_history(self).resumable  # type: ignore[no-any-return]
-
-    def line(self) -> list[Entry]:
-        return import_module("mindformers_ckpt.root.history").run_history(self).line  # type: ignore[no-any-return]
 
 
 def is_native(listing: Sequence[str]) -> bool:

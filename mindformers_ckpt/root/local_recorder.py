@@ -22,7 +22,7 @@ class LocalRecorder:
 
     Attributes:
         record: As it is stored, or is about to be.
-        is_in_force: Whether a local step that is committed now counts. Any thread may read this.
+        is_in_force: Whether a local step that is committed now counts.
         next_upload: The id and the number of the save that is on its way to the root.
     """
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from mindformers_ckpt.errors import (
     CheckpointError,
@@ -57,8 +58,11 @@ def other_trainers_steps(path: Location, listing: Sequence[str]) -> list[str]:
     return [] if steps and (is_huggingface(listing) or is_pytorch(path, listing)) else steps
 
 
-def find_step(path: Location) -> Location:
-    """The latest healthy step of a root, or `path` itself if it is not a root. Damage is never passed over."""
+def find_step(path: Location, *, must_be_healthy: bool = False) -> Location:
+    """Find a root's latest healthy step, or return `path` if it is not a root. Damage is never passed over.
+
+    If the run has only diverged steps, the newest stands in, so that it can be examined, unless it `must_be_healthy`.
+    """
     if latest := read_latest(path):
         return latest.folder
     if not is_root(listing := list_existing(path)):
@@ -67,11 +71,12 @@ def find_step(path: Location) -> Location:
     if catalog.has_tracker and (problem := catalog.tracker_problem()):
         raise DamagedCheckpointError(f"{problem}. Give the folder of a step, or mend it with `mfckpt rollback`.")
     history = run_history(catalog)
-    if history.head is None:
+    step = history.head or (None if must_be_healthy else next(iter(history.diverged), None))
+    if step is None:
         raise no_healthy_step(catalog, history)
-    if history.head.problem:
-        raise history.head.problem
-    return history.head.folder
+    if step.problem:
+        raise step.problem
+    return step.folder
 
 
 def no_healthy_step(catalog: Catalog, history: History) -> CheckpointError:
@@ -94,22 +99,22 @@ def no_healthy_step(catalog: Catalog, history: History) -> CheckpointError:
 
 
 def open_step(path: Location) -> FileSource:
-    """A step, or a root's latest, as it is stored."""
+    """Open a step, or a root's latest healthy one, as it is stored."""
+    return moving_on(partial(_open_step_once, path))
 
-    def attempt() -> FileSource:
-        # Thousands of ranks open one step at once, and none needs to list a step of ours.
-        if paths.step_of(path.name) is not None and (identity := StepIdentity(path)).has_manifest:
-            with identity.unless_pruned():
-                return NativeCheckpoint(path)
-        folder = find_step(path)
-        identity = StepIdentity(folder)
-        if folder == path:
-            list_existing(folder)  # a path that never was is not a pruned step
-            _refuse_unfinished(folder)
+
+def _open_step_once(path: Location) -> FileSource:
+    # Thousands of ranks open one step at once, and none needs to list a step of ours.
+    if paths.step_of(path.name) is not None and (identity := StepIdentity(path)).has_manifest:
         with identity.unless_pruned():
-            return open_folder(folder)
-
-    return moving_on(attempt)
+            return NativeCheckpoint(path)
+    folder = find_step(path, must_be_healthy=True)
+    identity = StepIdentity(folder)
+    if folder == path:
+        list_existing(folder)  # a path that never was is not a pruned step
+        _refuse_unfinished(folder)
+    with identity.unless_pruned():
+        return open_folder(folder)
 
 
 def open_folder(folder: Location) -> FileSource:

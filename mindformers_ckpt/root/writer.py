@@ -110,7 +110,9 @@ class RootWriter:
     def catalog_for(self, step: int) -> Catalog:
         """Return the catalog for a commit of this step. In a steady run, that does not list the root."""
         folder, known = self.root / paths.step_folder(step), self._cache.current
-        if known and step not in known.entries and not folder.exists():
+        # A step that could not be read may have been out of reach only for a moment.
+        is_complete = known is not None and not any(entry.problem for entry in known.all_entries)
+        if known and is_complete and step not in known.entries and not folder.exists():
             return known
         self._cache.forget(folder.name)
         return self.read_catalog()

@@ -27,12 +27,10 @@ def fail_in_turn(root, world, victim, replaces, manners, stride):
     def body(group):
         own = watched(root, failing) if group.rank == victim else root
         with Checkpointer(own, keep_last=1, timeout=20, group=group) as ckpt:
-            patient, refused = ckpt._saver.settings, 0
+            refused = 0
             save(ckpt, 0, 0).wait()
             for case, at in enumerate(count(0, stride)):
                 manner, step, value = manners[case % len(manners)], 2 * case + (not replaces), 2 * case + 1
-                if manner == "persistently":  # a rank whose requests keep failing can only be timed out
-                    ckpt._saver.settings = type(patient)(keep=patient.keep, timeout=0.2 if stride == 1 else 1)
                 if group.rank == victim:
                     failing.arm(at, manner)
                 error, extra = None, {"value": value, "own": group.rank}
@@ -54,7 +52,6 @@ def fail_in_turn(root, world, victim, replaces, manners, stride):
                     assert held == value - 1 or (held == value and manner == "persistently"), context
                 else:
                     assert held == value, context
-                ckpt._saver.settings = patient
                 save(ckpt, 2 * case + 2, value + 1).wait()
                 if group.rank == 0:
                     assert value_in(root) == value + 1 and steps_in(root) == [2 * case + 2], context

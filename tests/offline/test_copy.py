@@ -29,6 +29,7 @@ from mindformers_ckpt.cli.main import run
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.offline import copying
 from mindformers_ckpt.root.catalog import read_catalog
+from mindformers_ckpt.root.history import run_history
 from mindformers_ckpt.root.holds import set_pin
 from mindformers_ckpt.store.gcs_azure import ObstoreBucket
 from mindformers_ckpt.store.lock import RootLock
@@ -55,7 +56,7 @@ def files(root):
 def story(root):
     """What a resume would try in turn, and what else is there."""
     catalog = read_catalog(locate(root))
-    return [e.summary for e in catalog.resume_order()], {e.summary.attempt for e in catalog.all_entries}
+    return [e.summary for e in run_history(catalog).resumable], {e.summary.attempt for e in catalog.all_entries}
 
 
 def numbers(steps):
@@ -108,7 +109,7 @@ def test_a_mirror_resumes_as_its_source_does_through_any_history(actions, keep):
             assert [summary for summary in order if summary.attempt in story(source)[1]] == story(source)[0]
             assert offline.verify(mirror, all_steps=True).ok
         elif action == "back":
-            offline.rollback(source, [e for e in read_catalog(source).resume_order() if not e.is_kept_aside][-1].step)
+            offline.rollback(source, run_history(read_catalog(source)).trackable[-1].step)
         else:
             with Checkpointer(source, keep_last=keep) as ckpt:
                 step = getattr(resume(ckpt), "step", 0) + (action != "again")

@@ -28,9 +28,6 @@ def fail_one_call(root, world, victim, at, persistent, step, blocking):
         store = disk if group.rank == victim else FailingDisk()
         with Checkpointer(root, keep_last=1, timeout=30, group=group, store=store) as ckpt:
             save(ckpt, 10, 1).wait()
-            patient = ckpt._saver.settings
-            if persistent:  # a rank whose disk stays broken can only be timed out
-                ckpt._saver.settings = type(patient)(keep=patient.keep, timeout=0.6)
             if group.rank == victim:
                 disk.arm(at, persistent)
             error = None
@@ -42,7 +39,6 @@ def fail_one_call(root, world, victim, at, persistent, step, blocking):
             store.heal()
             group.all_reduce(weights["shared"].view("int32"))
             held = latest_value(root)
-            ckpt._saver.settings = patient
             save(ckpt, 30, 3).wait()
             return error, held
 

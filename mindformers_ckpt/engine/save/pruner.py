@@ -39,7 +39,7 @@ class Pruner:
 
     def look_for_requests(self) -> None:
         is_idle = self._serving is None or self._serving.done()
-        if is_idle and not self._is_closed and pending_requests(self._run.root):
+        if is_idle and pending_requests(self._run.root) and not self._is_closed:
             self._serving = self._thread.submit(self._serve_requests)
 
     def close(self) -> None:

@@ -69,7 +69,7 @@ class LocalDestination(Destination):
         super().__init__("local", folder.path, group, background_log)
         self._root, self._committer = root, committer
         self._slots, self._kept = Slots(self.hosts, helpers), KeptSteps(committer, place)
-        self._protocol = LocalCommitter(self.hosts)
+        self._protocol = LocalCommitter(self.hosts, link)
         self._may_replace_steps = settings.overwrite  # those of an earlier job, which this one has not resumed from
         self._last: _LocalWrite | None = None  # until all ranks know how it has ended
         self._stop_copying = threading.Event()
@@ -142,7 +142,7 @@ class LocalDestination(Destination):
         if handle.done():
             return
         try:
-            lineage = partial(self._kept.lineage, write.step)
+            lineage = write.step.lineage
             outcome, handle.cause = self._protocol.commit(write.save, slot, payload, write.progress, lineage)
         except Exception as error:
             outcome, handle.cause = Outcome(f"{type(error).__name__}: {error}", rank=self._group.rank), error

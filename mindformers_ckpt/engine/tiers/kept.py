@@ -14,13 +14,21 @@ class KeptStep(NamedTuple):
     attempt: str
     number: int  # among this job's saves; 0 for the step that it resumed from
     has_optimizer: bool
+    job: str | None = None  # on rank 0, the job in the root's record, if that admits the step
+    refusal: Exception | None = None  # and otherwise why it does not
+
+    def lineage(self) -> Lineage:
+        """Return the lineage for the step's manifest, on rank 0. Raises if the step would not count."""
+        if self.job is None:
+            raise self.refusal or StorageError("the root has no record of this job's local steps")
+        return Lineage(self.job, self.number)
 
 
 class KeptSteps:
     """The newest healthy local step, and the newest that has an optimizer. Every rank keeps the same account.
 
     The training thread calls `begin`, then for each save `admit`, `next_step` and `keep`, and in the end
-    `close_record`. Only rank 0, which has the committer, touches the root. Its local thread calls `lineage`.
+    `close_record`. Only rank 0, which has the committer, touches the root.
 
     Attributes:
         has_begun: Until then, the local folder holds only the steps of earlier jobs.
@@ -57,17 +65,15 @@ class KeptSteps:
 
     def next_step(self, attempt: str, *, has_optimizer: bool, is_uploaded: bool) -> KeptStep:
         self._saves += 1
-        if is_uploaded and self._committer and self._committer.run.local:
-            self._committer.run.local.next_upload = attempt, self._saves
-        return KeptStep(attempt, self._saves, has_optimizer)
-
-    def lineage(self, step: KeptStep) -> Lineage:
-        """Return the lineage for a step's manifest, on rank 0. Raises if the step would not count."""
-        assert self._committer and self._committer.run.local
-        recorder = self._committer.run.local
-        if not recorder.is_in_force:
-            raise self._refusal or StorageError("the root has no record of this job's local steps")
-        return Lineage(recorder.record.job, step.number)
+        step = KeptStep(attempt, self._saves, has_optimizer)
+        recorder = self._committer.run.local if self._committer else None
+        if recorder is None:
+            return step
+        if is_uploaded:
+            recorder.next_upload = attempt, step.number
+        if recorder.is_in_force:
+            return step._replace(job=recorder.record.job)
+        return step._replace(refusal=self._refusal)
 
     def keep(self, step: KeptStep) -> None:
         """Note that a healthy step is whole. Unless it has an optimizer, the last one that has stays too."""
