@@ -49,7 +49,7 @@ WAITS = {
         "test_overlap.py",
     ),
     "of the fence": ("engine/save/snapshot.py", "unfinished.has_ended.wait()", "True", "test_overlap.py"),
-    "of the writer": ("engine/save/snapshot.py", "        unfinished.finish()\n", "", "test_overlap.py"),
+    "of the writer": ("engine/save/snapshot.py", "\n        unfinished.finish()\n", "\n", "test_overlap.py"),
 }
 
 

@@ -68,6 +68,19 @@ def test_a_pinned_host_tensor_is_copied_at_once(card_variables):
     check(python("-c", program, **card_variables))
 
 
+def test_a_save_of_arrays_opens_no_card(card_variables, root):
+    program = """if True:
+        import sys, mindspore, numpy as np
+        from mindformers_ckpt import Checkpointer
+        from tests.ascend.stand_in.controls import card
+        with Checkpointer(sys.argv[1], local=sys.argv[2]) as ckpt:
+            ckpt.save(1, arrays := {"w": np.ones(1 << 20)}).wait()
+            ckpt.resume(arrays)
+        assert card.opened() == []
+    """
+    check(python("-c", program, root, root.with_name("memory"), **card_variables))
+
+
 def test_a_job_under_install_resumes_on_other_stages(card_variables, tmp_path):
     paths = os.pathsep.join(map(str, (REPO, mindformers_path("2.1.0"))))
     variables = {**card_variables, "PYTHONPATH": paths, "LOCAL_DEFAULT_PATH": str(tmp_path), "HOME": str(tmp_path)}

@@ -38,11 +38,9 @@ def test_a_save_raises_the_error_of_the_step_before_it(root, card, weight, monke
 
 
 def test_the_first_overlapped_copy_does_not_take_an_error_for_a_want_of_sums(card, caplog):
-    weight, update = on_card(noise((1 << 20,))), on_card(noise((1 << 20,), seed=1))
-    copy = MindSporeTransfer().overlapped_copy()
-    card.failing_launches = 1
-    with pytest.raises(RuntimeError, match=FAULTS["failing_launches"]):
-        weight.copy_(update)
+    weight, copy = on_card(noise((1 << 20,))), MindSporeTransfer().overlapped_copy()
+    card.has_failed = True
+    with pytest.raises(RuntimeError, match=FAULTS["has_failed"]):
         copy.begin([weight], [noise((weight.nbytes,), "uint8")])
     assert "copies at once" not in caplog.text
 

@@ -81,8 +81,12 @@ void combine(Bytes &total, const Bytes &part, int reduction) {
   auto *totals = reinterpret_cast<Number *>(total.data());
   auto *values = reinterpret_cast<const Number *>(part.data());
   for (size_t n = 0; n < total.size() / sizeof(Number); ++n) {
-    Number a = totals[n], b = values[n];
-    totals[n] = reduction == kSum ? a + b : reduction == kProduct ? a * b : reduction == kMax ? std::max(a, b) : std::min(a, b);
+    switch (reduction) {
+      case kSum: totals[n] += values[n]; break;
+      case kProduct: totals[n] *= values[n]; break;
+      case kMax: totals[n] = std::max(totals[n], values[n]); break;
+      case kMin: totals[n] = std::min(totals[n], values[n]); break;
+    }
   }
 }
 
