@@ -7,6 +7,7 @@ and the shapes of its state have to leave no choice.
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 
 from mindformers_ckpt.formats.pytorch.job import OptimizerGroups
 from mindformers_ckpt.formats.pytorch.optimizers import Parameter, SavedOptimizer
@@ -39,11 +40,15 @@ def by_shapes(saved: SavedOptimizer, shapes: Mapping[str, Shape]) -> list[str] |
     return [name for number in sorted(named) for name in named[number]]
 
 
-def agrees_with(names: Sequence[str], own: OptimizerGroups) -> bool:
-    """Whether the weights that a stage's optimizer has among `names` are in the same order there."""
-    places = {name: place for place, name in enumerate(names)}
-    orders = ([places[name] for name in group if name in places] for group in own.groups)
-    return all(order == sorted(order) for order in orders)
+def agrees_with(saved: SavedOptimizer, names: Sequence[str], own: OptimizerGroups) -> bool:
+    """Whether weights that share a group both there and in the job's optimizer have the same order in both."""
+    rest = iter(names)
+    for group in saved.groups:
+        places = {name: place for place, name in enumerate(islice(rest, len(group)))}
+        orders = ([places[name] for name in own_group if name in places] for own_group in own.groups)
+        if any(order != sorted(order) for order in orders):
+            return False
+    return True
 
 
 def in_model_order(names: Iterable[str]) -> list[str]:

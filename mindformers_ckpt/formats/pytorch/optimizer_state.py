@@ -123,7 +123,7 @@ class OptimizerNamer:
                 yield [self._shown.get(name, name) for name in names]
         if names := numbering.by_shapes(optimizer, self._trainable):
             own_names = [self._renamed(name) for name in names]
-            if all(numbering.agrees_with(own_names, own) for own in self._own):
+            if all(numbering.agrees_with(optimizer, own_names, own) for own in self._own):
                 yield names
 
     @cached_property

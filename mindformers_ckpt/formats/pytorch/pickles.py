@@ -84,6 +84,8 @@ def plain(value: Any, nbytes: int, path: Location, tensor: Callable[[PickledTens
             return tensor(item)
         if isinstance(item, _Array):
             return item.array
+        if isinstance(item, _BytesIO):
+            return item.data
         if isinstance(item, _Namespace):
             return Namespace(**convert({str(key): member for key, member in vars(item).items()}, depth))
         if isinstance(item, dict):
@@ -169,6 +171,13 @@ class _Array:
         self.array = _array(data, dtype, shape, "F" if is_fortran else "C")
 
 
+class _BytesIO:
+    data = b""
+
+    def __setstate__(self, state: Any) -> None:
+        self.data = _bytes(state[0])
+
+
 class _Namespace(Record):
     pass
 
@@ -231,6 +240,7 @@ _CONSTANTS: dict[str, Any] = {
     **{f"builtins.{kind.__name__}": kind for kind in (bool, complex, dict, float, frozenset, int, list, set, tuple)},
     **{f"collections.{kind.__name__}": kind for kind in (OrderedDict, defaultdict, deque)},
     "builtins.long": int,
+    "_io.BytesIO": _BytesIO,
     "argparse.Namespace": _Namespace,
     "numpy.ndarray": None,
     "torch.Size": tuple,

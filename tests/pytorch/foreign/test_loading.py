@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import io
 import re
 from collections import Counter
 
@@ -106,6 +107,20 @@ def test_numbers_that_leave_a_choice_are_refused_until_they_are_named(root, tmp_
     resume(root, fresh.model, fresh.optimizer, path=path, rename={"param_0": "3.weight", "param_1": "0.weight"})
     for layer in (0, 3):
         assert_same(fresh.optimizer.state[fresh.model[layer].weight], saved.optimizer.state[saved.model[layer].weight])
+
+
+def test_groups_that_have_been_joined_are_told_by_their_shapes_unless_the_order_differs(root, tmp_path):
+    def grouped(model):
+        return torch.optim.AdamW([{"params": group["params"]} for group in adamw(model).param_groups])
+
+    saved = Run(grouped, steps=3)
+    path = save_file({"model": saved.model.state_dict(), "optimizer": saved.optimizer.state_dict()}, tmp_path / "a")
+    model = network()
+    resume(root, model, optimizer := torch.optim.AdamW(model.parameters()), path=path)
+    for ours, theirs in zip(model.parameters(), saved.model.parameters(), strict=True):
+        assert_same(optimizer.state[ours], saved.optimizer.state[theirs])
+    with pytest.raises(MismatchError, match="only numbers its parameters"):
+        resume(root, model, torch.optim.AdamW(list(model.parameters())[::-1]), path=path)
 
 
 def test_with_no_job_the_shapes_name_the_numbers(tmp_path):
@@ -223,11 +238,14 @@ def test_the_usual_values_are_admitted(tmp_path):
         "others": [np.float64(0.25), {1, 2}, b"\xff\0", b"", 2**70, 1j, torch.Size([2]), np.eye(2, dtype=">i4").T],
     }
     saved = nn.Linear(2, 2)
-    path = save_file({"model": dict(saved.named_parameters()), **values}, tmp_path / "theirs")
+    path = save_file(
+        {"model": dict(saved.named_parameters()), "buffer": io.BytesIO(b"abc"), **values}, tmp_path / "theirs"
+    )
     load_checkpoint(path, fresh := nn.Linear(2, 2))
     assert_same(fresh.state_dict(), saved.state_dict())
     extra = open_checkpoint(path).extra
     np.testing.assert_equal([extra["generator"], extra["others"]], [values["generator"], values["others"]])
+    assert extra["buffer"] == b"abc"
     assert extra["args"] == argparse.Namespace(lr=0.1, out=tmp_path, device="cpu")
 
 
