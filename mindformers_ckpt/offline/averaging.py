@@ -43,7 +43,7 @@ from mindformers_ckpt.offline.writing import Contents, write_root
 from mindformers_ckpt.root.bases import locate_base
 from mindformers_ckpt.root.catalog import is_root, read_catalog
 from mindformers_ckpt.root.history import run_history
-from mindformers_ckpt.root.opening import is_mindspore, list_existing, open_folder
+from mindformers_ckpt.root.opening import is_mindspore, list_existing, open_folder, other_trainers_steps
 from mindformers_ckpt.runtimes.conventions import CONVENTIONS
 from mindformers_ckpt.store.location import Location, PathLike, PublicPath, locate
 from mindformers_ckpt.store.urls import StorageOptions
@@ -157,7 +157,7 @@ def _shares(weights: Sequence[float], count: int) -> list[float]:
 
 def _newest(root: Location, count: int) -> list[Location]:
     """Return the newest healthy steps, oldest first. One among them whose manifest is damaged is an error."""
-    if saves := _mindspore_saves(root):
+    if saves := _other_saves(root):
         if len(saves) < count:
             raise CheckpointNotFoundError(f"{root} has only {len(saves)} saves of its latest run", file=root)
         return saves[-count:]
@@ -174,7 +174,7 @@ def _newest(root: Location, count: int) -> list[Location]:
 
 
 def _chosen(root: Location, steps: Sequence[int | PathLike]) -> list[Location]:
-    by_number: dict[int | None, Location] = {open_folder(save).step: save for save in _mindspore_saves(root)}
+    by_number: dict[int | None, Location] = {open_folder(save).step: save for save in _other_saves(root)}
     by_number = by_number or {e.step: e.folder for e in lasting_catalog(existing_root(root)).entries.values()}
     folders = []
     for step in steps:
@@ -198,10 +198,13 @@ def _abandoned(folders: list[Location]) -> list[str]:
     ]
 
 
-def _mindspore_saves(path: Location) -> list[Location]:
-    """Return the saves of the latest run if the path holds MindSpore's own files, and otherwise nothing."""
-    listing = list_existing(path)
-    return saves_of_run(open_folder(path).location) if not is_root(listing) and is_mindspore(path, listing) else []
+def _other_saves(path: Location) -> list[Location]:
+    """Return the saves of MindSpore's or a PyTorch trainer's latest run, oldest first. A root has none."""
+    if is_root(listing := list_existing(path)):
+        return []
+    if is_mindspore(path, listing):
+        return saves_of_run(open_folder(path).location)
+    return [path / name for name in reversed(other_trainers_steps(path, listing))]
 
 
 def _comparable(stored: list[Source], with_base: bool | PathLike) -> list[Source]:
