@@ -10,7 +10,7 @@ import threading
 from base64 import b64encode
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import botocore.parsers
 import botocore.session
@@ -47,6 +47,7 @@ _AFTER_ALL = "\U0010ffff"  # sorts after every name that a folder can hold
 _SPOILED = "XAmzContentChecksumMismatch"
 _FULL = ("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded", "InsufficientStorageSpace")
 
+_T = TypeVar("_T")
 Markers = dict[str, str]  # the arguments that ask for the next page
 
 
@@ -103,6 +104,16 @@ class S3Bucket(Bucket):
 
     def check_root(self, key: str) -> None:
         self.names_under(prefix_of(key), most=1)  # no other kind of server can answer a listing
+
+    def request(self, verb: str, key: str, call: Callable[[], _T]) -> _T:
+        """Amazon denies the read of a missing key to whoever may not list the whole bucket. A listing tells which."""
+        try:
+            return super().request(verb, key, call)
+        except DeniedError:
+            with suppress(DeniedError):
+                if verb == "read" and key and key not in self.names_under(key, most=1):
+                    raise NotFoundError(f"cannot read {self.url(key)}: nothing is there", file=self.url(key)) from None
+            raise
 
     def call(self, verb: str, operation: str, key: str, **arguments: Any) -> Any:
         return self.request(verb, key, lambda: getattr(self.client, operation)(Bucket=self.name, Key=key, **arguments))

@@ -6,6 +6,7 @@ import ssl
 import subprocess
 from itertools import count
 from pathlib import Path
+from urllib.parse import unquote
 
 import numpy as np
 import pytest
@@ -86,6 +87,18 @@ def test_no_right_in_the_manuals_policy_can_go(minio):
         with pytest.raises((StorageError, AssertionError)):
             use(root_with_policy(minio, url, [one for one in fewer if one["Action"]]))
     use(root_with_policy(minio, url := fresh_url(), the_manuals_policy(url)))
+
+
+def test_a_store_that_denies_missing_keys_is_told_by_a_listing(minio, proxy, monkeypatch):
+    def choose(request):
+        is_read = request.method in ("GET", "HEAD") and "?" not in request.path
+        folder, _, name = unquote(request.path).removeprefix(f"/{BUCKET}/").rpartition("/")
+        return "denied" if is_read and not direct.present(folder, [name]) else None
+
+    monkeypatch.setitem(proxies.REFUSALS, "denied", (403, "AccessDenied"))
+    direct, proxy.fault = minio.fresh_root().store, choose
+    live_a_life(minio.fresh_root(proxy.endpoint))
+    assert len(proxy.injected) > 5
 
 
 def test_a_denied_file_never_passes_for_a_missing_one(minio):

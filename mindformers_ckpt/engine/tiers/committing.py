@@ -31,9 +31,7 @@ _INDEX, _PUBLISHED = "index", "published"
 
 
 class _LocalAttempt(Attempt):
-    def __init__(
-        self, mail: Location, attempt_id: str, timeout: float, data: Location | None, link: Link | None
-    ) -> None:
+    def __init__(self, mail: Location, attempt_id: str, timeout: float, data: Location | None, link: Link) -> None:
         super().__init__(mail, attempt_id, timeout, link, LOCAL)
         self.tag, self.data = None, data or self.data
 
@@ -49,7 +47,7 @@ class _LocalLeader(Leader):
 class LocalCommitter:
     """Runs on one background thread of each rank."""
 
-    def __init__(self, hosts: Hosts, link: Link | None = None) -> None:
+    def __init__(self, hosts: Hosts, link: Link) -> None:
         self._hosts, self._link, self._rank = hosts, link, hosts.group.rank
         self._index: tuple[Assignment, IndexWriter] | None = None
         self._last_messages: Location | None = None
