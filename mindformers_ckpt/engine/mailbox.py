@@ -85,6 +85,7 @@ class FolderMailbox(Mailbox):
     def __init__(self, folder: Location, timeout: float) -> None:
         self._folder, self._timeout = folder, timeout
         self._failing_since: float | None = None
+        self._most_at_once = 16
         self.polls_per_second = folder.store.limits.polls_per_second
 
     def post(self, name: str, message: Struct) -> None:
@@ -123,7 +124,8 @@ class FolderMailbox(Mailbox):
             by_file = {name.rpartition("/")[2]: name for name in names}
             there = store.present(folder.key, by_file) if len(names) == 1 else by_file.keys() & folder.list()
             # A store that limits requests gets a sixteenth of the messages asked of it in a round.
-            most = max(16, len(names) // 16) if math.isfinite(self.polls_per_second) else None
+            self._most_at_once = max(self._most_at_once, len(names) // 16)
+            most = self._most_at_once if math.isfinite(self.polls_per_second) else None
             wanted = [by_file[file] for file in sorted(there)[:most]]
             return {name: found for name, found in zip(wanted, store.each(read, wanted), strict=True) if found}
         except NotFoundError:

@@ -9,6 +9,7 @@
 Only the first claim of a name stands. So a time-out cannot race a commit, and all ranks end with the same outcome.
 """
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
@@ -29,6 +30,7 @@ from mindformers_ckpt.store.waiting import polls
 _START, _REQUEST, _VERDICT, _OUTCOME = "start", "request", "verdict", "outcome"
 _MAIN, _COPIES = "receipts/main", "receipts/copies"
 _OPEN = "open"  # a file in the attempt's folder, which goes when the attempt is cleared away
+_SLOWER_WRITES = 4  # ranks begin to write to a bucket this many times more slowly than they may poll it
 _LISTING_LAG = 30.0  # seconds; not every bucket promises that a listing is up to date
 
 
@@ -110,10 +112,11 @@ class Follower(_Party):
 
     def _await_start(self) -> _Start | None:
         attempt, store = self._attempt, self._attempt.folder.store
-        for _ in self._polls(self._timeout, 1):
+        for _ in self._polls(self._timeout, _SLOWER_WRITES):
             if start := self._mail.read(_START, _Start):
                 attempt.data = attempt.folder.parent.parent / start.folder if start.folder else attempt.staged
-                time.sleep(4 * self._own.rank / store.limits.polls_per_second)  # a bucket limits new files too
+                if math.isinf(self._mail.polls_per_second):  # otherwise the polls have spread the ranks out
+                    time.sleep(_SLOWER_WRITES * self._own.rank / store.limits.polls_per_second)
                 return start
         return None
 
@@ -133,7 +136,7 @@ class Follower(_Party):
 
     def _await_request(self) -> CopiesWanted | None:
         """None if the outcome comes first, or time runs out."""
-        for _ in self._polls(self._timeout, 2):
+        for _ in self._polls(self._timeout, 3):
             if self._mail.read(_OUTCOME, Outcome):
                 break
             if request := self._mail.read(_REQUEST, _Request):
