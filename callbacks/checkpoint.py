@@ -124,7 +124,7 @@ class CheckpointCallback(TrainerCallback):
         self._extra = {} if extra is None else extra
         self._lora_config = dict(getattr(lora_config, "to_dict", lambda: lora_config or {})())
         self._rules = checked_conversion(rules)
-        self._group, self._store = group, store
+        self.group, self._store = group, store
         self._on_commit, self._on_event = checked_hooks("on_commit", on_commit), checked_hooks("on_event", on_event)
         if (self._on_commit or self._on_event) and not self.options.enable_save:
             raise InvalidArgumentError("on_commit and on_event are called by a job that saves, and need enable_save")
@@ -229,7 +229,7 @@ class CheckpointCallback(TrainerCallback):
         """Load, then raise whatever the first save would."""
         with suppress(SaveFailedError):  # an earlier training may have ended in an exception; its failure is logged
             self.close(after_error=True)
-        options, group, stages = self.options, group_of(self._group), stages_of(model)
+        options, group, stages = self.options, group_of(self.group), stages_of(model)
         if model is None:
             raise InvalidArgumentError("CheckpointCallback needs the model; pass `model=` to the CallbackHandler")
         if options.auto_resume or (options.load_path and not options.no_load_optim):

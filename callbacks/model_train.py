@@ -73,7 +73,7 @@ class ModelTrainLoop(PlainLoop):
         self, run: Any, saver: CheckpointCallback, others: Sequence[Any], lr_scheduler: Any, *, check_data: bool
     ) -> None:
         self._run, self._saver = run, saver
-        self._position = DataPosition(run, group_of(saver._group), check_data=check_data)
+        self._position = DataPosition(run, group_of(saver.group), check_data=check_data)
         self._state = TrainerState(global_step=run.step, global_batch_size=run.pipeline.global_batch_size)
         self._state.epoch_step = self._position.epoch_length
         schedulers = list({id(one): one for one in [*stages_of(lr_scheduler), *run.schedulers]}.values())

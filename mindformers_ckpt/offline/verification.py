@@ -38,7 +38,7 @@ from mindformers_ckpt.offline.survey import Survey, bytes_by_rank, survey_opened
 from mindformers_ckpt.root.bases import check_copy, copy_name
 from mindformers_ckpt.root.catalog import Entry, is_root
 from mindformers_ckpt.root.history import run_history
-from mindformers_ckpt.root.opening import is_mindspore, list_existing, open_folder
+from mindformers_ckpt.root.opening import is_mindspore, list_existing, open_folder, other_trainers_steps
 from mindformers_ckpt.store.buffers import in_batches
 from mindformers_ckpt.store.location import Location, PathLike, PublicPath, locate
 from mindformers_ckpt.store.urls import StorageOptions
@@ -121,6 +121,8 @@ def _verify(path: Location, all_steps: bool, quick: bool, progress: OnProgress |
         marked, tracker_problem = history.diverged, catalog.tracker_problem()
     elif all_steps and is_mindspore(path, listing):
         verdicts += [_Check(save, quick, progress).run() for save in list_saves(path, listing)]
+    elif names := other_trainers_steps(path, listing):
+        verdicts += [_Check(path / name, quick, progress).run() for name in (names[::-1] if all_steps else names[:1])]
     else:
         verdicts.append(_Check(path, quick, progress).run())
     diverged = {str(entry.folder): entry.divergence for entry in marked if entry.divergence}

@@ -1,7 +1,7 @@
 """A job is suspended at each request while another takes the root over, or the server carries a request out late."""
 
 from contextlib import suppress
-from itertools import count
+from itertools import count, groupby
 
 import pytest
 
@@ -220,3 +220,26 @@ def test_one_stuck_leftover_on_a_disk_stops_no_change_by_hand(tmp_path, monkeypa
     assert [path.name for path in (tmp_path / paths.WORK).iterdir()] == ["stuck"]
     pruning = offline.prune(tmp_path, keep_last=1, delete=True)
     assert 1 not in pruning.kept and list(pruning.stuck) == [str(tmp_path / paths.WORK / "stuck")]
+
+
+@pytest.mark.parametrize(
+    ("start", "expected"), [("iteration_00000001", 1), ("kept_2_iteration_00000002", 2), ("", None)]
+)
+def test_a_crash_while_a_branch_is_recorded_leaves_either_the_old_line_or_the_new(start, expected, tmp_path):
+    root = in_memory(with_steps(1, 2))
+    with Checkpointer(root) as ckpt:
+        resume(ckpt)
+        save(ckpt, 2, 20)
+    seen = []
+
+    def note(verb, key, carry_out):
+        result = carry_out()
+        if verb in ("write to", "remove"):
+            seen.append((report := resumed(in_memory(root.store.objects))) and report.extra["value"])
+        return result
+
+    with Checkpointer(watched(root, note), local=tmp_path, overwrite=True) as ckpt:
+        if start:
+            resume(ckpt, path=watched(root, note) / start)
+        save(ckpt, 3, local_only=True).wait()
+    assert [value for value, _ in groupby(seen)] == [20, expected]
