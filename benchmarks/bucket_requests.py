@@ -2,6 +2,7 @@
 
     python -m benchmarks.bucket_requests 4096
 
+This is the worst case, in which the ranks cannot connect to rank 0 and their messages go through the bucket too.
 Every rank runs the real protocol against a bucket in memory, one after the other, each on a simulated clock. A rank
 writes three files of one request each, since the parts of larger files depend on the bytes and not on the protocol.
 The slowest rank takes a minute longer than the others, and then all the receipts are there at once.
@@ -98,13 +99,14 @@ def simulate(ranks):
             bucket.is_writing, bucket.now = False, bucket.now + WRITING
             return Receipt(files)
 
-        return SimpleNamespace(attempt=attempt, rank=rank, plan=plan, write=write)
+        return SimpleNamespace(attempt=attempt, rank=rank, plan=plan, write=write, payload=None, cause=None)
 
     with patch.object(waiting, "time", clock), patch.object(protocol, "time", clock), closing(BackgroundLog()) as log:
-        # The others run first, so rank 0's two messages are planted for them, and taken away before it runs.
+        # The others run first, so rank 0's messages are planted for them, and taken away before it runs.
         bucket.objects[f"{work}/start"] = msgspec.msgpack.encode({"folder": "iteration_00000001"})
         bucket.objects[f"{work}/outcome"] = msgspec.msgpack.encode(protocol.Outcome())
-        bucket.appears_at = {f"{work}/start": 1, f"{work}/outcome": COMMITTED}
+        bucket.objects[f"{work}/open"] = b""
+        bucket.appears_at = {f"{work}/open": 1, f"{work}/start": 1, f"{work}/outcome": COMMITTED}
         for rank in range(1, ranks):
             bucket.now = 0
             assert not protocol.Follower(files_of(rank), 1800).run().failure

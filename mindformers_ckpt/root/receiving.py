@@ -75,6 +75,8 @@ def _incoming(source: FileSource, needed: Collection[str], others: Collection[st
             source.check_files(optimizer=others is None)
     if others is None:
         others = [name for name in found if not paths.has_tag(name) and not name.startswith(f"{paths.USED_BY}/")]
+        if isinstance(source, NativeCheckpoint):
+            others.append(paths.spare_manifest(source.manifest.summary.attempt))
     sizes = {name: found[name] for name in sorted({*needed, *others} & found.keys())}
     digests = {name: record.digest for name, record in records.items()}
     origins = {name: folder / name for name in sizes}
