@@ -256,6 +256,8 @@ def what_is_no_block_is_refused_on_every_rank(folder):
         with pytest.raises(LayoutError, match=message) as raised:
             save(folder, 1, {"w": tensor if distributed.get_rank() == 3 else torch.ones(2)})
         assert raised.value.tensor == "w"
+    save(folder / "summed", 1, {"w": pending.redistribute(placements=[Replicate()])})
+    assert open_checkpoint(folder / "summed").read("w").tolist() == [4, 4]
     flat = FullyShardedDataParallel(nn.Linear(4, 4), device_id=torch.device("cpu"))
     with pytest.raises(InvalidArgumentError, match="pass the FullyShardedDataParallel module"):
         save(folder, 1, dict(flat.named_parameters()))

@@ -15,7 +15,7 @@ from tests.pytorch.processes import on_ranks
 
 pytestmark = pytest.mark.slow
 
-KINDS = {"FSDP1": ["flat", "original"], "deepspeed": ["zero 3", "zero 3 bf16", "zero 2", "zero 1"]}
+KINDS = {"FSDP1": ["flat", "original"], "deepspeed": ["zero 3", "zero 3 bf16", "zero 3 offloaded", "zero 2", "zero 1"]}
 
 
 def adam(weights):
@@ -42,7 +42,14 @@ def job(kind):
     config = {"train_micro_batch_size_per_gpu": 2, "gradient_clipping": 0, "bf16": {"enabled": "bf16" in kind}}
     config["zero_optimization"] = {"stage": int(kind.split()[1]), "sub_group_size": 3000, "reduce_bucket_size": 10000}
     config["zero_optimization"] |= {"stage3_param_persistence_threshold": 100, "allgather_bucket_size": 10000}
-    return deepspeed.initialize(model=model, optimizer=adam(model.parameters()), config=config)[:2]
+    if "offloaded" in kind:
+        config["zero_optimization"]["offload_optimizer"] = {"device": "cpu", "pin_memory": False}
+        config["zero_force_ds_cpu_optimizer"] = False
+    engine, optimizer, *_ = deepspeed.initialize(model=model, optimizer=adam(model.parameters()), config=config)
+    if kind == "zero 2":  # as under fp16, which this CPU may lack
+        scaler = deepspeed.runtime.fp16.loss_scaler.DynamicLossScaler(4.0, 3, 1.0, 1, False)
+        optimizer.loss_scaler, optimizer.dynamic_loss_scale = scaler, True
+    return engine, optimizer
 
 
 def train(model, optimizer, steps):
@@ -61,6 +68,10 @@ def train(model, optimizer, steps):
     return losses
 
 
+def loss_scaling_of(optimizer):
+    return dict(vars(optimizer.loss_scaler)) if hasattr(optimizer, "loss_scaler") else None
+
+
 def run(rank, folder, kinds, steps):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(distributed.get_world_size()))
     os.environ.update(DS_ACCELERATOR="cpu", TORCHDYNAMO_DISABLE="1")
@@ -76,10 +87,12 @@ def run(rank, folder, kinds, steps):
                 load_hf_checkpoint(folder / "hf", model, cast=True)
             losses[kind] = train(model, optimizer, steps)
             ckpt.save(steps[-1] + 1, model, optimizer).wait()
+            scaling = loss_scaling_of(optimizer)
             ahead = train(model, optimizer, [7, 8])
             with torch.no_grad():
                 loss_of(model, 9)  # which leaves some weights gathered
             assert ckpt.resume(model, optimizer).rng_restored
+            assert loss_scaling_of(optimizer) == scaling
             again = train(model, optimizer, [7, 8])
             assert again == ahead, (kind, again, ahead)
     return losses

@@ -6,10 +6,11 @@ from functools import partial
 import pytest
 import torch
 from torch import distributed, nn, optim
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from mindformers_ckpt import Checkpointer, load_checkpoint, open_checkpoint
+from mindformers_ckpt import Checkpointer, MismatchError, load_checkpoint, open_checkpoint
 from mindformers_ckpt.engine.save.saver import Saver
 from tests.pytorch import parts
 from tests.pytorch.models import assert_same, network, resume, save, train
@@ -258,3 +259,80 @@ def test_zero_redundancy_resumes_on_another_size_and_as_a_plain_optimizer(root):
     on_ranks(2, "gloo", two_steps, root / "zero", zero)
     on_ranks(3, "gloo", two_steps, root / "zero", zero)
     assert two_steps(0, root / "zero", optim.AdamW) == [two_steps(0, root / "plain", optim.AdamW) for _ in "abc"][-1]
+
+
+class Averaging(optim.Optimizer):
+    """A wrapper that shares the inner optimizer's groups, and has state of its own for each weight."""
+
+    def __init__(self, weights):
+        self.inner = optim.SGD(weights, lr=0.1, momentum=0.5)
+        super().__init__(self.inner.param_groups, {})
+
+    def step(self):
+        self.inner.step()
+        for weight in self.param_groups[0]["params"]:
+            mean = self.state[weight].setdefault("momentum_buffer", weight.detach().clone())
+            weight.data.lerp_(mean.lerp_(weight.data, 0.25), 0.5)
+
+
+class InGroups(optim.Optimizer):
+    """Keeps tensors in its groups: one for each weight, and one for all."""
+
+    def __init__(self, weights):
+        super().__init__(weights, {"lr": 0.1})
+        self.param_groups[0]["sums"] = [torch.zeros_like(weight) for weight in self.param_groups[0]["params"]]
+
+    def step(self):
+        group = self.param_groups[0]
+        group["powers"] = group.get("powers", torch.ones(3)) * torch.tensor([0.9, 0.8, 0.7])
+        for weight, total in zip(group["params"], group["sums"], strict=True):
+            weight.data -= total.add_(weight.grad) * group["powers"].sum()
+
+
+class ByNames:
+    """A container whose state is flattened by the weights' names, and whose `state_dict` takes a step to create it."""
+
+    def __init__(self, weights):
+        self.model = nn.ParameterDict(dict(zip("ab", weights, strict=True)))
+        self.chained_optimizers = [optim.AdamW([self.model["a"]]), optim.SGD([self.model["b"]], momentum=0.5)]
+
+    def step(self):
+        for optimizer in self.chained_optimizers:
+            optimizer.step()
+
+    def state_dict(self):
+        options = StateDictOptions(flatten_optimizer_state_dict=True)
+        return get_optimizer_state_dict(self.model, self.chained_optimizers, options=options)
+
+    def load_state_dict(self, entries):
+        options = StateDictOptions(flatten_optimizer_state_dict=True)
+        set_optimizer_state_dict(self.model, self.chained_optimizers, entries, options=options)
+
+
+@pytest.mark.parametrize("make", [Averaging, InGroups, ByNames])
+def test_state_that_is_kept_in_other_places_carries_on(root, make):
+    first, second = ((model := nn.Linear(3, 2), make(list(model.parameters()))) for _ in range(2))
+    step(*first, 2)
+    save(root, 2, *first)
+    resume(root, *second)
+    step(*first, 2)
+    step(*second, 2)
+    assert_same(second[0].state_dict(), first[0].state_dict())
+
+
+def test_optimizers_that_differ_in_their_own_state_fit_as_many_or_take_the_first(root):
+    def job(counts):
+        layers = seeded_layers()
+        groups = [layers.parameters()] if len(counts) == 1 else [layer.parameters() for layer in layers]
+        optimizers = [parts.with_hooks(optim.SGD(group)) for group in groups]
+        for optimizer, count in zip(optimizers, counts, strict=True):
+            optimizer.count = count
+        return layers, optimizers
+
+    save(root, 1, *job([3, 4]))
+    resume(root, *(same := job([0, 0])))
+    with pytest.raises(MismatchError, match=r"exclude='SGD\*', or differing_copies"):
+        resume(root, *job([0]))
+    resume(root, *(first := job([0])), differing_copies="first")
+    resume(root, *(neither := job([9])), exclude="SGD*")
+    assert [one.count for _, optimizers in (same, first, neither) for one in optimizers] == [3, 4, 3, 9]

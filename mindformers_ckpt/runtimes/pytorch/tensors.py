@@ -90,7 +90,7 @@ def check_storable(name: str, local: Any) -> None:
         raise unstorable(
             name,
             f"is a {type(local).__name__}, a subclass whose bytes may not be its values. Give it __tensor_flatten__, "
-            "and keep it in a Module or in an optimizer's state.",
+            "and keep it in a stage or in an optimizer's state.",
         )
     if local.is_meta:
         raise LayoutError(f"{name!r} is on the meta device, and has no storage; call to_empty() first", tensor=name)

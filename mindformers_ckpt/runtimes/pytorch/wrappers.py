@@ -34,7 +34,7 @@ def is_optimizer(value: Any) -> bool:
 def can_be_optimizer(kind: type) -> bool:
     if issubclass(kind, torch.optim.Optimizer):
         return True
-    has_step = any("step" in vars(base) for base in kind.__mro__)
+    has_step = any(callable(vars(base).get("step")) for base in kind.__mro__)
     return has_step and not issubclass(kind, torch.nn.Module | torch.optim.lr_scheduler.LRScheduler)
 
 
