@@ -47,7 +47,7 @@ def job(kind):
         config["zero_force_ds_cpu_optimizer"] = False
     engine, optimizer, *_ = deepspeed.initialize(model=model, optimizer=adam(model.parameters()), config=config)
     if kind == "zero 2":  # as under fp16, which this CPU may lack
-        scaler = deepspeed.runtime.fp16.loss_scaler.DynamicLossScaler(4.0, 3, 1.0, 1, False)
+        scaler = deepspeed.runtime.fp16.loss_scaler.DynamicLossScaler(4.0, 1000, 1.0, 1, False)
         optimizer.loss_scaler, optimizer.dynamic_loss_scale = scaler, True
     return engine, optimizer
 
@@ -75,7 +75,7 @@ def loss_scaling_of(optimizer):
 def run(rank, folder, kinds, steps):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(distributed.get_world_size()))
     os.environ.update(DS_ACCELERATOR="cpu", TORCHDYNAMO_DISABLE="1")
-    if kinds == KINDS["deepspeed"]:
+    if kinds[0] in KINDS["deepspeed"]:
         from deepspeed.comm import torch as communication
 
         communication.build_shm_op = lambda: None  # which takes minutes to compile
