@@ -25,8 +25,9 @@ from mindformers_ckpt.engine.load.options import LoadOptions, Patterns, Rename
 from mindformers_ckpt.engine.load.sources import native_part
 from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, some_of
 from mindformers_ckpt.formats import paths
-from mindformers_ckpt.formats.extra_tensors import keys_by_tensor
+from mindformers_ckpt.formats.extra_tensors import MODULE_STATE, keys_by_tensor
 from mindformers_ckpt.formats.huggingface import HuggingFaceFolder
+from mindformers_ckpt.formats.merged_values import joined_blob
 from mindformers_ckpt.formats.mindformers.reader import MAX_COMMON_BYTES, MindFormersCheckpoint, read_json
 from mindformers_ckpt.formats.mindformers.writer import why_inexpressible
 from mindformers_ckpt.formats.native.manifest import Progress
@@ -187,7 +188,9 @@ def plan_rewrite(
     known = import_notes(source, None, options.renamed) | mindformers_lora_note(source) | record_note(source)
     if ties:  # so that a load can still fill a last stage's head
         known[TIED_KEY] = {options.renamed(name): options.renamed(first) for name, first in ties.items()}
-    blobs = source.extra_blobs() | {key: encode_value(value, key) for key, value in known.items()}
+    joined = {key: joined_blob(source, key) for key in sorted(source.differing_extra - {RECORD_KEY})}
+    blobs = source.extra_blobs() | {key: blob for key, (blob, _) in joined.items()}
+    blobs |= {key: encode_value(value, key) for key, value in known.items()}
     selection.refuse_idle_options(source, options, blobs)
     keys, taken = keys_by_tensor(source), set(chosen.values())
     kept = {key for key in blobs.keys() - keys.values() if _keeps_extra(source, key, options)}
@@ -202,7 +205,7 @@ def plan_rewrite(
             f"the saved copies of {some_of(differing, 4)} differ between ranks, so they load only on the layout that "
             'saved them; pass differing_copies="first" to take the lowest rank\'s, or leave them out with `exclude`'
         )
-    if own_values := [f"extra.{key}" for key in extra if key in source.differing_extra - {RECORD_KEY}]:
+    if own_values := [f"extra.{key}" for key in extra if key in joined and joined[key][1]]:
         problems.append(
             f"the saved copies of {some_of(own_values, 4)} differ between ranks, so they load only on the layout that "
             "saved them; leave them out with `exclude`"
@@ -258,6 +261,8 @@ def _progress(source: Source) -> Progress:
 def _keeps_extra(source: Source, key: str, options: LoadOptions) -> bool:
     """A rank's own state, such as its data loader's, goes with the optimizer."""
     if key == RECORD_KEY:  # whatever is selected, it says what the weights are
+        return not options.excludes(f"extra.{key}")
+    if key == MODULE_STATE:  # which is a part of the model
         return not options.excludes(f"extra.{key}")
     if key == ROTARY_KEY:  # without it, the step would get other weights from its base
         return True

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from mindformers_ckpt import Checkpointer, MismatchError, mark_sharded, open_checkpoint
+from mindformers_ckpt.offline.resharding import reshard
 from tests.support.ranks import run_ranks
 
 
@@ -109,3 +110,10 @@ def test_a_generator_carries_on_in_place_or_comes_back_as_one(root, make):
     save(root, 1, lambda _: {"given": used, "other": [used]})
     (extra,) = resume(root, 1, lambda _: {"given": fresh})
     assert fresh.random() == extra["other"][0].random() == used.random()
+
+
+def test_an_offline_reshard_keeps_values_that_merge(root):
+    save(root / "run", 2, lambda rank: {"loader": {f"dp_rank_{rank}": 5 + rank}})
+    reshard(root / "run", root / "out")
+    found = resume(root / "out", 2, lambda rank: {"loader": {f"dp_rank_{rank}": 0}})
+    assert found == [{"loader": {"dp_rank_0": 5}}, {"loader": {"dp_rank_1": 6}}]
