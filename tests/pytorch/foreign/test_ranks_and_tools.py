@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from mindformers_ckpt import open_checkpoint
+from mindformers_ckpt import offline, open_checkpoint
 from tests.pytorch.foreign.writing import Run, save_dcp
 from tests.pytorch.launching import torchrun
 
@@ -55,3 +55,12 @@ def test_reshard_makes_a_step_of_ours(root, tmp_path):
     mfckpt("reshard", tmp_path / "theirs", root)
     assert fresh.resume(root, None).step == 3
     fresh.assert_trains_like(saved)
+
+
+def test_a_folder_of_their_steps_is_verified_and_averaged(root, tmp_path):
+    for step in (1, 2, 4):
+        save_dcp({"model": {"w": torch.full((2,), float(step))}}, tmp_path / f"theirs/step-{step}")
+    assert [one.step for one in offline.verify(tmp_path / "theirs").steps] == [4]
+    assert [one.step for one in offline.verify(tmp_path / "theirs", all_steps=True).steps] == [1, 2, 4]
+    mfckpt("average", tmp_path / "theirs", root, "--last", 2)
+    assert open_checkpoint(root).read("w").tolist() == [3, 3]
