@@ -1,5 +1,6 @@
 """Jobs of real trainers on CPU ranks. An import takes seconds, so one process does it, and forks the ranks."""
 
+import importlib
 import json
 import multiprocessing
 import os
@@ -45,6 +46,7 @@ class Jobs:
 
 def serve(train):
     """Call `train(report, folder, **job)` on each rank of each job. `report` keeps its keywords, even across a kill."""
+    importlib.import_module("mindformers_ckpt.runtimes.pytorch.runtime")  # once, like the trainer's own modules
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     for line in sys.stdin:
