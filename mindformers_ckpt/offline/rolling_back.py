@@ -85,8 +85,8 @@ def _go_back(writer: RootWriter, catalog: Catalog, entry: Entry) -> None:
     writer.write_local_record(None)  # or a newer local step would be resumed
     if entry is catalog.tracked and not catalog.is_tracker_overruled:
         return
-    if entry.lineage:
-        writer.start_branch(catalog, catalog.child_of(entry.lineage))
+    if entry.summary:
+        writer.start_branch(catalog, catalog.child_of(entry.summary.lineage), entry.summary.attempt)
     else:
         writer.point_tracker(entry.step)
 

@@ -64,7 +64,12 @@ class History:
 
 
 def run_history(
-    catalog: Catalog, record: LocalRecord | None = None, local: Iterable[Summary] = (), *, tip: Lineage | None = None
+    catalog: Catalog,
+    record: LocalRecord | None = None,
+    local: Iterable[Summary] = (),
+    *,
+    tip: Lineage | None = None,
+    through: str | None = None,
 ) -> History:
     """Work out where the root's current run stands.
 
@@ -73,8 +78,9 @@ def run_history(
         record: The root's record of the local tier, as it is stored.
         local: The steps that were found in the hosts' local folders, of any job.
         tip: Describe the run that has reached this commit, in place of the one that the root names.
+        through: The id of a save on that run's line. A step that was copied in may have the same lineage as it.
     """
-    line = _current_line(catalog) if tip is None else _line_to(catalog, tip)
+    line = _current_line(catalog) if tip is None else _line_to(catalog, tip, through)
     resumable = [entry for entry in line if not entry.divergence]
     branch = catalog.branch.first if catalog.branch and catalog.is_tracker_overruled and catalog.all_entries else None
     lineage = line[0].lineage if line else tip or branch
@@ -125,11 +131,15 @@ def _line_from(catalog: Catalog, newest: Entry) -> list[Entry]:
     return line
 
 
-def _line_to(catalog: Catalog, tip: Lineage) -> list[Entry]:
+def _line_to(catalog: Catalog, tip: Lineage, through: str | None = None) -> list[Entry]:
     """List the commit `tip`, if the root has it, and its ancestors."""
     ours = [e for e in catalog.all_entries if e.lineage and (e.lineage == tip or tip.descends_from(e.lineage))]
     foreign = [entry for entry in reversed(catalog.entries.values()) if _is_adopted(entry, tip)]
-    return sorted(ours, key=lambda entry: -entry.sequence) + foreign
+
+    def order(entry: Entry) -> tuple[int, bool, bool]:
+        return -entry.sequence, Head.of(entry).attempt != through, entry is not catalog.tracked
+
+    return sorted(ours, key=order) + foreign
 
 
 def _is_adopted(entry: Entry, lineage: Lineage) -> bool:

@@ -49,6 +49,7 @@ class Run:
         self.parent = Lineage(secrets.token_hex(8), 0)
         self.local: LocalRecorder | None = None
         self._writer = writer
+        self._parent_save: str | None = None  # that made `parent`, whose lineage a copied step may have too
         self._owns_root = False
         self._bases: list[Base] = []  # that the job's trainable-only steps rest on
         self._last_sequence = 0  # that this job has given out, also to a commit that then failed
@@ -60,6 +61,7 @@ class Run:
         """Make the next commit the child of a step that was loaded in full. MindFormers' steps have no summary."""
         if folder.parent.resolve() == self.root.resolve():
             self.parent, self._owns_root = loaded.lineage if loaded else self._adopted(folder), True
+            self._parent_save = loaded.attempt if loaded else None
             if self._was_overtaken:
                 self._known_saves, self._was_overtaken = {loaded.attempt if loaded else "", ""}, False
         elif loaded and not self._owns_root:
@@ -117,11 +119,11 @@ class Run:
         catalog = self._writer.read_catalog()
         if self._is_recorded_in(catalog):
             return catalog
-        tracked = run_history(catalog, tip=self.parent).trackable[:1]
+        tracked = run_history(catalog, tip=self.parent, through=self._parent_save).trackable[:1]
         self._known_saves.update(entry.summary.attempt for entry in tracked if entry.summary)
         if self.local is None:  # going back must not revive the local steps that an earlier job had made from there
             self._writer.write_local_record(None)
-        self._writer.start_branch(catalog, catalog.child_of(self.parent))
+        self._writer.start_branch(catalog, catalog.child_of(self.parent), self._parent_save)
         if self.local:
             self.local.store(self.parent)
         return self._writer.read_catalog()
@@ -137,7 +139,7 @@ class Run:
             with suppress(CheckpointError):  # it matters only if the next write fails too
                 local.before_commit(self.parent)
         self._writer.commit(draft, placing)
-        self.parent = summary.lineage
+        self.parent, self._parent_save = summary.lineage, summary.attempt
         try:
             if local:
                 local.after_commit(summary)
@@ -198,7 +200,7 @@ class Run:
         self._refuse_if_overtaken()
         # An inherited step was admitted by its own job, and a steady run needs no more than the tracked step to tell.
         latest = None if self.local.record.inherited else read_latest(self.root)
-        is_recorded = bool(self.local.record.inherited) or (latest is not None and latest.lineage == self.parent)
+        is_recorded = bool(self.local.record.inherited) or (latest is not None and self._is_parent(latest))
         if not is_recorded:
             catalog = self.record_branch() if may_branch else self._writer.read_catalog()
             is_recorded = may_branch or self._is_recorded_in(catalog)
@@ -219,9 +221,12 @@ class Run:
                 file=self.root,
             )
 
+    def _is_parent(self, entry: Entry) -> bool:
+        return entry.summary is not None and entry.summary.attempt == self._parent_save
+
     def _is_recorded_in(self, catalog: Catalog) -> bool:
         """Whether a resume of the root alone would land on this job's line."""
-        stored, own = run_history(catalog), run_history(catalog, tip=self.parent)
+        stored, own = run_history(catalog), run_history(catalog, tip=self.parent, through=self._parent_save)
         if own.head is None:
             return catalog.is_empty or (stored.head is None and stored.run_id == self.parent.run_id)
         return stored.head is own.head and (catalog.tracked is own.head or catalog.is_tracker_overruled)

@@ -190,13 +190,13 @@ class RootWriter:
         if branch and branch.overrules:
             self.write_branch(Branch(branch.first))
 
-    def start_branch(self, catalog: Catalog, first: Lineage) -> None:
+    def start_branch(self, catalog: Catalog, first: Lineage, parent_save: str | None = None) -> None:
         """Make a rollback, or the start of a new run, durable before its commit `first` has been made.
 
         The first write decides. The tracker then goes to the newest healthy step that it can name, or away, so that
         stock MindFormers does not resume from what the run has left either.
         """
-        history = run_history(catalog, tip=first)
+        history = run_history(catalog, tip=first, through=parent_save)
         tracked = next(iter(history.trackable), None)
         state = tracker_state(tracked)
         self._cache.current = None
