@@ -184,5 +184,6 @@ def _valid_record(
         return record
     if catalog.tracked is None and catalog.tracked_step is not None and catalog.tracked_step == record.head.step:
         return record
-    is_same_run = run_id in (None, record.parent.run_id)
+    # With a head, that tells the root's state. An earlier release left another run's there until the first full save.
+    is_same_run = head is not None or run_id in (None, record.parent.run_id)
     return record if Head.of(head) == record.head and is_same_run else None

@@ -58,8 +58,8 @@ class LocalFolder(NamedTuple):
 
     @staticmethod
     def of(local: Location, root: Location, place: str = "") -> "LocalFolder":
-        """`place` is from `place_of_root`. With the endpoint, it tells apart roots that have the same name."""
-        identity = " ".join(filter(None, (str(root.resolve()), root.store.endpoint, place)))
+        """`place` is from `place_of_root`. It tells apart roots that have the same name."""
+        identity = " ".join(filter(None, (str(root.resolve()), place)))
         return LocalFolder(local / f"root-{checksums.digest(identity.encode(errors='surrogateescape'))}")
 
     @staticmethod
@@ -164,15 +164,17 @@ class LocalFolder(NamedTuple):
 
 
 def place_of_root(root: Location, user: int | None = None) -> str:
-    """Say whose the root's local folders are, and which volume the root is on: containers mount many on one path.
+    """Say whose the root's local folders are, and which server or volume it is on: many may have one path.
 
-    Hosts may know one volume by different names, so the answer in the root's record stands for as long as that does.
+    Hosts may know either by different names, so the answer in the root's record stands for as long as that does.
     """
     owner = f"{os.geteuid() if user is None else user} "
     record = intact_local_record(root)
     if record and (not record.place or record.place.startswith(owner)):
         return record.place
-    return owner + (_volume_of(Path(str(root.resolve()))) if isinstance(root.store, PosixStore) else "")
+    if isinstance(root.store, PosixStore):
+        return owner + _volume_of(Path(str(root.resolve())))
+    return owner + checksums.digest(root.store.endpoint.encode())
 
 
 def _volume_of(path: Path) -> str:

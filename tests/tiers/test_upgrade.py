@@ -1,0 +1,66 @@
+"""Local steps that the previous release has left still count."""
+
+import json
+import shutil
+
+from mindformers_ckpt import Checkpointer
+from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.native.manifest import read_summary
+from mindformers_ckpt.formats.tensor_file import checksums
+from mindformers_ckpt.store.location import locate
+from tests.support.buckets import in_memory
+from tests.support.steps import resume, save, steps_in, write_steps
+
+EARLIER_FIELDS = ("job", "inherited", "parent", "head", "least", "upload")
+
+
+def as_the_previous_release_left_it(root, local, **changes):
+    """Its record has fewer fields, and it names the local folder after the root alone."""
+    stored = json.loads((root / paths.LOCAL_RECORD).get(1 << 20))["record"]
+    record = {name: stored[name] for name in EARLIER_FIELDS} | changes
+    digest = checksums.digest(json.dumps(record, separators=(",", ":")).encode())
+    (root / paths.LOCAL_RECORD).put(json.dumps({"record": record, "digest": digest}).encode())
+    (folder,) = local.iterdir()
+    shutil.move(folder, local / f"root-{checksums.digest(str(root.resolve()).encode())}")
+
+
+def test_a_new_run_with_only_local_steps_does_not_resume_as_the_run_before_it(tmp_path):
+    root, local = tmp_path / "root", tmp_path / "local"
+    write_steps(root, 10, 20)
+    tracker = (root / paths.TRACKER).read_bytes()
+    with Checkpointer(root, local=local, overwrite=True) as ckpt:
+        save(ckpt, 1, local_only=True)
+    # That release said nothing of a new run in the root until its first full save.
+    (root / paths.TRACKER).write_bytes(tracker)
+    (root / paths.BRANCH).unlink()
+    attempt = read_summary(locate(root) / paths.step_folder(20)).attempt
+    as_the_previous_release_left_it(locate(root), local, head={"step": 20, "attempt": attempt})
+
+    for step in (1, 2):
+        with Checkpointer(root, local=local, keep_last=1) as ckpt:
+            assert resume(ckpt).step == step
+            save(ckpt, step + 1, local_only=step == 1)
+    with Checkpointer(root) as ckpt:
+        assert resume(ckpt).step == 3
+    assert steps_in(root) == [3, 10, 20]
+
+
+def test_those_of_a_bucket_with_an_endpoint_of_its_own_are_found(tmp_path):
+    root = in_memory()
+    root.store.endpoint = "https://server"
+    with Checkpointer(root, local=tmp_path) as ckpt:
+        save(ckpt, 10)
+        save(ckpt, 12, local_only=True)
+    as_the_previous_release_left_it(root, tmp_path)
+    with Checkpointer(root, local=tmp_path) as ckpt:
+        assert resume(ckpt).step == 12
+
+
+def test_a_server_may_change_its_name_between_two_jobs(tmp_path):
+    root = in_memory()
+    for step, endpoint in enumerate(["https://10.0.0.1", "https://10.0.0.2"], 1):
+        root.store.endpoint = endpoint
+        with Checkpointer(root, local=tmp_path) as ckpt:
+            report = resume(ckpt)
+            assert (report.step if report else 0) == step - 1
+            save(ckpt, step, local_only=True)
