@@ -56,6 +56,7 @@ class Run:
         self._last_save = ""  # whose outcome some rank may not have read yet
         self._known_saves: set[str] = set()  # this job's, and the root's latest when it came; empty until then
         self._was_overtaken = False  # another job has committed while this one had lost its lock
+        self._has_new_lock = False  # and has not yet looked whether that has happened
 
     def continue_from(self, folder: Location, loaded: Summary | None) -> None:
         """Make the next commit the child of a step that was loaded in full. MindFormers' steps have no summary."""
@@ -95,13 +96,15 @@ class Run:
         """Take the lock if it is not held, and recover the root."""
         keep = [self._last_save]
         was_held = self._writer.lock(keep)
-        if not (was_held and self._writer.is_tidy):
+        self._has_new_lock |= not was_held
+        self._writer.recover([*keep, REQUEST] if was_held else keep)  # what was asked of an earlier job goes
+        if self._has_new_lock:
             # A job that was suspended may get its lock back, and would then prune the work that was done meanwhile.
             latest = read_latest(self.root)
             found = latest.summary.attempt if latest and latest.summary else ""
             self._known_saves = self._known_saves or {found, ""}
             self._was_overtaken |= found not in self._known_saves
-        self._writer.recover([*keep, REQUEST] if was_held else keep)  # what was asked of an earlier job goes
+            self._has_new_lock = False
 
     def claim(self, save_id: str, step: int) -> Catalog:
         """Get the root ready for a save, and return its catalog."""
