@@ -26,7 +26,9 @@ def trained_weights(state: LocalState, exempt: Sequence[str]) -> dict[str, bool]
             may_be_trained = (isinstance(tensor, np.ndarray) or shard.name in state.detached) and not shard.scratch
             if (shard.trainable or may_be_trained) and not is_exempt(shard.name):
                 checked[shard.name] = not shard.trainable
-        elif is_optimizer_state(shard.name, shard.role) and not shard.scratch and not is_exempt(shard.name):
+        elif is_optimizer_state(shard.name, shard.role):
+            if shard.scratch or is_exempt(shard.name) or state.conventions.is_setting(shard.name):
+                continue  # a setting may hold NaN for "unknown"
             weight = weights.get(weight_of(shard.name, weights) or "")
             if weight and not is_exempt(weight.name):
                 checked[shard.name] = not weight.trainable
