@@ -109,7 +109,7 @@ class StateBuilder:
                 finishes[name]()
             collected.after_load(report)
             if masters:
-                masters.refresh(report, state.indexes)
+                masters.refresh(report, state)
 
         duplicates = [Duplicate(index, tensors[position], origins) for index, position, origins in self._duplicates]
         state = LocalState(

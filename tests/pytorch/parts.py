@@ -289,16 +289,3 @@ def with_hooks(optimizer):
     optimizer.register_state_dict_post_hook(lambda self, entries: entries | {"count": self.count})
     optimizer.register_load_state_dict_pre_hook(lambda self, entries: setattr(self, "count", entries["count"]))
     return optimizer
-
-
-class Box:
-    """An object whose state is its attributes. It takes whatever it is given, and so shows what that was."""
-
-    def __init__(self, **attributes):
-        vars(self).update(attributes)
-
-    def state_dict(self):
-        return dict(vars(self))
-
-    def load_state_dict(self, entries):
-        vars(self).update(entries)

@@ -15,7 +15,8 @@ from torch.distributed.fsdp import fully_shard
 
 from mindformers_ckpt import Checkpointer, SingleProcess
 from tests.pytorch import parts
-from tests.pytorch.parts import Box, like, whole
+from tests.pytorch.parts import like, whole
+from tests.support.objects import Box
 
 LATER_STEPS = 3
 

@@ -16,8 +16,9 @@ from mindformers_ckpt import (
     open_checkpoint,
 )
 from tests.pytorch.models import assert_same, resume, save
-from tests.pytorch.parts import Box, WithHistory, whole
+from tests.pytorch.parts import WithHistory, whole
 from tests.pytorch.processes import on_ranks
+from tests.support.objects import Box
 
 TABLE = torch.arange(35.0).reshape(5, 7)
 

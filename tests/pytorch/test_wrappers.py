@@ -71,6 +71,18 @@ def test_a_load_of_weights_alone_is_not_undone_by_a_master(root, make, is_passed
     assert_same(model.state_dict(), saved.state_dict())
 
 
+def test_a_resume_leaves_an_optimizers_copy_of_the_first_weights(root):
+    def job():
+        optimizer = parts.Remembering((model := seeded_layers()).parameters(), 0.1)
+        optimizer.anchors = [weight.detach().clone() for weight in model.parameters()]
+        return model, optimizer
+
+    step(*(saved := job()))
+    save(root, 1, *saved)
+    resume(root, *(fresh := job()))
+    assert_same(fresh[1].anchors, saved[1].anchors)
+
+
 def test_masters_carry_a_run_on_in_fp32_and_back(root):
     narrow, wide, again = (nn.Linear(8, 8, dtype=dtype) for dtype in (torch.bfloat16, torch.float32, torch.bfloat16))
     step(narrow, mixed := OnWeights(narrow.parameters()), 2)

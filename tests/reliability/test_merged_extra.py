@@ -11,18 +11,8 @@ import pytest
 
 from mindformers_ckpt import Checkpointer, MismatchError, mark_sharded, open_checkpoint
 from mindformers_ckpt.offline.resharding import reshard
+from tests.support.objects import Box
 from tests.support.ranks import run_ranks
-
-
-class Box:
-    def __init__(self, **attributes):
-        vars(self).update(attributes)
-
-    def state_dict(self):
-        return dict(vars(self))
-
-    def load_state_dict(self, state):
-        vars(self).update(state)
 
 
 def save(root, ranks, extra_of, step=1):
