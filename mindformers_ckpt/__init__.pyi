@@ -15,8 +15,10 @@ from .data import batch_indices as batch_indices
 from .data import skip_samples as skip_samples
 from .engine.events import Event as Event
 from .engine.events import Hook as Hook
+from .engine.group import DeviceMesh as DeviceMesh
 from .engine.group import Group as Group
 from .engine.group import GroupLike as GroupLike
+from .engine.group import ProcessGroup as ProcessGroup
 from .engine.group import SingleProcess as SingleProcess
 from .engine.load.options import Patterns as Patterns
 from .engine.load.options import Rename as Rename
