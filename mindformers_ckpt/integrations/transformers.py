@@ -284,13 +284,27 @@ def _what_to_save(model: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any
     adapters = getattr(model, "peft_config", None)
     if not adapters or given.get("base_load_path"):
         return model, {}
+    state = {name.replace("_orig_mod.", ""): tensor for name, tensor in model.state_dict(keep_vars=True).items()}
+    active = model.active_adapter if isinstance(model.active_adapter, str) else next(iter(adapters))
+    of_base = _saved_by_peft(model, state, active)
     tensors = {
-        name.replace("_orig_mod.", ""): tensor
-        for name, tensor in model.state_dict(keep_vars=True).items()
-        if getattr(tensor, "requires_grad", False) or not adapters.keys().isdisjoint(name.split("."))
+        name: tensor
+        for name, tensor in state.items()
+        if getattr(tensor, "requires_grad", False) or name in of_base or not adapters.keys().isdisjoint(name.split("."))
     }
-    config = adapters[model.active_adapter if isinstance(model.active_adapter, str) else next(iter(adapters))]
+    config = adapters[active]
     return tensors, {"lora_config": json.loads(json.dumps(config.to_dict(), default=sorted))}
+
+
+def _saved_by_peft(model: Any, state: dict[str, Any], adapter: str) -> set[str]:
+    """Return the names in PEFT's own file. It has the frozen embeddings too, if they were resized or have adapters."""
+    import torch
+    from accelerate.utils import broadcast_object_list
+    from peft import get_peft_model_state_dict
+
+    # PEFT would gather real shards. It may ask the Hub about the base, so the first rank's answer counts.
+    stand_ins = {name: torch.empty(getattr(tensor, "shape", ()), device="meta") for name, tensor in state.items()}
+    return set(broadcast_object_list([list(get_peft_model_state_dict(model, stand_ins, adapter))])[0])
 
 
 def _refuse_unsupported(trainer: Any) -> None:

@@ -68,6 +68,20 @@ def test_on_the_same_layout_dropout_is_the_same_and_sigterm_stops(layout, jobs, 
     assert (resumed["first_step"], resumed["weights"]) == (10, whole["weights"])
 
 
+def test_the_frozen_rows_of_added_tokens_are_resumed(jobs, tmp_path):
+    def run(folder, seed, **job):
+        tokens = {"base": str(tmp_path / "base"), "seed": seed}
+        return jobs.run(tmp_path / folder, lora=True, added_tokens=tokens, **job)
+
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES)).save_pretrained(tmp_path / "base")
+    (whole,) = run("unbroken", 1)
+    run("run", 1, kill_at=4)
+    run("run", 2, **FSDP, ours={}, resume=True, kill_at=7)
+    (resumed,) = run("run", 3, ours={}, resume=True)
+    assert resumed["first_step"] == 7
+    assert resumed["weights"] == pytest.approx(whole["weights"], abs=2e-5)
+
+
 def test_the_best_step_is_kept_and_loaded(jobs, tmp_path):
     best = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 2, "save_total_limit": 3}
     best |= {"load_best_model_at_end": True, "metric_for_best_model": "score"}

@@ -82,6 +82,11 @@ def train(report, folder, ours=None, resume=None, lora=False, model=None, argume
     allow_fsdp_on_the_cpu()
     transformers.set_seed(0)
     network = LlamaForCausalLM(LlamaConfig(**SIZES | (model or {})))
+    if added_tokens := script.pop("added_tokens", None):
+        network = LlamaForCausalLM.from_pretrained(added_tokens["base"])
+        with torch.random.fork_rng():
+            torch.manual_seed(added_tokens["seed"])
+            network.resize_token_embeddings(SIZES["vocab_size"] + 4, mean_resizing=False)
     if lora:
         network = peft.get_peft_model(network, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(64, (40, 8))]
