@@ -159,6 +159,7 @@ class StoredState(NamedTuple):
     read: Callable[[Sequence[str]], dict[str, Array]] | None = (
         None  # for small records, from which other tensors' room follows
     )
+    verbatim: frozenset[str] = frozenset()  # those that were saved as they are in memory, whatever `state_dict` gave
 
 
 @dataclass
@@ -192,7 +193,7 @@ class LocalState:
     def indexes(self) -> dict[str, int]:
         return {shard.name: index for index, shard in enumerate(self.shards)}
 
-    def fitted(self, source: Source, options: LoadOptions) -> "LocalState":
+    def fitted(self, source: Source, options: LoadOptions, verbatim: Iterable[str] = ()) -> "LocalState":
         """This state with room for all that the step holds, and under the names that the step has for it."""
         if self.fitted_to is None:
             return self
@@ -212,9 +213,8 @@ class LocalState:
             source.fill(Request(stored[name], Box.whole(out.shape), out, FIRST_COPY) for name, out in arrays.items())
             return arrays
 
-        return self.fitted_to(
-            StoredState(tensors, is_other, options.selects, bool(job), shardings.get, differing.__contains__, read)
-        )
+        stored = StoredState(tensors, is_other, options.selects, bool(job), shardings.get, differing.__contains__, read)
+        return self.fitted_to(stored._replace(verbatim=frozenset(map(options.renamed, verbatim))))
 
     def read(self, index: int) -> Array:
         return self.values_of(self.tensors[index])

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
@@ -32,3 +33,13 @@ def test_format_2_resumes_whole(root):
     torch.testing.assert_close(model.state_dict(), trained.state_dict(), rtol=0, atol=0)
     torch.testing.assert_close(optimizer.state_dict()["state"], stepped.state_dict()["state"], rtol=0, atol=0)
     assert torch.equal(torch.rand(3), torch.rand(3, generator=torch.Generator().manual_seed(1)))
+
+
+@pytest.mark.parametrize(("stored", "loaded"), [(torch.neg, torch.neg), (torch.t, torch.t), (torch.Tensor.half,) * 2])
+def test_format_2_has_the_parameters_themselves_whatever_the_hooks_give(stored, loaded, root):
+    shutil.copytree(FORMAT_2, root)
+    (model, optimizer, extra), (trained, _, _) = job(steps=0), job(steps=2)
+    model.register_state_dict_post_hook(lambda _, state, *__: state.update(weight=stored(state["weight"]).clone()))
+    model.register_load_state_dict_pre_hook(lambda _, state, *__: state.update(weight=loaded(state["weight"])))
+    resume(root, model, optimizer, extra=extra)
+    assert torch.equal(model["weight"], trained["weight"])

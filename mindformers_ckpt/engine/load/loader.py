@@ -167,7 +167,9 @@ class Loader:
 
     def _fit_to(self, source: Source) -> list[bytes]:
         """Describe the state again, with room for all that the step holds and under the names that it has there."""
-        self._use(self.request.state.fitted(source, self._options))
+        native = native_part(source)
+        verbatim = native.tensors if native and native.manifest.version <= 2 else ()
+        self._use(self.request.state.fitted(source, self._options, verbatim))
         return describe(self._state.shards)
 
     def _open(self, folder: Location) -> Source:

@@ -120,6 +120,7 @@ class Manifest(Struct, frozen=True):
     summary: Summary
     files: Files
     assignment: Assignment
+    version: int = FORMAT_VERSION  # the envelope's
 
     def records(self) -> dict[str, TensorFile]:
         """The tensor files, by name."""
@@ -165,12 +166,12 @@ def _within_limit(text: bytes) -> bytes:
 
 
 def read_summary(folder: Location) -> Summary:
-    return _read(folder / paths.MANIFEST, _SummaryOnly).summary
+    return _read(folder / paths.MANIFEST, _SummaryOnly)[0].summary
 
 
 def read_manifest(folder: Location) -> Manifest:
     path = folder / paths.MANIFEST
-    manifest = _read(path, Manifest)
+    manifest, version = _read(path, Manifest)
     try:
         paths.check_prefix(manifest.files.prefix)
         _check_assignment(manifest.assignment, manifest.summary.world_size)
@@ -178,10 +179,11 @@ def read_manifest(folder: Location) -> Manifest:
             raise ValueError("it lists a file of a rank that the job did not have")
     except ValueError as error:
         raise DamagedCheckpointError(f"{path} is not valid: {error}", file=path) from None
-    return manifest
+    return msgspec.structs.replace(manifest, version=version)
 
 
-def _read(path: Location, kind: type[_T]) -> _T:
+def _read(path: Location, kind: type[_T]) -> tuple[_T, int]:
+    """Return the body, and the format's version."""
     with reading():
         text = read_manifest_text(path, MAX_MANIFEST_BYTES)
     try:
@@ -194,7 +196,7 @@ def _read(path: Location, kind: type[_T]) -> _T:
             )
         if checksums.digest(memoryview(envelope.body)) != envelope.digest:
             raise DamagedCheckpointError(f"{path} is damaged: its checksum does not match", file=path)
-        return msgspec.json.decode(envelope.body, type=kind)
+        return msgspec.json.decode(envelope.body, type=kind), envelope.version
     except JSON_ERRORS as error:
         raise DamagedCheckpointError(f"{path} is damaged: {error}", file=path) from None
 

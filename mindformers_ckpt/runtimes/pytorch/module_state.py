@@ -79,7 +79,7 @@ class _AskedModule:
         self._keys = {self._name_of(key): key for key in self._entries}
         self._own_names: dict[str, str] = {}  # for an entry that is a parameter or a buffer, that one's name
         self._tensors: Tensors = {}  # as the last call of `tensors` gave them
-        self._is_loaded_directly = False
+        self._is_loaded_directly = self._skips_own_code = False
         self.values: dict[str, Any] = {}
         self.derived: Tensors = {}
         self._sort_entries()
@@ -102,7 +102,8 @@ class _AskedModule:
         return self._own_names.get(name, name) in self._inside.buffers
 
     def hand_over(self, loaded: Container[str], values: Mapping[str, Any]) -> None:
-        if not any(name in loaded for name in self._tensors) and values.keys().isdisjoint(self.values):
+        has_news = any(name in loaded for name in self._tensors) or not values.keys().isdisjoint(self.values)
+        if self._skips_own_code or not has_news:
             return
         current = self._module.state_dict() if self._is_loaded_directly else self._entries
         entries = OrderedDict(current)
@@ -166,6 +167,11 @@ class _AskedModule:
 
     def _fitted(self, tensors: Tensors, stored: StoredState) -> Tensors:
         """Steps of format 2 have the parameters and buffers themselves, and so may another program's files."""
+        # Its own code would take a parameter for the entry of the same name, and transpose or round it, say.
+        derived = stored.verbatim.intersection(self.derived)
+        self._skips_own_code = bool(derived) and derived <= self._own.keys()
+        if self._skips_own_code:
+            return {name: one for name, one in self._own.items() if name in stored.tensors or name in tensors}
         direct = {name: one for name, one in self._own.items() if name in stored.tensors and name not in tensors}
         self._is_loaded_directly = bool(direct)
         if direct:
