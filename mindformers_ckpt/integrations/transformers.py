@@ -151,7 +151,13 @@ class _Run:
         if self._callback.was_stopped or self._saved_step == self._state.global_step:
             self._callback.on_train_end(None, self._state, **self._job)  # which tries again if that save has failed
         self._callback.close()
-        return stock(*arguments)
+        # With a limit of 1, Trainer would now delete the checkpoints that it wrote before, and fail on a URL.
+        args = self._trainer.args
+        limit, args.save_total_limit = args.save_total_limit, None
+        try:
+            return stock(*arguments)
+        finally:
+            args.save_total_limit = limit
 
     def load_best_model(self, _stock: Any) -> None:
         """A job that was stopped keeps its weights, since it has not come to its end."""

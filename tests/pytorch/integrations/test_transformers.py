@@ -113,6 +113,14 @@ def test_it_saves_when_the_stock_trainer_does(arguments, steps, jobs, tmp_path):
     assert sorted(int(name.removeprefix("checkpoint-")) for name in saved(tmp_path / "stock")) == steps
 
 
+def test_a_limit_of_one_leaves_the_stock_checkpoints(jobs, tmp_path):
+    best = {"eval_strategy": "steps", "eval_steps": 3, "load_best_model_at_end": True, "metric_for_best_model": "score"}
+    job = {"arguments": best | {"save_total_limit": 1}, "scores": list(range(12))}
+    jobs.run(tmp_path, **job, kill_at=4)
+    jobs.run(tmp_path, **job, ours={}, resume=True)
+    assert saved(tmp_path) == ["checkpoint-3", "iteration_00000012"]
+
+
 def test_a_named_step_a_damaged_one_and_a_fresh_start(jobs, tmp_path):
     (whole,) = jobs.run(tmp_path, ours={}, **DROPOUT)
     (named,) = jobs.run(tmp_path, ours={}, **DROPOUT, resume=str(tmp_path / "iteration_00000003"), kill_at=10)
