@@ -16,8 +16,12 @@ from mindformers_ckpt.formats.values import encode_value
 from mindformers_ckpt.layout.dtypes import Array, count_bytes
 from mindformers_ckpt.store.location import Location
 
-STEP_KEYS = ("global_step", "step", "global_steps", "iteration", "iter_num", "steps", "iter")
-_OWN_COUNTS = re.compile(r"loader|data|sampler|sched|ema|scaler", re.IGNORECASE)  # their steps are not the run's
+STEP_KEYS = ("global_step", "step", "global_steps", "iteration", "iter_num", "iter", "steps")  # the surest first
+# Under these keys a step is not the run's: it is a count of their own, the length of the run, or an earlier step.
+_OTHER_STEPS = re.compile(
+    r"loader|(?<!meta)data|sampler|sched|ema|scaler|conf|cfg|args|arguments|param|setting|option|^opts?$|^hps?$|best",
+    re.IGNORECASE,
+)
 _NUMBERED = re.compile(r"(?:.*[-_.])?(?:step|iter|iteration)[-_=]?(\d+)(?:\.\w+)?|checkpoint-(\d+)")
 _MOST_BYTES_UNASKED = 1 << 20
 
@@ -33,7 +37,7 @@ def find_step(values: Mapping[Keys, Any], name: str, files: PyTorchFiles) -> int
     candidates = [
         keys
         for keys in values
-        if keys[-1] in STEP_KEYS and not any(isinstance(key, int) or _OWN_COUNTS.search(str(key)) for key in keys[:-1])
+        if keys[-1] in STEP_KEYS and not any(isinstance(key, int) or _OTHER_STEPS.search(str(key)) for key in keys[:-1])
     ]
     for keys in sorted(candidates, key=lambda keys: (len(keys), STEP_KEYS.index(keys[-1]))):
         value = files.value(values[keys])

@@ -194,6 +194,9 @@ def test_a_scheduler_under_another_key_is_not_passed_over(root, tmp_path):
         ("a", {"train_state": {"step": torch.tensor(7)}, "dataloader": {"step": 9}}, 7),
         ("step-8", {"dataloader": {"step": 9}}, 8),
         ("a", {"epoch": 1}, 2),
+        ("a", {"config": {"steps": 1000}, "hyper_parameters": {"iter": 1000}}, 2),
+        ("a", {"args": {"iter": 1000}, "best": {"step": 1}, "metadata": {"iter": 7}}, 7),
+        ("a", {"steps": 1000, "iter": 7}, 7),
     ],
 )
 @pytest.mark.parametrize("write", [save_file, save_dcp])
