@@ -68,11 +68,15 @@ class SingleProcess:
 
 
 class ProcessGroup(Protocol):
+    """A process group of PyTorch's, for type checkers."""
+
     def rank(self) -> int: ...
     def size(self) -> int: ...
 
 
 class DeviceMesh(Protocol):
+    """A device mesh of PyTorch's or hyper-parallel's, for type checkers."""
+
     def get_group(self, mesh_dim: Any, /) -> Any: ...
 
 
