@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mindformers_ckpt.convert.peft_models import LORA_KEY, peft_note
+from mindformers_ckpt.convert.adapters.live import LORA_KEY, peft_note
 from mindformers_ckpt.engine.deferred import Deferred
 from mindformers_ckpt.engine.load.loader import Loaded, LoadRequest
 from mindformers_ckpt.engine.load.options import LoadOptions

@@ -1,7 +1,7 @@
 """Looking into a checkpoint with no model. Never imports MindSpore."""
 
 from mindformers_ckpt.engine.load.sources import open_source
-from mindformers_ckpt.formats.identity import moving_on
+from mindformers_ckpt.formats.identity import retry_if_pruned
 from mindformers_ckpt.formats.pytorch.trainer import with_trainer_state
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.root.opening import open_step
@@ -60,4 +60,4 @@ def get_checkpoint_path(checkpoint: PathLike | None, require_optimizer: bool = T
         source.check_files(optimizer=require_optimizer)
         return str(source.path)
 
-    return moving_on(checked)
+    return retry_if_pruned(checked)

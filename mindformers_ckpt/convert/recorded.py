@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import asdict
 
+from mindformers_ckpt.convert.adapters.live import LORA_KEY as LORA_KEY
 from mindformers_ckpt.convert.adapters.peft_folder import PeftAdapter
 from mindformers_ckpt.convert.importing import FromHuggingFace
-from mindformers_ckpt.convert.peft_models import LORA_KEY as LORA_KEY
 from mindformers_ckpt.convert.rules import Conversion, checked_conversion
 from mindformers_ckpt.convert.wrappers import adapted_weight, plain_name
 from mindformers_ckpt.errors import UnsupportedFormatError

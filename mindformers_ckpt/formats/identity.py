@@ -105,7 +105,7 @@ class StepIdentity:
         return b""
 
 
-def moving_on(read_latest: Callable[[], _T]) -> _T:
+def retry_if_pruned(read_latest: Callable[[], _T]) -> _T:
     """Read a root's latest step, and start again if that step is pruned meanwhile."""
     for _ in range(MOST_TRIES_IF_PRUNED - 1):
         with suppress(CheckpointPrunedError):

@@ -22,7 +22,7 @@ from mindformers_ckpt.errors import (
     some_of,
 )
 from mindformers_ckpt.formats import paths
-from mindformers_ckpt.formats.identity import moving_on
+from mindformers_ckpt.formats.identity import retry_if_pruned
 from mindformers_ckpt.formats.mindspore.opening import saves_of_run
 from mindformers_ckpt.formats.native.manifest import Base
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
@@ -141,7 +141,7 @@ def average(
             done = _write(folder, sources, shares or [1 / count] * count, target, options, cast, progress)
             return replace(done, notes=notes + done.notes)
 
-    return attempt() if steps else moving_on(attempt)
+    return attempt() if steps else retry_if_pruned(attempt)
 
 
 def _shares(weights: Sequence[float], count: int) -> list[float]:

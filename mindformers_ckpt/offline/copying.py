@@ -21,7 +21,7 @@ from mindformers_ckpt.errors import (
 )
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.file_copy import OnBytes, are_there
-from mindformers_ckpt.formats.identity import is_unfinished, moving_on
+from mindformers_ckpt.formats.identity import is_unfinished, retry_if_pruned
 from mindformers_ckpt.formats.native.manifest import Base
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.formats.source import FileSource
@@ -164,7 +164,7 @@ class _Copier:
         """Once under way, a follower waits for a lock that something brief has taken, such as `mfckpt prune`."""
         for _ in polls(_LOCK_PATIENCE if self._settled else 0, 1.0):
             try:
-                return moving_on(self._copy_missing)
+                return retry_if_pruned(self._copy_missing)
             except RootInUseError as error:
                 if (busy := error).file != str(self._root):
                     raise

@@ -11,7 +11,7 @@ from mindformers_ckpt.errors import (
     StorageError,
 )
 from mindformers_ckpt.formats import paths
-from mindformers_ckpt.formats.identity import StepIdentity, moving_on
+from mindformers_ckpt.formats.identity import StepIdentity, retry_if_pruned
 from mindformers_ckpt.formats.layered import LayeredSource
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.formats.source import Source
@@ -68,7 +68,7 @@ def _hold(path: Location, base: bool | Location, required: bool) -> Iterator[Sou
         return stack.enter_context(held(entry, base, required))
 
     with ExitStack() as stack:
-        yield enter() if paths.any_step_of(path.name) is not None else moving_on(enter)
+        yield enter() if paths.any_step_of(path.name) is not None else retry_if_pruned(enter)
 
 
 @contextmanager

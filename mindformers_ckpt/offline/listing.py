@@ -17,7 +17,7 @@ from mindformers_ckpt.errors import (
     some_of,
 )
 from mindformers_ckpt.formats import paths
-from mindformers_ckpt.formats.identity import StepIdentity, is_unfinished, moving_on
+from mindformers_ckpt.formats.identity import StepIdentity, is_unfinished, retry_if_pruned
 from mindformers_ckpt.formats.mindspore.opening import list_saves
 from mindformers_ckpt.formats.native.manifest import Summary, read_summary
 from mindformers_ckpt.offline.maintenance import is_hidden, lasting_catalog
@@ -91,7 +91,7 @@ def _list(path: Location) -> Listing:
         only = _describe(path, paths.step_of(path.name), None)
         only.on_resume_path = True
         return Listing(path.public, [only], only if only.state == "complete" else None)
-    return moving_on(lambda: _list_root(path))
+    return retry_if_pruned(lambda: _list_root(path))
 
 
 def _list_mindspore_saves(path: Location, listing: list[str]) -> Listing:

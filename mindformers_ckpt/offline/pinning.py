@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from mindformers_ckpt.errors import CheckpointNotFoundError, CheckpointPrunedError, InvalidArgumentError
 from mindformers_ckpt.formats import paths
-from mindformers_ckpt.formats.identity import moving_on
+from mindformers_ckpt.formats.identity import retry_if_pruned
 from mindformers_ckpt.offline.maintenance import existing_root, no_such_step, root_and_step
 from mindformers_ckpt.root.catalog import Catalog, Entry, read_catalog
 from mindformers_ckpt.root.holding import await_safety, find_moved_step
@@ -44,7 +44,7 @@ def pin(path: PathLike, step: int | None = None, *, storage_options: StorageOpti
     where = _followed(locate(path, storage_options=storage_options))
     root, number = root_and_step(where, step)
     if number is None:
-        return moving_on(lambda: _pin(root, find_step(existing_root(root)), None))
+        return retry_if_pruned(lambda: _pin(root, find_step(existing_root(root)), None))
     return _pin(root, root / paths.step_folder(number) if root == where else where, number)
 
 

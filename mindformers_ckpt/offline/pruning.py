@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 from mindformers_ckpt.arguments import as_list, check_flags
 from mindformers_ckpt.errors import DamagedCheckpointError, InvalidArgumentError, RootInUseError, some_of, unknown_name
 from mindformers_ckpt.formats import paths
-from mindformers_ckpt.formats.identity import moving_on
+from mindformers_ckpt.formats.identity import retry_if_pruned
 from mindformers_ckpt.formats.native.manifest import Lineage, Progress, Summary
 from mindformers_ckpt.offline.maintenance import existing_root, lasting_catalog
 from mindformers_ckpt.offline.streaming import OnProgress
@@ -134,7 +134,7 @@ def _prune_alone(root: Location, plan: Callable[[], _Plan], writer: RootWriter |
         leftovers = work_folder.leftovers(root) + work_folder.stray_trash(root)
     cleared = [Removal(leftover.public, None, tree_bytes(leftover)) for leftover in leftovers]
     stuck = writer.recover() if writer else {}  # before the plan, or a replaced step could stand in for a removed one
-    chosen = moving_on(plan)
+    chosen = retry_if_pruned(plan)
     if writer:
         stuck |= writer.remove(chosen.doomed)
     reasons = {folder: "" if isinstance(error, SparedError) else str(error) for folder, error in stuck.items()}
@@ -143,7 +143,7 @@ def _prune_alone(root: Location, plan: Callable[[], _Plan], writer: RootWriter |
 
 def _prune_through_job(root: Location, plan: Callable[[], _Plan]) -> tuple[Pruning, bool]:
     """Also returns whether the job has answered. It clears leftovers by itself."""
-    chosen = moving_on(plan)
+    chosen = retry_if_pruned(plan)
     has_answered = not chosen.doomed or ask_job(root, chosen.doomed)
     left = {entry.folder: _KEPT_BY_JOB for entry in chosen.doomed if find_moved_step(entry)}
     return chosen.result([], left, deleted=True), has_answered

@@ -19,7 +19,7 @@ from mindformers_ckpt.errors import (
     some_of,
 )
 from mindformers_ckpt.formats import paths
-from mindformers_ckpt.formats.identity import StepIdentity, is_switching, moving_on
+from mindformers_ckpt.formats.identity import StepIdentity, is_switching, retry_if_pruned
 from mindformers_ckpt.formats.mindspore.files import MindSporeFiles
 from mindformers_ckpt.formats.mindspore.opening import list_saves
 from mindformers_ckpt.formats.mindspore.reader import MindSporeCheckpoint
@@ -106,7 +106,7 @@ def verify(
         True
     """
     path = locate(checkpoint, storage_options=storage_options)
-    return moving_on(lambda: _verify(path, all_steps, quick, progress))
+    return retry_if_pruned(lambda: _verify(path, all_steps, quick, progress))
 
 
 def _verify(path: Location, all_steps: bool, quick: bool, progress: OnProgress | None) -> Verification:

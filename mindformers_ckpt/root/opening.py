@@ -13,7 +13,7 @@ from mindformers_ckpt.errors import (
 )
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.huggingface import HuggingFaceFolder, is_huggingface
-from mindformers_ckpt.formats.identity import StepIdentity, is_unfinished, moving_on
+from mindformers_ckpt.formats.identity import StepIdentity, is_unfinished, retry_if_pruned
 from mindformers_ckpt.formats.mindformers.reader import MindFormersCheckpoint
 from mindformers_ckpt.formats.mindspore import opening as mindspore_files
 from mindformers_ckpt.formats.mindspore.files import is_tensor_file
@@ -100,7 +100,7 @@ def no_healthy_step(catalog: Catalog, history: History) -> CheckpointError:
 
 def open_step(path: Location) -> FileSource:
     """Open a step, or a root's latest healthy one, as it is stored."""
-    return moving_on(partial(_open_step_once, path))
+    return retry_if_pruned(partial(_open_step_once, path))
 
 
 def _open_step_once(path: Location) -> FileSource:

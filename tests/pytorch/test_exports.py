@@ -25,8 +25,8 @@ from mindformers_ckpt import (
     offline,
     open_checkpoint,
 )
+from mindformers_ckpt.convert.adapters.live import peft_note
 from mindformers_ckpt.convert.naming import live
-from mindformers_ckpt.convert.peft_models import peft_note
 from tests.pytorch import export_matrix as matrix
 from tests.pytorch.export_matrix import KINDS, TUNINGS, opened, peft_finds_every_key, publish
 from tests.pytorch.hugging_face import build, build_other, logits

@@ -11,7 +11,7 @@ SCRIPT = """
 import sys, warnings
 from pathlib import Path
 from mindformers_ckpt.convert.naming.live import ModelRecorder
-from mindformers_ckpt.convert.peft_models import peft_note
+from mindformers_ckpt.convert.adapters.live import peft_note
 from tests.pytorch.export_matrix import KINDS, TUNINGS, Cell, publish, round_trip
 
 warnings.simplefilter("ignore")

@@ -8,9 +8,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from mindformers_ckpt.convert.adapters.live import adapter_configs, peft_note
 from mindformers_ckpt.convert.naming.conversions import FolderForm, folder_forms
 from mindformers_ckpt.convert.naming.record import RECORD_KEY, Architecture, ModelRecord, Weight, agreed_options
-from mindformers_ckpt.convert.peft_models import adapter_configs, peft_note
 from mindformers_ckpt.convert.wrappers import adapter_of, plain_name, without_replicators
 from mindformers_ckpt.layout.shard import MODEL, Shard
 

@@ -9,7 +9,7 @@ import msgspec
 import xxhash
 
 from mindformers_ckpt.arguments import whole_number
-from mindformers_ckpt.convert.peft_models import check_same_scale
+from mindformers_ckpt.convert.adapters.live import check_same_scale
 from mindformers_ckpt.convert.recorded import LORA_KEY, import_notes
 from mindformers_ckpt.convert.wrappers import is_adapter
 from mindformers_ckpt.engine.collectives import agree, from_first_rank, share, together

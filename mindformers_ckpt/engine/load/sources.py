@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from mindformers_ckpt.convert.adapters.live import LORA_KEY, check_same_scale
 from mindformers_ckpt.convert.adapters.peft_folder import PeftAdapter
 from mindformers_ckpt.convert.folders.unwrapping import refuse_adapter_beside
 from mindformers_ckpt.convert.importing import FromHuggingFace, PackingOf
 from mindformers_ckpt.convert.moving_average import with_weights_from
 from mindformers_ckpt.convert.naming.record import noted_record, stored_record
 from mindformers_ckpt.convert.naming.renaming import as_model_names_it
-from mindformers_ckpt.convert.peft_models import LORA_KEY, check_same_scale
 from mindformers_ckpt.convert.recorded import (
     ROTARY_KEY,
     laid_over,

@@ -8,9 +8,9 @@ from mindformers_ckpt.engine.save.destination import Write
 from mindformers_ckpt.engine.save.handle import SaveHandle
 from mindformers_ckpt.engine.save.plan import RankPlan
 from mindformers_ckpt.engine.save.rank_files import Payload
+from mindformers_ckpt.engine.save.shared_snapshot import SharedSnapshot
 from mindformers_ckpt.engine.save.snapshot import Snapshot
 from mindformers_ckpt.engine.state import LocalState
-from mindformers_ckpt.engine.tiers.shared_snapshot import SharedSnapshot
 from mindformers_ckpt.errors import SaveFailedError
 from mindformers_ckpt.threads import Pool
 

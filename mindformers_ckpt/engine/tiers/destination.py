@@ -157,7 +157,7 @@ class LocalDestination(Destination):
         finally:
             handle.outcome.set_result(outcome)
         if slot and not outcome.failure and not outcome.divergence:
-            for peer in self.hosts.wards:
+            for peer in self.hosts.replica_peers:
                 self._copy(PartName(handle.step, write.save.attempt_id, peer), slot.folder)
 
     def has_failed(self) -> bool:

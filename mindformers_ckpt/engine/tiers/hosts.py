@@ -84,7 +84,7 @@ class Hosts:
                 self.ranks_on[host].append(rank)
             self.host = self.host_of[group.rank]
             self.is_first_on_host = self.ranks_on[self.host][0] == group.rank
-            self.wards = wards_of(group.rank, self.ranks_on)
+            self.replica_peers = replica_peers_of(group.rank, self.ranks_on)
             together(group, self._check_folder)
             if group.size > 1:
                 self._connect(len({(place.kernel, place.network) for place in kinds}) == 1, stack)
@@ -141,7 +141,7 @@ class Hosts:
             return [server.endpoint.encode()]
 
         def greet() -> None:
-            for rank in {0, *self.wards} - {self.group.rank}:
+            for rank in {0, *self.replica_peers} - {self.group.rank}:
                 try:
                     (self.at(rank) / _MAIL).stat()
                 except StorageError as error:
@@ -155,7 +155,7 @@ class Hosts:
         together(self.group, greet)
 
 
-def wards_of(rank: int, ranks_on: Sequence[Sequence[int]]) -> list[int]:
+def replica_peers_of(rank: int, ranks_on: Sequence[Sequence[int]]) -> list[int]:
     """The ranks whose copies this one keeps. The hosts form a ring, and each keeps those of the one before it."""
     host = next(number for number, ranks in enumerate(ranks_on) if rank in ranks)
     own = ranks_on[host]

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from mindformers_ckpt.engine.save.planner import AgreedSave
 from mindformers_ckpt.engine.state import Transfer
-from mindformers_ckpt.engine.tiers.hosts import Hosts, wards_of
+from mindformers_ckpt.engine.tiers.hosts import Hosts, replica_peers_of
 from mindformers_ckpt.engine.tiers.slot import Slot
 from mindformers_ckpt.errors import StorageError
 from mindformers_ckpt.root.local_folder import PartName
@@ -28,7 +28,7 @@ class Slots:
         self._hosts, self._folder, self._rank, self._helpers = hosts, hosts.folder, hosts.group.rank, helpers
         self._job = hosts.job
         neighbours = hosts.ranks_on[hosts.host]
-        self._tended = {one for rank in neighbours for one in (rank, *wards_of(rank, hosts.ranks_on))}
+        self._tended = {one for rank in neighbours for one in (rank, *replica_peers_of(rank, hosts.ranks_on))}
         self._slots: list[Slot] = []  # the one that was used last comes last
 
     def check_room(self, sizes: Sequence[int], root: Location) -> None:
@@ -37,7 +37,7 @@ class Slots:
         if not hosts.is_first_on_host:
             return
         ranks = hosts.ranks_on[hosts.host]
-        copied = sum(sizes[peer] for rank in ranks for peer in wards_of(rank, hosts.ranks_on))
+        copied = sum(sizes[peer] for rank in ranks for peer in replica_peers_of(rank, hosts.ranks_on))
         needed = OWN_PARTS * sum(sizes[rank] for rank in ranks) + COPIED_PARTS * copied
         self._folder.make(root)
         if (free := path.store.free_bytes(path.key)) is not None and (room := free + self._folder.nbytes()) < needed:
@@ -71,7 +71,7 @@ class Slots:
 
         A rank whose copy this one keeps may have run on this host before, and left more parts than a copy needs.
         """
-        for peer in self._hosts.wards:
+        for peer in self._hosts.replica_peers:
             self._one_spare(peer, kept)
         if self._hosts.is_first_on_host:
             for part in self._folder.part_names():
