@@ -1,10 +1,11 @@
 """Writes the root's record of the local tier for one job."""
 
 import secrets
+from contextlib import suppress
 
 from msgspec.structs import replace
 
-from mindformers_ckpt.errors import RootInUseError
+from mindformers_ckpt.errors import CheckpointError, RootInUseError
 from mindformers_ckpt.formats.native.manifest import Base, Lineage, Summary
 from mindformers_ckpt.root.catalog import read_recent
 from mindformers_ckpt.root.history import run_history
@@ -42,6 +43,12 @@ class LocalRecorder:
         self.next_upload: tuple[str, int] | None = None
         self._writer = writer
         self._was_written = False
+        self._is_upload_stored = False
+
+    @property
+    def needs_stored_record(self) -> bool:
+        """Whether the record in the root is this job's, or admits the step that it has resumed from."""
+        return self._was_written or self.record.inherited is not None
 
     def add_base(self, base: Base) -> None:
         """Note a base that local steps are going to rest on. They do not count until the record is stored again."""
@@ -54,11 +61,15 @@ class LocalRecorder:
         self._write()
 
     def before_commit(self, parent: Lineage) -> None:
-        self.record = replace(self.record, upload=self.next_upload)
-        self.store(parent)
+        self.record, self._is_upload_stored = replace(self.record, upload=self.next_upload), False
+        with suppress(CheckpointError):  # it matters only if the next write fails too
+            self.store(parent)
+            self._is_upload_stored = True
 
     def after_commit(self, committed: Summary) -> None:
         self.record = self.record.after_upload(committed)
+        if not self._is_upload_stored:  # so the commit has made the stored record void
+            self.is_in_force = False
         self._write()
         self.is_in_force = True
 

@@ -124,7 +124,8 @@ class Run:
             return catalog
         tracked = run_history(catalog, tip=self.parent, through=self._parent_save).trackable[:1]
         self._known_saves.update(entry.summary.attempt for entry in tracked if entry.summary)
-        if self.local is None:  # going back must not revive the local steps that an earlier job had made from there
+        # Going back must not revive the local steps that an earlier job had made from there.
+        if not (self.local and self.local.needs_stored_record):
             self._writer.write_local_record(None)
         self._writer.start_branch(catalog, catalog.child_of(self.parent), self._parent_save)
         if self.local:
@@ -139,8 +140,7 @@ class Run:
         """Commit a step. Returns the error if only the record of the local steps could not follow."""
         local = None if summary.divergence else self.local
         if local:
-            with suppress(CheckpointError):  # it matters only if the next write fails too
-                local.before_commit(self.parent)
+            local.before_commit(self.parent)
         self._writer.commit(draft, placing)
         self.parent, self._parent_save = summary.lineage, summary.attempt
         try:

@@ -11,7 +11,7 @@ from mindformers_ckpt.root import work_folder
 from mindformers_ckpt.root.catalog import Branch, Catalog, Entry, encode_branch, read_branch, tracker_state
 from mindformers_ckpt.root.catalog_cache import CatalogCache
 from mindformers_ckpt.root.history import run_history
-from mindformers_ckpt.root.local_record import LocalRecord, encode_record
+from mindformers_ckpt.root.local_record import LocalRecord, encode_record, intact_local_record
 from mindformers_ckpt.root.publish_marker import MarkerPublisher
 from mindformers_ckpt.root.publish_rename import RenamePublisher
 from mindformers_ckpt.root.publisher import Draft, Placing, Publisher, Stuck
@@ -216,7 +216,8 @@ class RootWriter:
         has_notice = (self.root / paths.LOCAL_NOTICE).exists()
         if record:
             if record.has_notice and not has_notice:
-                self._remove_record()  # the notice must not revive one that was emptied away
+                if intact_local_record(self.root) is None:  # the notice must not revive one that was emptied away
+                    self._remove_record()
                 self._publisher.put(paths.LOCAL_NOTICE, _NOTICE)
             self._publisher.put(paths.LOCAL_RECORD, encode_record(record))
         else:

@@ -217,7 +217,7 @@ class Committer:
             catalog = self.run.record_branch()
         placing = place(catalog, summary, policies)
         if trouble := self.run.commit(draft, placing, summary):
-            self._say(logging.WARNING, f"A restart may pass over the local steps until the next full save: {trouble}")
+            self._say(logging.WARNING, f"A restart may pass over the local steps until the next save: {trouble}")
         return _Commit(catalog, Entry(summary.progress.step, placing.folder, summary), placing)
 
     def _tidy(self, commit: _Commit, policies: Sequence[KeepPolicy]) -> None:
