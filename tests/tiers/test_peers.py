@@ -77,6 +77,6 @@ def test_a_request_that_is_not_valid_is_refused_and_the_server_goes_on(served):
 
 @pytest.mark.parametrize("ranks_on", [[[0], [1]], [[0, 1, 2], [3], [4, 5]], [[0, 2, 4, 5], [1, 3]]])
 def test_every_rank_has_one_keeper_on_another_host(ranks_on):
-    kept = [(ward, host) for host in ranks_on for rank in host for ward in replica_peers_of(rank, ranks_on)]
-    assert sorted(ward for ward, _ in kept) == sorted(rank for host in ranks_on for rank in host)
-    assert all(ward not in host for ward, host in kept)
+    kept = [(peer, host) for host in ranks_on for rank in host for peer in replica_peers_of(rank, ranks_on)]
+    assert sorted(peer for peer, _ in kept) == sorted(rank for host in ranks_on for rank in host)
+    assert all(peer not in host for peer, host in kept)
