@@ -304,13 +304,12 @@ def _what_to_save(model: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any
 
 def _saved_by_peft(model: Any, state: dict[str, Any], adapter: str) -> set[str]:
     """Return the names in PEFT's own file. It has the frozen embeddings too, if they were resized or have adapters."""
-    import torch
     from accelerate.utils import broadcast_object_list
     from peft import get_peft_model_state_dict
 
-    # PEFT would gather real shards. It may ask the Hub about the base, so the first rank's answer counts.
-    stand_ins = {name: torch.empty(getattr(tensor, "shape", ()), device="meta") for name, tensor in state.items()}
-    return set(broadcast_object_list([list(get_peft_model_state_dict(model, stand_ins, adapter))])[0])
+    # PEFT would gather DTensors. It may ask the Hub about the base, so the first rank's answer counts.
+    local = {name: tensor.to_local() if hasattr(tensor, "to_local") else tensor for name, tensor in state.items()}
+    return set(broadcast_object_list([list(get_peft_model_state_dict(model, local, adapter))])[0])
 
 
 def _refuse_unsupported(trainer: Any) -> None:
