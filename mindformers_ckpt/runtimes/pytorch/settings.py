@@ -32,6 +32,7 @@ class Configuration:
     """What an optimizer's groups held before training moved anything."""
 
     is_builtin: bool
+    is_adamw: bool
     groups: list[Values] = field(default_factory=list)
     has_scheduler: bool = False
     holds_loaded_rates: bool = False  # or has kept its own by choice, in the load that is under way
@@ -70,6 +71,8 @@ class Configuration:
 
     def _carries_on(self, key: str, record: Record, own: Values, configured: Values) -> bool:
         value = record.current[key]
+        if self.is_adamw and key == "decoupled_weight_decay":
+            return False  # Adam's would turn it into Adam
         if self.is_builtin and key == "step" and key not in own:
             return False  # another Adam's count, which this one keeps for each weight
         has_moved = key not in record.configured or value != record.configured[key]
@@ -93,7 +96,8 @@ _configurations: "WeakKeyDictionary[Any, Configuration]" = WeakKeyDictionary()
 
 def configuration_of(optimizer: Any, *, may_have_trained: bool) -> Configuration:
     """Remember each group when it is first seen. After training, only the optimizer's defaults tell what it was."""
-    configuration = _configurations.setdefault(optimizer, Configuration(is_builtin(optimizer)))
+    fresh = Configuration(is_builtin(optimizer), isinstance(optimizer, torch.optim.AdamW))
+    configuration = _configurations.setdefault(optimizer, fresh)
     for group in optimizer.param_groups[len(configuration.groups) :]:
         values = _values(group)
         defaults, is_alone = _values(getattr(optimizer, "defaults", {})), len(optimizer.param_groups) == 1

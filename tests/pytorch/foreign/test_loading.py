@@ -62,6 +62,15 @@ def test_optimizers(optimizer, root, tmp_path):
     fresh.assert_trains_like(saved)
 
 
+def test_adamw_stays_adamw_with_the_state_of_adam(root, tmp_path):
+    saved = Run(lambda model: torch.optim.Adam(model.parameters(), 0.1, weight_decay=0.1), steps=3)
+    ours, theirs = (Run(lambda model: torch.optim.AdamW(model.parameters())) for _ in range(2))
+    ours.resume(root, path := save_file(saved.state(), tmp_path / "theirs"))
+    for key, state in torch.load(path).items():
+        getattr(theirs, key).load_state_dict(state)
+    ours.assert_trains_like(theirs)
+
+
 def test_two_optimizers_of_one_model(root, tmp_path):
     def build():
         model = network()
