@@ -40,9 +40,10 @@ def save_sharded(_, root):
     model(torch.ones(3)).sum().backward()
     extra["optimizer"].step()
     save(root, 1, model, extra=extra)
+    return whole(extra["optimizer"].state[model.weight]["exp_avg"]).tolist()
 
 
-def resume_sharded(_, root):
+def resume_sharded(_, root, saved_moment):
     model, extra = sharded_job(0)
     del extra["table"]
     report = resume(root, model, extra=extra)
@@ -51,13 +52,13 @@ def resume_sharded(_, root):
         assert tensor.placements == (Shard(1),)
         assert_same(whole(tensor), TABLE)
     assert moment.placements == model.weight.placements
-    torch.testing.assert_close(whole(moment), torch.full((5, 3), 0.1))
+    assert whole(moment).tolist() == saved_moment and whole(moment).all()
 
 
 @pytest.mark.slow
 def test_every_dtensor_reshards_and_comes_back_as_one(root):
-    on_ranks(2, "gloo", save_sharded, root)
-    on_ranks(3, "gloo", resume_sharded, root)
+    moment, _ = on_ranks(2, "gloo", save_sharded, root)
+    on_ranks(3, "gloo", resume_sharded, root, moment)
     extra = {"table": torch.zeros(5, 7)}
     resume(root, nn.Linear(3, 5), extra=extra)
     assert_same(extra["table"], TABLE)

@@ -1,6 +1,7 @@
 """FSDP1 and DeepSpeed's ZeRO load a Hugging Face folder, save, and resume on another number of ranks."""
 
 import os
+from importlib import import_module
 
 import pytest
 import torch
@@ -76,9 +77,7 @@ def run(rank, folder, kinds, steps):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(distributed.get_world_size()))
     os.environ.update(DS_ACCELERATOR="cpu", TORCHDYNAMO_DISABLE="1")
     if kinds[0] in KINDS["deepspeed"]:
-        from deepspeed.comm import torch as communication
-
-        communication.build_shm_op = lambda: None  # which takes minutes to compile
+        import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # which takes minutes to compile
     losses = {}
     for kind in kinds:
         model, optimizer = job(kind)
@@ -127,5 +126,6 @@ def hooks_under_fsdp1(_, root):
     assert torch.equal(fresh(torch.eye(3)), saved(torch.eye(3)))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="its DTensor lacks the operators that these hooks use")
 def test_a_module_with_hooks_is_refused_under_fsdp1_and_resumes_under_fully_shard(root):
     on_ranks(2, "gloo", hooks_under_fsdp1, root)
