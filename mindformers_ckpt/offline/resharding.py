@@ -233,6 +233,8 @@ def plan_rewrite(
         source.random_state_blob if is_same_layout else lambda rank: None,
         native.manifest.summary.non_finite_weight if native else None,
     )
+    if native and native.runtime == "pytorch":  # the version says whether the tensors went through `state_dict`
+        contents = contents._replace(version=native.manifest.version)
     return contents, problems, notes
 
 

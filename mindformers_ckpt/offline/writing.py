@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.identity import UNFINISHED
 from mindformers_ckpt.formats.native.index_writer import IndexWriter
-from mindformers_ckpt.formats.native.manifest import Lineage, Progress
+from mindformers_ckpt.formats.native.manifest import FORMAT_VERSION, Lineage, Progress
 from mindformers_ckpt.formats.native.rank_writer import RankFile, RankWriter, file_layout
 from mindformers_ckpt.formats.tensor_file.writer import feed_arrays
 from mindformers_ckpt.layout.dtypes import Array, count_bytes
@@ -30,6 +30,7 @@ class Contents(NamedTuple):
     extra: Mapping[str, bytes]
     random_state: Callable[[int], bytes | None]
     non_finite_weight: str | None = None  # the mark of a diverged step goes with its weights
+    version: int = FORMAT_VERSION
 
 
 Values = Callable[
@@ -74,6 +75,7 @@ def write_root(root: Location, contents: Contents, progress: OnProgress | None, 
         common=contents.common,
         non_finite_weight=contents.non_finite_weight,
         tag=tag,
+        version=contents.version,
     )
     (root / paths.TRACKER).write([str(step).encode()])
 

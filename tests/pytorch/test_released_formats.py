@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from mindformers_ckpt import offline
 from tests.pytorch.models import resume
 
 FORMAT_2 = Path(__file__).parents[1] / "data" / "format_2" / "pytorch"
@@ -41,5 +42,14 @@ def test_format_2_has_the_parameters_themselves_whatever_the_hooks_give(stored, 
     (model, optimizer, extra), (trained, _, _) = job(steps=0), job(steps=2)
     model.register_state_dict_post_hook(lambda _, state, *__: state.update(weight=stored(state["weight"]).clone()))
     model.register_load_state_dict_pre_hook(lambda _, state, *__: state.update(weight=loaded(state["weight"])))
+    resume(root, model, optimizer, extra=extra)
+    assert torch.equal(model["weight"], trained["weight"])
+
+
+def test_a_rewritten_step_of_format_2_still_has_the_parameters_themselves(root):
+    offline.reshard(FORMAT_2, root)
+    (model, optimizer, extra), (trained, _, _) = job(steps=0), job(steps=2)
+    model.register_state_dict_post_hook(lambda _, state, *__: state.update(weight=-state["weight"]))
+    model.register_load_state_dict_pre_hook(lambda _, state, *__: state.update(weight=-state["weight"]))
     resume(root, model, optimizer, extra=extra)
     assert torch.equal(model["weight"], trained["weight"])

@@ -11,6 +11,7 @@ from msgspec.structs import astuple
 from mindformers_ckpt.formats import extra_tensors, paths
 from mindformers_ckpt.formats.mindformers import writer as mindformers_writer
 from mindformers_ckpt.formats.native.manifest import (
+    FORMAT_VERSION,
     FileRecord,
     Files,
     Lineage,
@@ -62,6 +63,7 @@ class IndexWriter:
         common: Mapping[str, Any] | None = None,
         non_finite_weight: str | None = None,
         tag: str | None = None,
+        version: int = FORMAT_VERSION,
     ) -> Summary:
         """On return `folder` is durable, and ready to be published as `final_folder`."""
         files = sorted(files, key=lambda file: (file.kind, file.rank, file.part))
@@ -94,7 +96,8 @@ class IndexWriter:
             weights_digest=checksums.digest(repr([total % (1 << 64) for total in weights.values()]).encode()),
             non_finite_weight=non_finite_weight,
         )
-        text = encode_manifest(summary, Files(self._prefix, sidecars, table, differing, extra or {}), self._encoded)
+        listed = Files(self._prefix, sidecars, table, differing, extra or {})
+        text = encode_manifest(summary, listed, self._encoded, version)
         (folder / paths.MANIFEST).write([text])
         folder.sync()
         return summary

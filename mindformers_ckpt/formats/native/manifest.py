@@ -153,9 +153,9 @@ def encode_assignment(assignment: Assignment) -> Raw:
     return Raw(_within_limit(msgspec.json.encode(assignment)))
 
 
-def encode_manifest(summary: Summary, files: Files, assignment: Raw) -> bytes:
+def encode_manifest(summary: Summary, files: Files, assignment: Raw, version: int = FORMAT_VERSION) -> bytes:
     body = msgspec.json.encode({"summary": summary, "files": files, "assignment": assignment})
-    envelope = _Envelope("mindformers_ckpt", FORMAT_VERSION, checksums.digest(body), Raw(body))
+    envelope = _Envelope("mindformers_ckpt", version, checksums.digest(body), Raw(body))
     return _within_limit(msgspec.json.encode(envelope))
 
 
