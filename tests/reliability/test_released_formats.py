@@ -3,10 +3,12 @@
 format_1: four ranks; see `state` for what each held. Step 3 is a trainable-only step on top of step 2.
 format_2/mindspore: the same, with `newer_state`. Step 2 was pinned afterwards, and step 4 has diverged.
 format_2/pytorch is opened by tests/pytorch/test_released_formats.py.
+format_3: one step of four ranks, with `newer_state` and `format_3_state`.
 """
 
 import random
 import shutil
+from argparse import Namespace
 from pathlib import Path
 
 import ml_dtypes
@@ -20,6 +22,7 @@ from tests.support.tensors import parameter, raw_bytes, sharded, unique
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "format_1"
 FORMAT_2 = FORMAT_1.with_name("format_2") / "mindspore"
+FORMAT_3 = FORMAT_1.with_name("format_3")
 
 
 def state(rank, scale=1):
@@ -50,6 +53,21 @@ def newer_state(rank, scale=1):
     weights["chunked"] = mark_sharded(parameter(rows, "chunked"), (5, 2), (4,), (0, -1), uneven="chunk")
     weights["drifted"] = mark_sharded(parameter(np.full(3, rank % 2 * scale, "f4"), "drifted"), (3,), (4,), (-1,))
     return weights, moments, {"ema": {"chunked": parameter(rows / 2, "chunked")}}
+
+
+def format_3_state(rank, scale=1):
+    """With what format 3 added: flat ranges, and in `extra` nested shards, values by rank and more types."""
+    weights, moments, _ = newer_state(rank, scale)
+    start, stop = [0, 4, 4, 13, 15][rank : rank + 2]
+    piece = parameter((unique("flat", (5, 3)) * scale).ravel()[start:stop], "flat")
+    weights["flat"] = mark_sharded(piece, (5, 3), flat_range=(start, stop))
+    extra = {
+        "nested": [{"shard": sharded("shard", unique("shard", (4, 2)) * scale, (4,), (0, -1), range(4), rank)}],
+        "loader": {f"dp_rank_{rank}": (10 + rank) * scale},
+        "args": Namespace(data=Path("data") / str(scale), dtype=np.dtype("f2" if scale else "f4")),
+        "generator": np.random.default_rng(scale),
+    }
+    return weights, moments, extra
 
 
 def bytes_by_name(*mappings):
@@ -107,3 +125,22 @@ def test_a_released_format_reads_as_plain_tensors(fixture):
     np.testing.assert_array_equal(reader.read("gate_up"), unique("gate_up", (8, 2))[[0, 1, 4, 5, 2, 3, 6, 7]])
     np.testing.assert_array_equal(reader.read("vocabulary"), unique("vocabulary", (6, 2))[:5])
     assert [reader.read("differs", rank=rank)[0] for rank in range(4)] == [0, 0, 1, 1]
+
+
+def test_format_3_resumes_whole_and_reads_with_no_model(root):
+    shutil.copytree(FORMAT_3, root)
+
+    def body(group):
+        *tensors, extra = format_3_state(group.rank, 0)
+        *saved, saved_extra = format_3_state(group.rank)
+        with Checkpointer(root, group=group) as ckpt:
+            assert ckpt.resume(*tensors, extra=extra).step == 1
+            ckpt.save(2, *tensors, extra=extra)
+        assert bytes_by_name(*tensors, *extra["nested"]) == bytes_by_name(*saved, *saved_extra["nested"])
+        assert (extra["loader"], extra["args"]) == (saved_extra["loader"], saved_extra["args"])
+        assert extra["generator"].random() == saved_extra["generator"].random()
+
+    run_ranks(4, body)
+    stored = open_checkpoint(folder(root, 1))
+    np.testing.assert_array_equal(stored.read("flat"), unique("flat", (5, 3)))
+    np.testing.assert_array_equal(stored.extra["nested"][0]["shard"], unique("shard", (4, 2)))
