@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from mindformers_ckpt.convert.naming.record import RECORD_KEY
 from mindformers_ckpt.engine.state import LocalState, Transfer
 from mindformers_ckpt.errors import InvalidArgumentError
 from mindformers_ckpt.formats.extra_tensors import MODULE_STATE, OPTIMIZER_STATE, StoredTensors
 from mindformers_ckpt.formats.values import ObjectState, Path, TensorName, decode_value, encode_value
 
+LIBRARY_KEYS = (RECORD_KEY, MODULE_STATE, OPTIMIZER_STATE)  # stored in `extra`, but not the user's
 Naming = Callable[[str, Path, Any], str | None]  # gets a key of `extra`, a path within it, and what stands there
 
 

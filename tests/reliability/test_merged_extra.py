@@ -107,3 +107,9 @@ def test_an_offline_reshard_keeps_values_that_merge(root):
     reshard(root / "run", root / "out")
     found = resume(root / "out", 2, lambda rank: {"loader": {f"dp_rank_{rank}": 0}})
     assert found == [{"loader": {"dp_rank_0": 5}}, {"loader": {"dp_rank_1": 6}}]
+
+
+def test_a_save_does_not_say_that_values_which_merge_need_an_option(root, caplog):
+    save(root, 2, lambda rank: {"loader": {f"dp_rank_{rank}": rank}})
+    (line,) = caplog.messages
+    assert "'extra.loader'" in line and "merged by their paths" in line and "differing_copies" not in line

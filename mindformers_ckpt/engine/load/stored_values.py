@@ -3,8 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from mindformers_ckpt.convert.naming.record import RECORD_KEY
-from mindformers_ckpt.engine.extra import encode_part, place_of
+from mindformers_ckpt.engine.extra import LIBRARY_KEYS, encode_part, place_of
 from mindformers_ckpt.engine.load.options import LoadOptions
 from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.engine.load.restoring import ConflictError, Restore, Restorer
@@ -16,8 +15,6 @@ from mindformers_ckpt.formats.merged_values import joined_blob
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.formats.values import Merged, decode_value
 from mindformers_ckpt.layout.shard import MODEL
-
-_NOT_THE_USERS = (RECORD_KEY, MODULE_STATE, OPTIMIZER_STATE)
 
 
 class StoredValues:
@@ -34,7 +31,7 @@ class StoredValues:
         source, report, restorer = self._source, self._report, self._restorer()
 
         def is_selected(key: str) -> bool:
-            is_users = key not in _NOT_THE_USERS and key not in self._state.extra_as_tensors
+            is_users = key not in LIBRARY_KEYS and key not in self._state.extra_as_tensors
             return is_users and self._options.selects(f"extra.{key}")
 
         stored, parts = self._read(is_selected), {}

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from mindformers_ckpt.engine.events import Events, Listeners
+from mindformers_ckpt.engine.extra import LIBRARY_KEYS
 from mindformers_ckpt.engine.save.handle import SaveHandle
 from mindformers_ckpt.engine.save.protocol import Gathered, Leader, Outcome
 from mindformers_ckpt.engine.save.pruner import Pruner
@@ -231,14 +232,19 @@ class Committer:
     def _warn_of_copies(self, assignment: Assignment, gathered: Gathered) -> None:
         differing = set(gathered.differing) - self._reported_copies
         names = [t.name for t in assignment.job.tensors if t.name in differing and not t.scratch] if differing else []
-        keys = [f"extra.{key}" for key, ranks in gathered.extra.items() if len(ranks) > 1]
-        names += [key for key in keys if key not in self._reported_copies]
         if names:
             self._say(
                 logging.WARNING,
                 f"Ranks hold different values of {some_of(names)}. All are kept, and each rank gets its own back on "
                 'the same layout; another layout needs differing_copies="first". If these are shards, declare them '
                 "with mark_sharded; if they are different layers, see renumber_layers.",
+            )
+        keys = [f"extra.{key}" for key, ranks in gathered.extra.items() if len(ranks) > 1 and key not in LIBRARY_KEYS]
+        if new_keys := [key for key in keys if key not in self._reported_copies]:
+            self._say(
+                logging.WARNING,
+                f"Ranks hold different values of {some_of(new_keys)}. Each gets its own back on the same layout. On "
+                "another they are merged by their paths, and refused if two ranks differ at one path.",
             )
         self._reported_copies.update(differing, keys)
 
