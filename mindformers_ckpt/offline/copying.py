@@ -32,6 +32,7 @@ from mindformers_ckpt.root import copied, receiving, work_folder
 from mindformers_ckpt.root.bases import copy_name, locate_base
 from mindformers_ckpt.root.catalog import Catalog, Entry, read_catalog
 from mindformers_ckpt.root.holds import set_pin
+from mindformers_ckpt.root.local_record import Head
 from mindformers_ckpt.root.opening import open_folder, open_step
 from mindformers_ckpt.root.publisher import Placing
 from mindformers_ckpt.root.writer import RootWriter
@@ -200,7 +201,7 @@ class _Copier:
         source = plan.catalog
         if may_track and not plan.is_one_step and source.branch and source.is_tracker_overruled:
             if self._target.branch is None or self._target.branch.first != source.branch.first:
-                self._writer.start_branch(self._target, source.branch.first)
+                self._writer.start_branch(self._target, source.branch.first, Head.of(source.latest).attempt)
                 self._target = self._writer.read_catalog()
         elif branch := copied.branch_to_record(self._target):
             self._writer.write_branch(branch)

@@ -67,10 +67,12 @@ class Branch(NamedTuple):
 
     first: Lineage  # of the first commit after the fork, which may be still to come
     overrules: tuple[str, ...] = ()  # the states of the tracker in which it does not name the run's newest step
+    head: str | None = None  # in those states, the folder of the run's newest healthy step, if it has one
 
 
 class _StoredBranch(Lineage, frozen=True):
     overrules: tuple[str, ...] = ()
+    head: str | None = None
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,13 @@ class Catalog:
         return self.branch is not None and self.tracker_state in self.branch.overrules
 
     @property
+    def latest(self) -> Entry | None:
+        """The step that the tracker names, or that the branch does while it overrules the tracker."""
+        if self.branch and self.is_tracker_overruled:
+            return next((entry for entry in self.all_entries if entry.folder.name == self.branch.head), None)
+        return self.tracked
+
+    @property
     def summaries(self) -> list[Summary]:
         return [entry.summary for entry in self.all_entries if entry.summary]
 
@@ -137,6 +146,12 @@ class Catalog:
             entries={step: entry for step, entry in self.entries.items() if entry.folder not in folders},
             kept_aside=[entry for entry in self.kept_aside if entry.folder not in folders],
         )
+
+    def check_latest_in_reach(self) -> None:
+        """Raise if the latest step could not be read. Unlike damage, that may pass, so nothing may be decided on it."""
+        problem = self.latest.problem if self.latest else None
+        if problem and not isinstance(problem, DamagedCheckpointError):
+            raise problem
 
     def tracker_problem(self) -> str | None:
         tracker = self.root / paths.TRACKER
@@ -204,9 +219,7 @@ def read_recent(root: Location, *, with_optimizer: bool = False) -> Catalog:
     if latest and (latest.has_optimizer or not with_optimizer):
         return Catalog(root, {latest.step: latest}, True, latest.step)
     catalog = read_catalog(root) if root.is_folder() else Catalog(root, {}, False, None)
-    problem = catalog.tracked.problem if catalog.tracked else None
-    if problem and not isinstance(problem, DamagedCheckpointError):
-        raise problem
+    catalog.check_latest_in_reach()
     return catalog
 
 
@@ -263,12 +276,12 @@ def tracker_state(entry: Entry | None) -> str:
 
 
 def encode_branch(branch: Branch) -> bytes:
-    return msgspec.json.encode(_StoredBranch(**asdict(branch.first), overrules=branch.overrules))
+    return msgspec.json.encode(_StoredBranch(**asdict(branch.first), overrules=branch.overrules, head=branch.head))
 
 
 def read_branch(root: Location) -> Branch | None:
     with suppress(DamagedCheckpointError, *JSON_ERRORS), reading():
         fields = asdict(msgspec.json.decode((root / paths.BRANCH).get(_MAX_BRANCH_BYTES), type=_StoredBranch))
-        overrules = fields.pop("overrules")
-        return Branch(Lineage(**fields), overrules)
+        overrules, head = fields.pop("overrules"), fields.pop("head")
+        return Branch(Lineage(**fields), overrules, head)
     return None

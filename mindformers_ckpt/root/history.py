@@ -98,12 +98,13 @@ def run_history(
 
 
 def _current_line(catalog: Catalog) -> list[Entry]:
-    tracked = catalog.tracked
+    latest = catalog.latest
     if catalog.is_tracker_overruled:
         newest = _newest_on_branch(catalog, catalog.all_entries)
-        return _line_from(catalog, newest) if newest else []
-    if tracked and not tracked.problem:
-        return _line_from(catalog, tracked)
+        unreadable = [latest] if latest and latest.problem else []
+        return unreadable + (_line_from(catalog, newest) if newest else [])
+    if latest and not latest.problem:
+        return _line_from(catalog, latest)
     # The latest step cannot name its ancestors, so take the newest up to it on the last branch.
     limit = paths.MAX_STEP if catalog.tracked_step is None else catalog.tracked_step
     earlier = [entry for entry in catalog.entries.values() if entry.step <= limit]
@@ -114,7 +115,8 @@ def _current_line(catalog: Catalog) -> list[Entry]:
 
 def _newest_on_branch(catalog: Catalog, entries: list[Entry]) -> Entry | None:
     readable = (entry for entry in entries if not entry.problem and _is_on_branch(catalog, entry))
-    return max(readable, key=lambda entry: (entry.sequence, entry.step), default=None)
+    latest = catalog.latest
+    return max(readable, key=lambda entry: (entry.sequence, entry is latest, entry.step), default=None)
 
 
 def _line_from(catalog: Catalog, newest: Entry) -> list[Entry]:
@@ -135,9 +137,10 @@ def _line_to(catalog: Catalog, tip: Lineage, through: str | None = None) -> list
     """List the commit `tip`, if the root has it, and its ancestors."""
     ours = [e for e in catalog.all_entries if e.lineage and (e.lineage == tip or tip.descends_from(e.lineage))]
     foreign = [entry for entry in reversed(catalog.entries.values()) if _is_adopted(entry, tip)]
+    latest = catalog.latest
 
     def order(entry: Entry) -> tuple[int, bool, bool]:
-        return -entry.sequence, Head.of(entry).attempt != through, entry is not catalog.tracked
+        return -entry.sequence, Head.of(entry).attempt != through, entry is not latest
 
     return sorted(ours, key=order) + foreign
 

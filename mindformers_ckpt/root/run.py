@@ -120,6 +120,7 @@ class Run:
         A healthy commit does this by moving the tracker. A diverged or a local one needs it done first.
         """
         catalog = self._writer.read_catalog()
+        catalog.check_latest_in_reach()
         if self._is_recorded_in(catalog):
             return catalog
         tracked = run_history(catalog, tip=self.parent, through=self._parent_save).trackable[:1]
@@ -154,7 +155,9 @@ class Run:
         """Note a fork for the day that the tracker is lost, and return the new catalog."""
         overrules = before.branch.overrules if before.branch else ()
         if overrules or _is_fork(before, self.parent):
-            branch = Branch(self.parent, overrules if placing.tracked_step is None else ())
+            branch = Branch(self.parent)
+            if before.branch and placing.tracked_step is None:
+                branch = before.branch._replace(first=self.parent)
             self._writer.write_branch(branch)
             before = replace(before, branch=branch)
         return self._writer.finish_commit(before, entry, placing)

@@ -198,13 +198,13 @@ class RootWriter:
         """
         history = run_history(catalog, tip=first, through=parent_save)
         tracked = next(iter(history.trackable), None)
-        state = tracker_state(tracked)
+        state, head = tracker_state(tracked), history.head.folder.name if history.head else None
         self._cache.current = None
-        self.write_branch(Branch(first, (catalog.tracker_state, state)))
+        self.write_branch(Branch(first, (catalog.tracker_state, state), head))
         if state != catalog.tracker_state:
             self._publisher.point_tracker(tracked.step if tracked else None)
         is_tracker_right = tracked is not None and tracked is history.head
-        self.write_branch(Branch(first, () if is_tracker_right else (state,)))
+        self.write_branch(Branch(first) if is_tracker_right else Branch(first, (state,), head))
 
     def write_branch(self, branch: Branch) -> None:
         known, self._cache.current = self._cache.current, None
