@@ -30,7 +30,7 @@ from mindformers_ckpt.offline.copy_plan import CopyPlan, plan_copy, target_root
 from mindformers_ckpt.offline.streaming import Meter, OnProgress
 from mindformers_ckpt.root import copied, receiving, work_folder
 from mindformers_ckpt.root.bases import copy_name, locate_base
-from mindformers_ckpt.root.catalog import Catalog, Entry, read_catalog
+from mindformers_ckpt.root.catalog import Branch, Catalog, Entry, read_catalog
 from mindformers_ckpt.root.holds import set_pin
 from mindformers_ckpt.root.local_record import Head
 from mindformers_ckpt.root.opening import open_folder, open_step
@@ -198,10 +198,11 @@ class _Copier:
 
     def _record_branch(self, plan: CopyPlan, *, may_track: bool) -> None:
         """Have the target's run stand where the source's does, also if the tracker cannot say so."""
-        source = plan.catalog
+        source, target = plan.catalog, self._target
+        head = Head.of(source.latest)
         if may_track and not plan.is_one_step and source.branch and source.is_tracker_overruled:
-            if self._target.branch is None or self._target.branch.first != source.branch.first:
-                self._writer.start_branch(self._target, source.branch.first, Head.of(source.latest).attempt)
+            if target.branch is None or target.branch.first != source.branch.first or Head.of(target.latest) != head:
+                self._writer.start_branch(target, source.branch.first, head.attempt)
                 self._target = self._writer.read_catalog()
         elif branch := copied.branch_to_record(self._target):
             self._writer.write_branch(branch)
@@ -272,9 +273,15 @@ class _Copier:
                 found = self._transfer(plan, entry, receiving.whole_step(step), found, is_tracked)
         if plan.catalog.is_pinned(entry) and not self._target.is_pinned(found):
             set_pin(self._root, found.step, found.summary, True)
-        if is_tracked and self._target.tracked_step != found.step:
+        if is_tracked and (self._target.tracked_step != found.step or self._has_left_kept_head(plan, entry)):
             self._writer.point_tracker(found.step)
-            self._target = replace(self._target, has_tracker=True, tracked_step=found.step)
+            branch = self._target.branch and Branch(self._target.branch.first)
+            self._target = replace(self._target, has_tracker=True, tracked_step=found.step, branch=branch)
+
+    def _has_left_kept_head(self, plan: CopyPlan, entry: Entry) -> bool:
+        """Whether the source has gone back to `entry` from the step that overrules the target's tracker."""
+        kept = self._target.latest if self._target.is_tracker_overruled else None
+        return kept is not None and not plan.catalog.is_tracker_overruled and plan.is_rolled_back(entry, kept)
 
     def _transfer(
         self, plan: CopyPlan, entry: Entry, incoming: receiving.Incoming, found: Entry | None, is_tracked: bool

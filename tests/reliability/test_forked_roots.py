@@ -137,3 +137,14 @@ def test_a_diverged_save_does_not_roll_back_past_a_head_that_is_out_of_reach(on_
             save(ckpt, 50, np.nan).wait()
         disk.heal()
     assert resumed(root).step == before
+
+
+def test_a_copy_follows_a_rollback_from_a_kept_head_and_the_way_back(on_kept, tmp_path):
+    (root, kept), backup = on_kept, tmp_path / "backup"
+    for _ in range(2):
+        offline.copy(root, backup)
+        assert resumed(backup).extra["value"] == 20
+        offline.rollback(root, 10)
+        offline.copy(root, backup)
+        assert resumed(backup).step == 10
+        go_back_to(root, kept, tmp_path / "local")
