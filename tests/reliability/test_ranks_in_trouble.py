@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import threading
 import time
+from contextlib import suppress
 from itertools import combinations, count
 
 import numpy as np
@@ -13,6 +14,7 @@ import pytest
 
 from mindformers_ckpt import Checkpointer, CheckpointError, CommunicationError, SaveFailedError, locate
 from mindformers_ckpt.engine import link
+from mindformers_ckpt.engine.save.staging import Stager
 from mindformers_ckpt.store import board
 from tests.support.buckets import Failing, in_memory, value_in, watched
 from tests.support.disks import FailingDisk, HeldDisk
@@ -162,6 +164,34 @@ def test_a_rank_that_hangs_and_comes_back_is_met_again(root, late):
 
     run_ranks(3, body)
     assert steps_in(root) == [2]
+
+
+def test_a_rank_that_was_interrupted_skips_the_collective_after_a_silence_too(root, monkeypatch):
+    stage = Stager.stage
+
+    def interrupted_on_rank_1(stager, writes, *arguments):
+        if writes[0].progress.step == 1 and "layers.1.w" in writes[0].save.plan.indexes:
+            raise KeyboardInterrupt
+        return stage(stager, writes, *arguments)
+
+    def body(group):
+        disk = HeldDisk()
+        with Checkpointer(root, timeout=2, group=group, store=disk if group.rank == 2 else None) as ckpt:
+            with suppress(KeyboardInterrupt):
+                save(ckpt, 1)
+            before = group.collectives
+            threading.Thread(target=lambda: (gave_up.wait(BOUND), disk.gate.set())).start()
+            with pytest.raises(SaveFailedError, match="rank 2 gave no word"):
+                save(ckpt, 2)
+            assert group.collectives == before
+            gave_up.set()
+            group.all_reduce(TRAINING)
+            save(ckpt, 3).wait()
+
+    gave_up = threading.Event()
+    monkeypatch.setattr(Stager, "stage", interrupted_on_rank_1)
+    run_ranks(3, body)
+    assert steps_in(root) == [3]
 
 
 class _Pair:

@@ -125,7 +125,9 @@ class RootDestination(Destination):
         except Exception as error:  # a fault in the protocol itself, after which the others may wait for this rank
             own.cause, outcome = error, Outcome(f"{type(error).__name__}: {error}", silence=True, rank=rank)
         seconds = time.perf_counter() - write.started
-        handle.cause, handle.was_interrupted = own.cause, isinstance(own.cause, InterruptedError)
+        handle.cause = own.cause
+        # After a silence no collective passes the failure on, so this rank has to raise it where the others do.
+        handle.was_interrupted = isinstance(own.cause, InterruptedError) and not outcome.silence
         if save.request.blocking:
             handle.stall_seconds = seconds
         if not outcome.failure:
