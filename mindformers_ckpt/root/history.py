@@ -187,6 +187,10 @@ def _valid_record(
         return record
     if catalog.tracked is None and catalog.tracked_step is not None and catalog.tracked_step == record.head.step:
         return record
+    # An earlier release took the tracked step for the head, also if that had diverged.
+    noted = record.head.attempt, record.upload[0] if record.upload else None
+    if head is None and catalog.latest and catalog.latest.divergence and Head.of(catalog.latest).attempt in noted:
+        return record
     # With a head, that tells the root's state. An earlier release left another run's there until the first full save.
     is_same_run = head is not None or run_id in (None, record.parent.run_id)
     return record if Head.of(head) == record.head and is_same_run else None

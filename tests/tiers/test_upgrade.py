@@ -3,6 +3,9 @@
 import json
 import shutil
 
+import numpy as np
+import pytest
+
 from mindformers_ckpt import Checkpointer
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.native.manifest import read_summary
@@ -64,3 +67,21 @@ def test_a_server_may_change_its_name_between_two_jobs(tmp_path):
             report = resume(ckpt)
             assert (report.step if report else 0) == step - 1
             save(ckpt, step, local_only=True)
+
+
+@pytest.mark.parametrize("is_noted", [True, False])
+def test_they_count_beside_a_root_that_has_only_diverged_steps(tmp_path, is_noted):
+    root, local = tmp_path / "root", tmp_path / "local"
+    with Checkpointer(root, local=local) as ckpt:
+        save(ckpt, 1, np.nan).wait()
+        save(ckpt, 2, np.nan).wait()
+        save(ckpt, 3, local_only=True)
+    # That release took the tracked step for the head, diverged or not.
+    first, second = (read_summary(locate(root) / paths.step_folder(step)).attempt for step in (1, 2))
+    head = {"step": 2, "attempt": second} if is_noted else {"step": 1, "attempt": first}
+    as_the_previous_release_left_it(locate(root), local, head=head, upload=None if is_noted else [second, 2])
+
+    for step in (3, 4):
+        with Checkpointer(root, local=local) as ckpt:
+            assert resume(ckpt).step == step
+            save(ckpt, step + 1, local_only=True)
