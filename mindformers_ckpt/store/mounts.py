@@ -30,8 +30,8 @@ class Mount(NamedTuple):
 def read_mounts(table: Path) -> list[Mount]:
     """The deepest mounts first, and of two on one point the one on top."""
     mounts = []
-    for line in reversed(table.read_text(errors="surrogateescape").splitlines()):
-        source, escaped, kind, *_ = line.split(" ")
+    for line in reversed(table.read_bytes().split(b"\n")[:-1]):
+        source, escaped, kind, *_ = os.fsdecode(line).split(" ")
         point = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), escaped)
         mounts.append(Mount(Path(point), f"fuse.{source}" if kind == "fuse" else kind))
     return sorted(mounts, key=lambda mount: -len(mount.point.parts))
@@ -86,7 +86,7 @@ def _is_listed_after_all(path: Path) -> bool:
 # Both are remembered for a period, because beside a busy trainer each system call costs a wait for the GIL.
 @lru_cache(maxsize=1)
 def _mounts_if_any_caches(period: int) -> list[Mount]:
-    mounts = read_mounts(_OWN_TABLE)
+    mounts = read_mounts(_OWN_TABLE) if _OWN_TABLE.exists() else []  # a chroot may have no /proc
     # systemd mounts a folder of /proc on demand on every host.
     is_any = any(mount.kind in _CACHING and not mount.point.is_relative_to("/proc") for mount in mounts)
     return mounts if is_any else []
