@@ -1,6 +1,8 @@
 """Writing blobs to Azure in blocks, and waiting for its copies."""
 
 import hmac
+import logging
+import re
 import secrets
 import time
 from base64 import b64decode, b64encode
@@ -26,6 +28,17 @@ if TYPE_CHECKING:
 _VERSION = "2023-11-03"  # of Azure's API
 _ONLY_OBSTORES = ("skip_signature", "msi_endpoint", "object_id", "msi_resource_id", "fabric_token_service_url")
 _STALLED_COPY_SECONDS = 60.0
+_SIGNATURE = re.compile(r"(?<=[?&]sig=)[^&\s]+")
+
+
+def _hide_signatures(record: logging.LogRecord) -> bool:
+    """urllib3 logs each request's URL, whose signature gives access to whoever reads it."""
+    if _SIGNATURE.search(message := record.getMessage()):
+        record.msg, record.args = _SIGNATURE.sub("***", message), ()
+    return True
+
+
+logging.getLogger("urllib3.connectionpool").addFilter(_hide_signatures)
 
 
 class AzureWrites(CloudWrites):

@@ -27,6 +27,7 @@ logger = logging.getLogger("mindformers_ckpt")
 
 _WRITES: dict[str, type[CloudWrites]] = {"gs": GcsWrites, "az": AzureWrites}
 _KEY_FILE = re.compile(r"(service_account(_path)?|application_credentials)$", re.IGNORECASE)
+_TOKEN = re.compile(r"(azure_storage_|google_)?(bearer_)?token", re.IGNORECASE)
 _LARGEST_COMPARED = 1 << 20  # a larger copy is a tensor file, which no other of its name and size differs from
 _COPY_TRIES = 3
 _BACKOFF = {"init_backoff": timedelta(milliseconds=10), "max_backoff": timedelta(seconds=1), "base": 4}
@@ -216,6 +217,9 @@ class ObstoreBucket(Bucket):
         )
 
     def _connect(self) -> Any:
+        for name, value in (_variables() | self._options).items():
+            if _TOKEN.fullmatch(name) and not str(value).isprintable():  # obstore would panic, and urllib3 quote it
+                raise ValueError(f"{name} has a line break or a control character in it")
         # The client's own few retries spare a large file from being sent again for the sake of one part.
         retries: Any = {"max_retries": 3, "retry_timeout": timedelta(seconds=2), "backoff": _BACKOFF}
         return from_url(self.url(""), retry_config=retries, **self._options)
