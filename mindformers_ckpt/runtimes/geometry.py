@@ -34,7 +34,8 @@ def in_group(name: str, marks: Marks, job_ranks: tuple[int, ...] | None) -> Mark
 def geometry_of(local_shape: Shape, dtype: str, marks: Marks, rank: int) -> Geometry:
     """Check a tensor against its marks, and say which part of the global tensor this rank has."""
     if dtype not in DTYPES:
-        raise LayoutError(f"safetensors cannot hold its dtype, {dtype}")
+        advice = "; keep it as pairs of real numbers, as view_as_real gives them" * dtype.startswith("complex")
+        raise LayoutError(f"safetensors cannot hold its dtype, {dtype}{advice}")
     shape = local_shape if marks.global_shape is None else marks.global_shape
     if len(shape) > MAX_DIMS:
         raise LayoutError(f"it has more than {MAX_DIMS} dims")

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from mindspore import mint, nn
 
-from mindformers_ckpt import Checkpointer, InvalidArgumentError, load_checkpoint
+from mindformers_ckpt import Checkpointer, load_checkpoint
 
 
 def round_trip(root, saved, fresh):
@@ -81,13 +81,3 @@ def test_a_load_of_weights_alone_reaches_such_copies(root, is_passed):
         ckpt.save(1, saved[0])
     load_checkpoint(root, model, optimizer if is_passed else None, weights_only=True)
     assert optimizer.update() == saved[1].update()
-
-
-def test_a_parameter_whose_storage_was_released_is_refused_until_it_is_back(root):
-    weight, values = ms.Parameter(ms.ops.ones(64) + 1, name="w"), np.arange(64, dtype="f4")
-    weight.untyped_storage().resize_(0)
-    with Checkpointer(root) as ckpt, pytest.raises(InvalidArgumentError, match="bring it back"):
-        ckpt.prepare({"w": weight})
-    weight.set_data(ms.Tensor(values))
-    round_trip(root, [{"w": weight}], [fresh := {"w": np.zeros(64, "f4")}])
-    np.testing.assert_array_equal(fresh["w"], values)

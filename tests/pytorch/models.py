@@ -41,6 +41,15 @@ def resume(root, *arguments, **options):
         return ckpt.resume(*arguments, **options)
 
 
+def trains_on(root, saved, fresh):
+    """Whether `fresh` carries on as `saved` does. Each is a model and its optimizer."""
+    train(*saved, 2)
+    save(root, 2, *saved)
+    losses = train(*saved, 3)
+    resume(root, *fresh)
+    return train(*fresh, 3) == losses
+
+
 def raw_bytes(tensor):
     return (
         tensor.detach().cpu().clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8).numpy().tobytes()

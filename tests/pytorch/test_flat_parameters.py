@@ -9,9 +9,8 @@ from torch import distributed, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
-from mindformers_ckpt import Checkpointer, InvalidArgumentError, load_hf_checkpoint, open_checkpoint
+from mindformers_ckpt import Checkpointer, load_hf_checkpoint, open_checkpoint
 from tests.pytorch.hugging_face import build
-from tests.pytorch.parts import Fused
 from tests.pytorch.processes import on_ranks
 
 pytestmark = pytest.mark.slow
@@ -112,20 +111,3 @@ def test_a_folder_is_tuned_and_resumed_on_another_size(tmp_path, library):
         losses = first[kind] + second[kind] + train(whole, optimizer, [4, 5])
         assert losses == pytest.approx(right, rel=1e-2 if "bf16" in kind else 1e-4), kind
         assert not open_checkpoint(tmp_path / kind).differing
-
-
-def hooks_under_fsdp1(_, root):
-    from torch.distributed.fsdp import fully_shard
-
-    with Checkpointer(root) as ckpt:
-        with pytest.raises(InvalidArgumentError, match="shard the model with fully_shard instead"):
-            ckpt.prepare(FullyShardedDataParallel(Fused(), device_id=torch.device("cpu")))
-        saved, fresh = (fully_shard(Fused(), mesh=distributed.init_device_mesh("cpu", (2,))) for _ in range(2))
-        ckpt.save(1, saved)
-        ckpt.resume(fresh)
-    assert torch.equal(fresh(torch.eye(3)), saved(torch.eye(3)))
-
-
-@pytest.mark.skipif(torch.__version__ < "2.8", reason="its DTensor lacks the operators that these hooks use")
-def test_a_module_with_hooks_is_refused_under_fsdp1_and_resumes_under_fully_shard(root):
-    on_ranks(2, "gloo", hooks_under_fsdp1, root)

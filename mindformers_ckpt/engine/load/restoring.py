@@ -275,7 +275,10 @@ def _refuse_other_keys(current: Mapping[Any, Any], stored: Merged, where: str) -
 def _plan_generator(given: Any, state: Any, where: str) -> Restore:
     own = generator_state(given)
     if isinstance(state, dict) and state["bit_generator"] != own["bit_generator"]:
-        raise MismatchError(f"{where} draws with {own['bit_generator']} here but with {state['bit_generator']} there")
+        raise MismatchError(
+            f"{where} draws with {own['bit_generator']} here but with {state['bit_generator']} there; build it with "
+            "that one, or give None in its place to get the stored generator back"
+        )
     return partial(set_generator_state, given, state)
 
 

@@ -65,7 +65,9 @@ def zero3_shard(name: str, weight: Any) -> tuple[Any, Marks]:
     shard, shape = weight.ds_tensor, tuple(weight.ds_shape)
     if shard.numel() != shard.ds_numel or shard.dtype != weight.dtype:
         raise InvalidArgumentError(
-            f"ZeRO-3 has swapped {name!r} out to a file or quantized it; offload to the CPU instead", tensor=name
+            f"ZeRO-3 has swapped {name!r} out to a file or quantized it; offload it to the CPU instead, and turn "
+            "zero_quantized_nontrainable_weights off",
+            tensor=name,
         )
     placement, position = _chunks_on(weight.ds_process_group or distributed.group.WORLD)
     length = max(0, min(shard.ds_numel, prod(shape) - position * shard.ds_numel))
@@ -80,9 +82,10 @@ def is_deepspeed(optimizer: Any) -> bool:
 
 def deepspeed_masters(optimizer: Any) -> Iterator[tuple[int, Any, list[tuple[Any, Segment]]]]:
     """Each flat master copy, after the number of its group and before the weights that have a segment in it."""
-    if getattr(optimizer, "swap_optimizer", False) or getattr(optimizer, "partial_offload", 1) != 1:
+    is_offloaded_in_part = getattr(optimizer, "partial_offload", 1) != 1 and optimizer.offload_optimizer
+    if getattr(optimizer, "swap_optimizer", False) or is_offloaded_in_part:
         raise InvalidArgumentError(
-            "ZeRO has some of its state in files or in a second optimizer; offload all to the CPU"
+            "ZeRO has some of its state in files or in a second optimizer; offload all of it to the CPU, or none"
         )
     if "single_partition_of_fp32_groups" in vars(optimizer):
         for number, master in enumerate(optimizer.single_partition_of_fp32_groups):

@@ -84,6 +84,8 @@ def memory_of(tensor: Any) -> Hashable:
 
 def check_storable(name: str, local: Any) -> None:
     """Refuse a local tensor whose memory is not simply its values."""
+    if local.is_nested:
+        raise unstorable(name, "is nested; call to_padded_tensor() on it")
     if not is_plain(local.__class__):
         if torch.nn.parameter.is_lazy(local):
             raise unstorable(name, "is an UninitializedParameter; call its module once before this call")
@@ -94,8 +96,10 @@ def check_storable(name: str, local: Any) -> None:
         )
     if local.is_meta:
         raise LayoutError(f"{name!r} is on the meta device, and has no storage; call to_empty() first", tensor=name)
-    if local.layout is not torch.strided or local.is_nested or local.is_conj() or local.is_neg():
-        raise unstorable(name, "is sparse, nested or lazily conjugated; call to_dense() or resolve_conj() on it")
+    if local.layout is not torch.strided:
+        raise unstorable(name, "is sparse; call to_dense() on it")
+    if local.is_conj() or local.is_neg():
+        raise unstorable(name, "is lazily conjugated or negated; call clone() on it")
     if _is_released(local):
         raise unstorable(name, "has had its storage released, as offloading does; bring it back before this call")
 

@@ -166,6 +166,8 @@ class Room:
         if key == STEP:
             device = parameter.device if self._group.get("fused") or self._group.get("capturable") else "cpu"
             return torch.zeros(stored.shape if stored else (), dtype=dtype or torch.float32, device=device)
+        if torch.nn.parameter.is_lazy(parameter):  # it gets its shape later in this load
+            parameter = torch.empty(self._weight_shape(), dtype=parameter.dtype, device=parameter.device)
         if not stored:
             return torch.zeros_like(parameter)
         if stored.shape == self._weight_shape():
