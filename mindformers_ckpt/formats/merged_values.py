@@ -13,8 +13,8 @@ from mindformers_ckpt.errors import DamagedCheckpointError
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.formats.values import MAPPINGS, NAMESPACES
 
-_HEADS = {**dict.fromkeys(MAPPINGS, 1), "defaultdict": 2}  # how many items come before a mapping's pairs
-_POSITIONAL = ("list", "tuple", "object", *NAMESPACES)
+HEADS = {**dict.fromkeys(MAPPINGS, 1), "defaultdict": 2}  # how many items come before a mapping's pairs
+POSITIONAL = ("list", "tuple", "object", *NAMESPACES)
 
 
 def joined_blob(source: Source, key: str) -> tuple[bytes, bool]:
@@ -32,9 +32,9 @@ def _merged(blobs: Sequence[bytes], name: str) -> tuple[bytes, bool]:
         if len(items) == 1:
             return first
         tag = first[0] if all(type(item) is list and item[0] == first[0] for item in items) else None
-        if tag in _HEADS:
-            return merged_mappings(items, _HEADS[tag])
-        if tag in _POSITIONAL and all(len(item) == len(first) for item in items):
+        if tag in HEADS:
+            return merged_mappings(items, HEADS[tag])
+        if tag in POSITIONAL and all(len(item) == len(first) for item in items):
             return [merged(list(column)) for column in zip(*items, strict=True)]
         conflicts.append(first)
         return ["conflict", first]

@@ -32,6 +32,7 @@ from mindformers_ckpt.formats.mindformers.reader import MAX_COMMON_BYTES, MindFo
 from mindformers_ckpt.formats.mindformers.writer import why_inexpressible
 from mindformers_ckpt.formats.native.manifest import Progress
 from mindformers_ckpt.formats.native.reader import RESERVED, NativeCheckpoint
+from mindformers_ckpt.formats.renamed_values import renamed_blob
 from mindformers_ckpt.formats.source import DifferingCopies, Source
 from mindformers_ckpt.formats.tensor_file.header import METADATA
 from mindformers_ckpt.formats.values import encode_value
@@ -196,6 +197,11 @@ def plan_rewrite(
     kept = {key for key in blobs.keys() - keys.values() if _keeps_extra(source, key, options)}
     kept |= {key for stored, key in keys.items() if stored in taken}  # such a value only stands for its tensors
     extra = {key: blob for key, blob in blobs.items() if key in kept}
+    if options.rename:
+        new_names = {stored: name for name, stored in chosen.items()}
+        weights = {name for name, info in source.tensors.items() if info.role == MODEL}
+        for key in extra.keys() & {MODULE_STATE, *keys.values()}:
+            extra[key] = renamed_blob(extra[key], key, new_names, weights, options.renamed)
     differing = sorted(selection.differing_copies(source).keys() & chosen.values())
     problems, notes = placer.problems, placer.notes
     if differing and options.differing_copies == "first":
