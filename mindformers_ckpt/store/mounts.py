@@ -63,7 +63,23 @@ def ask_server(file: Path | int) -> int:
     """Fetch the attributes of a path or a descriptor anew, even on a mount with `nocto`. Return the errno, or 0."""
     start, name = (file, b"") if isinstance(file, int) else (_AT_FDCWD, os.fsencode(file))
     flags, status = _AT_STATX_FORCE_SYNC | _AT_EMPTY_PATH, ctypes.create_string_buffer(256)
-    return ctypes.get_errno() if _libc.statx(start, name, flags, _STATX_BASIC_STATS, status) else 0
+    error = errno.ENOSYS
+    if hasattr(_libc, "statx"):  # from glibc 2.28 on
+        error = ctypes.get_errno() if _libc.statx(start, name, flags, _STATX_BASIC_STATS, status) else 0
+    if error in (errno.ENOSYS, errno.EPERM):  # an old kernel, or a container's filter
+        return 0 if isinstance(file, int) else _open_as_folder(file)
+    return error
+
+
+def _open_as_folder(path: Path) -> int:
+    """Opening fetches the attributes too, unless the mount has `nocto`. A file gets that when it is read."""
+    try:
+        os.close(os.open(path, os.O_RDONLY | os.O_DIRECTORY))
+    except (NotADirectoryError, PermissionError):
+        pass
+    except OSError as error:
+        return error.errno or errno.EIO
+    return 0
 
 
 def list_afresh(folder: Path) -> list[str]:
