@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from mindformers_ckpt import CheckpointError, InvalidArgumentError, locate, open_checkpoint
@@ -45,6 +46,20 @@ def carrying_on(options: Mapping[str, Any], stock_folder: str | None, stock_step
         latest = None
     if latest and latest.format == "mindformers_ckpt" and (latest.step or 0) < stock_step:
         with_state = open_checkpoint(root.locate(stock_folder)).has_optimizer  # an export at the end has none
-        if with_state:
+        if with_state or options.get("no_save_optim"):
             return {"auto_resume": False, "load_path": stock_folder, "no_load_optim": False, "overwrite": True}
     return {"auto_resume": may_resume, "load_path": stock_folder, "no_load_optim": False}
+
+
+def finds_optimizer(options: Mapping[str, Any]) -> bool:
+    """Whether the step that a callback with these options is going to load has an optimizer's state."""
+    reach = {"storage_options": options.get("storage_options"), "store": options.get("store")}
+    with suppress(CheckpointError):  # there is none yet, or the resume is going to pass over it or explain
+        if options.get("auto_resume"):
+            latest = open_checkpoint(locate(options["save_path"], **reach))
+            if latest.format == "mindformers_ckpt":
+                return latest.has_optimizer
+    with suppress(CheckpointError):
+        if options.get("load_path"):
+            return open_checkpoint(locate(options["load_path"], **reach)).has_optimizer
+    return False

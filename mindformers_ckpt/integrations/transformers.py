@@ -10,14 +10,15 @@ import json
 import re
 import shutil
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import wraps
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from mindformers_ckpt import InvalidArgumentError, KeepPolicy, Summary, load_checkpoint
+from mindformers_ckpt import InvalidArgumentError, KeepPolicy, LoadReport, Summary, load_checkpoint
 from mindformers_ckpt.callbacks import CheckpointCallback, TrainerState
-from mindformers_ckpt.integrations.starting import Extra, carrying_on, check_options, step_folder
+from mindformers_ckpt.integrations.starting import Extra, carrying_on, check_options, finds_optimizer, step_folder
 
 _STATES = ("trainer", "scheduler", "scaler")
 _BEST = "best_step"  # a metric of each step: the best one at the time
@@ -92,6 +93,10 @@ def _during_a_run(method: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+class _OtherBatchSizeError(Exception):
+    """The step that has just been loaded was trained with another batch size than the loop has been set up for."""
+
+
 class _Run:
     """One call of `Trainer.train`. Each public method stands in for Trainer's of that name, which it gets as `stock`.
 
@@ -107,9 +112,17 @@ class _Run:
         self._job: dict[str, Any] = {}
         self._wrapped_model: Any = None
         self._saved_step: int | None = None
+        self._takes_stored_batch_size = trainer.args.auto_find_batch_size
 
     def inner_training_loop(self, stock: Any, *arguments: Any, **keywords: Any) -> Any:
-        return stock(*arguments, **(keywords | {"resume_from_checkpoint": str(self._scratch)}))
+        """`auto_find_batch_size` searches from the stored size. Only a load tells that, so the loop may start again."""
+        from transformers.trainer_utils import find_executable_batch_size
+
+        keywords["resume_from_checkpoint"] = str(self._scratch)
+        with suppress(_OtherBatchSizeError):
+            return stock(*arguments, **keywords)
+        keywords.pop("batch_size", None)
+        return find_executable_batch_size(stock, self._trainer._train_batch_size, True)(*arguments[1:], **keywords)
 
     def init_training_state(self, stock: Any, max_steps: int, *arguments: Any) -> Any:
         """Only a load tells which step is intact, so the model and the optimizer are prepared ahead of their turn."""
@@ -117,8 +130,12 @@ class _Run:
         self._wrapped_model = None
         self._wrapped_model, _ = trainer._prepare_for_training(max_steps, None, None)
         resumed = self._begin(trainer._get_output_dir(arguments[-1]))
+        takes_stored_size, self._takes_stored_batch_size = self._takes_stored_batch_size, False
         if resumed is None:
             return stock(max_steps, *arguments[:-2], None, arguments[-1])
+        if takes_stored_size and resumed.get("train_batch_size") not in (None, trainer._train_batch_size):
+            trainer._train_batch_size = resumed["train_batch_size"]
+            raise _OtherBatchSizeError
         (self._scratch / "trainer_state.json").write_text(json.dumps(resumed | {"best_model_checkpoint": None}))
         position = stock(max_steps, *arguments)
         trainer.state.best_model_checkpoint = resumed["best_model_checkpoint"]  # Trainer would drop a URL
@@ -178,16 +195,27 @@ class _Run:
         trainer, given = self._trainer, getattr(self._trainer, _OPTIONS)
         model, about_model = _what_to_save(trainer.model, given)
         options = self._options = _options_of(trainer.args, output_dir, given) | about_model | given
-        states = {"trainer": self._progress, "scheduler": trainer.lr_scheduler, "scaler": trainer.accelerator.scaler}
-        extra = Extra({key: state for key, state in states.items() if state is not None}, given.get("extra") or {})
         if "save_max" not in given and (limit := trainer.args.save_total_limit) and limit > 0:
             others = given.get("keep", [])
             options["keep"] = [_TotalLimit(limit), *(others if isinstance(others, Sequence) else [others])]
-        self._job = {"model": model, "optimizer": trainer.optimizer}
-        self._callback = CheckpointCallback(**(options | self._start(output_dir) | {"extra": extra}))
-        trainer.checkpoint_callback = self._callback
-        self._callback.on_train_begin(None, self._state, **self._job)
-        if (loaded := self._callback.loaded) is None or self._progress.loaded is None:
+        names_last = _is_last_folder(self._resume_from, output_dir)
+        options = options | self._start(output_dir, names_last)
+        # With `no_save_optim` the callback would not resume at all, so it is given no optimizer instead.
+        saves_optimizer = not options.pop("no_save_optim")
+        if options.get("overlap") and not saves_optimizer:
+            raise InvalidArgumentError("overlap needs the optimizer's state, which save_only_model leaves out")
+        loads_optimizer = saves_optimizer or finds_optimizer(options)
+        states = {"scheduler": trainer.lr_scheduler, "scaler": trainer.accelerator.scaler}
+        states = {key: state for key, state in states.items() if state is not None}
+        extra = Extra({"trainer": self._progress, **(states if loads_optimizer else {})}, given.get("extra") or {})
+        self._job = {"model": model, "optimizer": trainer.optimizer if saves_optimizer else None}
+        self._callback = trainer.checkpoint_callback = CheckpointCallback(**(options | {"extra": extra}))
+        optimizer = trainer.optimizer if loads_optimizer else None
+        self._callback.on_train_begin(None, self._state, model=model, optimizer=optimizer)
+        loaded = self._callback.loaded if self._progress.loaded is not None else None
+        if names_last:
+            _refuse_left_behind(Path(self._resume_from), loaded)
+        if loaded is None:
             if self._resume_from is True:
                 raise InvalidArgumentError(
                     f"{options['save_path']} holds no checkpoint to resume from. With install(auto_resume=True) and no "
@@ -200,13 +228,10 @@ class _Run:
             shutil.copy(file, self._scratch)
         return self._progress.of_first_rank()
 
-    def _start(self, output_dir: str) -> dict[str, Any]:
+    def _start(self, output_dir: str, names_last: bool) -> dict[str, Any]:
         """Return the options that say what to load."""
-        from transformers.trainer_utils import get_last_checkpoint
-
         options, given = self._options, self._resume_from
-        last = get_last_checkpoint(output_dir) if Path(output_dir).is_dir() else None
-        if given and given is not True and not (last and Path(given).resolve() == Path(last).resolve()):
+        if given and given is not True and not names_last:
             return {"load_path": given, "auto_resume": False, "overwrite": True}
         if given or options.get("auto_resume"):
             folders = Path(output_dir).glob("checkpoint-*/trainer_state.json")
@@ -270,6 +295,27 @@ class _TotalLimit(KeepPolicy):
 def _step_of(folder: Any) -> int:
     found = _STEP_FOLDER.match(Path(folder).name)
     return int(found[1]) if found else -1
+
+
+def _is_last_folder(resume_from: Any, output_dir: str) -> bool:
+    """Whether a path may come from `get_last_checkpoint`, and so stand for the latest intact step."""
+    folders = [path for path in Path(output_dir).glob("*") if _step_of(path) >= 0 and path.is_dir()]
+    if not resume_from or resume_from is True or not folders:
+        return False
+    last = max(folders, key=lambda path: (_step_of(path), path.name))  # of two with one number, ours is the later
+    return Path(resume_from).resolve() == last.resolve()
+
+
+def _refuse_left_behind(named: Path, loaded: LoadReport | None) -> None:
+    """After a rollback, the highest number is not the latest step, and nothing tells which of the two is meant."""
+    step = _step_of(named)
+    if loaded and ((loaded.saved_step or 0) >= step or named.name in loaded.skipped):
+        return
+    latest = f"the run's latest step is {loaded.saved_step}" if loaded else "the run has no step of its own yet"
+    advice = " To carry on from that, pass resume_from_checkpoint=True." if loaded else ""
+    if named.name.startswith("iteration_"):
+        advice += f" To resume from step {step}, first run `mfckpt rollback {named.parent} {step}`."
+    raise InvalidArgumentError(f"resume_from_checkpoint names {named}, the highest number there, but {latest}.{advice}")
 
 
 def _options_of(args: Any, output_dir: str, given: dict[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import peft
 import pytest
 import transformers
 
-from mindformers_ckpt import InvalidArgumentError, export_adapter, open_checkpoint
+from mindformers_ckpt import InvalidArgumentError, export_adapter, offline, open_checkpoint
 from mindformers_ckpt.integrations.transformers import install
 from tests.pytorch.integrations.forking import Jobs
 from tests.pytorch.integrations.trainer_job import SIZES, weights_of
@@ -128,6 +128,53 @@ def test_a_named_step_a_damaged_one_and_a_fresh_start(jobs, tmp_path):
     (fallen_back,) = jobs.run(tmp_path, ours={}, **DROPOUT, resume=True)
     assert (named["first_step"], fallen_back["first_step"], fallen_back["weights"]) == (4, 7, whole["weights"])
     assert jobs.run(tmp_path, ours={}, kill_at=4)[0]["first_step"] == 1
+
+
+@pytest.mark.parametrize("layout", [ONE, DDP, FSDP], ids=["one", "DDP", "FSDP2"])
+def test_a_batch_size_that_was_found_carries_on(layout, jobs, tmp_path):
+    def run(folder, **job):
+        arguments = {"auto_find_batch_size": True, **layout.get("arguments", {})}
+        return jobs.run(tmp_path / folder, layout["ranks"], arguments=arguments, **job)[0]
+
+    whole = run("unbroken", largest_batch=3)
+    run("run", largest_batch=3, kill_at=4)
+    run("run", ours={}, resume=True, kill_at=7)  # with room for a larger batch
+    resumed = run("run", ours={}, resume=True)
+    assert (resumed["first_step"], resumed["weights"]) == (7, whole["weights"])
+
+
+def test_a_stored_batch_size_that_no_longer_fits_is_lowered(jobs, tmp_path):
+    job = {"arguments": {"auto_find_batch_size": True}, "ours": {"auto_resume": True}}
+    jobs.run(tmp_path, **job, largest_batch=5, kill_at=4)
+    (resumed,) = jobs.run(tmp_path, **job, largest_batch=3)
+    assert (resumed["first_step"], resumed["step"]) == (4, 12)
+
+
+def test_the_highest_number_never_stands_for_the_step_of_a_rollback(jobs, tmp_path):
+    jobs.run(tmp_path, ours={}, kill_at=10)
+    offline.rollback(tmp_path, 3)
+    named = {"ours": {}, "resume": str(tmp_path / "iteration_00000009")}
+    (refused,) = jobs.run(tmp_path, **named, may_fail=True)
+    assert "resume_from_checkpoint=True" in refused["error"]
+    assert f"mfckpt rollback {tmp_path} 9" in refused["error"]
+    assert jobs.run(tmp_path, ours={}, resume=True, kill_at=4)[0]["first_step"] == 4
+    offline.rollback(tmp_path, 9)
+    assert jobs.run(tmp_path, **named, kill_at=10)[0]["first_step"] == 10
+    next((tmp_path / "iteration_00000009").glob("*opt*.safetensors")).unlink()
+    assert jobs.run(tmp_path, ours={}, resume="last", kill_at=7)[0]["first_step"] == 7
+
+
+@pytest.mark.parametrize("from_the_start", [True, False])
+def test_save_only_model_resumes_as_the_stock_trainer_does(from_the_start, jobs, tmp_path):
+    def run(folder, *choices):
+        jobs.run(tmp_path / folder, arguments={"save_only_model": from_the_start}, kill_at=4)
+        job = {"arguments": {"save_only_model": True}, "resume": True}
+        for ours, kill_at in zip(choices, (7, 10, None), strict=True):
+            (report,) = jobs.run(tmp_path / folder, **job, ours=ours, kill_at=kill_at)
+        return report["first_step"], report["weights"]
+
+    assert run("ours", {}, {}, {}) == run("stock", None, None, None)
+    assert not open_checkpoint(tmp_path / "ours").has_optimizer
 
 
 def test_the_local_tier_is_nearer(jobs, tmp_path):

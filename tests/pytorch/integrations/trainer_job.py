@@ -23,6 +23,13 @@ SIZES = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 24, "num_hidd
 class Subclass(Trainer):
     """It overrides what TRL's trainers do."""
 
+    largest_batch = 8
+
+    def training_step(self, model, inputs, *arguments, **keywords):
+        if self.args.auto_find_batch_size and len(inputs["input_ids"]) > self.largest_batch:
+            raise RuntimeError("CUDA out of memory.")
+        return super().training_step(model, inputs, *arguments, **keywords)
+
     def train(self, *arguments, **keywords):
         return super().train(*arguments, **keywords)
 
@@ -94,7 +101,7 @@ def train(report, folder, ours=None, resume=None, lora=False, model=None, argume
     quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "log_level": "error"}
     batch = {"per_device_train_batch_size": 8 // int(os.environ.get("WORLD_SIZE", 1))}
     args = transformers.TrainingArguments(folder, **usual | quiet | batch | (arguments or {}))
-    save_to = script.pop("save_model", None)
+    save_to, Subclass.largest_batch = script.pop("save_model", None), script.pop("largest_batch", 8)
     watcher = Script(report, **script)
     trainer = watcher.trainer = Subclass(
         network, args, train_dataset=rows, eval_dataset=rows[:4], compute_metrics=watcher.score, callbacks=[watcher]
