@@ -13,6 +13,7 @@ from mindformers_ckpt.arguments import check_flags, checks_keywords, whole_numbe
 from mindformers_ckpt.convert.casting import float_dtype
 from mindformers_ckpt.convert.recorded import LORA_KEY, ROTARY_KEY, RULES_KEY
 from mindformers_ckpt.engine.load.options import LoadOptions, Patterns
+from mindformers_ckpt.engine.load.sources import native_part
 from mindformers_ckpt.errors import (
     CheckpointNotFoundError,
     CheckpointPrunedError,
@@ -263,6 +264,7 @@ def _write(
         raise MismatchError(f"{newest.path} cannot be averaged that way: " + "; ".join(problems[:3]), file=newest.path)
     for source, _ in ranked[1:]:
         _check_same_model(source, newest, options)
+    _check_same_form(sources)
     tensors = contents.assignment.job.tensors
     mean = Mean(_terms(tensors, ranked, options.copy_rank))
     record = {"steps": [source.step for source in sources], "weights": shares}
@@ -312,6 +314,22 @@ def _check_same_model(source: Source, newest: Source, options: LoadOptions) -> N
                 f"{source.path} and {newest.path} differ in extra[{key!r}], so their weights do not mean the same",
                 file=source.path,
             )
+
+
+def _check_same_form(sources: list[Source]) -> None:
+    """No step shows whether its model's `state_dict` transforms a weight, so the two forms are never mixed."""
+    by_form: dict[bool, Source] = {}
+    for source in sources:
+        if source.runtime == "pytorch":
+            native = native_part(source)
+            by_form[native is not None and native.manifest.version <= 2] = source
+    if len(by_form) > 1:
+        old, new = by_form[True].path, by_form[False].path
+        raise MismatchError(
+            f"{old} is of format 2 and has the parameters themselves, but {new} has what the model's state_dict gives, "
+            "which may differ. Choose steps of one format, or load the older into the model and save it again",
+            file=old,
+        )
 
 
 def _are_alike(source: Source, newest: Source, name: str) -> bool:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from mindformers_ckpt import offline
+from mindformers_ckpt import Checkpointer, MismatchError, load_checkpoint, offline
 from tests.pytorch.models import resume
 
 FORMAT_2 = Path(__file__).parents[1] / "data" / "format_2" / "pytorch"
@@ -53,3 +53,22 @@ def test_a_rewritten_step_of_format_2_still_has_the_parameters_themselves(root):
     model.register_load_state_dict_pre_hook(lambda _, state, *__: state.update(weight=-state["weight"]))
     resume(root, model, optimizer, extra=extra)
     assert torch.equal(model["weight"], trained["weight"])
+
+
+def test_format_2_is_not_averaged_with_what_the_hooks_give(root, tmp_path):
+    (model, _, _), (trained, _, _) = job(steps=0), job(steps=2)
+    model.register_state_dict_post_hook(lambda _, state, *__: state.update(weight=-state["weight"]))
+    model.register_load_state_dict_pre_hook(lambda _, state, *__: state.update(weight=-state["weight"]))
+    load_checkpoint(FORMAT_2, model)
+    with Checkpointer(root) as checkpointer:
+        checkpointer.save(2, model)
+        checkpointer.save(3, model)
+    with pytest.raises(MismatchError, match=r"format 2.*save it again"):
+        offline.average(root, tmp_path / "mixed", steps=[FORMAT_2 / "iteration_00000002", 3])
+    offline.reshard(FORMAT_2, tmp_path / "copy")
+    old = [folder / "iteration_00000002" for folder in (FORMAT_2, tmp_path / "copy")]
+    for name, steps in {"saved again": [2, 3], "both old": old}.items():
+        offline.average(root, tmp_path / name, steps=steps)
+        model["weight"].data.zero_()
+        load_checkpoint(tmp_path / name, model)
+        assert torch.equal(model["weight"], trained["weight"])
