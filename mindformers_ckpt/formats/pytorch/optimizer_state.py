@@ -19,6 +19,7 @@ from mindformers_ckpt.layout.names import leaf
 from mindformers_ckpt.store.location import Location
 
 _USUAL_BUFFERS = ("running_mean", "running_var", "num_batches_tracked", "inv_freq")
+_CHOSEN = "own_optimizer"  # what `rename` calls a stored optimizer; with `_0` and so on, for that one of the job's
 
 
 class OptimizerNamer:
@@ -91,7 +92,7 @@ class OptimizerNamer:
                 claims |= dict.fromkeys(names, optimizer)
                 parameters |= zip(names, optimizer.parameters, strict=True)
             elif self._job and self._nearness(rival) == self._nearness(optimizer):
-                raise self._ambiguous(rival, optimizer)
+                raise self._ambiguous(rival, optimizer, saved)
         if numbered := [optimizer for optimizer in unplaced if not optimizer.is_named and not parameters]:
             parameters = {f"param_{one.label}": one for one in numbered[0].parameters}
             if self._job and self._job.strict and not any(map(self._job.has, parameters)):
@@ -118,13 +119,20 @@ class OptimizerNamer:
         return name in self._weights or (self._job is not None and self._job.has(name))
 
     def _numbered(self, optimizer: SavedOptimizer) -> Iterator[list[str]]:
-        for own in self._own:
-            if self._job and (names := numbering.by_position(optimizer, own, self._job.weights)):
-                yield [self._shown.get(name, name) for name in names]
+        fitting = self._by_position(optimizer)
+        chosen = [key for key in fitting if f"{key}." == self._renamed(optimizer.prefix)]
+        for key in chosen or fitting:
+            yield [self._shown.get(name, name) for name in fitting[key]]
         if names := numbering.by_shapes(optimizer, self._trainable):
             own_names = [self._renamed(name) for name in names]
             if all(numbering.agrees_with(optimizer, own_names, own) for own in self._own):
                 yield names
+
+    def _by_position(self, optimizer: SavedOptimizer) -> dict[str, list[str]]:
+        """Return the weights of each of the job's optimizers that has the same groups, by its name for `rename`."""
+        shapes = self._job.weights if self._job else {}
+        fits = (numbering.by_position(optimizer, own, shapes) for own in self._own)
+        return {f"{_CHOSEN}_{number}": names for number, names in enumerate(fits) if names}
 
     @cached_property
     def _trainable(self) -> dict[str, Shape]:
@@ -142,11 +150,22 @@ class OptimizerNamer:
             if leaf(name) not in _USUAL_BUFFERS and not (job and job.renamed(name) in job.buffers)
         }
 
-    def _ambiguous(self, first: SavedOptimizer, second: SavedOptimizer) -> MismatchError:
+    def _ambiguous(
+        self, first: SavedOptimizer, second: SavedOptimizer, saved: Sequence[SavedOptimizer]
+    ) -> MismatchError:
         one, other = (optimizer.prefix.removesuffix(".") for optimizer in (first, second))
+        if not second.is_named and len(places := self._by_position(second)) > 1:
+            alike = [rival for rival in saved if not rival.is_named and self._by_position(rival) == places]
+            rename = {rival.prefix.removesuffix("."): key for rival, key in zip(alike, places, strict=False)}
+            owners = " and ".join(f"{key} has {names[0]!r}" for key, names in places.items())
+            return MismatchError(
+                f"{self._path} is ambiguous: the optimizers under {one!r} and {other!r} only number their parameters, "
+                f"and fit several of the job's, where {owners}. Pair them in `rename`, as in rename={rename!r}.",
+                file=self._path,
+            )
         return MismatchError(
             f"{self._path} is ambiguous: the optimizers under {one!r} and {other!r} both fit the model. Choose one by "
-            f"adding it to `rename`, as in rename={ {one: 'own_optimizer'}!r}.",
+            f"adding it to `rename`, as in rename={ {one: _CHOSEN}!r}.",
             file=self._path,
         )
 

@@ -177,6 +177,22 @@ def test_two_optimizers_that_fit_are_ambiguous(root, tmp_path):
     assert_same(fresh.optimizer.state_dict()["state"], state["a"]["state"])
 
 
+@pytest.mark.parametrize("write", [save_file, save_dcp])
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_two_optimizers_of_like_networks_are_paired_by_rename(write, order, root, tmp_path):
+    runs = {"a": Run(steps=1), "b": Run(steps=2)}
+    model = nn.ModuleDict({key: run.model for key, run in runs.items()})
+    state = {"model": model.state_dict(), "step": 2} | {f"opt_{key}": runs[key].optimizer.state_dict() for key in order}
+    path, fresh = write(state, tmp_path / "theirs"), {"a": Run(), "b": Run()}
+    job = nn.ModuleDict({key: run.model for key, run in fresh.items()}), [run.optimizer for run in fresh.values()]
+    with pytest.raises(MismatchError, match=r"own_optimizer_0 has 'a\..*own_optimizer_1 has 'b\.") as error:
+        resume(root, *job, path=path)
+    rename = {"opt_a": "own_optimizer_0", "opt_b": "own_optimizer_1"}
+    resume(root, *job, path=path, rename=advised_rename(error) if order == "ab" else rename)
+    for key, run in fresh.items():
+        assert_same(run.optimizer.state_dict()["state"], state[f"opt_{key}"]["state"])
+
+
 def test_a_model_takes_the_optimizer_that_is_nested_with_it(root, tmp_path):
     actor, critic, fresh = Run(steps=1), Run(steps=2), Run()
     path = save_file({"actor": actor.state(), "critic": critic.state(), "step": 2}, tmp_path / "theirs")
