@@ -1,6 +1,7 @@
 """A PEFT adapter folder, seen under the names that a model can take it by."""
 
 from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
@@ -23,25 +24,35 @@ from mindformers_ckpt.formats.source import Source
 _MERGE_IN_PEFT = "Merge it with PEFT's merge_and_unload, and load the folder that save_pretrained then writes."
 # No tensor shows these, and they change what an adapter computes. LoRA's scale is checked with every load.
 _MUST_AGREE = ("peft_type", "alpha", "scaling", "trainable_token_indices", "token_indices")
+_PROMPT, _PROMPT_IN_MEMORY = "prompt_embeddings", "prompt_encoder.*.embedding.weight"
 
 
 class PeftAdapter(Aliased):
     """The adapter's tensors under their plain names, or under the model's own where those would be ambiguous.
+
+    `base_init` is the `init_lora_weights` that the model's base has been through, if the load leaves that as it is.
 
     Attributes:
         config: The contents of `adapter_config.json`.
         is_merged: The model has no place for the adapter, so it goes into the weights.
     """
 
-    def __init__(self, folder: HuggingFaceFolder, model: ModelNames | None) -> None:
+    def __init__(self, folder: HuggingFaceFolder, model: ModelNames | None, base_init: object = None) -> None:
         path = folder.location / ADAPTER_CONFIG
         self.config = read_config(folder.location, ADAPTER_CONFIG)
         if not self.config:
             raise DamagedCheckpointError(f"{folder.path} holds a PEFT adapter, but not its {ADAPTER_CONFIG}", file=path)
-        if changes_the_base(self.config):
+        if changes_the_base(self.config) and self.config["init_lora_weights"] != base_init:
             raise UnsupportedFormatError(
                 f"{path} has init_lora_weights={self.config['init_lora_weights']!r}, so the adapter does not fit its "
-                f"base as that was published. {_MERGE_IN_PEFT}",
+                "base as that was published. To train on, build the model with the same init_lora_weights, and give "
+                f"no base. Otherwise: {_MERGE_IN_PEFT}",
+                file=path,
+            )
+        if self.config.get("peft_type") == "P_TUNING" or self.config.get("prefix_projection"):
+            raise UnsupportedFormatError(
+                f"{folder.path} holds only the output of its prompt encoder, whose weights PEFT does not save, so "
+                "training cannot carry on from it. For inference, load it with PEFT.",
                 file=path,
             )
         self._model, self._model_copies = model, _trained_copies(model) if model else {}
@@ -162,7 +173,9 @@ def _places(keys: list[str], model: ModelNames) -> dict[str, str]:
 
 
 def _without_adapter(name: str) -> list[str]:
-    """What a name in memory may be in a file: it loses its last part, or the one before that."""
+    """What a name in memory may be in a file: it loses its last part, or the one before that. A prompt has its own."""
+    if fnmatchcase(name, _PROMPT_IN_MEMORY):
+        return [_PROMPT]
     parts = name.split(".")
     if len(parts) < 2 or parts[-2] in ("base_layer", "original_module"):
         return []

@@ -177,7 +177,14 @@ class Loader:
             request, is_first = self.request, self.group.rank == 0
             extra = request.extra if request.resuming else None
             return open_for_job(
-                folder, request.base, self._options, self._job, self._state, check_base=is_first, extra=extra
+                folder,
+                request.base,
+                self._options,
+                self._job,
+                self._state,
+                check_base=is_first,
+                extra=extra,
+                lora_config=request.lora_config,
             )
 
     def _check(self, source: Source) -> Checked:

@@ -49,6 +49,7 @@ def open_source(
     packing_of: PackingOf | None = None,
     model: ModelNames | None = None,
     job: Job | None = None,
+    lora_config: Mapping[str, Any] | None = None,
 ) -> Source:
     """A root or a step. A trainable-only step comes on top of its base, found at `base` if it has moved.
 
@@ -56,12 +57,14 @@ def open_source(
     checksums is the recorded one, and that the tensors which a Hugging Face folder repeats are equal.
     A Hugging Face folder, as the step or as its base, is converted to the names of `model`, by a table or by `rules`.
     A PEFT adapter's folder comes on top of the folder `base`. In one of PyTorch's, `job` picks out the model.
+    `lora_config` is the model's own.
     """
 
     def converted(step: Source, rules: Conversion | None, model: ModelNames | None, under: Location | None) -> Source:
         if not isinstance(step, HuggingFaceFolder):
             return step
-        adapter = PeftAdapter(step, model) if step.is_adapter else None
+        base_init = lora_config.get("init_lora_weights") if lora_config and under is None else None
+        adapter = PeftAdapter(step, model, base_init) if step.is_adapter else None
         if adapter and under is None:
             adapter.refuse_without_base(model)
             return adapter
@@ -114,6 +117,7 @@ def open_for_job(
     *,
     check_base: bool,
     extra: Mapping[str, Any] | None = None,
+    lora_config: Mapping[str, Any] | None = None,
 ) -> Source:
     """Open `path` for a load into `job`, of which this rank holds `state`. Every rank gets the same view."""
     packings = {tensor.name: tensor.packing for tensor in job.tensors}
@@ -132,6 +136,7 @@ def open_for_job(
         packing_of=lambda stored: packings.get(options.renamed(stored)),
         model=model,
         job=described,
+        lora_config=lora_config,
     )
     source = with_trainer_state(source, described)
     # With one adapter, the loader compares `lora_config`. That holds only the options on which all adapters agree.

@@ -15,6 +15,8 @@ ONE, DDP = {"ranks": 1}, {"ranks": 2}
 FSDP = {"ranks": 2, "arguments": {"fsdp": True, "fsdp_config": {"version": 2}}}
 SHARDED = {"ranks": 2, "arguments": {"fsdp": True, "fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}}}
 DROPOUT = {"model": {"attention_dropout": 0.2, "tie_word_embeddings": True}}
+PISSA = {"init_lora_weights": "pissa"}
+P_TUNING = {"prompt": {"peft_type": "P_TUNING", "encoder_hidden_size": 8}}
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +82,32 @@ def test_the_frozen_rows_of_added_tokens_are_resumed(jobs, tmp_path):
     (resumed,) = run("run", 3, ours={}, resume=True)
     assert resumed["first_step"] == 7
     assert resumed["weights"] == pytest.approx(whole["weights"], abs=2e-5)
+
+
+@pytest.mark.parametrize(
+    "adapter",
+    [{"lora": PISSA}, {"prompt": {"peft_type": "PROMPT_TUNING"}}, {"prompt": {"peft_type": "PREFIX_TUNING"}}],
+    ids=["PiSSA", "prompt tuning", "prefix tuning"],
+)
+def test_a_stock_run_of_another_adapter_moves_here(adapter, jobs, tmp_path):
+    (whole,) = jobs.run(tmp_path / "unbroken", **adapter)
+    jobs.run(tmp_path / "run", **adapter, kill_at=4)
+    (moved,) = jobs.run(tmp_path / "run", **adapter, ours={}, resume=True, kill_at=7)
+    (resumed,) = jobs.run(tmp_path / "run", **adapter, ours={}, resume=True)
+    assert (moved["first_step"], resumed["first_step"], resumed["weights"]) == (4, 7, whole["weights"])
+
+
+@pytest.mark.parametrize(
+    ("saved_with", "resumed_with", "cause"),
+    [
+        ({"lora": PISSA}, {"lora": True}, "build the model with the same init_lora_weights"),
+        (P_TUNING, P_TUNING, "only the output of its prompt encoder"),
+    ],
+    ids=["PiSSA on the published base", "P-tuning"],
+)
+def test_an_adapter_that_would_carry_on_wrongly_is_refused(saved_with, resumed_with, cause, jobs, tmp_path):
+    jobs.run(tmp_path, **saved_with, kill_at=4)
+    assert cause in jobs.run(tmp_path, **resumed_with, ours={}, resume=True, may_fail=True)[0]["error"]
 
 
 def test_the_best_step_is_kept_and_loaded(jobs, tmp_path):

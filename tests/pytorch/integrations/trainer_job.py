@@ -95,7 +95,11 @@ def train(report, folder, ours=None, resume=None, lora=False, model=None, argume
             torch.manual_seed(added_tokens["seed"])
             network.resize_token_embeddings(SIZES["vocab_size"] + 4, mean_resizing=False)
     if lora:
-        network = peft.get_peft_model(network, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
+        options = {"r": 2, "target_modules": ["q_proj", "v_proj"]} | (lora if isinstance(lora, dict) else {})
+        network = peft.get_peft_model(network, peft.LoraConfig(**options))
+    if prompt := script.pop("prompt", None):
+        config = peft.get_peft_config({"task_type": "CAUSAL_LM", "num_virtual_tokens": 2, **prompt})
+        network = peft.get_peft_model(network, config)
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(64, (40, 8))]
     usual = {"max_steps": 12, "save_steps": 3, "learning_rate": 0.01, "warmup_steps": 2, "logging_steps": 1}
     quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "log_level": "error"}
