@@ -1,7 +1,7 @@
 """Writing the mean of several steps' weights as a step of its own."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import ExitStack
 from numbers import Real
 
@@ -30,6 +30,7 @@ from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.formats.source import DifferingCopies, FileSource, Source
 from mindformers_ckpt.formats.values import decode_value, encode_value
 from mindformers_ckpt.layout import names
+from mindformers_ckpt.layout.box import Box
 from mindformers_ckpt.layout.merge import GlobalTensor
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER
 from mindformers_ckpt.offline import holding, selection
@@ -50,6 +51,8 @@ from mindformers_ckpt.store.location import Location, PathLike, PublicPath, loca
 from mindformers_ckpt.store.urls import StorageOptions
 
 AVERAGE_KEY = "averaged_from"  # in the result's `extra`
+_COMPARED_ELEMENTS = 1 << 22
+_RELATIVE_ROUNDING, _LEAST_ROUNDING = 2**-6, 2**-23  # two of bf16's steps, and two of fp16's near zero
 
 
 class Averaging(Struct, frozen=True):
@@ -343,7 +346,8 @@ def _terms(
     tensors: Sequence[GlobalTensor], ranked: list[tuple[Source, float]], rank: int | None
 ) -> dict[str, list[Term]]:
     """For each tensor of the result, what it is the mean of. `ranked` has the newest step first."""
-    newest, masters, terms = ranked[0][0], {source: _masters(source, rank) for source, _ in ranked}, {}
+    wanted = {CONVENTIONS.mastered_weight(tensor.name) or tensor.name for tensor in tensors}
+    newest, masters, terms = ranked[0][0], {source: _masters(source, wanted, rank) for source, _ in ranked}, {}
     for tensor in tensors:
         name = tensor.name if tensor.role == MODEL else CONVENTIONS.mastered_weight(tensor.name) or ""
         if tensor.role == OPTIMIZER and name in newest.tensors and masters[newest].get(name) != tensor.name:
@@ -367,7 +371,7 @@ def _terms(
     return terms
 
 
-def _masters(source: Source, rank: int | None) -> dict[str, str]:
+def _masters(source: Source, wanted: Container[str], rank: int | None) -> dict[str, str]:
     """For each weight, the optimizer's wider copy of it, which has the bits that the weight has lost to rounding."""
     return {
         weight: name
@@ -377,4 +381,15 @@ def _masters(source: Source, rank: int | None) -> dict[str, str]:
         and (own := source.tensors[weight]).role == MODEL
         and can_be_averaged(own.dtype)
         and (info.shape, info.packing) == (own.shape, own.packing)
+        and weight in wanted
+        and (source.runtime != "pytorch" or _rounds_to(source, name, weight, rank))
     }
+
+
+def _rounds_to(source: Source, master: str, weight: str, rank: int | None) -> bool:
+    """A master is of the parameter itself, while PyTorch's `state_dict` may have transformed the stored weight."""
+    for slab in Box.whole(source.tensors[weight].plain_shape).slabs(_COMPARED_ELEMENTS):
+        wide, narrow = (source.read(name, slab, rank=rank).astype(np.float32, copy=False) for name in (master, weight))
+        if not np.allclose(wide, narrow, rtol=_RELATIVE_ROUNDING, atol=_LEAST_ROUNDING, equal_nan=True):
+            return False
+    return True
