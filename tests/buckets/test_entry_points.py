@@ -95,9 +95,11 @@ def test_an_output_is_whole_or_cannot_be_loaded_wherever_its_requests_end(tmp_pa
             failing.arm(at, manner)
             try:
                 offline.reshard(tmp_path, watched(out, failing), layout=offline.TargetLayout(fsdp=2))
-                break
+                assert value_in(out) == 1  # also if it got past a failure, as a denied HEAD gives way to a listing
             except StorageError:
                 assert manner == "persistently" or not out.files()
+            if not failing.failures:
+                break
             if (folder(out, 1) / "manifest.json").exists():
                 assert value_in(out) == 1
             elif out.files():

@@ -9,7 +9,7 @@ import zmq
 
 from mindformers_ckpt import StorageError
 from mindformers_ckpt.engine.tiers.hosts import Offers, replica_peers_of
-from mindformers_ckpt.root.local_folder import LocalFolder
+from mindformers_ckpt.root.local_folder import LocalFolder, place_of_root
 from mindformers_ckpt.store.interface import DeniedError, NotFoundError
 from mindformers_ckpt.store.location import Location, locate
 from mindformers_ckpt.store.peer import JobKey, PeerClient, PeerServer, PeerStore
@@ -19,7 +19,8 @@ from mindformers_ckpt.store.peer import JobKey, PeerClient, PeerServer, PeerStor
 def served(site):
     """A server of one saved step: its key, its endpoint, the requests that got through, and one of its files."""
     site.train([0], local=[1])
-    key, requests, offers = JobKey.generate(), [], Offers(LocalFolder.of(locate(site.local(0)), locate(site.root)))
+    folder = LocalFolder.of(locate(site.local(0)), locate(site.root), place_of_root(locate(site.root)))
+    key, requests, offers = JobKey.generate(), [], Offers(folder)
 
     def offer(verb, name):
         requests.append(name)
