@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 MINDFORMERS := 1.9.0 2.0.0 2.1.0
+PARALLEL := -n 2 --dist loadfile
+PYTORCH_TESTS := tests/runtimes/pytorch tests/formats/pytorch tests/integrations
 export PATH := $(BIN):$(PATH)
 
 .PHONY: demo test test-pytorch test-cuda lint kill-test tier-kill-test drop-waits bench clean
@@ -11,13 +13,13 @@ demo: $(VENV)/.project
 	@$(BIN)/python examples/demo.py
 
 test: $(VENV)/.judges $(VENV)/.servers $(VENV)/.npu $(if $(ARGS),,test-pytorch test-cuda)
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -q $(PARALLEL) $(ARGS)
 
 test-pytorch: $(VENV)/.judges
-	$(VENV)/peers/bin/python -m pytest -q $(or $(ARGS),tests/pytorch)
+	$(VENV)/peers/bin/python -m pytest -q $(PARALLEL) $(or $(ARGS),$(PYTORCH_TESTS))
 
 test-cuda: $(VENV)/.cuda
-	$(VENV)/cuda/bin/python -m tests.cuda $(ARGS)
+	$(VENV)/cuda/bin/python -m tests.runtimes.cuda $(ARGS)
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -25,13 +27,13 @@ lint: $(VENV)/.tools
 	$(BIN)/python tools/check_source.py
 
 kill-test: $(VENV)/.servers
-	KILLS=200 $(BIN)/python -m pytest -q -s tests/reliability/test_kills.py tests/buckets/test_kills.py
+	KILLS=200 $(BIN)/python -m pytest -q -s tests/engine/save/test_kills.py tests/store/buckets/test_kills.py
 
 tier-kill-test: $(VENV)/.tools
-	TIER_KILLS=100 $(BIN)/python -m pytest -q -s tests/tiers/test_kills.py
+	TIER_KILLS=100 $(BIN)/python -m pytest -q -s tests/engine/tiers/test_kills.py
 
 drop-waits: $(VENV)/.tools
-	$(BIN)/python -m tests.ascend.drop_each_wait
+	$(BIN)/python -m tests.runtimes.ascend.drop_each_wait
 
 bench: $(VENV)/.judges $(VENV)/.servers
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 from tests.support.servers import Server, keep_clients_on_loopback
 
 # `make test` runs these in an environment of their own, which has PyTorch and NumPy 2 but no MindSpore.
-collect_ignore = [] if find_spec("torch") else ["pytorch"]
+collect_ignore = [] if find_spec("torch") else ["formats/pytorch", "integrations", "runtimes/pytorch"]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -36,6 +36,12 @@ def _retry_without_pauses(monkeypatch):
     from mindformers_ckpt.store import waiting
 
     monkeypatch.setattr(waiting, "PAUSES", (0,) * len(waiting.PAUSES))
+
+
+@pytest.fixture(autouse=True)
+def _seed_pytorch():
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
 
 
 @pytest.fixture

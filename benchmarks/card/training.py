@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from tests.cuda.stand_in.controls import IS_IN_USE as ON_STAND_IN
+from tests.runtimes.cuda.stand_in.controls import IS_IN_USE as ON_STAND_IN
 
 HAS_CARD = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_CARD else "cpu"

@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.trainers import dcp_folder
-from tests.pytorch.integrations.forking import TORCHTITAN, Jobs
+from tests.integrations.forking import TORCHTITAN, Jobs
 
 OURS = {"ours": {"async_save": True}, "ours, overlap": {"overlap": True}}
 
@@ -51,7 +51,7 @@ def compare(arguments, scratch):
         job = describe(arguments, contender, resume)
         return jobs.run(scratch / str(contender), arguments.ranks, **job, kill_at=kill_at)[0]
 
-    with Jobs(f"tests.pytorch.integrations.{module}", TORCHTITAN) as jobs:
+    with Jobs(f"tests.integrations.{module}", TORCHTITAN) as jobs:
         usual = median(spells(run(None, last), arguments.spell))
         print(f"{arguments.case} on {arguments.ranks} rank(s): a spell without a save takes {usual:.2f} s\n")
         print("| Checkpointer | Lost to a save (s) | Resume (s) | Of that, preparing to save (s) |\n|---|---|---|---|")

@@ -8,7 +8,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.support.processes import REPO, environment
+from tests.support.paths import REPO
+from tests.support.processes import environment
 
 DEMO = REPO / "examples" / "demo.py"
 

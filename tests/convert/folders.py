@@ -12,7 +12,7 @@ from mindformers_ckpt import Checkpointer
 from mindformers_ckpt.engine.load.sources import open_source
 from mindformers_ckpt.store.location import locate
 from tests.support.environments import PEERS_PYTHON
-from tests.support.tensors import unique
+from tests.support.oracle import unique
 
 HERE = Path(__file__).parent
 LLAMA = {

@@ -20,6 +20,7 @@ from mindformers_ckpt.convert.recorded import ROTARY_KEY
 from mindformers_ckpt.convert.tables.table import Table
 from mindformers_ckpt.formats.source import TensorInfo
 from mindformers_ckpt.offline.export_hf import export_hf
+from tests.compat.wheels import run_inside
 from tests.convert import forward
 from tests.convert.folders import (
     EMBEDDING,
@@ -35,10 +36,10 @@ from tests.convert.folders import (
     transformers_logits,
     write_folder,
 )
-from tests.dropin.wheels import run_inside
 from tests.support.environments import mindformers_path
+from tests.support.oracle import oracle_slice, unique
 from tests.support.ranks import run_ranks
-from tests.support.tensors import oracle_slice, sharded, unique
+from tests.support.tensors import sharded
 
 pytestmark = pytest.mark.slow
 

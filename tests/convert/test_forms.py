@@ -24,7 +24,7 @@ from tests.convert.folders import (
     stored,
     write_folder,
 )
-from tests.support.tensors import unique
+from tests.support.oracle import unique
 
 MIXTRAL = LLAMA | {"model_type": "mixtral", "num_local_experts": 3, "intermediate_size": 4}
 GATE_UP, DOWN = (f"model.layers.0.mlp.experts.{name}" for name in ("gate_up_proj", "down_proj"))

@@ -21,8 +21,9 @@ from mindformers_ckpt import (
 )
 from mindformers_ckpt.offline.resharding import reshard
 from tests.convert.folders import EMBEDDING, FC1, GATE, HEAD, QKV, UP, K, Q, V, imported, llama_weights, save, stored
+from tests.support.oracle import unique
 from tests.support.ranks import raises_everywhere, run_ranks
-from tests.support.tensors import parameter, sharded, unique
+from tests.support.tensors import parameter, sharded
 
 pytestmark = pytest.mark.usefixtures("transfer_path")
 

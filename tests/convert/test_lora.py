@@ -39,7 +39,8 @@ from tests.convert.folders import (
     write_folder,
 )
 from tests.support.environments import mindformers_path
-from tests.support.tensors import parameter, unique
+from tests.support.oracle import unique
+from tests.support.tensors import parameter
 
 LORA_A, LORA_B = (QKV.replace("weight", name) for name in ("lora_a", "lora_b"))
 ADAPTER = {LORA_A: unique("a", (2, 16)) % 7, LORA_B: unique("b", (24, 2)) % 11}

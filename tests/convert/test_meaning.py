@@ -32,8 +32,9 @@ from tests.convert.folders import (
     stored,
     write_folder,
 )
+from tests.support.oracle import unique
 from tests.support.ranks import raises_everywhere
-from tests.support.tensors import parameter, unique
+from tests.support.tensors import parameter
 
 TIED = {**LLAMA, "tie_word_embeddings": True}
 AS_STORED = Conversion(family="none", keep="*")

@@ -37,8 +37,9 @@ from tests.convert.folders import (
     stored,
     write_folder,
 )
+from tests.support.oracle import unique
 from tests.support.ranks import run_ranks
-from tests.support.tensors import parameter, unique
+from tests.support.tensors import parameter
 
 HF, EMBED, LM_HEAD = llama_weights(), "model.embed_tokens.weight", "lm_head.weight"
 BACKBONE = {name: value for name, value in HF.items() if name != LM_HEAD}

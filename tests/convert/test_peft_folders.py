@@ -22,8 +22,9 @@ from mindformers_ckpt import (
 from mindformers_ckpt.callbacks import CallbackHandler, CheckpointCallback, TrainerState
 from tests.convert.folders import LLAMA, QKV, K, Q, V, arrays, assert_same, imported, llama_weights, save, write_folder
 from tests.support.buckets import in_memory
+from tests.support.oracle import unique
 from tests.support.ranks import run_ranks
-from tests.support.tensors import cell_of, parameter, sharded, unique
+from tests.support.tensors import cell_of, parameter, sharded
 
 HF, LAYER = llama_weights(), K.removesuffix(".weight")
 A, B = unique("a", (2, 16)) % 7, unique("b", (4, 2)) % 11

@@ -35,7 +35,7 @@ from tests.convert.folders import (
     stored,
     write_folder,
 )
-from tests.support.tensors import unique
+from tests.support.oracle import unique
 
 HF = llama_weights()
 

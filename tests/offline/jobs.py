@@ -2,15 +2,16 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 
 from mindformers_ckpt import Checkpointer, open_checkpoint
+from tests.support import paths
+from tests.support.oracle import unique
 from tests.support.ranks import run_ranks
-from tests.support.tensors import sharded, unique
+from tests.support.tensors import sharded
 
-DATA = Path(__file__).parents[1] / "data" / "mindformers"
+DATA = paths.DATA / "mindformers"
 FOREIGN = sorted(path.name for path in DATA.iterdir() if path.is_dir())
 TRACKER = "latest_checkpointed_iteration.txt"
 LAYER = {

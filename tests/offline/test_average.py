@@ -30,10 +30,11 @@ from tests.convert import folders
 from tests.offline.jobs import DATA, assert_holds, everything, file_in, flip, foreign_root, save_on_four_ranks
 from tests.support.buckets import in_memory
 from tests.support.disks import FailingDisk
+from tests.support.oracle import unique
 from tests.support.ranks import run_ranks
 from tests.support.servers import fresh_url, storage_options
 from tests.support.steps import folder, save, write_steps
-from tests.support.tensors import parameter, sharded, unique
+from tests.support.tensors import parameter, sharded
 
 
 def write(root, *states, **options):

@@ -34,10 +34,11 @@ from tests.offline.jobs import (
     save_whole,
 )
 from tests.support.environments import mindformers_path
+from tests.support.oracle import oracle_slice, unique
 from tests.support.processes import environment
 from tests.support.ranks import run_ranks
 from tests.support.steps import folder
-from tests.support.tensors import oracle_slice, parameter, raw_bytes, sharded, unique
+from tests.support.tensors import parameter, raw_bytes, sharded
 
 WHOLES = model()[0] | model()[1]
 

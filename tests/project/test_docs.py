@@ -8,7 +8,8 @@ import pytest
 
 from tests.project.run_page import BLOCK
 from tests.support.environments import PEERS_PYTHON
-from tests.support.processes import REPO, environment
+from tests.support.paths import REPO
+from tests.support.processes import environment
 from tests.support.servers import variables
 
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").rglob("*.md"))]

@@ -9,7 +9,7 @@ from importlib import metadata
 import pytest
 from packaging.requirements import Requirement
 
-from tests.support.processes import REPO
+from tests.support.paths import REPO
 
 USE = """
 import sys

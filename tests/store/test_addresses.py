@@ -1,4 +1,4 @@
-"""Which of its addresses a host gives to the others. Nothing is sent; `tests/nfs/` connects real hosts."""
+"""Which of its addresses a host gives to the others. Nothing is sent; `tests/store/nfs/` connects real hosts."""
 
 import pytest
 

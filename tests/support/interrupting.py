@@ -4,7 +4,7 @@ import signal
 import sys
 from contextlib import contextmanager
 
-from tests.support.processes import REPO
+from tests.support.paths import REPO
 
 SOURCES = (str(REPO / "mindformers_ckpt"), str(REPO / "callbacks"))
 

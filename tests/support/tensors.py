@@ -1,28 +1,14 @@
-"""Real MindSpore tensors and cells for tests, and an oracle that shares no code with the library."""
+"""Real MindSpore tensors and cells for tests."""
 
-import zlib
 from types import SimpleNamespace
 
 import mindspore as ms
 import numpy as np
 
 from mindformers_ckpt import mark_sharded
+from tests.support.oracle import oracle_slice
 
 _VIEWED = {"bfloat16": ms.bfloat16, "float8_e4m3fn": ms.float8_e4m3fn, "float8_e5m2": ms.float8_e5m2}
-
-
-def unique(name, shape, dtype="float32"):
-    """Every element differs from the others, and the start depends on the name."""
-    return (np.arange(int(np.prod(shape))) + zlib.crc32(name.encode()) % 100_000).reshape(shape).astype(dtype)
-
-
-def oracle_slice(whole, mesh_shape, tensor_map, rank_list, rank):
-    coordinate = np.unravel_index(list(rank_list).index(rank), mesh_shape)
-    for dim, entry in enumerate(tensor_map):
-        for axis in entry if isinstance(entry, tuple) else (entry,):
-            if axis != -1:
-                whole = np.array_split(whole, mesh_shape[-1 - axis], axis=dim)[coordinate[-1 - axis]]
-    return whole.copy()
 
 
 def tensor(array):
