@@ -15,11 +15,9 @@ logger = logging.getLogger("mindformers_ckpt")
 class TrainerCallback:
     """The base of all callbacks. Override the events that you need.
 
-    Args:
-        args: For each event: whatever the loop passed first, such as its configuration.
-        state: For each event: the loop's `TrainerState`.
-        **kwargs: For each event: the handler's `model`, `optimizer`, `lr_scheduler`, `train_dataset` and
-            `eval_dataset`, and what the loop added, such as `loss`. `model` may be one stage or a list of them.
+    Each event gets `args`, which is whatever the loop passed first, and `state`, the loop's `TrainerState`. Its
+    keywords are the handler's `model`, `optimizer`, `lr_scheduler`, `train_dataset` and `eval_dataset`, and whatever
+    the loop added, such as `loss`. `model` may be one stage or a list of them.
 
     Example:
         >>> class PrintStep(TrainerCallback):
@@ -50,7 +48,8 @@ class CallbackHandler:
     Args:
         callbacks: Instances, or classes that need no arguments. Those that change the model run before those that save.
         model: This rank's stage, or a list of its stages.
-        train_dataset, eval_dataset: Passed on to the callbacks.
+        train_dataset: Passed on to the callbacks.
+        eval_dataset: Passed on to the callbacks.
         optimizer: One optimizer, or a list of them.
         lr_scheduler: One scheduler, or a list of them. A `CheckpointCallback` saves and restores their state.
 
@@ -85,7 +84,11 @@ class CallbackHandler:
         return "\n".join(type(callback).__name__ for callback in self.callbacks)
 
     def add_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> None:
-        """Add an instance, or a class that needs no arguments."""
+        """Add a callback.
+
+        Args:
+            callback: An instance, or a class that needs no arguments.
+        """
         callback = callback() if isinstance(callback, type) else callback
         if not any(hasattr(callback, event) for event in EVENTS):
             raise InvalidArgumentError(f"{callback!r} is not a callback: it has no event such as on_step_end")
@@ -94,17 +97,33 @@ class CallbackHandler:
         self.callbacks = in_safe_order([*self.callbacks, callback])
 
     def pop_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> TrainerCallback | None:
-        """Remove and return an instance, or the first of a class. None if there is none."""
+        """Remove a callback and return it, or return None if there is no such callback.
+
+        Args:
+            callback: An instance, or a class whose first instance is meant.
+        """
         for index, other in enumerate(self.callbacks):
             if isinstance(other, callback) if isinstance(callback, type) else other is callback:
                 return self.callbacks.pop(index)
         return None
 
     def remove_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> None:
+        """Remove a callback, if it is there.
+
+        Args:
+            callback: An instance, or a class whose first instance is meant.
+        """
         self.pop_callback(callback)
 
     def call_event(self, event: str, args: object, state: TrainerState, **kwargs: Any) -> Any:
-        """Call the event on each callback, and return what the last callback returned."""
+        """Call an event on each callback, and return what the last one returned.
+
+        Args:
+            event: The event's name, such as "on_step_end".
+            args: Anything that the callbacks should get first, such as the loop's configuration.
+            state: The loop's state.
+            **kwargs: Further keywords for the callbacks.
+        """
         if event not in EVENTS and not any(hasattr(callback, event) for callback in self.callbacks):
             raise InvalidArgumentError(unknown_name("event", event, EVENTS))
         shared = ("model", "optimizer", "lr_scheduler", "train_dataset", "eval_dataset")

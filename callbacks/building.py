@@ -18,10 +18,13 @@ from mindformers_ckpt.store.location import PathLike
 def build_callbacks(config: PathLike | Mapping[str, Any], *, custom: Iterable[type] = (), **objects: Any) -> list[Any]:
     """Build a LossCallback, a CheckpointCallback if the config has a section for it, and then the listed callbacks.
 
+    An entry of type `CheckpointCallback` or `DropIn` adds its keys to the `checkpoint:` section, and one of type
+    `LossCallback` replaces the default one. `MaxLogitsReset` is a `MaxLogitsMonitor` with `enable_logging: false`.
+
     Args:
         config: A YAML file, or a mapping with its contents.
         custom: Further classes that entries of `callbacks:` may name.
-        objects: Arguments of the CheckpointCallback that YAML cannot hold, such as `extra`.
+        **objects: Arguments of the CheckpointCallback that YAML cannot hold, such as `extra`.
 
     Raises:
         InvalidArgumentError: A key, a value or a callback's type is not valid.

@@ -41,9 +41,24 @@ _OPTIONS = "_mindformers_ckpt_options"
 
 @takes_arguments_of(CheckpointCallback)
 def install(**options: Any) -> None:
-    """From now on, MindFormers' Trainer saves, resumes and logs through this library.
+    """Make MindFormers' Trainer save, resume and log through this library. Call it before the Trainer is built.
 
-    `options` are CheckpointCallback's, and are laid over each job's `checkpoint:` section.
+    This library's `LossCallback`, `CheckpointCallback` and `MaxLogitsMonitor` replace MindFormers' own. If you pass one
+    of them to the Trainer or list it in `callbacks:`, that one is used, so none runs twice. A `CheckpointCallback` of
+    yours that saves to the section's `save_path` takes the options that you did not give it from this call, or else
+    from the `checkpoint:`, `conversion:` and `lora_config` sections. Giving an option two values is an error.
+
+    `train(checkpoint_path=...)` replaces `load_path`, though with `auto_resume` a checkpoint in `save_path` comes
+    first. `remove_redundancy` keeps the section's value, which is false if it is left out. `skipped_samples` must add
+    whole batches (micro-batches on 2.1), and cannot be used with `balance_enabled`. Log lines go to MindFormers'
+    logger. `Trainer.inference()` always uses MindFormers' own loader.
+
+    A Trainer whose hooks differ from the known ones is refused, as is a subclass with its own `_load_checkpoint`.
+    Without this call, the callbacks still run in a stock Trainer that has `enable_save: false`. On 2.1 they can then
+    save but not resume, because only the Trainer can reach the data position.
+
+    Args:
+        **options: Arguments of `CheckpointCallback`, which override each job's `checkpoint:` section.
 
     Raises:
         InvalidArgumentError: MindFormers is absent or of another release, or an option is unknown.

@@ -29,9 +29,11 @@ def batch_indices(
     Args:
         dataset_size: The samples in one epoch.
         global_batch_size: The samples in one step, over all ranks.
-        consumed_samples, skipped_samples: The indices start after both.
-        dp_rank, dp_size: This rank's place among the data-parallel ranks, and their number.
-        seed: Gives each epoch a shuffle of its own.
+        consumed_samples: The samples that the run has trained on. The indices start after these and the skipped ones.
+        skipped_samples: The samples that it has passed over.
+        dp_rank: This rank's place among the data-parallel ranks.
+        dp_size: The number of data-parallel ranks.
+        seed: Shuffle each epoch in an order of its own, which follows from this seed.
 
     Raises:
         InvalidArgumentError: The batch does not divide among the ranks.
@@ -66,7 +68,14 @@ def batch_indices(
 def skip_samples(
     samples: Iterable[_T], consumed_samples: int, *, skipped_samples: int = 0, dp_rank: int = 0, dp_size: int = 1
 ) -> Iterator[_T]:
-    """Yield this data-parallel rank's share of a stream of all ranks' `samples`. The rest is as for `batch_indices`.
+    """Yield this data-parallel rank's samples from a stream, starting where the run has stopped.
+
+    Args:
+        samples: All ranks' samples, from the start of the run.
+        consumed_samples: As for `batch_indices`.
+        skipped_samples: As for `batch_indices`.
+        dp_rank: As for `batch_indices`.
+        dp_size: As for `batch_indices`.
 
     Example:
         >>> list(skip_samples("abcdef", 2, dp_rank=1, dp_size=2))

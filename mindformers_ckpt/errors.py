@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 
 class CheckpointError(Exception):
-    """The root of all errors that this library raises. Each field is None where it is unknown or does not apply.
+    """The base of all errors that this library raises. Each field is None where it is unknown or does not apply.
 
     Attributes:
         step: The step that was being saved or loaded.
@@ -33,7 +33,12 @@ class InvalidArgumentError(CheckpointError, ValueError):
 
 
 class LayoutError(CheckpointError):
-    """The ranks' tensors do not add up to whole, distinct global tensors."""
+    """The ranks' tensors do not add up to whole, distinct global tensors.
+
+    That covers missing or overlapping shards, a shard whose shape is not the one that its layout gives, ranks that
+    disagree on a shape or a dtype, `Partial` placements, meta tensors, and graph-mode auto-parallel. Only optimizer
+    state may be absent from some replicas.
+    """
 
 
 class CheckpointNotFoundError(CheckpointError):
@@ -41,19 +46,27 @@ class CheckpointNotFoundError(CheckpointError):
 
 
 class CheckpointPrunedError(CheckpointNotFoundError):
-    """The step was removed or replaced while it was being read. Nothing is damaged: open the root again."""
+    """The checkpoint was removed or replaced while it was being read.
+
+    Nothing is damaged: open the directory again, or use `hold` to keep a checkpoint while you read it. A load, `verify`
+    or `list` of a whole directory moves on to the latest checkpoint by itself.
+    """
 
 
 class DivergedError(CheckpointError):
-    """Every step that the run could carry on from has weights or a loss that are not finite."""
+    """Every checkpoint that the run could resume from has weights, optimizer state or a loss that are not finite."""
 
 
 class DamagedCheckpointError(CheckpointError):
-    """Stored bytes are missing or wrong. The only error that makes `resume` try an older step."""
+    """Stored bytes are missing or wrong. This is the only error that makes `resume` try an older checkpoint.
+
+    Damage in a tensor's data shows only while it is read. `resume` then loads the older checkpoint in full. After any
+    other load the parameters are undefined, and a save of them is refused until they have been loaded again.
+    """
 
 
 class UnsupportedFormatError(CheckpointError):
-    """The files may be intact, but this release cannot read them."""
+    """The files may be intact, but they need a newer release, or are of a kind that cannot be read."""
 
 
 class MismatchError(CheckpointError):
@@ -61,11 +74,14 @@ class MismatchError(CheckpointError):
 
 
 class StorageError(CheckpointError):
-    """The store refused an operation, or ranks do not see the same folder."""
+    """The file system or the bucket refused an operation, or the ranks do not see the same folder.
+
+    A read that fails with an I/O error or a time-out is tried again for a while before this is raised.
+    """
 
 
 class RootInUseError(CheckpointError):
-    """Another job is writing to the root, or another run's checkpoints are in it."""
+    """Another job is writing to the checkpoint directory, or another run's checkpoints are in it."""
 
 
 class SaveFailedError(CheckpointError):
@@ -73,7 +89,7 @@ class SaveFailedError(CheckpointError):
 
 
 class CommunicationError(CheckpointError):
-    """A collective failed, usually because a rank has died."""
+    """A collective failed or a rank has fallen silent, usually because it has died. The job has to be restarted."""
 
 
 def some_of(items: Sequence[object], limit: int = 8) -> str:

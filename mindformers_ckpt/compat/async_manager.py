@@ -38,15 +38,27 @@ class AsyncSaveManager:
         self._handle, self._group = handle, group
 
     def add_finalize_fn(self, finalize_fn: Callable[[], object]) -> None:
-        """Runs on the training thread once the save under way, or else the next one, has committed."""
+        """Run a function on the training thread once the save under way, or else the next one, has committed.
+
+        Args:
+            finalize_fn: The function, which takes no arguments.
+        """
         self.finalize_fns.append(finalize_fn)
 
     def prepare_before_save(self) -> None:
+        """Wait for the save under way. Every rank must call this."""
         self.maybe_finalize(wait_finish=True)
 
     @holding_signals
     def maybe_finalize(self, wait_finish: bool = False) -> None:
-        """Collective while a save is unfinalized. Raises on every rank if that save failed."""
+        """Run the finalize functions if the save has ended on all ranks. Every rank must call this.
+
+        Args:
+            wait_finish: Wait until it has.
+
+        Raises:
+            SaveFailedError: The save failed.
+        """
         if self._handle is None or not (wait_finish or self.sync_all_async_save_status(self.check_async_save_alive())):
             return
         handle, finalize_fns = self._handle, self.finalize_fns
@@ -56,10 +68,19 @@ class AsyncSaveManager:
             finalize()
 
     def check_async_save_alive(self, wait_finish: bool = False) -> bool:
+        """Return whether this rank's save is still under way.
+
+        Args:
+            wait_finish: First wait until it has ended.
+        """
         if self._handle and wait_finish:
             self._handle.outcome.result()
         return self._handle is not None and not self._handle.done()
 
     def sync_all_async_save_status(self, is_alive: bool | int) -> bool:
-        """Whether no rank is still writing."""
+        """Return whether no rank is still writing. Every rank must call this.
+
+        Args:
+            is_alive: Whether this rank is.
+        """
         return not gather(self._group, lambda: [int(is_alive)], 1).any()

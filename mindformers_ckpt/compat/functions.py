@@ -49,27 +49,30 @@ def save_checkpoint(
     storage_options: StorageOptions | None = None,
     group: GroupLike | None = None,
 ) -> SaveHandle:
-    """Save a step. This blocks, unless it is given an `AsyncSaveManager`.
+    """Save a checkpoint, with MindFormers' signature. This blocks, unless it is given an `AsyncSaveManager`.
 
     Args:
-        iteration: The step's number. An earlier step of that number is kept aside if it is still wanted.
+        iteration: The training step. An earlier checkpoint of that step is renamed and kept if it is still wanted.
         network: This rank's stages.
-        optimizer: Their optimizer. Without one, only weights are saved.
+        optimizer: Their optimizer. Without one, only the weights are saved.
         async_save_manager: Makes the save run in the background.
         common_info: The run's progress, for `common.json`.
-        keep_max_num: How many of the run's latest steps to keep, or None for all.
+        keep_max_num: How many of the run's latest checkpoints to keep, or None for all. Unlike MindFormers, this prunes
+            even without `current_ckpt_step_list`.
         user_prefix: The start of the tensor files' names.
-        save_checkpoint_path: The root. By default it is `checkpoint` in `$LOCAL_DEFAULT_PATH`, or in `output`.
-        remove_redundancy: Write each declared replica once.
-        current_ckpt_step_list: A list that is updated with the folders of the latest steps.
+        save_checkpoint_path: The checkpoint directory. By default it is `checkpoint` in `$LOCAL_DEFAULT_PATH`, or in
+            `output`.
+        remove_redundancy: Write each replicated shard once. MindFormers' default is False.
+        current_ckpt_step_list: A list that is updated with the folders of the latest checkpoints.
         model_choice_func: Chooses, by name, the weights to save.
-        sharded_tensor_metas, balanced_plan_cache, global_model_keys: Accepted and not needed.
-        storage_options: For URLs: the endpoint, the keys and so on, in place of the environment's.
-        group: The ranks that save together: a process group, a device mesh or the name of a MindSpore group. By
-            default that is all of the job's.
+        storage_options: As for `Checkpointer`.
+        group: As for `Checkpointer`.
+        sharded_tensor_metas: Accepted, and not needed.
+        balanced_plan_cache: Accepted, and not needed.
+        global_model_keys: Accepted, and not needed.
 
     Raises:
-        SaveFailedError: This save or the last one failed.
+        SaveFailedError: This save or the previous one failed.
 
     Example:
         >>> folder = save_checkpoint(100, stages, optimizer, save_checkpoint_path="ckpt").path
@@ -142,25 +145,43 @@ def load_checkpoint(
     differing_copies: DifferingCopies = "refuse",
     threads: int | None = None,
 ) -> LoadReport:
-    """Load a step, or a root's latest healthy one, on any layout. The keywords from `strict` on are those of `resume`.
+    """Load one checkpoint, or a directory's latest healthy one, on any layout.
 
-    Stored tensors that no rank asks for are only reported, since this may be called once for each stage.
+    Unlike `Checkpointer.resume`, this needs no right to write and never falls back from a damaged checkpoint. Stored
+    tensors that no rank asks for are only reported, since it may be called once for each stage. Given an optimizer, a
+    strict load of a directory passes over checkpoints that have no optimizer state.
 
     Args:
-        checkpoint: A root, one step, or a Hugging Face folder.
+        checkpoint: A checkpoint directory, one checkpoint, or the files of MindFormers, MindSpore, PyTorch or Hugging
+            Face.
         network: This rank's stages.
         optimizer: Their optimizer.
-        global_step: The step to carry on from, in place of the stored one.
+        global_step: The step to carry on from, in place of the stored one. It always sets the optimizer's counter,
+            whereas MindFormers uses it only if no counter is stored.
         balanced_load: MindFormers' name for `balanced`.
         reshard_worker_num: Has no effect, since reads are always parallel.
-        base: Where the base of a trainable-only step is now.
-        storage_options: For URLs: the endpoint, the keys and so on, in place of the environment's.
-        group: The ranks that load together: a process group, a device mesh or the name of a MindSpore group. By
-            default that is all of the job's.
+        base: Where the base of a trainable-only checkpoint is now.
+        storage_options: As for `Checkpointer`.
+        group: As for `Checkpointer`.
+        threads: As for `Checkpointer`.
+        strict: As for `Checkpointer.resume`.
+        include: As for `Checkpointer.resume`.
+        exclude: As for `Checkpointer.resume`.
+        rename: As for `Checkpointer.resume`.
+        cast: As for `Checkpointer.resume`.
+        weights_only: As for `Checkpointer.resume`.
+        balanced: As for `Checkpointer.resume`.
+        memory_budget: As for `Checkpointer.resume`.
+        rules: As for `Checkpointer.resume`.
+        weights: As for `Checkpointer.resume`.
+        differing_copies: As for `Checkpointer.resume`.
+
+    Returns:
+        What was loaded.
 
     Raises:
-        DamagedCheckpointError: The step is damaged. This never falls back to an older one.
-        MismatchError: The step does not fit the model.
+        DamagedCheckpointError: The checkpoint is damaged.
+        MismatchError: The checkpoint does not fit the model.
 
     Example:
         >>> step = load_checkpoint("saved", stages, optimizer).step
@@ -205,8 +226,33 @@ def load_hf_checkpoint(
 ) -> LoadReport:
     """Fill the stages' shards from a Hugging Face folder, reading only the slices that they need.
 
-    The arguments and errors are those of `load_checkpoint`. Pass an optimizer that exists already if it keeps master
-    weights, which are then filled too.
+    Args:
+        pretrained_model_dir: The folder.
+        network: This rank's stages.
+        optimizer: Their optimizer, if it exists already and keeps master weights. Those are then filled too.
+        balanced_load: As for `load_checkpoint`.
+        reshard_worker_num: As for `load_checkpoint`.
+        base: As for `load_checkpoint`.
+        storage_options: As for `load_checkpoint`.
+        group: As for `load_checkpoint`.
+        strict: As for `load_checkpoint`.
+        include: As for `load_checkpoint`.
+        exclude: As for `load_checkpoint`.
+        rename: As for `load_checkpoint`.
+        cast: As for `load_checkpoint`.
+        weights_only: As for `load_checkpoint`.
+        balanced: As for `load_checkpoint`.
+        memory_budget: As for `load_checkpoint`.
+        rules: As for `load_checkpoint`.
+        weights: As for `load_checkpoint`.
+        differing_copies: As for `load_checkpoint`.
+        threads: As for `load_checkpoint`.
+
+    Returns:
+        What was loaded.
+
+    Raises:
+        MismatchError: The folder does not fit the model.
 
     Example:
         >>> report = load_hf_checkpoint("hf-model", stages, rules=Conversion(family="none", keep="*"))

@@ -50,12 +50,8 @@ class ShardedTensor:
 class LayoutAdapter:
     """How a MindSpore job's parameters are sharded, in the form that MindFormers' class of this name gives.
 
-    Args:
-        network: For each method: this rank's Cell or list of Cells, which may include the optimizer.
-        group: For each method: the ranks to ask. By default that is all of the job's.
-
-    Raises:
-        LayoutError: The ranks' shards do not add up to whole, distinct tensors.
+    In each method, `network` is this rank's Cell or list of Cells, which may include the optimizer. `group` is the
+    ranks to ask, which by default are the whole job's. Shards that do not add up raise a `LayoutError`.
 
     Example:
         >>> layouts_by_rank = LayoutAdapter.get_all_layouts(stages)
@@ -135,9 +131,15 @@ def get_all_sharded_tensor(
 def apply_balance_shard_strategy(
     network: Stages, filter_func: NameFilter = None, *, group: GroupLike | None = None
 ) -> dict[int, dict[str, tuple[ShardedTensor, Shape]]]:
-    """Collective. Return what each rank would write, by shard id, with all the ranks that hold that shard.
+    """Return what each rank would write, by shard id, with the ranks that hold it. Every rank must call this.
 
-    The arguments and errors are those of `get_all_sharded_tensor`.
+    Args:
+        network: As for `get_all_sharded_tensor`.
+        filter_func: As for `get_all_sharded_tensor`.
+        group: As for `get_all_sharded_tensor`.
+
+    Raises:
+        LayoutError: The ranks' shards do not add up to whole, distinct tensors.
 
     Example:
         >>> written_by_rank_0 = apply_balance_shard_strategy(stages)[0]

@@ -32,6 +32,15 @@ class CallbackEntry(Struct, frozen=True):
 
 
 class Config(Struct, frozen=True):
+    """The sections of a YAML file that this library reads.
+
+    Attributes:
+        checkpoint: The arguments of `CheckpointCallback`, or None if the file has no such section.
+        callbacks: The entries of `callbacks:`, each with its `type` and its `arguments`.
+        target_layout: The layout for `mfckpt reshard`.
+        conversion: The rules for Hugging Face weights.
+    """
+
     checkpoint: CheckpointOptions | None = None
     callbacks: list[CallbackEntry] = []
     target_layout: TargetLayout | None = None
@@ -39,7 +48,23 @@ class Config(Struct, frozen=True):
 
 
 def load_config(config: PathLike | Mapping[str, Any]) -> Config:
-    """From a YAML file, or from the same data as a mapping."""
+    """Check a job's configuration, and return the sections that this library reads. No framework is imported.
+
+    A file may have a byte-order mark, UTF-16, CRLF line ends, anchors and merge keys. Values such as `"5"`, `1e3`,
+    `"True"` and `yes` are read as the number or the boolean that their key takes. A relative path in it starts from the
+    working directory. These are refused:
+
+    - an empty file, or that of a graph-mode job, which has `load_checkpoint` or `runner_config` at its top level;
+    - an unknown or repeated key, a misspelt section, or a key of `checkpoint:` that has lost its indent;
+    - a whole number such as `010` or `1:30`, which YAML 1.1 would read as 8 and 90, or a value with a Python tag;
+    - more than 256 KiB, 32 levels of nesting, or 100,000 values once aliases are expanded.
+
+    Args:
+        config: A YAML file, or a mapping with its contents.
+
+    Raises:
+        InvalidArgumentError: The configuration is refused. The message names the file, and the key or the line.
+    """
     data, source = (config, "the config") if isinstance(config, Mapping) else (read_yaml(config), str(config))
     if not isinstance(data, Mapping) or not data:
         raise InvalidArgumentError(f"{source}: expected sections such as `checkpoint:`, not {data!r:.80}")

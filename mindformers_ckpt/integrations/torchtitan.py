@@ -17,9 +17,17 @@ _STATES = ("train_state", "dataloader", "lr_scheduler")
 
 
 def install(**options: Any) -> None:
-    """From now on, torchtitan's Trainer saves and resumes through this library. Call it before that is built.
+    """Make torchtitan's Trainer save and resume through this library. Call it before the Trainer is built.
 
-    `options` are CheckpointCallback's, and are laid over each job's `checkpoint` section.
+    `enable`, `folder`, `interval`, `keep_latest_k`, `enable_first_step_checkpoint`, `load_only`, `exclude_from_loading`
+    and `initial_load_model_only` keep their meaning. `load_step` loads that step, whether this library or DCP saved it,
+    and keeps the later ones. `initial_load_path` may be any checkpoint that this library reads. For
+    `last_save_model_only`, `export_dtype`, `last_save_in_hf`, `initial_load_in_hf` and `create_seed_checkpoint`,
+    torchtitan's own code writes the exports and reads the imports. A job with another manager than `CheckpointManager`,
+    such as torchft's, is refused.
+
+    Args:
+        **options: Arguments of `CheckpointCallback`, which override each job's `checkpoint` section.
 
     Raises:
         InvalidArgumentError: torchtitan is absent or of another release, or an option is unknown.

@@ -37,10 +37,23 @@ _WRAPPED = {
 
 
 def install(**options: Any) -> None:
-    """From now on, Trainer and its subclasses save and resume through this library.
+    """Make Transformers' Trainer and its subclasses save and resume through this library.
 
-    `options` are CheckpointCallback's, and are laid over what each job's TrainingArguments say. During and after
-    `train`, the trainer has that callback as `checkpoint_callback`.
+    During and after `train`, the trainer has its `CheckpointCallback` as `checkpoint_callback`. The `TrainingArguments`
+    keep their meaning, with these differences:
+
+    - `save_total_limit` always keeps the latest checkpoint, even where a limit of 1 would leave only the best.
+    - `save_only_model` does not go with `overlap`.
+    - `load_best_model_at_end` does nothing in a job that SIGTERM has stopped, and `best_model_checkpoint` is a
+      checkpoint of this library.
+    - With `auto_find_batch_size`, a checkpoint is loaded twice if its batch size is not the configured one.
+    - `resume_from_checkpoint` may be True, a checkpoint of this library, a `checkpoint-N`, or what
+      `get_last_checkpoint` returns, which now sees both kinds. That is the folder with the highest number, and it is
+      taken to mean the latest intact checkpoint, which may be a later local one. If a rollback has abandoned that
+      folder, the path is refused: pass True instead.
+
+    Args:
+        **options: Arguments of `CheckpointCallback`, which override each job's `TrainingArguments`.
 
     Raises:
         InvalidArgumentError: Transformers is absent or has another training loop, or an option is unknown.

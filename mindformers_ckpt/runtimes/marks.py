@@ -37,18 +37,24 @@ def mark_sharded(
     flat_range: Sequence[int] | None = None,
     uneven: Literal["balanced", "chunk"] = "balanced",
 ) -> _Tensor:
-    """Say that a plain parameter is this rank's shard of a global tensor, and return it. Its optimizer state follows.
+    """Declare that a plain parameter is this rank's shard of a global tensor, and return it.
+
+    Its optimizer state is then sharded in the same way. Mesh axes that cut nothing hold replicas, a shard may be empty,
+    and the tensors of one stage may use different meshes. Mark a weight again if you resize it, and mark the entries if
+    a `state_dict` hook replaces it. Do not turn a marked weight into a DTensor: use `DTensor.from_local` instead.
 
     Args:
         param: A framework's parameter or tensor. A DTensor needs no mark.
         global_shape: The shape of the whole tensor.
-        mesh_shape: The shape of the device mesh.
-        tensor_map: For each dim: -1, a mesh axis counted from the right, or a tuple of axes with the outermost first.
+        mesh_shape: The size of each axis of the device mesh.
+        tensor_map: For each dim of the tensor: -1 for no cut, a mesh axis counted from the right, or a tuple of axes
+            with the outermost cut first.
         rank_list: The mesh's ranks in the whole job, row-major. By default they are the first of the group that saves.
-        flat_range: The start and the stop of the row-major elements that `param`, which then has one dim, holds. It
-            may be empty. It counts within the whole tensor, or within this rank's shard if a mesh is given too.
-        uneven: How a dim that does not divide is cut. 10 rows on 4 ranks are 3, 3, 2, 2 if "balanced", and 3, 3, 3, 1
-            with "chunk", as in PyTorch.
+        flat_range: The start and the stop of the row-major elements that `param`, which then has one dim, holds. It may
+            be empty. It counts within the whole tensor, or within this rank's shard if a mesh is given too. The ranks'
+            ranges must cover the tensor, once or several times over.
+        uneven: How a dim that does not divide is cut. 10 rows on 4 ranks are 3, 3, 2, 2 if "balanced", as in
+            `numpy.array_split`, and 3, 3, 3, 1 with "chunk", as in `torch.chunk`.
 
     Raises:
         LayoutError: The mesh, the map, the ranks and the range do not go together.
@@ -97,11 +103,11 @@ def mark_fused(
 
 
 def mark_padded(param: _Tensor, size: int, *, dim: int = 0) -> _Tensor:
-    """Say that only the first rows of the global tensor count, as in a vocabulary padded for TP, and return it.
+    """Declare that a global tensor ends in padding, as a vocabulary that is padded for TP does, and return it.
 
     Args:
         param: A framework's parameter or DTensor.
-        size: The number of rows that count. A load on another layout fills the others with zeros.
+        size: The number of rows before the padding. A load on another layout fills the others with zeros.
         dim: The dim that is padded.
 
     Raises:

@@ -18,7 +18,10 @@ def renumber_layers(stage: _Stage, first_layer: int, *, container: str = "layers
     """Rename a stage's `layers.0`, `layers.1`... to count from `first_layer`, and return the stage.
 
     Under MindSpore the Parameters are renamed. Under PyTorch, only the names in checkpoints change. Optimizer state
-    follows in both, whether the optimizer is built before or after this call.
+    follows in both, whether the optimizer is built before or after this call, and the stage may be wrapped later.
+
+    MindSpore leaves `layers.` out of the names if the list is filled by `append` after it was assigned, or if its
+    parent has `auto_prefix=False`. This puts it back, so call it on every layout, even with `first_layer=0`.
 
     Args:
         stage: One Cell, Module or PipelineStage.
