@@ -15,16 +15,16 @@ def open_checkpoint(
     """Open a checkpoint with no model. Only its index is read until a tensor is asked for.
 
     Args:
-        path: A step, a root for its latest healthy step, a Hugging Face folder, or a checkpoint that MindSpore
-            wrote: a `.ckpt` or `.safetensors` file, a folder of `rank_N` folders, or unified safetensors. Or one of
-            PyTorch's: a DCP or hyper-parallel folder, a `torch.save` file, or a Trainer's `checkpoint-N`.
-        with_base: Add a trainable-only step's frozen weights. A path says where its base is now.
+        path: A checkpoint, or a checkpoint directory for its latest healthy one. It may also be a Hugging Face folder;
+            one of MindSpore's (a `.ckpt` or `.safetensors` file, a folder of `rank_N` folders, or unified safetensors);
+            or one of PyTorch's (a DCP or hyper-parallel folder, a `torch.save` file, or a Trainer's `checkpoint-N`).
+        with_base: Add the frozen weights of a trainable-only checkpoint. A path says where its base is now.
         storage_options: How to reach a bucket.
 
     Raises:
         CheckpointNotFoundError: The path holds no checkpoint.
         DamagedCheckpointError: The index is damaged.
-        DivergedError: The root has no healthy step.
+        DivergedError: The directory has no healthy checkpoint.
 
     Example:
         >>> reader = open_checkpoint("saved")
@@ -38,15 +38,15 @@ def open_checkpoint(
 
 
 def get_checkpoint_path(checkpoint: PathLike | None, require_optimizer: bool = True) -> str:
-    """Return the folder of a root's latest healthy step, once its files are known to be there, or "" for no path.
+    """Return the folder of the latest healthy checkpoint, once its files are known to be there.
 
     Args:
-        checkpoint: A root or a step.
+        checkpoint: A checkpoint directory or one checkpoint. With no path, the result is "".
         require_optimizer: With False, optimizer files that are missing are excused.
 
     Raises:
         DamagedCheckpointError: A file is missing or damaged.
-        DivergedError: The root has no healthy step.
+        DivergedError: The directory has no healthy checkpoint.
 
     Example:
         >>> get_checkpoint_path("saved")[-18:]

@@ -19,22 +19,22 @@ def _storage_option(flag: str, whose: str) -> object:
 
 
 def copy(
-    source: Annotated[str, Argument(metavar="SOURCE", help="A root or one step, by path or URL.")],
-    target: Annotated[str, Argument(metavar="TARGET", help="The root that is to hold the steps.")],
-    last: Annotated[int | None, Option(metavar="N", help="Only the newest N healthy steps.")] = None,
-    follow: Annotated[bool, Option("--follow", help="Go on to copy each new step.")] = False,
+    source: Annotated[str, Argument(metavar="SOURCE", help="A checkpoint, or a directory of them.")],
+    target: Annotated[str, Argument(metavar="TARGET", help="The checkpoint directory to copy into.")],
+    last: Annotated[int | None, Option(metavar="N", help="Only the newest N healthy checkpoints.")] = None,
+    follow: Annotated[bool, Option("--follow", help="Go on to copy each new checkpoint.")] = False,
     timeout: Annotated[
-        float | None, Option(metavar="SECONDS", help="Stop following after this long with no new step.")
+        float | None, Option(metavar="SECONDS", help="Stop following after this long with no new checkpoint.")
     ] = None,
     base: o.Base = None,
     overwrite: Annotated[
-        bool, Option("--overwrite", help="Copy even if another job has saved there. Its steps are kept.")
+        bool, Option("--overwrite", help="Copy even if another job has saved there. Nothing is deleted.")
     ] = False,
     source_option: Annotated[list[str] | None, _storage_option("--source-option", "source")] = None,
     target_option: Annotated[list[str] | None, _storage_option("--target-option", "target")] = None,
     as_json: o.Json = False,
 ) -> ExitCode:
-    """Copy steps and their base to another root, verified.
+    """Copy and verify checkpoints, along with their base.
 
     After an interruption, run it again: it carries on where it stopped.
 
@@ -75,9 +75,9 @@ def copy(
 def average(
     root: o.Root,
     out: o.Out,
-    last: Annotated[int | None, Option(metavar="N", help="The newest N healthy steps.")] = None,
+    last: Annotated[int | None, Option(metavar="N", help="The newest N healthy checkpoints.")] = None,
     step: Annotated[
-        list[str] | None, Option("--step", metavar="STEP", help="A step's number, or any step's folder. Repeatable.")
+        list[str] | None, Option("--step", metavar="STEP", help="A step in ROOT, or any checkpoint. Repeatable.")
     ] = None,
     weights: Annotated[
         str | None, Option(metavar="W,W,...", help="One for each --step in turn, or with --last the oldest first.")
@@ -86,7 +86,7 @@ def average(
     include: o.Include = None,
     exclude: o.Exclude = None,
     with_optimizer: Annotated[
-        bool, Option("--with-optimizer", help="Add the newest step's optimizer state, to train on.")
+        bool, Option("--with-optimizer", help="Add the newest checkpoint's optimizer state, to train on.")
     ] = False,
     with_base: o.WithBase = False,
     base: o.Base = None,
@@ -99,7 +99,7 @@ def average(
     interleave: o.Interleave = None,
     as_json: o.Json = False,
 ) -> ExitCode:
-    """Write the mean of several steps' weights as a new root.
+    """Write the mean of several checkpoints' weights.
 
     \b
     Examples:

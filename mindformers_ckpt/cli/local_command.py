@@ -13,13 +13,13 @@ from mindformers_ckpt.errors import InvalidArgumentError, some_of
 def local(
     folder: Annotated[str, Argument(metavar="LOCAL", help="The folder that jobs were given as `local`.")],
     clear: Annotated[bool, Option("--clear", help="Remove what jobs that have ended left there.")] = False,
-    root: Annotated[str | None, Option("--root", metavar="ROOT", help="Clear only this root's steps.")] = None,
-    force: Annotated[bool, Option("--force", help="Also clear steps that are newer than their root's.")] = False,
+    root: Annotated[str | None, Option("--root", metavar="ROOT", help="Clear only for this directory.")] = None,
+    force: Annotated[bool, Option("--force", help="Also clear what the checkpoint directory lacks.")] = False,
     as_json: o.Json = False,
 ) -> ExitCode:
-    """List or clear the local steps on this host.
+    """List or clear the local checkpoints on this host.
 
-    Exits with 1 if --clear has kept steps that their root lacks.
+    Exits with 1 if --clear has kept checkpoints that their directory lacks.
 
     \b
     Examples:

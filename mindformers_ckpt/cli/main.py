@@ -16,7 +16,7 @@ from mindformers_ckpt.cli.options import ExitCode
 from mindformers_ckpt.config.wording import COMMAND_NAMES, reworded
 
 _EXIT_CODES = (
-    "Exit codes: 0 done; 1 damage, a difference, a misfit or too old a step was found; 2 wrong arguments; "
+    "Exit codes: 0 done; 1 damage, a difference, a misfit or too old a checkpoint was found; 2 wrong arguments; "
     "3 could not be done; 4 a job is writing there."
 )
 

@@ -26,10 +26,8 @@ def _count(flag: str, meaning: str) -> object:
 
 
 # Paths stay text, as pathlib would turn an unset shell variable into the current folder.
-Checkpoint = Annotated[
-    str, Argument(metavar="CKPT", help="A root, one step, or a Hugging Face folder, by path or URL.")
-]
-Root = Annotated[str, Argument(metavar="ROOT", help="The folder that holds the steps.")]
+Checkpoint = Annotated[str, Argument(metavar="CKPT", help="A checkpoint, or a directory of them, by path or URL.")]
+Root = Annotated[str, Argument(metavar="ROOT", help="The checkpoint directory.")]
 Out = Annotated[str, Argument(metavar="OUT", help="A folder that is new or empty.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Quick = Annotated[bool, Option("--quick", help="Check headers and sizes, but read no tensor data.")]
@@ -44,16 +42,16 @@ Renames = Annotated[
     list[str] | None, Option("--rename", metavar="OLD=NEW", help="Replace dotted parts of names. Repeatable.")
 ]
 WeightsOnly = Annotated[bool, Option("--weights-only", help="Leave the optimizer's state out.")]
-WithBase = Annotated[bool, Option("--with-base", help="Add the base weights to a trainable-only step.")]
+WithBase = Annotated[bool, Option("--with-base", help="Add the base weights to a trainable-only checkpoint.")]
 Base = Annotated[str | None, Option("--base", metavar="DIR", help="Where the base weights are now.")]
-LoraAlpha = Annotated[float | None, Option(metavar="X", help="If the checkpoint does not record it.")]
+LoraAlpha = Annotated[float | None, Option(metavar="X", help="LoRA's alpha, in place of the recorded one.")]
 Dtype = Annotated[str | None, Option("--dtype", metavar="DTYPE", help="Cast the weights: bf16, fp16 or fp32.")]
 Rules = Annotated[str | None, Option("--rules", metavar="YAML", help="Your own Hugging Face conversion rules.")]
 DifferingCopies = Annotated[
     Literal["refuse", "first"], Option(help="With 'first', take the lowest rank's copy where saved copies differ.")
 ]
 LayoutFile = Annotated[
-    str | None, Option("--layout", metavar="YAML", help="A target layout. The flags below override it.")
+    str | None, Option("--layout", metavar="YAML", help="A target layout. --pp and the like override it.")
 ]
 Pp = Annotated[int | None, _count("--pp", "Pipeline stages.")]
 Tp = Annotated[int | None, _count("--tp", "Tensor-parallel ranks.")]

@@ -14,13 +14,13 @@ from mindformers_ckpt.cli.terminal import print_json, progress_bar, say
 def list_steps(
     checkpoint: o.Checkpoint,
     max_age: Annotated[
-        str | None, Option(metavar="AGE", help="Exit with 1 if the step to resume from is older, such as 2h.")
+        str | None, Option(metavar="AGE", help="Exit with 1 if the latest healthy one is older, such as 2h.")
     ] = None,
     as_json: o.Json = False,
 ) -> ExitCode:
-    """Show the steps with their metrics, health and pins, and which one a resume would take.
+    """Show the checkpoints with their metrics, health and pins.
 
-    Looks at indexes and file names only. Exits with 1 if there is no step to resume from.
+    Reads only indexes and file names, and marks the checkpoint that a resume would take. Exits with 1 if there is none.
 
     \b
     Example:
@@ -73,7 +73,7 @@ def inspect(
 
 def verify(
     checkpoint: o.Checkpoint,
-    all_steps: Annotated[bool, Option("--all", help="Every step of a root, not only the latest.")] = False,
+    all_steps: Annotated[bool, Option("--all", help="Check every checkpoint, not only the latest.")] = False,
     quick: o.Quick = False,
     as_json: o.Json = False,
 ) -> ExitCode:
@@ -95,9 +95,9 @@ def verify(
 
 
 def diff(
-    first: Annotated[str, Argument(metavar="FIRST", help="A root, one step, or a Hugging Face folder.")],
-    second: Annotated[str, Argument(metavar="SECOND", help="Likewise.")],
-    tolerance: Annotated[float, Option(metavar="X", help="The absolute difference that still counts as equal.")] = 0.0,
+    first: Annotated[str, Argument(metavar="FIRST", help="A checkpoint, or a directory of them.")],
+    second: Annotated[str, Argument(metavar="SECOND", help="The one to compare it with.")],
+    tolerance: Annotated[float, Option(metavar="X", help="The largest absolute difference to take as equal.")] = 0.0,
     weights_only: o.WeightsOnly = False,
     include: o.Include = None,
     exclude: o.Exclude = None,

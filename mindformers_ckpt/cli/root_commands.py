@@ -13,28 +13,28 @@ from mindformers_ckpt.errors import InvalidArgumentError
 if TYPE_CHECKING:
     from mindformers_ckpt.offline import Pin
 
-_Step = Annotated[str, Argument(metavar="STEP", help="A step's folder, or a root that is followed by a number.")]
+_Step = Annotated[str, Argument(metavar="CKPT", help="A checkpoint, or a checkpoint directory.")]
 
 
 def prune(
     root: o.Root,
-    keep_last: Annotated[int | None, Option(metavar="N", help="Keep the newest N steps.")] = None,
-    keep_every: Annotated[int | None, Option(metavar="N", help="Keep the multiples of N.")] = None,
+    keep_last: Annotated[int | None, Option(metavar="N", help="Keep the newest N checkpoints.")] = None,
+    keep_every: Annotated[int | None, Option(metavar="N", help="Keep the steps that are multiples of N.")] = None,
     keep_step: Annotated[list[int] | None, Option(metavar="STEP", help="Keep this step. Repeatable.")] = None,
     keep_lowest: Annotated[
-        list[str] | None, Option(metavar="METRIC[=N]", help="Keep the N steps where it is lowest.")
+        list[str] | None, Option(metavar="METRIC[=N]", help="Keep the N checkpoints where it is lowest.")
     ] = None,
     keep_highest: Annotated[
-        list[str] | None, Option(metavar="METRIC[=N]", help="Likewise, where it is highest.")
+        list[str] | None, Option(metavar="METRIC[=N]", help="Keep the N checkpoints where it is highest.")
     ] = None,
     yes: Annotated[bool, Option("--yes", help="Delete. Without it, only the plan is shown.")] = False,
     as_json: o.Json = False,
 ) -> ExitCode:
-    """Remove old steps and the leftovers of failed saves.
+    """Remove old checkpoints and the leftovers of failed saves.
 
-    A step stays if any option keeps it. So do pinned and held steps, bases, other runs' steps and the newest intact
-    one, which is verified first. With no --keep option only leftovers go. A job that is running removes the steps
-    itself, between two saves.
+    A checkpoint stays if any option keeps it. So do pinned and held ones, bases, those of other runs and the newest
+    intact one, which is verified first. With no --keep option only leftovers go. A job that is running removes the
+    checkpoints itself, between two saves.
 
     \b
     Example:
@@ -55,14 +55,14 @@ def prune(
 
 
 def rollback(
-    root: Annotated[str, Argument(metavar="ROOT", help="A root, or the folder of the step to go back to.")],
+    root: Annotated[str, Argument(metavar="ROOT", help="The checkpoint directory, or the one to go back to.")],
     step: Annotated[int | None, Argument(metavar="STEP", help="By default, the one that a resume would take.")] = None,
     quick: o.Quick = False,
     as_json: o.Json = False,
 ) -> ExitCode:
-    """Point "latest" at an intact step, or mend the tracker.
+    """Make an earlier checkpoint the latest, or mend the tracker.
 
-    The step is verified first, and no step is removed.
+    The checkpoint is verified first, and nothing is removed.
 
     \b
     Example:
@@ -79,10 +79,12 @@ def rollback(
 
 def pin(
     path: _Step,
-    step: Annotated[int | None, Argument(metavar="NUMBER", help="By default, the latest.")] = None,
+    step: Annotated[int | None, Argument(metavar="STEP", help="By default, the latest healthy one.")] = None,
     as_json: o.Json = False,
 ) -> ExitCode:
-    """Keep a step whatever any policy says. A job may be running.
+    """Keep a checkpoint whatever any policy says.
+
+    A job may be running.
 
     \b
     Example:
@@ -97,10 +99,10 @@ def pin(
 
 def unpin(
     path: _Step,
-    step: Annotated[int | None, Argument(metavar="NUMBER", help="The step in that root.")] = None,
+    step: Annotated[int | None, Argument(metavar="STEP", help="The step in that directory.")] = None,
     as_json: o.Json = False,
 ) -> ExitCode:
-    """Take back a pin, so that the step may be pruned again.
+    """Take back a pin, so that the checkpoint may be pruned.
 
     \b
     Example:

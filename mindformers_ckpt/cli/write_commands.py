@@ -70,7 +70,7 @@ def reshard(
 
 
 def import_hf(
-    hf_dir: Annotated[str, Argument(metavar="HF_DIR", help="With config.json and safetensors files.")],
+    hf_dir: Annotated[str, Argument(metavar="HF_DIR", help="A Hugging Face model, or a PEFT adapter.")],
     out: o.Out,
     layout: o.LayoutFile = None,
     pp: o.Pp = None,
@@ -104,9 +104,9 @@ def import_hf(
 def export_hf(
     checkpoint: o.Checkpoint,
     out: o.Out,
-    config_from: Annotated[str, Option(metavar="HF_DIR", help="The model's config.json and tokenizer.")],
+    config_from: Annotated[str, Option(metavar="HF_DIR", help="The folder with the model's config and tokenizer.")],
     dtype: o.Dtype = None,
-    max_shard_size: Annotated[str, Option(metavar="SIZE", help="Of each weights file.")] = "5GB",
+    max_shard_size: Annotated[str, Option(metavar="SIZE", help="The most tensor data in one file.")] = "5GB",
     merge_lora: Annotated[bool, Option("--merge-lora", help="Add the LoRA adapters into their weights.")] = False,
     lora_alpha: o.LoraAlpha = None,
     adapter: Adapter = None,

@@ -28,10 +28,17 @@ FIRST_COPY = -1  # as a request's rank: the lowest rank that holds the tensor
 
 
 class TensorInfo(Struct, frozen=True, gc=False):
-    """What a checkpoint's index says of one global tensor. `Source.tensors` has one for each name."""
+    """What a checkpoint's index says of one global tensor. `Source.tensors` has one for each name.
+
+    Attributes:
+        dtype: The name of its dtype, such as "bfloat16".
+        shape: Its shape as stored, with any padding and repeated heads. `plain_shape` is the shape that `read` gives.
+        role: Whether it belongs to the "model" or to the "optimizer".
+        packing: How it is fused or padded, if it was saved with `mark_fused` or `mark_padded`.
+    """
 
     dtype: str
-    shape: Shape  # as stored, so packed if there is a packing
+    shape: Shape
     role: Role = MODEL
     packing: Packing | None = None
 
@@ -47,19 +54,28 @@ class TensorInfo(Struct, frozen=True, gc=False):
 class Source(ABC):
     """A checkpoint that can be read by name and box, as `open_checkpoint` returns it. It holds no file open.
 
+    Attributes:
+        format: One of "mindformers_ckpt", "mindformers", "mindspore", "huggingface", "pytorch" and "hyper-parallel".
+        tensors: The dtype, shape and role of each tensor, by name.
+        step: The training step, if the checkpoint records one.
+        consumed_samples: The position in the data, if the checkpoint records it.
+        skipped_samples: The samples that were passed over without training.
+        global_batch_size: The batch size of the job that saved it, if the checkpoint records it.
+        divergence: What is not finite, if the checkpoint is marked as diverged.
+
     Example:
         >>> open_checkpoint("saved").read("layers.0.weight", Box(offset=(1, 0), shape=(2, 4))).shape
         (2, 4)
     """
 
-    format: str  # "mindformers_ckpt", "mindformers", "mindspore", "huggingface", "pytorch" or "hyper-parallel"
+    format: str
     location: Location
     tensors: Mapping[str, TensorInfo]
     step: int | None = None
     consumed_samples: int | None = None
     skipped_samples: int = 0
     global_batch_size: int | None = None
-    divergence: str | None = None  # what is not finite, if the step is marked as diverged
+    divergence: str | None = None
     runtime: str = "mindspore"  # whose names the optimizer's state has
     job: JobLayout | None = None  # of the job that saved it, where the format records that
     differing: frozenset[str] = frozenset()  # tensors whose copies differ between ranks
@@ -124,6 +140,7 @@ class Source(ABC):
         return any(is_optimizer_state(name, info.role) for name, info in self.tensors.items())
 
     def names(self) -> list[str]:
+        """Return the names of all tensors, sorted."""
         return sorted(self.tensors)
 
     def fragments(self, name: str) -> Shape:
@@ -136,7 +153,13 @@ class Source(ABC):
         return to_packed(request, packing) if packing else (request,)
 
     def read(self, name: str, box: Box | None = None, *, rank: int | None = None) -> Array:
-        """The plain tensor, or a box of it. Where copies differ between ranks, `rank` says whose."""
+        """Read a tensor as a NumPy array, with no padding and with the parts of a fused weight one after the other.
+
+        Args:
+            name: The tensor's name.
+            box: The part to read. By default it is the whole tensor.
+            rank: Whose copy to read, where the saved copies differ between ranks.
+        """
         if name not in self.tensors:
             raise MismatchError(f"{self.path} has no tensor named {name!r}; see names()", file=self.path, tensor=name)
         info = self.tensors[name]

@@ -56,12 +56,21 @@ _RELATIVE_ROUNDING, _LEAST_ROUNDING = 2**-6, 2**-23  # two of bf16's steps, and 
 
 
 class Averaging(Struct, frozen=True):
-    """The result of `average`. The command's `--json` prints these fields."""
+    """The result of `average`. The command's `--json` prints these fields.
+
+    Attributes:
+        out: The new checkpoint directory.
+        step: The step of the result, which is that of the newest source.
+        sources: The checkpoints that were averaged.
+        weights: The weight of each source. They add up to 1.
+        tensors: The number of tensors in the result.
+        notes: Remarks for the user, such as the integer tensors that differed.
+    """
 
     out: PublicPath
-    step: int  # of the result, which is that of the newest step
+    step: int
     sources: list[PublicPath]
-    weights: list[float]  # of the sources; they add up to 1
+    weights: list[float]
     tensors: int
     notes: list[str]
 
@@ -84,32 +93,44 @@ def average(
     progress: OnProgress | None = None,
     storage_options: StorageOptions | None = None,
 ) -> Averaging:
-    """Write `out` as a new root whose one step holds the mean of several steps' weights, whatever their layouts.
+    """Write the mean of several checkpoints' weights as a new checkpoint directory, whatever their layouts.
 
-    The mean is taken in fp32, from a weight's fp32 master where a step has one. Integers and bools are the newest
-    step's, and so are the step number and `extra`. A job may be saving to the root meanwhile.
+    A job may be saving to `root` meanwhile. The mean is taken in fp32, or in fp64 for fp64 weights. It uses a weight's
+    fp32 master where there is one; under PyTorch, only if the master rounds to the stored weight. A weight that is the
+    same in every checkpoint keeps its bits, and so does an infinity that all share, as in a mask. Weights that are
+    fused or padded for different TP sizes are averaged by their real rows.
+
+    Integers, bools, the step, the sample count and `extra` are the newest checkpoint's, and `extra["averaged_from"]`
+    lists the sources. Metrics and pins are dropped. Trainable-only checkpoints give a trainable-only result, unless
+    they differ in their base or in what they store.
+
+    PyTorch checkpoints of format 2 are averaged only with each other, since later ones hold what `state_dict` gives,
+    which a hook may have transformed. To include one, load it into the model and save it again.
 
     Args:
-        root: The run, by path or URL.
+        root: The checkpoint directory.
         out: A folder that is new or empty.
-        last: Take this many of the newest healthy steps.
-        steps: Take these steps instead. Each is a number in `root`, or the folder of a step of any run.
-        weights: A positive number for each step, in the order of `steps`, or with `last` from the oldest to the newest.
-            They are scaled to add up to 1.
+        last: Take this many of the newest healthy checkpoints, apart from those that a rollback has abandoned.
+        steps: Take these instead. Each is a step in `root`, or the path of any checkpoint that the library reads.
+        weights: A positive number for each checkpoint, in the order of `steps`, or with `last` from the oldest to the
+            newest. They are scaled to add up to 1.
         layout: Cut the result for this layout. By default it holds whole tensors.
-        dtype: Store the weights as "bf16", "fp16" or "fp32". By default each has its dtype in the newest step.
-        include: Take only the tensors that match these patterns.
-        exclude: Leave out the tensors that match these patterns.
-        with_optimizer: Add the newest step's optimizer state, with the mean as its masters, to train on from it.
-        with_base: Add the frozen weights of trainable-only steps. A path says where their base is now.
-        differing_copies: With "first", take the lowest rank's copy of a weight whose saved copies differ.
-        progress: Is called with the bytes written and their total.
+        dtype: Store the weights as "bf16", "fp16" or "fp32". By default each has its dtype in the newest checkpoint.
+        include: Take only the tensors whose whole names match these shell patterns. A weight's pattern also selects its
+            optimizer state.
+        exclude: Leave out the tensors that match these patterns. `extra.KEY` names a value of `extra`.
+        with_optimizer: Add the newest checkpoint's optimizer state, with the mean as its masters, and its moving
+            averages, so that a job can resume from the result.
+        with_base: Add the frozen weights of a trainable-only checkpoint. A path says where its base is now.
+        differing_copies: With "first", take the lowest rank's copy of a tensor whose saved copies differ between ranks.
+        progress: A function that is called with the bytes done and their total.
         storage_options: How to reach a bucket.
 
     Raises:
-        CheckpointNotFoundError: A step is not there, or the root has fewer than `last` healthy ones.
-        DivergedError: A step is marked as diverged, or one of its weights is not finite.
-        MismatchError: The steps do not hold the same weights, or hold some that cannot be averaged.
+        CheckpointNotFoundError: A checkpoint is not there, or there are fewer than `last` healthy ones.
+        DivergedError: A checkpoint is marked as diverged, or one of its weights is not finite.
+        MismatchError: The checkpoints do not hold the same weights in the same shapes, or a matrix of 8-bit values
+            differs between them.
 
     Example:
         >>> done = offline.average("saved", "mean", last=2, weights=[1, 3])

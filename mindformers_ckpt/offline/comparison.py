@@ -39,7 +39,22 @@ class Change(Struct):
 
 
 class Comparison(Struct, frozen=True):
-    """The result of `diff`. The command's `--json` prints these fields."""
+    """The result of `diff`. The command's `--json` prints these fields.
+
+    Attributes:
+        same: Whether both have the same names and shapes, and values within the tolerance.
+        paths: The two checkpoints.
+        steps: Their training steps.
+        compared: The number of tensors whose values were compared.
+        only_in_first: The names that the second lacks.
+        only_in_second: The names that the first lacks.
+        shapes: Both shapes, for the tensors where they differ.
+        changed: The tensors that differ by more than the tolerance, worst first, each with its `name` and its `largest`
+            difference.
+        largest: The largest absolute difference over all tensors, even within the tolerance.
+        dtypes: Both dtypes, for the tensors where they differ. This does not affect `same`.
+        extra_keys: The keys of `extra` whose values differ, or that one side lacks. This does not affect `same`.
+    """
 
     same: bool
     paths: tuple[PublicPath, PublicPath]
@@ -48,11 +63,10 @@ class Comparison(Struct, frozen=True):
     only_in_first: list[str]
     only_in_second: list[str]
     shapes: dict[str, tuple[Shape, Shape]]
-    changed: list[Change]  # the worst first
-    largest: float  # over all tensors, those within the tolerance too
-    # These two do not count against `same`.
+    changed: list[Change]
+    largest: float
     dtypes: dict[str, tuple[str, str]]
-    extra_keys: list[str]  # whose values differ, or that one side lacks
+    extra_keys: list[str]
 
 
 def diff(
@@ -71,9 +85,22 @@ def diff(
 ) -> Comparison:
     """Compare two checkpoints by value, on any layouts. NaN equals NaN.
 
-    Beside a step, a Hugging Face folder is converted as it was for that step's model, or by `rules`. `rename` applies
-    to the first checkpoint, and `tolerance` is the absolute difference that still counts as equal. The other options
-    choose tensors as in a load.
+    A Hugging Face folder is compared with a checkpoint under the checkpoint's names, by the rules and the renaming that
+    its model was loaded with.
+
+    Args:
+        first: A checkpoint, a checkpoint directory or a Hugging Face folder.
+        second: The one to compare it with.
+        tolerance: The largest absolute difference that is taken as equal.
+        weights_only: Leave out the optimizer's state and any moving average in `extra`.
+        include: Take only the tensors whose whole names match these shell patterns. A weight's pattern also selects its
+            optimizer state.
+        exclude: Leave out the tensors that match these patterns. `extra.KEY` names a value of `extra`.
+        rename: New names for the first checkpoint's tensors, as in a load.
+        with_base: Add the frozen weights of a trainable-only checkpoint.
+        rules: How to convert a Hugging Face folder, in place of the recorded rules.
+        progress: A function that is called with the bytes done and their total.
+        storage_options: How to reach a bucket.
 
     Example:
         >>> offline.diff("saved", "saved/iteration_00000002").same

@@ -46,21 +46,36 @@ _LOCK_PATIENCE = 600.0  # seconds
 
 
 class CopiedStep(Struct, frozen=True):
-    """One step that `copy` has brought to the target, or has found there."""
+    """One checkpoint that `copy` has brought to the target, or has found there.
+
+    Attributes:
+        step: Its training step.
+        path: Its folder in the target.
+        nbytes: The bytes that this call has moved for it and for its base.
+    """
 
     step: int
-    path: PublicPath  # in the target
-    nbytes: int  # that this call has moved for it, its base's included
+    path: PublicPath
+    nbytes: int
 
 
 class Copying(Struct, frozen=True):
-    """The result of `copy`. The command's `--json` prints these fields."""
+    """The result of `copy`. The command's `--json` prints these fields.
+
+    Attributes:
+        source: The path that was copied.
+        target: The checkpoint directory that holds the copies.
+        copied: The checkpoints that this call has copied.
+        already_there: Those that the target had.
+        latest: The step that the target's tracker names now.
+        notes: Remarks for the user, such as the files that were not copied.
+    """
 
     source: PublicPath
-    target: PublicPath  # the root
+    target: PublicPath
     copied: list[CopiedStep]
     already_there: list[CopiedStep]
-    latest: int | None  # the step that the target's tracker names now
+    latest: int | None
     notes: list[str]
 
 
@@ -79,28 +94,41 @@ def copy(
     storage_options: StorageOptions | None = None,
     target_storage_options: StorageOptions | None = None,
 ) -> Copying:
-    """Copy a step, or every step of a root, into the root `target`, along with the base of a trainable-only step.
+    """Copy one checkpoint, or a whole checkpoint directory, into `target`, along with any base.
 
-    The latest step goes first. Each step is verified on its way, and appears in the target only once it is whole. After
-    an interruption, call it again: files and steps that have arrived are not copied twice. No step is ever deleted.
+    The latest checkpoint goes first. Each arrives byte for byte with its pins, is verified on its way, and appears in
+    the target only once it is whole. A file that has no checksums is read back and compared. After an interruption,
+    call it again: what has arrived is not copied twice, and a file that the target has lost is restored.
+
+    Nothing is ever deleted. A checkpoint that was pruned from the target is copied again, unless `last` leaves it out.
+    The target's tracker goes back to an earlier step only if the source is a whole directory that was rolled back.
+
+    The checkpoint that is being copied is held, unless the source cannot be written to. Others may be pruned before
+    their turn, and the result lists them. Checkpoints of stock MindFormers have no identity, so each new call reads
+    both sides in full to see that they are there.
 
     Args:
-        source: A root or one step, by path or URL. A job may be saving there.
-        target: A root that is new, or that earlier copies of this run have made.
-        last: Copy only this many of the root's newest healthy steps.
-        follow: Go on to copy each new step as it is committed. The source need not exist yet.
-        timeout: Stop following after this many seconds with no new step. By default it never stops.
-        base: Where the base of trainable-only steps is now, if it has moved.
-        overwrite: Copy even into a root that another job has saved to. Its steps stay, or are kept aside.
-        on_step: Is called as each step arrives.
-        progress: Is called with the bytes done and their total for each step in turn, from any thread.
+        source: A checkpoint directory or one checkpoint. A job may be saving there.
+        target: A checkpoint directory that is new, that earlier copies of this run have made, or that the source was
+            copied from and that no job has saved to since.
+        last: Copy only this many of the newest healthy checkpoints.
+        follow: Go on to copy each new checkpoint as it is committed. The source need not exist yet. Once under way, the
+            copy waits up to ten minutes for a locked target, so that you can prune it.
+        timeout: Stop following after this many seconds with no new checkpoint. By default it never stops.
+        base: Where the base of a trainable-only checkpoint is now.
+        overwrite: Copy even into a directory that another job has saved to. Where two checkpoints have one step, one of
+            them is kept in a folder such as `kept_1_iteration_00000100`.
+        on_step: A function that is called as each checkpoint arrives.
+        progress: A function that is called with the bytes done and their total for each checkpoint in turn, from any
+            thread.
         storage_options: How to reach a bucket.
-        target_storage_options: How to reach the target's bucket, if that differs. `{}` stands for the environment's.
+        target_storage_options: How to reach the target's bucket, if that differs. `{}` stands for the environment's
+            settings.
 
     Raises:
-        RootInUseError: A job is writing to the target, or has saved steps there that the source does not know of.
-        DamagedCheckpointError: A step of the source is damaged. The others have been copied.
-        MismatchError: The base of a step cannot be found. The other steps have been copied.
+        RootInUseError: A job is writing to the target, or has saved checkpoints there that the source does not know of.
+        DamagedCheckpointError: A checkpoint of the source is damaged. The others have been copied.
+        MismatchError: The base of a checkpoint cannot be found. The others have been copied.
 
     Example:
         >>> [done.step for done in offline.copy("saved", "backup").copied]

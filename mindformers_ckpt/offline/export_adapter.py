@@ -61,22 +61,42 @@ def export_adapter(
     storage_options: StorageOptions | None = None,
     store: Store | None = None,
 ) -> PublicPath:
-    """Write a step's adapter as a PEFT folder, which appears whole or not at all, and return its path.
+    """Write a checkpoint's adapter as a PEFT folder, which appears whole or not at all, and return its path.
 
-    Other weights that differ from those in `config_from`, such as a new head, are written too.
+    The other weights are compared with those in `config_from`, and each module that differs, such as a new head, is
+    written as one of PEFT's `modules_to_save`. In a model that PEFT has wrapped, a weight that is tied or has an
+    adapter goes under its own name instead, as a resized embedding or PiSSA's changed weights do. Resize the base
+    before you load an adapter with added tokens.
+
+    The adapter of a fused layer, such as MindFormers' `linear_qkv`, becomes one adapter for each part. Plain LoRA
+    adapters that were active together become one, whose rank is the sum of theirs. For layers that PEFT did not make,
+    adapters of routed experts, of convolutions and of a layer whose own weight has changed are refused; export the
+    merged model instead.
+
+    The options in `extra["lora_config"]` are used as follows. Any other that is set is refused, unless `lora_alpha` is
+    given.
+
+    - `lora_alpha`, `use_rslora`, `alpha_pattern`, `use_dora` and `trainable_token_indices` mean what they do in PEFT.
+      Each key of `alpha_pattern` must match an adapter.
+    - `lora_rank`, `r` and `rank_pattern` must agree with the adapters' shapes.
+    - `fan_in_fan_out` says that weights are stored as `(in, out)`. GPT-2's layers are known to be.
+    - Targets, dropout, initialisation and dtypes have no effect.
 
     Args:
-        checkpoint: A step, or a root for its latest.
-        out: A new or empty folder.
+        checkpoint: A checkpoint, or a checkpoint directory for its latest healthy one.
+        out: A folder that is new or empty.
         config_from: The folder of the model that the adapters are to be loaded on top of.
-        lora_alpha: Replaces the recorded one. The scale of an adapter is this over its rank.
-        dtype: The float type to write, if not the stored one.
-        adapter: The name of the PEFT adapter to take, in place of those that were active.
+        lora_alpha: The alpha to use in place of the recorded one. The scale of an adapter is this over its rank.
+        dtype: Write floats as "bf16", "fp16" or "fp32". By default they stay as stored.
+        adapter: The name of the PEFT adapter to take, in place of those that were active. A checkpoint of release 0.3.0
+            with several adapters needs it.
         weights: A key of `extra`, such as "ema", whose copy of the weights is exported in their place.
-        differing_copies: With "first", a weight whose copies differ between ranks is the lowest rank's.
-        base: Where the base of a trainable-only step is now.
+        differing_copies: With "first", take the lowest rank's copy of a tensor whose saved copies differ between ranks.
+        base: Where the base of a trainable-only checkpoint is now.
         rules: Changes to the family's table, or to the rules that the weights were imported by.
-        progress: Is called with the bytes done and their total.
+        progress: A function that is called with the bytes done and their total.
+        storage_options: How to reach a bucket.
+        store: A store of your own, which holds the checkpoint.
 
     Raises:
         MismatchError: There are no adapters, or they do not fit the model in `config_from`.

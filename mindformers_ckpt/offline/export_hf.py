@@ -56,24 +56,55 @@ def export_hf(
     storage_options: StorageOptions | None = None,
     store: Store | None = None,
 ) -> PublicPath:
-    """Write a step's weights as a Hugging Face folder, which appears whole or not at all, and return its path.
+    """Write a checkpoint's weights as a Hugging Face folder, which appears whole or not at all, and return its path.
+
+    The model's weights are exported, not the optimizer's fp32 masters. The folder's permissions follow the umask.
+    `config.json` gets the dtype of the weights, and loses the keys that describe the old files and their quantisation.
+
+    The checkpoint of a `transformers` model records its config, names and ties, and the export follows that record:
+
+    - A new head is exported with the model's own `architectures`. A part of the folder that `load_hf_checkpoint` left
+      unused is copied back, if the rest fits the folder.
+    - A head that no longer equals its tied embedding is stored too, and `tie_word_embeddings` becomes false. An
+      encoder-decoder keeps that key, which also scales its output.
+    - Layers that `transformers` renames, stacks, splits or transposes get the folder's form. A tensor that is
+      rearranged in any other way keeps its name in memory, and is refused if `transformers` 5 would not read that.
+    - A model within a module of your own is exported alone. Name the module's other tensors in `Conversion.skip`.
+    - Layers that were replaced or removed by hand are refused if the weights in `config_from` show it. Give the new
+      sizes in `Conversion.config`.
+
+    Any other checkpoint is checked against its family's table and the weights in `config_from`. It must have each of
+    those in the same shape, unless `skip` names it. A further tensor is exported only if a rule, or a `keep` pattern
+    other than "*", names it. Those weights are not consulted if they are absent or unreadable, or if
+    `Conversion.config` changes the model's sizes. With neither weights nor a table, the export goes ahead with a
+    warning, and only if the model was imported from a Hugging Face folder or `rules` are given.
 
     Args:
-        checkpoint: A step, a root for its latest, or a PEFT adapter's folder.
-        out: A new or empty folder.
-        config_from: The folder of the model that was trained. Its config and tokenizer are copied.
-        dtype: The float type to write, if not the stored one.
-        max_shard_bytes: The largest size of one file.
-        merge_lora, lora_alpha: Merge adapters into their weights, by the recorded scale or this one.
+        checkpoint: A checkpoint, a checkpoint directory for its latest healthy one, or a PEFT adapter's folder.
+        out: A folder that is new or empty.
+        config_from: The folder of the model that was trained. Its config, tokenizer, templates, code and licence are
+            copied, with the sub-folders that the model needs, such as those that `modules.json` names. Other
+            sub-folders and `trainer_state.json` are left out.
+        dtype: Write floats as "bf16", "fp16" or "fp32". A router's fp32 weight and bias stay as they are, and a value
+            that is too large for fp16 is an error. By default all stay as stored.
+        max_shard_bytes: The most tensor data in one file, 5 GB by default. A larger tensor gets a file to itself.
+        merge_lora: Add each adapter to its weight, in fp32, and round the sum to the weight's dtype or to `dtype`. If
+            PEFT has changed only one of a tied embedding and head, they are untied.
+        lora_alpha: The alpha to merge with, in place of the recorded one.
         adapter: The name of the PEFT adapter to take, in place of those that were active.
         weights: A key of `extra`, such as "ema", whose copy of the weights is exported in their place.
-        differing_copies: With "first", a weight whose copies differ between ranks is the lowest rank's.
-        base: Where the base of a trainable-only step is now.
+        differing_copies: With "first", take the lowest rank's copy of a tensor whose saved copies differ between ranks.
+        base: Where the base of a trainable-only checkpoint is now. It is refused for a full one. An adapter that
+            MindFormers saved knows its base by file times, so it needs this once the base has been copied or added to,
+            and then takes it on trust.
         rules: Changes to the family's table, or to the rules that the weights were imported by.
-        progress: Is called with the bytes done and their total.
+        progress: A function that is called with the bytes done and their total.
+        storage_options: How to reach a bucket.
+        store: A store of your own, which holds the checkpoint.
 
     Raises:
-        MismatchError: The weights do not fit the model in `config_from`.
+        MismatchError: The weights do not fit the model in `config_from`, or tied tensors differ.
+        DamagedCheckpointError: The checkpoint is damaged.
 
     Example:
         >>> folder = export_hf("saved", "out", config_from="hf-model", rules=load_rules("rules.yaml"))

@@ -39,25 +39,29 @@ def follow(
     required: bool = True,
     storage_options: StorageOptions | None = None,
 ) -> Generator[Source, None, None]:
-    """Yield a reader of the root's latest step, and then of each new step as it is committed.
+    """Yield a reader of the latest checkpoint, and then of each new one as it is committed.
 
-    The step in hand and its base are not pruned until you ask for the next one, leave the loop, or your process dies.
-    Steps that are diverged, or that are pruned or rolled back before you come to them, are passed over. After a
-    rollback the job saves some numbers again, and those steps are yielded too.
+    The checkpoint in hand and its base are not pruned until you ask for the next one, leave the loop, or your process
+    dies. A follower on the job's host is known to be dead at once, and one elsewhere after a few minutes of silence.
+
+    Checkpoints that are diverged, have a damaged manifest, or are pruned or rolled back before you come to them, are
+    passed over. After a rollback the job saves some steps again, and those are yielded too. If it saves the step in
+    hand again, the reader goes on reading the earlier checkpoint, whose new folder `reader.path` then names.
 
     Args:
-        root: The folder or the URL of a run. It need not exist yet.
-        timeout: End the loop after waiting this many seconds for a new step. By default it never ends.
-        after: Yield only the steps whose number is above this one, from the oldest that is there. -1 means all.
-        latest_only: If several steps have come meanwhile, yield only the newest.
-        with_base: Add a trainable-only step's frozen weights. A path says where its base is now.
-        required: With False, a root that cannot be written to is followed without holding its steps.
+        root: The checkpoint directory. It need not exist yet.
+        timeout: End the loop after waiting this many seconds for a new checkpoint. By default it never ends.
+        after: Yield only the steps above this one, from the oldest that is there. -1 means all.
+        latest_only: If several checkpoints have come meanwhile, yield only the newest.
+        with_base: Add the frozen weights of a trainable-only checkpoint. A path says where its base is now.
+        required: With False, a directory that cannot be written to is followed without holds. A read of a checkpoint
+            that has gone then raises `CheckpointPrunedError`.
         storage_options: How to reach a bucket.
 
     Raises:
-        InvalidArgumentError: The folder is no root, but holds another kind of checkpoint.
-        CheckpointNotFoundError: The time ran out, and the root has never had a healthy step.
-        StorageError: The root cannot be read, or the hold cannot be written to it.
+        InvalidArgumentError: The folder holds another kind of checkpoint, and no job has opened it.
+        CheckpointNotFoundError: The time ran out, and the directory has never had a healthy checkpoint.
+        StorageError: The directory cannot be read, or the hold cannot be written to it.
 
     Example:
         >>> [reader.step for reader in follow("saved", after=0, timeout=0)]

@@ -36,14 +36,15 @@ def hold(
     """Open a checkpoint in a `with` block, and keep it and its base from being pruned until the block or process ends.
 
     Args:
-        path: A step, or a root for its latest healthy step. A checkpoint outside a root is only opened.
-        with_base: Add a trainable-only step's frozen weights. A path says where its base is now.
-        required: With False, a step in a root that cannot be written to is opened without a hold.
+        path: A checkpoint, or a checkpoint directory for its latest healthy one. One outside such a directory is only
+            opened.
+        with_base: Add the frozen weights of a trainable-only checkpoint. A path says where its base is now.
+        required: With False, a checkpoint in a directory that cannot be written to is opened without a hold.
         storage_options: How to reach a bucket.
 
     Raises:
-        CheckpointNotFoundError: The path holds no checkpoint, or its step was pruned just before the hold.
-        StorageError: The hold cannot be written to the root.
+        CheckpointNotFoundError: The path holds no checkpoint, or it was pruned just before the hold.
+        StorageError: The hold cannot be written to the directory.
 
     Example:
         >>> with hold("saved") as reader:

@@ -52,19 +52,35 @@ class Total(Struct, frozen=True):
 
 
 class Inspection(Struct, frozen=True):
-    """The result of `inspect`. The command's `--json` prints these fields."""
+    """The result of `inspect`. The command's `--json` prints these fields.
+
+    Attributes:
+        path: The checkpoint.
+        format: Its format, as in `Source.format`.
+        step: Its training step.
+        consumed_samples: Its position in the data.
+        global_batch_size: The batch size of the job that saved it.
+        base: The base of a trainable-only checkpoint.
+        extra_keys: The keys of its `extra`.
+        layout: The `world_size`, `stages` and `mesh` of the job that saved it.
+        bytes_by_rank: The bytes that each rank wrote.
+        missing_files: The tensor files that are not there.
+        totals: The count and the size of the selected tensors, by role and dtype.
+        tensors: The `name`, `role`, `dtype`, `shape` and `stats` of each selected tensor. `not_finite` lists those that
+            hold NaN or infinity.
+    """
 
     path: PublicPath
     format: str
     step: int | None
     consumed_samples: int | None
     global_batch_size: int | None
-    base: str | None  # of a trainable-only step
+    base: str | None
     extra_keys: list[str]
     layout: SavedLayout
     bytes_by_rank: list[int]
     missing_files: list[str]
-    totals: list[Total]  # of the selected tensors
+    totals: list[Total]
     tensors: list[TensorRow]
 
     @property
@@ -81,10 +97,19 @@ def inspect(
     progress: OnProgress | None = None,
     storage_options: StorageOptions | None = None,
 ) -> Inspection:
-    """Describe one step's totals, stages and tensors. `include` and `exclude` choose tensors, and `stats` reads them.
+    """Describe one checkpoint's totals, stages and tensors.
+
+    Args:
+        checkpoint: A checkpoint, or a checkpoint directory for its latest healthy one.
+        include: Take only the tensors whose whole names match these shell patterns. A weight's pattern also selects its
+            optimizer state.
+        exclude: Leave out the tensors that match these patterns.
+        stats: Read the values, to find the tensors that hold NaN or infinity or are all zero.
+        progress: A function that is called with the bytes done and their total.
+        storage_options: How to reach a bucket.
 
     Raises:
-        DamagedCheckpointError: The step's index, or with `stats` its data, is damaged.
+        DamagedCheckpointError: The index, or with `stats` the data, is damaged.
 
     Example:
         >>> bool(offline.inspect("saved", stats=True).not_finite)

@@ -51,20 +51,32 @@ class StepInfo(Struct, kw_only=True):
 
 
 class Listing(Struct, frozen=True):
-    """The result of `list_steps`. The command's `--json` prints these fields."""
+    """The result of `list_steps`. The command's `--json` prints these fields.
+
+    Attributes:
+        path: The folder that was listed.
+        steps: The checkpoints in ascending order, and then the saves that are under way or were cut short. Each has a
+            `step`, `path`, `state`, `time`, `nbytes`, `metrics`, `pinned` and `held_by`, among others.
+        resume: The one that a resume would take, if any.
+        tracker_problem: What is wrong with the tracker, if anything.
+        age_seconds: The time since `resume` was saved.
+    """
 
     path: PublicPath
-    steps: list[StepInfo]  # ascending, then the saves that are under way or were cut short
+    steps: list[StepInfo]
     resume: StepInfo | None
     tracker_problem: str | None = None
-    age_seconds: float | None = None  # since the step that a resume would take was saved
+    age_seconds: float | None = None
 
 
 def list_steps(path: PathLike, *, storage_options: StorageOptions | None = None) -> Listing:
-    """Describe each step under `path`, and say which one a resume would take. This reads no tensor data.
+    """Describe each checkpoint in a directory, and say which one a resume would take. This reads no tensor data.
 
-    Each step comes with its state, its metrics, its pin and the readers that hold it. For an alert, compare the
-    result's `age_seconds` with a limit; it is None if there is no healthy step.
+    For an alert, compare the result's `age_seconds` with a limit. It is None if there is no healthy checkpoint.
+
+    Args:
+        path: The checkpoint directory.
+        storage_options: How to reach a bucket.
 
     Raises:
         CheckpointNotFoundError: The path is not a folder.

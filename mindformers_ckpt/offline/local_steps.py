@@ -27,7 +27,16 @@ class LocalStepInfo(Struct, frozen=True):
 
 
 class LocalRun(Struct, frozen=True):
-    """All that this host holds for one root."""
+    """All that this host's local tier holds for one checkpoint directory.
+
+    Attributes:
+        folder: Where it is on this host.
+        root: The checkpoint directory that it belongs to, if that is known.
+        nbytes: Its size.
+        in_use: Whether a job is running on it.
+        steps: The local checkpoints, each with its `step`, its `status` and the `ranks` whose files are here.
+        cleared: Whether `clear_local` has removed it.
+    """
 
     folder: str
     root: str | None
@@ -42,7 +51,10 @@ class LocalRun(Struct, frozen=True):
 
 
 def list_local(local: PathLike) -> list[LocalRun]:
-    """Say what the `local` folder of this host holds, for each root.
+    """Say what this host's local tier holds, for each checkpoint directory.
+
+    Args:
+        local: The folder that jobs were given as `local`.
 
     Raises:
         CheckpointNotFoundError: The folder does not exist.
@@ -58,14 +70,14 @@ def list_local(local: PathLike) -> list[LocalRun]:
 
 
 def clear_local(local: PathLike, *, root: PathLike | None = None, force: bool = False) -> list[LocalRun]:
-    """Remove what dead jobs have left, for one root or for all, and return what there was.
+    """Remove the local checkpoints that dead jobs have left on this host, and return what there was.
 
     What a running job holds always stays.
 
     Args:
         local: The folder that jobs were given as `local`.
-        root: Clear only this root's steps.
-        force: Also clear steps that are newer than their root's latest, or whose root cannot be read.
+        root: Clear only those of this checkpoint directory.
+        force: Also clear those that are newer than their directory's latest, or whose directory cannot be read.
 
     Raises:
         InvalidArgumentError: The folder holds nothing of `root`.

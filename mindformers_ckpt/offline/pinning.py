@@ -15,25 +15,32 @@ from mindformers_ckpt.store.urls import StorageOptions
 
 
 class Pin(Struct, frozen=True):
-    """The result of `pin` and `unpin`. The commands' `--json` prints these fields."""
+    """The result of `pin` and `unpin`. The commands' `--json` prints these fields.
+
+    Attributes:
+        path: The checkpoint's folder.
+        step: Its training step.
+        pinned: Whether it is pinned now.
+        changed: False if it was like that already.
+    """
 
     path: PublicPath
     step: int
     pinned: bool
-    changed: bool  # False if the step was like that already
+    changed: bool
 
 
 def pin(path: PathLike, step: int | None = None, *, storage_options: StorageOptions | None = None) -> Pin:
-    """Keep a step and its base whatever any policy says. Once this returns, no job removes or overwrites the step.
+    """Keep a checkpoint and its base whatever any policy says. Once this returns, no job removes or overwrites it.
 
     Args:
-        path: A step's folder, or a root.
-        step: The number of a step in that root. By default it is the latest healthy one.
+        path: A checkpoint, or a checkpoint directory.
+        step: A step in that directory. By default it is the latest healthy one.
         storage_options: How to reach a bucket.
 
     Raises:
-        CheckpointNotFoundError: There is no such step, or it was pruned just before the pin.
-        StorageError: The root cannot be written to.
+        CheckpointNotFoundError: There is no such checkpoint, or it was pruned just before the pin.
+        StorageError: The directory cannot be written to.
 
     Example:
         >>> offline.pin("saved", 1).changed
@@ -49,16 +56,16 @@ def pin(path: PathLike, step: int | None = None, *, storage_options: StorageOpti
 
 
 def unpin(path: PathLike, step: int | None = None, *, storage_options: StorageOptions | None = None) -> Pin:
-    """Take back a pin, whether `pin` or `save` made it. The job's next commit, or `prune`, may then remove the step.
+    """Take back a pin that `pin` or `save` made. The job's next commit, or `prune`, may then remove the checkpoint.
 
     Args:
-        path: A step's folder, or a root.
-        step: The number of a step in that root. Steps of that number that are kept aside are unpinned too.
+        path: A checkpoint, or a checkpoint directory.
+        step: A step in that directory. Checkpoints of that step that are kept aside are unpinned too.
         storage_options: How to reach a bucket.
 
     Raises:
-        CheckpointNotFoundError: There is no such step.
-        StorageError: The root cannot be written to.
+        CheckpointNotFoundError: There is no such checkpoint.
+        StorageError: The directory cannot be written to.
 
     Example:
         >>> offline.unpin("saved", 1).pinned

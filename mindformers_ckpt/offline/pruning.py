@@ -43,14 +43,24 @@ class Removal(Struct, frozen=True):
 
 
 class Pruning(Struct, frozen=True):
-    """The result of `prune`. The command's `--json` prints these fields."""
+    """The result of `prune`. The command's `--json` prints these fields.
+
+    Attributes:
+        root: The checkpoint directory.
+        deleted: False if this is only a plan.
+        removals: The `path`, `step` and `nbytes` of each folder that goes. A leftover has no step.
+        kept: The steps that stay.
+        damaged: What is wrong with each damaged checkpoint. These stay for you to look at, and the policies ignore
+            them.
+        stuck: The folders that could not be removed, and why.
+    """
 
     root: PublicPath
-    deleted: bool  # False for a plan
+    deleted: bool
     removals: list[Removal]
     kept: list[int]
-    damaged: dict[int, str]  # kept for a person to look at, and not counted by the policies
-    stuck: dict[str, str] = {}  # the folders that could not be removed, and why
+    damaged: dict[int, str]
+    stuck: dict[str, str] = {}
 
 
 class _Plan(NamedTuple):
@@ -80,22 +90,28 @@ def prune(
     progress: OnProgress | None = None,
     storage_options: StorageOptions | None = None,
 ) -> Pruning:
-    """Plan which steps of a root to remove, and with `delete` remove them. With no policy, only leftovers go.
+    """Plan which checkpoints to remove, and with `delete` remove them. With no policy, only leftovers go.
 
-    Pinned steps, steps that a reader holds, bases, other runs' steps and the latest intact step always stay. If a job
-    is running, it removes the steps between two of its saves, and this call waits for that.
+    Pinned and held checkpoints, bases and other runs' checkpoints always stay. So do those that stock MindFormers has
+    written after the one that the tracker names, since it takes no lock. The latest checkpoint, and the latest with
+    optimizer state, are verified first. If one is damaged, it stays, and so does the newest intact one before it. If a
+    policy names a step or a metric that the directory lacks, nothing is removed.
+
+    If a job is running, it removes the checkpoints between two of its saves, and this call waits for that. A plan may
+    show its save under way as a leftover, but that is never removed. The job also keeps a checkpoint that it has
+    resumed from and not yet saved past, which the result lists in `stuck`.
 
     Args:
-        root: The folder or the URL that holds the steps.
-        keep_last: Keep this many of the latest healthy steps.
-        keep: Further policies. A step stays if any policy wants it.
-        delete: Remove the steps. Without it, the result is only a plan.
-        progress: Called with the bytes done and the total, while the step that stays is verified.
+        root: The checkpoint directory.
+        keep_last: Keep this many of the latest healthy checkpoints.
+        keep: Further policies. A checkpoint stays if any policy wants it.
+        delete: Remove the checkpoints. Without it, the result is only a plan.
+        progress: A function that is called with the bytes verified and their total.
         storage_options: How to reach a bucket.
 
     Raises:
-        RootInUseError: Something holds the root's lock and does not answer, such as another command.
-        DamagedCheckpointError: No step is intact, so none was removed.
+        RootInUseError: Something holds the directory's lock and does not answer, such as another command.
+        DamagedCheckpointError: No checkpoint is intact, so none was removed.
 
     Example:
         >>> offline.prune("saved", keep_last=1, delete=True).kept

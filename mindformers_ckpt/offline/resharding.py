@@ -56,15 +56,26 @@ from mindformers_ckpt.store.urls import StorageOptions
 
 
 class Resharding(Struct, frozen=True):
-    """The result of `reshard` and `import_hf`. The command's `--json` prints these fields."""
+    """The result of `reshard` and `import_hf`. The command's `--json` prints these fields.
+
+    Attributes:
+        source: The checkpoint that was read.
+        out: The new checkpoint directory, or None after a dry run.
+        step: The training step.
+        tensors: The number of tensors in the result.
+        layout: The `world_size`, `stages` and `mesh` of the result.
+        bytes_by_rank: The bytes in each rank's files.
+        problems: Why the checkpoint does not fit the layout. Only a dry run returns any.
+        notes: Remarks for the user, such as that stock MindFormers cannot read the result.
+    """
 
     source: PublicPath
-    out: PublicPath | None  # None after a dry run
+    out: PublicPath | None
     step: int
     tensors: int
     layout: SavedLayout
     bytes_by_rank: list[int]
-    problems: list[str]  # why it does not fit; only a dry run returns any
+    problems: list[str]
     notes: list[str]
 
 
@@ -86,13 +97,40 @@ def reshard(
     storage_options: StorageOptions | None = None,
     store: Store | None = None,
 ) -> Resharding:
-    """Write `out` as a new root whose one step is cut for `layout`, or else holds whole tensors.
+    """Write a checkpoint anew, cut for `layout` or as whole tensors, in a new checkpoint directory.
 
-    `dtype` casts only the weights, and the other options choose tensors as in a load. A dry run reads only the index
-    and the headers, and needs no `out`.
+    The result keeps the step, the samples, the metrics and `extra`. Random states are kept only if the layout is
+    unchanged. Stock MindFormers can read the result, unless a note says otherwise. A pattern or a renaming that matches
+    nothing is refused.
+
+    Args:
+        checkpoint: A checkpoint, or a checkpoint directory for its latest healthy one.
+        out: A folder that is new or empty. A dry run needs none.
+        layout: Cut the result for this layout. By default it holds whole tensors.
+        weights_only: Drop the optimizer's state, any moving average in `extra`, and values of `extra` that differ
+            between ranks.
+        dtype: Cast the weights to "bf16", "fp16" or "fp32". Optimizer state and fp32 router state keep their dtype. An
+            overflow is an error.
+        include: Take only the tensors whose whole names match these shell patterns. A weight's pattern also selects its
+            optimizer state.
+        exclude: Leave out the tensors that match these patterns, or a value of `extra` by the name `extra.KEY`. A
+            weight takes its moving average along.
+        rename: New names, as in a load. Patterns and the layout's rules see the new names. Extra state follows its
+            module, and a tensor in `extra` that is keyed by a weight's name follows that weight.
+        with_base: Make a trainable-only checkpoint self-contained. A path says where its base is now. An adapter that
+            MindFormers saved needs this.
+        rules: How to convert a Hugging Face folder.
+        differing_copies: With "first", take the lowest rank's copy of a tensor whose saved copies differ between ranks.
+        dry_run: Read only the index and the headers, and return the `problems`. It finds fewer layers than stages, a
+            weight that `tp` or `ep` does not divide, and copies that differ. It checks attention heads only for weights
+            that were saved with `mark_fused`.
+        progress: A function that is called with the bytes done and their total.
+        storage_options: How to reach a bucket.
+        store: A store of your own, which is to hold `out`.
 
     Raises:
         LayoutError: The tensors cannot be cut that way.
+        MismatchError: The checkpoint has one of the problems that a dry run reports.
 
     Example:
         >>> done = offline.reshard("saved", "out", layout=offline.TargetLayout(pp=2))
@@ -148,10 +186,20 @@ def import_hf(
     progress: OnProgress | None = None,
     storage_options: StorageOptions | None = None,
 ) -> Resharding:
-    """Write a Hugging Face model as step 0 of a new root. The other options are those of `reshard`.
+    """Write a Hugging Face model as step 0 of a new checkpoint directory.
 
-    A model that has a table gets MindFormers' names, and any other keeps its own. The folder of a PEFT adapter is
-    merged into the model in the folder `base`.
+    A model whose family has a table gets MindFormers' names, unless `rules` have `family="none"`. Any other keeps its
+    own.
+
+    Args:
+        hf_dir: The Hugging Face folder of a model, or of a PEFT adapter.
+        out: A folder that is new or empty.
+        base: The folder of the model that a PEFT adapter is merged into.
+        rules: Changes to the family's table.
+        layout: Cut the result for this layout. By default it holds whole tensors.
+        dtype: Store the weights as "bf16", "fp16" or "fp32".
+        progress: A function that is called with the bytes done and their total.
+        storage_options: How to reach a bucket.
 
     Example:
         >>> done = offline.import_hf("hf-model", "out", rules=load_rules("rules.yaml"))

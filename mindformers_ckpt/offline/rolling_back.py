@@ -24,15 +24,25 @@ from mindformers_ckpt.store.urls import StorageOptions
 
 
 class Rollback(Struct, frozen=True):
-    """The result of `rollback`. The command's `--json` prints these fields."""
+    """The result of `rollback`. The command's `--json` prints these fields.
+
+    Attributes:
+        root: The checkpoint directory.
+        step: The step that is now the latest.
+        previous_step: The step that the tracker named, or None if it was missing or unreadable.
+        skipped: The damaged checkpoints that were passed over, and what is wrong with each.
+        later_steps: The steps that are still there, but that no resume will take.
+        unchecked: What could not be verified.
+        notes: Damage that does not stop a resume.
+    """
 
     root: PublicPath
     step: int
-    previous_step: int | None  # None if the tracker was missing or unreadable
-    skipped: dict[int, str]  # damaged steps that were passed over
-    later_steps: list[int]  # still there, but no resume will take them
+    previous_step: int | None
+    skipped: dict[int, str]
+    later_steps: list[int]
     unchecked: list[str]
-    notes: list[str]  # on damage that a resume does not mind
+    notes: list[str]
 
 
 def rollback(
@@ -43,14 +53,22 @@ def rollback(
     progress: OnProgress | None = None,
     storage_options: StorageOptions | None = None,
 ) -> Rollback:
-    """Make an intact step the root's latest, and remove no step. `root` may be that step's own folder.
+    """Verify a checkpoint and make it the latest, so that the next resume takes it. Nothing is removed.
 
-    With no step, this mends the tracker by taking the step that a resume would. `quick` checks only headers and sizes.
+    A job of stock MindFormers takes no lock and cannot be noticed, so stop it first.
+
+    Args:
+        root: The checkpoint directory, or the checkpoint to go back to.
+        step: The step to go back to. With none, a tracker that is missing, unreadable or names a lost checkpoint is
+            mended: it gets the newest intact checkpoint that a resume would reach, and an earlier rollback still holds.
+        quick: Check only headers and sizes.
+        progress: A function that is called with the bytes done and their total.
+        storage_options: How to reach a bucket.
 
     Raises:
-        RootInUseError: A job is writing to the root.
-        DamagedCheckpointError: The step is not intact.
-        DivergedError: The step is marked as diverged.
+        RootInUseError: A job is writing to the directory.
+        DamagedCheckpointError: The checkpoint is not intact.
+        DivergedError: The checkpoint is marked as diverged.
 
     Example:
         >>> offline.rollback("saved", 1).later_steps

@@ -19,11 +19,18 @@ _RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?")
 
 
 class LayoutRule(Struct, frozen=True, forbid_unknown_fields=True):
-    """For the weights that `match`, and their optimizer state. What is left out stays as by default."""
+    """How to cut and place some weights, and their optimizer state. What is left out stays as by default.
+
+    Attributes:
+        match: One or more shell patterns over the weights' names.
+        split: The dim that each of "tp", "fsdp" and "ep" cuts, or `{}` for no cut. A dim that an axis does not divide
+            is cut unevenly, which stock MindFormers cannot read.
+        stage: The pipeline stage that holds them. -1 is the last.
+    """
 
     match: str | tuple[str, ...]
-    split: dict[Axis, int] | None = None  # the dim that each axis cuts; empty for no cut
-    stage: int | None = None  # -1 is the last
+    split: dict[Axis, int] | None = None
+    stage: int | None = None
 
     def __post_init__(self) -> None:
         if self.split is None and self.stage is None:
@@ -35,14 +42,42 @@ class LayoutRule(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class TargetLayout(Struct, frozen=True, forbid_unknown_fields=True):
-    """`pp` stages of `fsdp` x `tp` ranks each. The default is one rank with whole tensors."""
+    """A layout to cut a checkpoint for: `pp` stages of `fsdp` x `tp` ranks each, with `tp` innermost.
+
+    The default is one rank with whole tensors, and there may be 65,536 ranks. Data-parallel replicas need no field,
+    since they are written once. Weights with no rule are cut as in MindFormers' GPT models:
+
+    | Weights | Cut |
+    |---|---|
+    | `linear_qkv` (except in latent attention), `linear_qb`, `linear_kvb` | `tp`, then `fsdp`, on dim 0 |
+    | `linear_q_up_proj`, `linear_kv_up_proj`, `linear_fc1` | `tp`, then `fsdp`, on dim 0 |
+    | `word_embeddings`, `output_layer` | `tp`, then `fsdp`, on dim 0 |
+    | `linear_proj`, `linear_fc2` | `tp` on dim 1, `fsdp` on dim 0 |
+    | `experts.weight1`, `experts.weight2` | `ep`, then `fsdp`, on dim 0 |
+    | `expert_bias`, `tid2eid`, scratch tensors | None |
+    | All others | `fsdp` on dim 0 |
+
+    By default `fsdp` leaves a dim whole that it does not divide, and so does `tp` for a vocabulary. A tensor that was
+    saved with `mark_fused` is fused again for the new `tp`. The first number in a name is its layer. Embeddings go to
+    the first stage, and MTP layers, the final norm and the head go to the last.
+
+    Attributes:
+        pp: The number of pipeline stages.
+        tp: The number of tensor-parallel ranks.
+        fsdp: The number of FSDP ranks.
+        ep: The number of expert-parallel ranks. It must divide `fsdp` x `tp`, and the rest of the stage acts as the
+            experts' FSDP.
+        interleave: The number of chunks of layers on each stage.
+        layers_per_stage: The layers of each stage, such as `("0-1,4", "2-3,5")`. By default they are split evenly.
+        rules: A weight takes its `split` and its `stage` each from the first matching rule that has one.
+    """
 
     pp: int = 1
     tp: int = 1
     fsdp: int = 1
-    ep: int = 1  # takes its ranks from those of a stage
-    interleave: int = 1  # chunks of layers on each stage
-    layers_per_stage: tuple[str | int, ...] = ()  # such as ("0-1,4", "2-3,5"); by default an even split
+    ep: int = 1
+    interleave: int = 1
+    layers_per_stage: tuple[str | int, ...] = ()
     rules: tuple[LayoutRule, ...] = ()
 
     def __post_init__(self) -> None:

@@ -78,12 +78,19 @@ class StepCheck(Struct):
 
 
 class Verification(Struct, frozen=True):
-    """The result of `verify`. The command's `--json` prints these fields."""
+    """The result of `verify`. The command's `--json` prints these fields.
+
+    Attributes:
+        ok: Whether nothing is damaged.
+        steps: For each checkpoint that was checked, its `path`, its `damage` and what went `unchecked`.
+        tracker_problem: What is wrong with the tracker, if anything.
+        diverged: What is not finite in each diverged checkpoint, among those that were checked and those after them.
+    """
 
     ok: bool
     steps: list[StepCheck]
     tracker_problem: str | None = None
-    diverged: dict[str, str] = {}  # the marked steps among those checked and after them, and what is not finite
+    diverged: dict[str, str] = {}
 
 
 def verify(
@@ -94,12 +101,18 @@ def verify(
     progress: OnProgress | None = None,
     storage_options: StorageOptions | None = None,
 ) -> Verification:
-    """Read every byte of a step, or of a root's latest. Damage is reported in the result, and not raised.
+    """Read every byte of a checkpoint, and check it. Damage is reported in the result, and not raised.
+
+    In a checkpoint directory the tracker is checked too. Where another program's files have no checksums, the headers,
+    the sizes and the coverage of each tensor are checked, and the result says that a changed value could not have been
+    noticed.
 
     Args:
-        all_steps: Check every step of a root.
+        checkpoint: A checkpoint, or a checkpoint directory for its latest.
+        all_steps: Check every checkpoint of a directory.
         quick: Check only headers and sizes.
-        progress: Is called with the bytes done and their total.
+        progress: A function that is called with the bytes done and their total.
+        storage_options: How to reach a bucket.
 
     Example:
         >>> offline.verify("saved", all_steps=True).ok
