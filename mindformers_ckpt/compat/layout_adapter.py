@@ -32,19 +32,33 @@ _AxisNames = dict[str, tuple[str, ...]]
 
 @dataclass
 class ShardedTensor:
-    """One rank's shard of one tensor, with the fields of MindFormers' class of this name."""
+    """One rank's shard of one tensor, with the fields of MindFormers' class of this name.
+
+    Attributes:
+        key: The tensor's name.
+        org_key: MindFormers' field for the name before any renaming.
+        dtype: MindSpore's name for the dtype, such as "Float32".
+        local_shape: The shard's shape.
+        global_shape: The whole tensor's shape.
+        global_offset: One number: the shard's index, row-major over `axis_fragmentations`.
+        axis_fragmentations: Into how many pieces each dim is cut.
+        replica_id: For each place in the rank list, which copy of its shard that is.
+        allow_shape_mismatch: A field of MindFormers', which this library does not use.
+        allow_to_save: Likewise.
+        layout: A `mindspore.Layout`, or None if the tensor is not sharded.
+    """
 
     key: str
     org_key: str
-    dtype: str  # MindSpore's name for it, such as "Float32"
+    dtype: str
     local_shape: Shape
     global_shape: Shape
-    global_offset: Shape  # one number: the shard's index, row-major over `axis_fragmentations`
+    global_offset: Shape
     axis_fragmentations: Shape | None
-    replica_id: int | Shape = 0  # for each place in the rank list, which copy of its shard that is
+    replica_id: int | Shape = 0
     allow_shape_mismatch: bool = False
     allow_to_save: bool = True
-    layout: Any = None  # a `mindspore.Layout`, or None if the tensor is not sharded
+    layout: Any = None
 
 
 class LayoutAdapter:

@@ -30,20 +30,31 @@ EventKind = Literal[
 class Event(Struct, frozen=True, kw_only=True):
     """Something that has happened to a job's checkpoints, as hooks get it. A field that does not apply is None.
 
+    | `kind` | Meaning | Further fields |
+    |---|---|---|
+    | `saved` | There was a commit. | `path`, `tier`, `nbytes`, `metrics`, `divergence` and the seconds |
+    | `save_failed` | A save was refused, or did not commit. | `reason`, `rank` |
+    | `resumed` | `resume` loaded a checkpoint. | `path`, `tier` |
+    | `fallback` | It had to pass over newer ones. | `path`, `tier`, `reason` |
+    | `resume_failed` | `resume` raised. | `reason`, `rank` |
+    | `pruned` | The job removed a checkpoint. | `path`, `nbytes` |
+    | `prune_failed` | It could not remove one. | `path`, `reason` |
+    | `hook_failed` | A hook raised. | `reason` |
+
     Attributes:
-        kind: What happened. A "fallback" is a resume that had to pass over newer steps.
+        kind: What happened.
         time: When it happened, in Unix time.
-        root: The job's root.
-        step: The number of the step.
-        path: The step's folder. An `on_commit` hook gets None if the step has been pruned before its turn.
-        tier: Where a step was saved or found: "root", "local" or "peer".
+        root: The job's checkpoint directory.
+        step: The checkpoint's step.
+        path: The checkpoint's folder. An `on_commit` hook gets None if it has been pruned before the hook's turn.
+        tier: Where the checkpoint was saved or found: "root", "local" or "peer".
         reason: Why something failed, or what a fallback passed over.
         rank: The lowest rank that is known to be at fault.
-        nbytes: The size of the step's tensor files.
+        nbytes: The size of the checkpoint's tensor files.
         stall_seconds: How long training had waited for the save by the time that it was committed.
         commit_seconds: The time from the call of `save` to the commit.
-        metrics: Those of a step that was saved to the root. None stands for a value that is not finite.
-        divergence: What is not finite in the step, or None if it is healthy.
+        metrics: Those of a checkpoint that was saved to the directory. None means a value that is not finite.
+        divergence: What is not finite in the checkpoint, or None if it is healthy.
 
     Example:
         >>> events = []

@@ -14,7 +14,11 @@ from mindformers_ckpt.root.history import run_history
 
 
 class KeepPolicy(ABC):
-    """Chooses steps to keep. Pass instances as `keep`; a step stays if any of them wants it.
+    """Chooses checkpoints to keep. Pass instances as `keep`; a checkpoint stays if any of them wants it.
+
+    Pruning runs after each commit, and removes only this run's checkpoints, which include those that the job resumed
+    from in full. Policies see only the healthy ones. After a rollback, the abandoned checkpoints age out without
+    displacing any of the new branch's. If one cannot be removed, a warning names it and the others are still pruned.
 
     Example:
         >>> class KeepFirst(KeepPolicy):
@@ -24,12 +28,19 @@ class KeepPolicy(ABC):
 
     @abstractmethod
     def select(self, history: Sequence[Summary]) -> Iterable[Summary]:
-        """The checkpoints to keep, out of a history that runs from the newest to the oldest."""
+        """Return the checkpoints to keep.
+
+        Args:
+            history: The run's checkpoints, from the newest to the oldest.
+        """
 
 
 @dataclass(frozen=True)
 class KeepLast(KeepPolicy):
-    """Keeps the last `count` healthy commits. It is what `keep_last` stands for.
+    """Keeps the healthy checkpoints that were committed last, as `keep_last` does.
+
+    Args:
+        count: How many to keep.
 
     Example:
         >>> Checkpointer("ckpt", keep=KeepLast(3)).close()
@@ -46,7 +57,10 @@ class KeepLast(KeepPolicy):
 
 @dataclass(frozen=True)
 class KeepEvery(KeepPolicy):
-    """Keeps the steps whose number is a multiple of `steps`.
+    """Keeps the checkpoints at a regular interval of steps.
+
+    Args:
+        steps: Keep those whose step is a multiple of this.
 
     Example:
         >>> Checkpointer("ckpt", keep_last=2, keep=KeepEvery(1000)).close()
@@ -63,10 +77,15 @@ class KeepEvery(KeepPolicy):
 
 @dataclass(frozen=True)
 class KeepBest(KeepPolicy):
-    """Keeps the `count` steps with the lowest or highest value of a metric that was given to `save`.
+    """Keeps the checkpoints with the best value of a metric that was given to `save`.
 
-    A step without a finite value is never the best. While no step has the metric at all, its name may be mistyped, so
-    everything is kept.
+    A checkpoint without a finite value is never the best. While none has the metric at all, its name may be mistyped,
+    so all are kept, with a warning.
+
+    Args:
+        metric: The metric's name.
+        count: How many to keep.
+        mode: Whether the lowest or the highest value is the best.
 
     Example:
         >>> Checkpointer("ckpt", keep=KeepBest("accuracy", count=2, mode="max")).close()
@@ -98,7 +117,10 @@ class KeepBest(KeepPolicy):
 
 @dataclass(frozen=True)
 class KeepSteps(KeepPolicy):
-    """Keeps the steps with these numbers.
+    """Keeps the checkpoints of certain steps.
+
+    Args:
+        steps: Those steps.
 
     Example:
         >>> Checkpointer("ckpt", keep_last=2, keep=KeepSteps([0, 5000])).close()
