@@ -7,7 +7,7 @@ from mindformers_ckpt.callbacks.drop_in import DropIn, install
 from mindformers_ckpt.callbacks.loss import LossCallback
 from mindformers_ckpt.callbacks.max_logits import MaxLogitsMonitor
 from mindformers_ckpt.callbacks.model_train import for_model_train
-from mindformers_ckpt.callbacks.state import TrainerState
+from mindformers_ckpt.callbacks.state import Progress, TrainerState
 
 __all__ = [
     "CallbackHandler",
@@ -15,6 +15,7 @@ __all__ = [
     "DropIn",
     "LossCallback",
     "MaxLogitsMonitor",
+    "Progress",
     "TrainerCallback",
     "TrainerState",
     "build_callbacks",

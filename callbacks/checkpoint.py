@@ -16,6 +16,7 @@ from mindformers_ckpt.callbacks.loop_state import SCHEDULERS_KEY, STATE_KEY, Loo
 from mindformers_ckpt.callbacks.outputs import show_log_lines
 from mindformers_ckpt.callbacks.stages import stages_of
 from mindformers_ckpt.callbacks.starting import check_start, start_options
+from mindformers_ckpt.callbacks.state import Progress
 from mindformers_ckpt.callbacks.triggers import Triggers
 from mindformers_ckpt.checkpointer import Checkpointer
 from mindformers_ckpt.config.callback_options import CheckpointOptions, read_arguments
@@ -135,26 +136,26 @@ class CheckpointCallback(TrainerCallback):
         show_log_lines()
 
     def start(
-        self, state: Any, host: PlainLoop, model: Any, optimizer: Any, dataset: Any, lr_scheduler: Any = None
+        self, state: Progress, host: PlainLoop, model: Any, optimizer: Any, dataset: Any, lr_scheduler: Any = None
     ) -> None:
         """Does the work of the coming `on_train_begin`, for a trainer that loads earlier. Repeating it does nothing."""
         if not self._awaits_begin:
             self._begin(state, host, model, optimizer, dataset, lr_scheduler)
             self._awaits_begin = True
 
-    def on_train_begin(self, args: Any, state: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, args: object, state: Progress, **kwargs: Any) -> None:
         if not self._awaits_begin:
             given = map(kwargs.get, ("model", "optimizer", "train_dataset", "lr_scheduler"))
             self._begin(state, host_of(state), *given)
         self._awaits_begin = False
 
-    def on_step_begin(self, args: Any, state: Any, **kwargs: Any) -> None:
+    def on_step_begin(self, args: object, state: Progress, **kwargs: Any) -> None:
         if self._loop and state.global_step == self._loop.first_step:
             self._loop.host.on_first_step()
             if self._triggers:
                 self._triggers.listen()
 
-    def on_step_end(self, args: Any, state: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: object, state: Progress, **kwargs: Any) -> None:
         if self._loop is None:
             raise InvalidArgumentError("CheckpointCallback got on_step_end outside training; call on_train_begin first")
         if not (self.checkpointer and self._triggers and self._attempts):
@@ -183,7 +184,7 @@ class CheckpointCallback(TrainerCallback):
                 if is_due_locally:
                     self._attempts.save_locally(partial(save, local_only=True))
 
-    def on_train_end(self, args: Any, state: Any, **kwargs: Any) -> None:
+    def on_train_end(self, args: object, state: Progress, **kwargs: Any) -> None:
         with self._closing_on(Exception):
             if self._attempts:
                 self._attempts.save_last(state.global_step, partial(self._save, state, kwargs))
@@ -225,7 +226,9 @@ class CheckpointCallback(TrainerCallback):
                 self.close(after_error=True)
             raise
 
-    def _begin(self, state: Any, host: PlainLoop, model: Any, optimizer: Any, dataset: Any, lr_scheduler: Any) -> None:
+    def _begin(
+        self, state: Progress, host: PlainLoop, model: Any, optimizer: Any, dataset: Any, lr_scheduler: Any
+    ) -> None:
         """Load, then raise whatever the first save would."""
         with suppress(SaveFailedError):  # an earlier training may have ended in an exception; its failure is logged
             self.close(after_error=True)
@@ -261,7 +264,7 @@ class CheckpointCallback(TrainerCallback):
         target = LoadTarget(builder, stages, optimizer, self._extra, batch_size, options.base_path)
         return Startup(options, group, target, None).load()
 
-    def _find_place(self, loop: LoopState, resumed: LoadReport | None, state: Any, dataset: Any) -> None:
+    def _find_place(self, loop: LoopState, resumed: LoadReport | None, state: Progress, dataset: Any) -> None:
         state.skipped_samples = getattr(state, "skipped_samples", 0)  # MindFormers' own state lacks it
         if resumed:
             loop.restore(resumed, state)
@@ -308,7 +311,7 @@ class CheckpointCallback(TrainerCallback):
                 raise RootInUseError(f"{error} {advice}") from None
             raise
 
-    def _save(self, state: Any, given: dict[str, Any], *, local_only: bool = False) -> SaveHandle:
+    def _save(self, state: Progress, given: dict[str, Any], *, local_only: bool = False) -> SaveHandle:
         assert self.checkpointer and self._triggers and self._loop
         stages = stages_of(given.get("model"))
         optimizer = None if self.options.no_save_optim else given.get("optimizer")

@@ -7,6 +7,7 @@ from typing import Any
 from mindformers_ckpt.callbacks.hosts import PlainLoop
 from mindformers_ckpt.callbacks.schedulers import Schedulers
 from mindformers_ckpt.callbacks.stages import MetricReader
+from mindformers_ckpt.callbacks.state import Progress
 from mindformers_ckpt.convert.recorded import LORA_KEY
 from mindformers_ckpt.engine.load.report import LoadReport
 
@@ -27,7 +28,7 @@ class LoopState:
         self._metrics: tuple[int, dict[str, Any], bool] = -1, {}, False  # a step, its numbers, and if it was skipped
         self._reader = MetricReader()
 
-    def restore(self, report: LoadReport, state: Any) -> None:
+    def restore(self, report: LoadReport, state: Progress) -> None:
         # MindSpore's own files record the loss scale among their numbers.
         scales = [report.extra.get(name) for name in ("scale_sense", "loss_scale") if name not in self._extra]
         foreign = next(({"loss_scale": scale} for scale in scales if isinstance(scale, float)), {})
@@ -38,12 +39,12 @@ class LoopState:
             self._extra.update({key: report.extra[key] for key in self._extra})
         self.host.continue_from(report, state)
 
-    def begin(self, state: Any, loaded: LoadReport | None) -> None:
+    def begin(self, state: Progress, loaded: LoadReport | None) -> None:
         self._lora_config = self._lora_config or (loaded.extra.get(LORA_KEY, {}) if loaded else {})
         self.first_step, self._skipped_steps = state.global_step, getattr(state, "skipped_steps", 0)
         self._first_samples = getattr(state, "consumed_samples", 0) or state.global_step * state.global_batch_size
 
-    def note_step(self, state: Any, given: Mapping[str, Any]) -> None:
+    def note_step(self, state: Progress, given: Mapping[str, Any]) -> None:
         """Keeps the step's numbers as they are, since reading one from the card would make every step wait."""
         metrics, skipped_steps = given.get("metrics"), getattr(state, "skipped_steps", 0)
         numbers = {"loss": given.get("loss"), **(metrics if isinstance(metrics, Mapping) else {"metrics": metrics})}
@@ -55,7 +56,7 @@ class LoopState:
         notes = {LORA_KEY: self._lora_config} if self._lora_config else {}
         return {**notes, **self._extra, **({SCHEDULERS_KEY: self._schedulers} if self._schedulers else {})}
 
-    def save_arguments(self, state: Any) -> dict[str, Any]:
+    def save_arguments(self, state: Progress) -> dict[str, Any]:
         kept = {name: kind(getattr(state, name)) for name, kind in _KEPT_FIELDS.items() if hasattr(state, name)}
         return {
             "consumed_samples": self._samples(state),
@@ -80,7 +81,7 @@ class LoopState:
             numbers["loss"] = None
         return numbers
 
-    def _samples(self, state: Any) -> int | None:
+    def _samples(self, state: Progress) -> int | None:
         """Worked out from the steps for a loop that does not count samples."""
         if (counted := getattr(state, "consumed_samples", 0)) > self._first_samples:
             return int(counted)

@@ -14,6 +14,7 @@ from mindformers_ckpt.arguments import checks_keywords
 from mindformers_ckpt.callbacks.base import TrainerCallback
 from mindformers_ckpt.callbacks.outputs import Outputs
 from mindformers_ckpt.callbacks.stages import MetricReader, hooks, number, numbers, stages_of
+from mindformers_ckpt.callbacks.state import Progress
 from mindformers_ckpt.config.callback_options import LossOptions, read_arguments
 from mindformers_ckpt.runtimes.runtime import runtime_of, world
 from mindformers_ckpt.store.location import PathLike
@@ -57,19 +58,19 @@ class LossCallback(TrainerCallback):
         self._step_began = time.perf_counter()
         self._flops_by_batch_size: dict[int, float] = {}
 
-    def on_train_begin(self, args: Any, state: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, args: object, state: Progress, **kwargs: Any) -> None:
         self._outputs.open()
         state.is_train_begin, state.is_train_end = True, False
         self._step_began = time.perf_counter()
 
-    def on_step_begin(self, args: Any, state: Any, **kwargs: Any) -> None:
+    def on_step_begin(self, args: object, state: Progress, **kwargs: Any) -> None:
         rate = _first_group_rate(kwargs.get("optimizer"))
         self._rate_in_use = rate if isinstance(rate, float) else None
         is_logged = (state.global_step + 1) % self.options.log_interval == 0
         self._updates_before = _update_count(kwargs.get("optimizer")) if is_logged else None
         self._step_began = time.perf_counter()
 
-    def on_step_end(self, args: Any, state: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: object, state: Progress, **kwargs: Any) -> None:
         seconds = time.perf_counter() - self._step_began
         stages = stages_of(kwargs.get("model"))
         config = next((get() for get in hooks(stages, "get_gpt_transformer_config")), None)
@@ -78,11 +79,11 @@ class LossCallback(TrainerCallback):
             self._report(state, seconds, config, side_losses, kwargs)
         self._step_began = time.perf_counter()  # for loops that never call on_step_begin
 
-    def on_train_end(self, args: Any, state: Any, **kwargs: Any) -> None:
+    def on_train_end(self, args: object, state: Progress, **kwargs: Any) -> None:
         state.is_train_begin, state.is_train_end = False, True
         self._outputs.close()
 
-    def _report(self, state: Any, seconds: float, config: Any, side_losses: dict[str, Any], given: Any) -> None:
+    def _report(self, state: Progress, seconds: float, config: Any, side_losses: dict[str, Any], given: Any) -> None:
         """The names are those of MindFormers' TensorBoard curves."""
         values = {"iteration-time": seconds * 1000, "loss-scale": number(getattr(state, "loss_scale", None))}
         if (loss := self._reader.number("loss", given.get("loss"))) is not None:
@@ -99,7 +100,7 @@ class LossCallback(TrainerCallback):
         logger.info("{ %s }", ", ".join(_fields(state, values)))
         self._outputs.record(state, values)
 
-    def _learning_rate(self, state: Any, given: dict[str, Any]) -> float | None:
+    def _learning_rate(self, state: Progress, given: dict[str, Any]) -> float | None:
         """The rate that this step used."""
         if self._rate_in_use is not None:
             return self._rate_in_use
@@ -179,7 +180,7 @@ def _scheduled_rate(given: dict[str, Any], updates: int) -> float | None:
     return number(schedule(updates)) if callable(schedule) else None
 
 
-def _fields(state: Any, values: dict[str, Any]) -> list[str]:
+def _fields(state: Progress, values: dict[str, Any]) -> list[str]:
     loss = values.get("loss")
     fields = [
         f"step:[{state.global_step:5d}/{state.max_steps:5d}]",

@@ -9,6 +9,7 @@ from mindformers_ckpt.arguments import checks_keywords
 from mindformers_ckpt.callbacks.base import TrainerCallback
 from mindformers_ckpt.callbacks.outputs import Outputs
 from mindformers_ckpt.callbacks.stages import hooks, numbers, stages_of
+from mindformers_ckpt.callbacks.state import Progress
 from mindformers_ckpt.config.callback_options import MaxLogitsOptions, read_arguments
 from mindformers_ckpt.engine.collectives import gather_with
 from mindformers_ckpt.layout.dtypes import Array
@@ -52,10 +53,10 @@ class MaxLogitsMonitor(TrainerCallback):
         self.step_interval, self.enable_logging = checked.step_interval, checked.enable_logging
         self._outputs = Outputs(checked)
 
-    def on_train_begin(self, args: Any, state: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, args: object, state: Progress, **kwargs: Any) -> None:
         self._outputs.open()
 
-    def on_step_end(self, args: Any, state: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: object, state: Progress, **kwargs: Any) -> None:
         stages = stages_of(kwargs.get("model"))
         try:
             if self.enable_logging and state.global_step % self.step_interval == 0:
@@ -64,10 +65,10 @@ class MaxLogitsMonitor(TrainerCallback):
             for reset in hooks(stages, "reset_max_attention_logit"):
                 reset()
 
-    def on_train_end(self, args: Any, state: Any, **kwargs: Any) -> None:
+    def on_train_end(self, args: object, state: Progress, **kwargs: Any) -> None:
         self._outputs.close()
 
-    def _report(self, state: Any, stages: list[Any]) -> None:
+    def _report(self, state: Progress, stages: list[Any]) -> None:
         layers, table = gather_with(world(), lambda: _own_logits(stages), 3)
         counts, sums, maxima = table.view(np.float64).T
         if not counts.any():

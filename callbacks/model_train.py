@@ -13,7 +13,7 @@ from mindformers_ckpt.callbacks.checkpoint import CheckpointCallback
 from mindformers_ckpt.callbacks.data_position import DataPosition
 from mindformers_ckpt.callbacks.hosts import PlainLoop, samples_of
 from mindformers_ckpt.callbacks.stages import stages_of
-from mindformers_ckpt.callbacks.state import TrainerState
+from mindformers_ckpt.callbacks.state import Progress, TrainerState
 from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, MismatchError
 from mindformers_ckpt.model_types import Optimizers
@@ -182,10 +182,10 @@ class ModelTrainLoop(PlainLoop):
 
     # What `CheckpointCallback` asks of a loop.
 
-    def batch_size(self, state: Any) -> None:
+    def batch_size(self, state: Progress) -> None:
         return None  # the run is measured in epochs, so the step only counts the updates
 
-    def continue_from(self, report: LoadReport, state: Any) -> None:
+    def continue_from(self, report: LoadReport, state: Progress) -> None:
         super().continue_from(report, state)
         record: Mapping[str, Any] = report.extra.pop(_RECORD_KEY, {})
         self._position.restore(record.get("data"), samples_of(report, state) + report.skipped_samples)
@@ -200,10 +200,10 @@ class ModelTrainLoop(PlainLoop):
             except ValueError as error:
                 raise MismatchError(f"the loss scaler {path} is of another kind than was saved: {error}") from None
 
-    def check_can_skip(self, samples: int, state: Any) -> None:
+    def check_can_skip(self, samples: int, state: Progress) -> None:
         self._position.skip(samples)
 
-    def skipped_update(self, state: Any, given: Mapping[str, Any]) -> bool:
+    def skipped_update(self, state: Progress, given: Mapping[str, Any]) -> bool:
         return self._run.loss_scale is not None  # a scaler drops any step whose loss is not finite
 
     def records(self) -> dict[str, Any]:

@@ -4,8 +4,8 @@ import logging
 import sys
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any
 
+from mindformers_ckpt.callbacks.state import Progress
 from mindformers_ckpt.config.callback_options import OutputOptions
 from mindformers_ckpt.engine.collectives import together
 from mindformers_ckpt.runtimes.runtime import world
@@ -59,7 +59,7 @@ class Outputs:
         """Collective. A path that one rank cannot write to is raised on all, before any training is at stake."""
         together(world(), lambda: self._own.open())
 
-    def record(self, state: Any, values: Values) -> None:
+    def record(self, state: Progress, values: Values) -> None:
         step, samples = state.global_step, getattr(state, "consumed_samples", None)
         present = {name: value for name, value in values.items() if value is not None}
         scalars = {name: value for name, value in present.items() if not isinstance(value, list)}

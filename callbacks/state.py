@@ -2,9 +2,40 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
-from typing import Any
+from typing import Any, Protocol
 
 from mindformers_ckpt.errors import InvalidArgumentError, unknown_name
+
+
+class Progress(Protocol):
+    """The fields of a loop's `state` that the callbacks use. `TrainerState` has them all.
+
+    Any object will do that has the first four, as MindFormers' own state does. The callbacks add the others as they
+    need them. If the state also has `skipped_steps` or `loss_scale`, a checkpoint stores it and a resume restores it.
+
+    Attributes:
+        global_step: The number of steps taken. A resume sets it.
+        max_steps: The step at which the loop ends. A callback stops the run by lowering it.
+        global_batch_size: The samples in one step, over all ranks, or 0 if that is unknown.
+        epoch_step: The steps in one epoch, or 0 if that is unknown.
+        consumed_samples: The samples trained on so far. Without this field, it is worked out from the steps.
+        skipped_samples: The samples that were passed over without training.
+        total_flops: The operations of one step, as `LossCallback` estimates them.
+        is_train_begin: Whether training is under way. `LossCallback` sets it.
+        is_train_end: Whether training has ended. `LossCallback` sets it.
+        was_stopped: Whether the run saved and left early, on SIGTERM or `request_stop`.
+    """
+
+    global_step: int
+    max_steps: int
+    global_batch_size: int
+    epoch_step: int
+    consumed_samples: int
+    skipped_samples: int
+    total_flops: float
+    is_train_begin: bool
+    is_train_end: bool
+    was_stopped: bool
 
 
 @dataclass
