@@ -15,13 +15,13 @@ demo: $(VENV)/.project
 test: $(VENV)/.judges $(VENV)/.servers $(VENV)/.npu $(if $(ARGS),,test-pytorch test-cuda)
 	$(BIN)/python -m pytest -q $(PARALLEL) $(ARGS)
 
-test-pytorch: $(VENV)/.judges
+test-pytorch: $(VENV)/.judges $(VENV)/.servers
 	$(VENV)/peers/bin/python -m pytest -q $(PARALLEL) $(or $(ARGS),$(PYTORCH_TESTS))
 
 test-cuda: $(VENV)/.cuda
 	$(VENV)/cuda/bin/python -m tests.runtimes.cuda $(ARGS)
 
-lint: $(VENV)/.tools
+lint: $(VENV)/.tools $(VENV)/.peers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/python tools/check_source.py
@@ -54,12 +54,15 @@ $(VENV)/.servers: $(VENV)/.tools tools/install_servers.py
 	$(BIN)/python tools/install_servers.py $(abspath $(VENV))/servers
 	@touch $@
 
-$(VENV)/.judges: $(VENV)/.tools requirements/mindformers.txt requirements/peers.txt requirements/torchtitan.txt
+$(VENV)/.judges: $(VENV)/.tools $(VENV)/.peers requirements/mindformers.txt
 	$(BIN)/pip install -q -e ".[mindspore]" -r requirements/mindformers.txt
 	rm -rf $(VENV)/mindformers
 	for version in $(MINDFORMERS); do \
 		$(BIN)/pip install -q --no-deps --target $(VENV)/mindformers/$$version mindformers==$$version mindpet==1.0.4 || exit; \
 	done
+	@touch $@
+
+$(VENV)/.peers: $(VENV)/.project requirements/peers.txt requirements/torchtitan.txt
 	$(PYTHON) -m venv $(VENV)/peers
 	$(VENV)/peers/bin/pip install -q -e ".[torch,test]" -r requirements/peers.txt
 	rm -rf $(VENV)/torchtitan

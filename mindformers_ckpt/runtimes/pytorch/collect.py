@@ -125,7 +125,7 @@ class Collector:
         return (weight for parameters in self._parameters for weight in parameters.values())
 
 
-def _may_have_master(weight: Any) -> bool:
+def _may_have_master(weight: torch.Tensor) -> bool:
     """Whether a weight has 16 bits or fewer, or is DeepSpeed's, which copies even the wide ones."""
     weight = weight.tensor if isinstance(weight, Located) else weight
     return weight.dtype.itemsize < 4 or not vars(weight).keys().isdisjoint(("ds_id", "_hp_mapping"))

@@ -59,7 +59,7 @@ def copy_to_device(ranges: Sequence[Range]) -> None:
 
 
 @contextmanager
-def working_on(device: Any) -> Iterator[None]:
+def working_on(device: torch.device) -> Iterator[None]:
     """Make a card this thread's own, and afterwards wait for its current stream.
 
     Even after an interrupt, no copy is then left in flight into memory that the caller will reuse.
@@ -71,12 +71,12 @@ def working_on(device: Any) -> Iterator[None]:
             wait_for(device)
 
 
-def on_card(device: Any) -> Any:
+def on_card(device: torch.device) -> Any:
     """A context in which nothing falls back on card 0, the current device of every new thread."""
     return nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device)
 
 
-def wait_for(device: Any, stream: Any = None) -> None:
+def wait_for(device: torch.device, stream: Any = None) -> None:
     """Wait for the work that is queued on a stream, by default the current one. Raise if the card has failed.
 
     After an operator has failed, torch_npu drops all later work. A wait for an event then never ends, and one for the
@@ -96,7 +96,7 @@ def wait_for(device: Any, stream: Any = None) -> None:
         raise RuntimeError(f"{device} does no more work, because an earlier operator has failed on it")
 
 
-def words_of(tensor: Any) -> Any:
+def words_of(tensor: torch.Tensor) -> Any:
     """A flat view of a contiguous tensor as 32-bit words."""
     return tensor.view(-1).view(torch.int32)
 

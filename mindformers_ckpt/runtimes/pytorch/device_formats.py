@@ -17,7 +17,7 @@ _PLAIN = 2  # ACL_FORMAT_ND
 _ROW_MAJOR = frozenset({0, 1, _PLAIN, 30})  # with NCHW, NHWC and NCDHW, which only name the dims
 
 
-def is_private(tensor: Any) -> bool:
+def is_private(tensor: torch.Tensor) -> bool:
     return tensor.device.type == "npu" and _are_private([tensor], tensor.device)[0]
 
 
@@ -33,7 +33,7 @@ def split(ranges: Sequence[Range]) -> tuple[Sequence[Range], Sequence[Range]]:
     return plain, private
 
 
-def _are_private(tensors: Sequence[Any], card: Any) -> list[bool]:
+def _are_private(tensors: Sequence[torch.Tensor], card: Any) -> list[bool]:
     with device_copies.on_card(card):  # the question opens the current card
         return [torch.ops.npu.get_npu_format(tensor) not in _ROW_MAJOR for tensor in tensors]
 

@@ -28,7 +28,7 @@ def is_initialized() -> bool:
     return hasattr(module, "is_initialized") and module.is_initialized()
 
 
-def cards_of(tensors: Iterable[Any]) -> list[Any]:
+def cards_of(tensors: Iterable[torch.Tensor]) -> list[Any]:
     """The cards that hold some of these tensors or arrays, ascending."""
     if not is_initialized():
         return []
@@ -38,13 +38,13 @@ def cards_of(tensors: Iterable[Any]) -> list[Any]:
 
 def default_card(process_group: Any = None) -> Any:
     """The rank's card where no tensor shows it, or None if the job uses none."""
-    if not is_initialized():
+    kind = card_type()
+    if kind is None or not is_initialized():
         return None
     if distributed.is_available() and distributed.is_initialized():
         for group in (process_group, distributed.group.WORLD):
             if card := getattr(group, "bound_device_id", None):
                 return card
-    kind = card_type()
     module = torch.get_device_module(kind)
     cards = [torch.device(kind, index) for index in range(module.device_count())]
     opened = list(filter(_is_open, cards))
@@ -56,5 +56,5 @@ def default_card(process_group: Any = None) -> Any:
 
 def _is_open(card: Any) -> bool:
     if card.type == "cuda":
-        return bool(torch._C._cuda_hasPrimaryContext(card.index))
+        return bool(torch._C._cuda_hasPrimaryContext(card.index))  # type: ignore[attr-defined]
     return bool(torch.get_device_module(card).max_memory_reserved(card))

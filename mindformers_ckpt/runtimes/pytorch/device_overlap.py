@@ -43,7 +43,7 @@ class SideStreamCopy:
         self._nbytes = 0
         self._expected: dict[int, tuple[Array, list[Array]]] = {}
 
-    def takes(self, tensor: Any, buffer: Array) -> bool:
+    def takes(self, tensor: torch.Tensor, buffer: Array) -> bool:
         if len(buffer) < SMALLEST_BYTES or not (pinned_memory.is_pinned(buffer) and _can_be_summed(tensor)):
             return False
         self._device = self._device or tensor.device
@@ -98,10 +98,11 @@ class SideStreamCopy:
         self._copied = self._side.record()
 
 
-def _queue_npu_checks(tensors: Sequence[Any]) -> QueuedChecks:
+def _queue_npu_checks(tensors: Sequence[torch.Tensor]) -> QueuedChecks:
     card = tensors[0].device
     with device_copies.on_card(card), torch.no_grad():
-        checks, stream = _checks_of(map(device_copies.words_of, tensors)), torch.npu.current_stream(card)
+        checks = _checks_of(map(device_copies.words_of, tensors))
+        stream = torch.get_device_module(card).current_stream(card)
         event = stream.record_event(_npu_event_for(stream))
 
     def are_ready() -> bool:
@@ -120,7 +121,7 @@ def _queue_npu_checks(tensors: Sequence[Any]) -> QueuedChecks:
 @cache
 def _npu_event_for(stream: Any) -> Any:
     """It is kept, since torch_npu opens card 0 if an event goes on a new thread. A later record only makes it later."""
-    return torch.npu.Event()
+    return torch.get_device_module("npu").Event()
 
 
 def _checks_of(sources: Iterable[Any]) -> Any:
@@ -132,7 +133,7 @@ def _checks_of(sources: Iterable[Any]) -> Any:
     return torch.cat(checks)
 
 
-def _can_be_summed(tensor: Any) -> bool:
+def _can_be_summed(tensor: torch.Tensor) -> bool:
     """Whether a tensor's memory is its values as whole words, on a card whose sums can be trusted."""
     if not tensor.is_contiguous() or (tensor.nbytes | tensor.data_ptr()) % WORD_BYTES:
         return False
@@ -146,7 +147,7 @@ def _sums_of(words: Any, rows: int) -> list[Any]:
 
 
 @cache
-def _sums_agree_with_the_host(device: Any) -> bool:
+def _sums_agree_with_the_host(device: torch.device) -> bool:
     def sum_on_card(words: Array) -> list[Array]:
         return [one.cpu().numpy() for one in _sums_of(torch.from_numpy(words).to(device), len(words))]
 

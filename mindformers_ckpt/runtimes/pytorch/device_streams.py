@@ -23,7 +23,7 @@ _CAPTURE_MODE_RELAXED = 2
 class SideStream:
     """A stream of the library's own. Its priority is high, so that its tiny kernels do not queue behind training's."""
 
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: torch.device) -> None:
         self.device, self._module = device, torch.get_device_module(device)
         self.stream = self._module.Stream(priority=-1)
         with torch.inference_mode(False):
@@ -57,13 +57,13 @@ class SideStream:
 
 
 @cache
-def side_stream(purpose: str, device: Any) -> SideStream:
+def side_stream(purpose: str, device: torch.device) -> SideStream:
     with on_card(device):
         return SideStream(device)
 
 
 @contextmanager
-def beside_training(device: Any) -> Iterator[None]:
+def beside_training(device: torch.device) -> Iterator[None]:
     """Let this thread talk to a card, even while training captures a graph.
 
     By default, a query from any thread ends a CUDA capture with an error, unless that thread has opted out.

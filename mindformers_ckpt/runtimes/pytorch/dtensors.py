@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from itertools import accumulate
 from operator import mul
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from mindformers_ckpt.errors import LayoutError
 from mindformers_ckpt.formats.source import TensorInfo
 from mindformers_ckpt.layout.sharding import Placement, Sharding, place
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 from mindformers_ckpt.runtimes.marks import ATTRIBUTE, NO_MARKS, Marks, unusable_placement, with_placement
 
 
@@ -19,7 +22,7 @@ class DTensorLayouts:
     def __init__(self) -> None:
         self._placements: dict[tuple[Any, ...], Placement] = {}
 
-    def marks_of(self, name: str, tensor: Any) -> Marks:
+    def marks_of(self, name: str, tensor: "DTensor") -> Marks:
         spec, shape, own = tensor._spec, tuple(tensor.shape), getattr(tensor, ATTRIBUTE, NO_MARKS)
         key = id(spec.mesh), spec.placements, _shard_order(spec), len(shape)
         if (placement := self._placements.get(key)) is None:
@@ -27,7 +30,7 @@ class DTensorLayouts:
         return with_placement(name, own, shape, placement)
 
 
-def zeros_on_mesh(weights: Sequence[Any], info: TensorInfo, sharding: Sharding) -> Any:
+def zeros_on_mesh(weights: Sequence["DTensor"], info: TensorInfo, sharding: Sharding) -> Any:
     """A DTensor on the mesh of one of the weights that is cut along the same dims as a stored one, or None."""
     weights = [weight for weight in weights if hasattr(weight, "_spec")]
     if not weights:

@@ -5,6 +5,7 @@ from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
+import torch
 from torch import distributed
 
 from mindformers_ckpt.errors import InvalidArgumentError
@@ -28,11 +29,13 @@ class Segment(NamedTuple):
 class FlatWeight(NamedTuple):
     """One of the weights that FSDP1 has flattened."""
 
-    module: Any
+    module: torch.nn.Module
     key: str
     buffer: Any  # this rank's shard of the flat parameter
     segment: Segment
-    parameter: Any  # what an optimizer has for it: the flat parameter, or with `use_orig_params` a view of its segment
+    parameter: (
+        torch.Tensor
+    )  # what an optimizer has for it: the flat parameter, or with `use_orig_params` a view of its segment
 
 
 def fsdp1_weights(wrapper: Any) -> Iterator[FlatWeight]:

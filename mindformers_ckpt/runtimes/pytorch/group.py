@@ -73,7 +73,7 @@ class PyTorchGroup:
         if needs_room:
             on_host.copy_(tensor)
 
-    def _exchange(self, operation: Any, tensor: Any, peer: int) -> None:
+    def _exchange(self, operation: Any, tensor: torch.Tensor, peer: int) -> None:
         """Outside a batch, NCCL makes a communicator for the pair. Only peers on no common axis need that."""
         if common := [group for group, ranks in self._axes if peer in ranks]:
             requests = distributed.batch_isend_irecv([distributed.P2POp(operation, tensor, peer, common[0])])

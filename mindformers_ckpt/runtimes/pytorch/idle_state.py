@@ -15,7 +15,7 @@ from mindformers_ckpt.runtimes.pytorch.tensors import local_of
 _loaded: "WeakKeyDictionary[Any, dict[int, Any]]" = WeakKeyDictionary()  # by the parameters' ids
 
 
-def note_loaded(optimizer: Any, parameters: Iterable[Any]) -> None:
+def note_loaded(optimizer: Any, parameters: Iterable[torch.Tensor]) -> None:
     _loaded[optimizer] = {id(one): _versions(optimizer.state[one]) for one in parameters if one in optimizer.state}
 
 

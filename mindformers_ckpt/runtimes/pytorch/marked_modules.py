@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 from weakref import WeakValueDictionary
 
+import torch
 from torch import nn
 
 from mindformers_ckpt.errors import LayoutError
@@ -16,7 +17,7 @@ KEPT = "_mindformers_ckpt_kept_marks"  # in a Module: by key, the marks and the 
 _owners: "WeakValueDictionary[int, Any]" = WeakValueDictionary()  # by a weight's id; an entry may be stale
 
 
-def keep_marks(weight: Any) -> None:
+def keep_marks(weight: torch.Tensor) -> None:
     """A weight has no link to its Module, so that is looked up among the process's objects."""
     _watch_registrations()
     if not _places(weight) and any(type(holder) is dict for holder in gc.get_referrers(weight)):
@@ -26,7 +27,7 @@ def keep_marks(weight: Any) -> None:
         _keep(module, key, weight)
 
 
-def kept_marks(module: Any, key: str, name: str, shape: tuple[int, ...]) -> Marks:
+def kept_marks(module: torch.nn.Module, key: str, name: str, shape: tuple[int, ...]) -> Marks:
     """The marks that the weight in this place has had."""
     marks, marked_shape = vars(module).get(KEPT, {}).get(key, (NO_MARKS, shape))
     if marked_shape != shape:
@@ -37,7 +38,7 @@ def kept_marks(module: Any, key: str, name: str, shape: tuple[int, ...]) -> Mark
     return found
 
 
-def restore_marks(module: Any, prefix: str) -> None:
+def restore_marks(module: torch.nn.Module, prefix: str) -> None:
     """Give the marks back to those of a Module's weights that have been replaced."""
     for key in vars(module)[KEPT]:
         weight = module._parameters.get(key)
@@ -45,12 +46,12 @@ def restore_marks(module: Any, prefix: str) -> None:
             vars(weight)[ATTRIBUTE] = kept_marks(module, key, prefix + key, tuple(weight.shape))
 
 
-def _places(weight: Any) -> list[tuple[Any, str]]:
+def _places(weight: torch.Tensor) -> list[tuple[Any, str]]:
     module = _owners.get(id(weight))
     return [] if module is None else [(module, key) for key, own in module._parameters.items() if own is weight]
 
 
-def _keep(module: Any, key: str, weight: Any) -> None:
+def _keep(module: torch.nn.Module, key: str, weight: torch.Tensor) -> None:
     kept = vars(weight)[ATTRIBUTE], tuple(weight.shape)
     vars(module)[KEPT] = vars(module).get(KEPT, {}) | {key: kept}  # a shallow copy of the Module shares the old table
 
@@ -59,7 +60,7 @@ def _keep(module: Any, key: str, weight: Any) -> None:
 def _watch_registrations() -> None:
     """From the first mark on, learn of weights as they get a Module. Some are marked before that."""
 
-    def note(module: Any, key: str, weight: Any) -> None:
+    def note(module: torch.nn.Module, key: str, weight: torch.Tensor) -> None:
         if isinstance(weight, nn.Parameter):
             _owners[id(weight)] = module
             if ATTRIBUTE in vars(weight):

@@ -121,7 +121,8 @@ class _AskedModule:
     def _load(self, entries: Any) -> None:
         """As PyTorch does, pass over the `load_state_dict` of a Module within another, unless it has a counterpart."""
         load = self._module.load_state_dict
-        if self._place.name("") and not kind_of(self._module.__class__).overrides_saving:
+        kind: type = self._module.__class__
+        if self._place.name("") and not kind_of(kind).overrides_saving:
             load = nn.Module.load_state_dict.__get__(self._module)
         parameters = inspect.signature(load).parameters.values()
         takes_strict = any(one.name == "strict" or one.kind is one.VAR_KEYWORD for one in parameters)
@@ -185,7 +186,7 @@ class _AskedModule:
                 tensors[name] = torch.zeros(info.shape, dtype=getattr(torch, info.dtype))
         return tensors
 
-    def _may_take_any_shape(self, name: str, tensor: Any, shape: tuple[int, ...]) -> bool:
+    def _may_take_any_shape(self, name: str, tensor: torch.Tensor | None, shape: tuple[int, ...]) -> bool:
         """A Module with its own loading code may create or resize a tensor to suit, as observers and lazy layers do."""
         if name[: name.rfind(".") + 1] not in self._inside.own_loaders:
             return False
@@ -195,7 +196,7 @@ class _AskedModule:
         return is_whole and tensor.shape != shape
 
 
-def _is_marked(tensor: Any) -> bool:
+def _is_marked(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, Located) or ATTRIBUTE in vars(tensor)
 
 

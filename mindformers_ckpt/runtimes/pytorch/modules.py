@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from mindformers_ckpt.runtimes.pytorch import marked_modules
@@ -42,7 +43,7 @@ class Place(NamedTuple):
 class Asked(NamedTuple):
     """A Module whose own code has a say in its state, with what a walk finds in it."""
 
-    module: Any
+    module: torch.nn.Module
     place: Place
     inside: "Stage"
 
@@ -60,22 +61,22 @@ class Stage:
     flat: dict[str, FlatWeight] = field(default_factory=dict)  # those of the weights that FSDP1 has flattened
 
 
-def module_of(stage: Any) -> Any:
+def module_of(stage: torch.nn.Module) -> Any:
     """The Module of one of PyTorch's or hyper-parallel's pipeline stages. Anything else is returned as it is."""
     return stage if isinstance(stage, nn.Module) else getattr(stage, "submod", getattr(stage, "submodule", stage))
 
 
-def walk(module: Any, *, for_load: bool) -> Stage:
+def walk(module: torch.nn.Module, *, for_load: bool) -> Stage:
     _Walk(stage := Stage(), for_load=for_load, may_ask=True).visit(module, "", None)
     return stage
 
 
-def rename(module: Any, choose: Callable[[list[str]], Renaming]) -> None:
+def rename(module: torch.nn.Module, choose: Callable[[list[str]], Renaming]) -> None:
     _Walk(stage := Stage(), for_load=False, may_ask=False).visit(module, "", None)
     vars(module)[_RENAMINGS] = (*vars(module).get(_RENAMINGS, ()), choose([*stage.weights, *stage.buffers]))
 
 
-def is_renamed(module: Any) -> bool:
+def is_renamed(module: torch.nn.Module) -> bool:
     return any(_RENAMINGS in vars(one) for one in module.modules())
 
 
@@ -134,8 +135,8 @@ class _Walk:
         if self._for_load:
             stage.after_load += [(module, hook) for hook in users_hooks(tables["_load_state_dict_post_hooks"])]
 
-    def _with_flat_weights(self, module: Any, place: Place) -> Tensors:
-        parameters = {key: weight for key, weight in module._parameters.items() if key != "_flat_param"}
+    def _with_flat_weights(self, module: torch.nn.Module, place: Place) -> Tensors:
+        parameters: Tensors = {key: weight for key, weight in module._parameters.items() if key != "_flat_param"}
         for weight in self.flat.get(id(module), ()):
             name, marks = place.name(weight.key), weight.segment.marks
             own = marked_modules.kept_marks(module, weight.key, name, marks.global_shape or ())

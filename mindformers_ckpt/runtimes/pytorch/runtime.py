@@ -37,7 +37,7 @@ class PyTorchRuntime(Runtime):
     def transfer(self) -> Transfer:
         return PyTorchTransfer()
 
-    def transfer_for(self, tensors: Sequence[Any]) -> Transfer:
+    def transfer_for(self, tensors: Sequence[torch.Tensor]) -> Transfer:
         return PyTorchTransfer(tensors)
 
     def subgroup(self, given: FrameworkGroup) -> Group:
@@ -86,7 +86,7 @@ class PyTorchRuntime(Runtime):
         check_storable(name, local)
         return (name, local.shape, local.dtype, marks, tensor.requires_grad), local
 
-    def zeros_like(self, weight: Any, dtype: str) -> Any:
+    def zeros_like(self, weight: torch.Tensor, dtype: str) -> Any:
         local, marks = self._locator.locate("a weight", weight)
         is_distributed = hasattr(weight, "to_local")
         zeros = torch.zeros_like(weight if is_distributed else local, dtype=getattr(torch, dtype))
@@ -96,7 +96,7 @@ class PyTorchRuntime(Runtime):
     def zeros_on_mesh(self, weights: Sequence[Any], info: TensorInfo, sharding: Sharding) -> Any:
         return dtensors.zeros_on_mesh(weights, info, sharding)
 
-    def keep_marks(self, weight: Any) -> None:
+    def keep_marks(self, weight: torch.Tensor) -> None:
         if isinstance(weight, torch.nn.Parameter):
             marked_modules.keep_marks(weight)
 
@@ -128,6 +128,6 @@ class PyTorchRuntime(Runtime):
 
         return unhook
 
-    def rename_weights(self, stage: Any, choose: Callable[[list[str]], Callable[[str], str]]) -> None:
+    def rename_weights(self, stage: torch.nn.Module, choose: Callable[[list[str]], Callable[[str], str]]) -> None:
         module = modules.module_of(stage)
         (modules.rename if isinstance(module, torch.nn.Module) else super().rename_weights)(module, choose)

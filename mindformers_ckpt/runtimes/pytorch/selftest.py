@@ -26,7 +26,7 @@ class Device:
         tensor = torch.from_numpy(as_bytes(values)).view(getattr(torch, values.dtype.name)).view(values.shape)
         return torch.nn.Parameter(tensor.to(self._device, copy=True), requires_grad=tensor.is_floating_point())
 
-    def download(self, tensor: Any) -> Array:
+    def download(self, tensor: torch.Tensor) -> Array:
         data: Array = tensor.detach().cpu().view(-1).view(torch.uint8).numpy()
         return data
 

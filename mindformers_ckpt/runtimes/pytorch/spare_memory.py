@@ -32,7 +32,7 @@ class _Kept(NamedTuple):
 _kept: dict[Any, _Kept] = {}  # by card
 
 
-def spare_bytes(device: Any) -> int:
+def spare_bytes(device: torch.device) -> int:
     """Half of what would be free without us, since other libraries allocate too. Nothing if the job has run short."""
     if device.type != "cuda" or (statistics := torch.cuda.memory_stats_as_nested_dict(device))["num_alloc_retries"]:
         return 0
@@ -45,7 +45,7 @@ def spare_bytes(device: Any) -> int:
 class SetAside:
     """One save's copies through spare memory. Tensors are known by ascending numbers."""
 
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: torch.device) -> None:
         self._device, self.side = device, side_stream("spare memory", device)
         self._slots: dict[int, Any] = {}
         self._firsts: list[int] = []  # the first number that each of `_arrivals` stands for

@@ -23,7 +23,7 @@ _SMALLEST_QUANTIZED = 4096  # torchao leaves smaller shards as they are, and tho
 _LOCAL_SHAPE = "the local shape"
 
 
-def weight_pieces(name: str, local: Any, marks: Marks, *, is_trained: bool) -> Iterator[tuple[str, Any]]:
+def weight_pieces(name: str, local: torch.Tensor, marks: Marks, *, is_trained: bool) -> Iterator[tuple[str, Any]]:
     """The inner tensors of a weight, named `<weight>.<attribute>`."""
     for attribute, inner in inner_tensors(local).items():
         inner, own = unwrapped(inner), _marks_by_dims(tuple(inner.shape), tuple(local.shape), marks)
@@ -33,7 +33,7 @@ def weight_pieces(name: str, local: Any, marks: Marks, *, is_trained: bool) -> I
             yield f"{name}.{attribute}", Located(inner, own, is_trained)
 
 
-def drop_caches(weight: Any) -> None:
+def drop_caches(weight: torch.Tensor) -> None:
     local = local_of(weight)
     for attribute in CACHES:
         if getattr(local, attribute, None) is not None:
@@ -137,7 +137,7 @@ class StateRoom:
         own = placement.sharding.grid(self._shape).box(placement.piece_of(torch.distributed.get_rank()))
         return whole[own.slices].clone().reshape(self._local.shape)
 
-    def _like_weight(self, local: Any) -> Any:
+    def _like_weight(self, local: torch.Tensor) -> Any:
         weight = self._weight
         if not hasattr(weight, "_spec"):
             return local
@@ -145,7 +145,7 @@ class StateRoom:
         return type(weight).from_local(local, mesh, placements, shape=weight.shape, stride=weight.stride())
 
 
-def _is_blockwise(key: str, inner: Any, local: Any) -> bool:
+def _is_blockwise(key: str, inner: Any, local: torch.Tensor) -> bool:
     """torchao's scales and packed codes run over the flattened shard."""
     return bool(key != "qmap" and inner.ndim == 1 and inner.shape != local.shape)
 
@@ -206,5 +206,5 @@ def _subclass_named(name: str) -> Any:
     raise MismatchError(f"the optimizer's state is stored as a {name}; import that class first")
 
 
-def is_composite(local: Any) -> bool:
+def is_composite(local: torch.Tensor) -> bool:
     return not is_plain(local.__class__) and bool(inner_tensors(local))

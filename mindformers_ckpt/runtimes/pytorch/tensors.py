@@ -58,13 +58,13 @@ def local_of(tensor: Any) -> Any:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def inner_tensors(tensor: Any) -> dict[str, Any]:
+def inner_tensors(tensor: torch.Tensor) -> dict[str, Any]:
     """What a subclass consists of, by attribute. That is nothing unless it can be flattened."""
     attributes = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
     return {attribute: getattr(tensor, attribute) for attribute in attributes if attribute not in CACHES}
 
 
-def unwrapped(local: Any) -> Any:
+def unwrapped(local: torch.Tensor) -> Any:
     """The tensor that a subclass wraps, if that is all it does."""
     inner = list(inner_tensors(local).values())
     if len(inner) == 1 and (inner[0].shape, inner[0].dtype) == (local.shape, local.dtype):
@@ -72,7 +72,7 @@ def unwrapped(local: Any) -> Any:
     return local
 
 
-def memory_of(tensor: Any) -> Hashable:
+def memory_of(tensor: torch.Tensor) -> Hashable:
     """Equal for a tensor and its `detach()`, and for no two tensors that have other values."""
     local = local_of(tensor)
     if inner := inner_tensors(local):
@@ -82,7 +82,7 @@ def memory_of(tensor: Any) -> Hashable:
     return id(tensor)
 
 
-def check_storable(name: str, local: Any) -> None:
+def check_storable(name: str, local: torch.Tensor) -> None:
     """Refuse a local tensor whose memory is not simply its values."""
     if local.is_nested:
         raise unstorable(name, "is nested; call to_padded_tensor() on it")
@@ -104,7 +104,7 @@ def check_storable(name: str, local: Any) -> None:
         raise unstorable(name, "has had its storage released, as offloading does; bring it back before this call")
 
 
-def _is_released(local: Any) -> bool:
+def _is_released(local: torch.Tensor) -> bool:
     needed = local.storage_offset() + span(local.shape, local.stride()) if local.numel() else 0
     return bool(local.untyped_storage().nbytes() < needed * local.itemsize)
 

@@ -24,10 +24,10 @@ class Trained(Struct, frozen=True):
     """One name of a weight that an optimizer's parameter stands for."""
 
     name: str
-    weight: Any
+    weight: torch.Tensor
     segment: Segment | None = None  # its part of the parameter, if that is flat
 
-    def part_of(self, tensor: Any) -> Any:
+    def part_of(self, tensor: torch.Tensor) -> Any:
         """This weight's share of the parameter, or of state that has the parameter's shape."""
         return Located(self.segment.of(tensor), self.segment.marks) if self.segment else tensor
 
@@ -41,7 +41,7 @@ class Trained(Struct, frozen=True):
 class Parameter(Struct, frozen=True):
     """What an optimizer updates."""
 
-    tensor: Any
+    tensor: torch.Tensor
     group: int
     trained: Sequence[Trained]
     is_master: bool = False
@@ -142,7 +142,7 @@ class TrainedWeights:
             return []
         return [replace(one, segment=segment) for weight, segment in segments for one in self._by_id[id(weight)]]
 
-    def _weights_by_master(self, trainer: Trainer, tensors: list[Any]) -> dict[int, int]:
+    def _weights_by_master(self, trainer: Trainer, tensors: list[torch.Tensor]) -> dict[int, int]:
         """The ids of weights by those of their masters. The surer signs come last, and so count."""
         found: dict[int, int] = {}
         for holder in self._holders(trainer):

@@ -29,7 +29,7 @@ is_on_host = attrgetter("is_cpu")
 class PyTorchTransfer(HostTransfer):
     """Takes dense PyTorch tensors, on any device, and NumPy arrays."""
 
-    def __init__(self, tensors: Sequence[Any] | None = None) -> None:
+    def __init__(self, tensors: Sequence[torch.Tensor] | None = None) -> None:
         """`tensors` are the rank's, which show what cards it works on."""
         self._tensors = tensors
         self._private = device_formats.PrivateFormats()
@@ -41,7 +41,7 @@ class PyTorchTransfer(HostTransfer):
         if self._cards:
             pinned_memory.pin(memory, self._cards[0])
 
-    def takes_ranges(self, tensor: Any) -> bool:
+    def takes_ranges(self, tensor: torch.Tensor) -> bool:
         return isinstance(tensor, np.ndarray) or not device_formats.is_private(tensor)
 
     def overlapped_copy(self) -> WatchedCopy:
@@ -64,7 +64,7 @@ class PyTorchTransfer(HostTransfer):
         np.copyto(_memory_of(tensor), array)
         return tensor
 
-    def alias(self, tensor: Any) -> Array | None:
+    def alias(self, tensor: torch.Tensor) -> Array | None:
         if isinstance(tensor, np.ndarray):
             return super().alias(tensor)
         return _memory_of(tensor) if is_on_host(tensor) else None
@@ -78,7 +78,7 @@ class PyTorchTransfer(HostTransfer):
     def set_random_state(self, state: Any) -> bool:
         return device_generators.set_random_state(state, self._cards)
 
-    def address_of(self, tensor: Any) -> int:
+    def address_of(self, tensor: torch.Tensor) -> int:
         return tensor.data_ptr() if is_on_host(tensor) and tensor.is_contiguous() else 0
 
     def copy_to_host(self, ranges: Sequence[Range]) -> None:
@@ -100,7 +100,7 @@ class PyTorchTransfer(HostTransfer):
         return [card] if (card := device_lookup.default_card()) else []
 
 
-def _memory_of(tensor: Any) -> Array:
+def _memory_of(tensor: torch.Tensor) -> Array:
     """`numpy()` will not do: it refuses bfloat16 and float8, and stops the storage from ever being resized."""
     if not tensor.numel():
         return np.empty(tensor.shape, _NUMPY_DTYPES[tensor.dtype])

@@ -97,7 +97,9 @@ def overrides(holder: Any, method: str) -> bool:
     return method in vars(holder) or getattr(type(holder), method, None) is not getattr(torch.optim.Optimizer, method)
 
 
-def kept_for_weights(holder: Any, parameters: list[Any], names: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+def kept_for_weights(
+    holder: Any, parameters: list[torch.Tensor], names: Mapping[str, Any]
+) -> Iterator[tuple[str, Any, Any]]:
     """Each tensor that an object keeps for a weight apart from `state`, after its attribute and that weight.
 
     It is in a mapping by the weight or its name, or in a list beside one of the weights or beside the `parameters`.
@@ -124,7 +126,7 @@ def kept_for_weights(holder: Any, parameters: list[Any], names: Mapping[str, Any
                     yield key, weight, copy
 
 
-def kept_on_weight(weight: Any) -> Iterator[tuple[str, Any]]:
+def kept_on_weight(weight: torch.Tensor) -> Iterator[tuple[str, Any]]:
     """The tensors among a weight's attributes that have its shape, such as `main_param`."""
     for key, value in vars(weight).items():
         if isinstance(value, torch.Tensor) and value is not weight and key[0] != "_" and value.shape == weight.shape:
@@ -143,7 +145,7 @@ def _tensors_in(value: Any) -> list[Any]:
     return found
 
 
-def _shapes(tensors: Iterable[Any]) -> list[Any]:
+def _shapes(tensors: Iterable[torch.Tensor]) -> list[Any]:
     return [tensor.shape for tensor in tensors]
 
 
