@@ -7,7 +7,7 @@ PARALLEL := -n 2 --dist loadfile
 PYTORCH_TESTS := tests/runtimes/pytorch tests/formats/pytorch tests/integrations
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-pytorch test-cuda lint kill-test tier-kill-test drop-waits bench clean
+.PHONY: demo test test-pytorch test-cuda lint docs kill-test tier-kill-test drop-waits bench clean
 
 demo: $(VENV)/.project
 	@$(BIN)/python examples/demo.py
@@ -25,6 +25,9 @@ lint: $(VENV)/.tools $(VENV)/.peers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/python tools/check_source.py
+
+docs: $(VENV)/.docs
+	$(VENV)/docs/bin/python tools/build_docs.py
 
 kill-test: $(VENV)/.servers
 	KILLS=200 $(BIN)/python -m pytest -q -s tests/engine/save/test_kills.py tests/store/buckets/test_kills.py
@@ -44,6 +47,12 @@ clean:
 $(VENV)/.project: pyproject.toml setup.py
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -e ".[mindspore]"
+	@touch $@
+
+# The site needs no framework, so it has a small environment of its own.
+$(VENV)/.docs: pyproject.toml setup.py
+	$(PYTHON) -m venv $(VENV)/docs
+	$(VENV)/docs/bin/pip install -q -e ".[docs]"
 	@touch $@
 
 $(VENV)/.tools: $(VENV)/.project

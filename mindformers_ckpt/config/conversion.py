@@ -8,7 +8,10 @@ __all__ = ["Conversion", "load_rules"]
 
 
 def load_rules(path: PathLike) -> Conversion:
-    """Read a `Conversion` from the YAML file at `path`: the whole file, or its `conversion:` section.
+    """Read a `Conversion` from YAML.
+
+    Args:
+        path: A file that has the fields at its top, or in a `conversion:` section.
 
     Raises:
         InvalidArgumentError: The file cannot be read, or has a key or a value that is not valid.

@@ -8,4 +8,12 @@ __all__ = ["LayoutRule", "TargetLayout", "load_target_layout"]
 
 
 def load_target_layout(path: PathLike) -> TargetLayout:
+    """Read a `TargetLayout` from YAML.
+
+    Args:
+        path: A file that has the fields at its top, or in a `target_layout:` section.
+
+    Raises:
+        InvalidArgumentError: The file cannot be read, or has a key or a value that is not valid.
+    """
     return load_section(path, "target_layout", TargetLayout)

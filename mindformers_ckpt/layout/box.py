@@ -14,7 +14,7 @@ Shape = tuple[int, ...]
 class Box(NamedTuple):
     """A rectangular part of a tensor.
 
-    Args:
+    Attributes:
         offset: The index of its first element on each dim.
         shape: Its length on each dim.
 
