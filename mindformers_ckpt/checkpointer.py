@@ -1,6 +1,7 @@
 """The main entry point."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import ClassVar, NamedTuple, Protocol, SupportsFloat
 
 from mindformers_ckpt.arguments import as_list, checks_keywords
@@ -303,6 +304,7 @@ class Checkpointer:
     ) -> Started:
         """Load what a trainer's job starts from: this root, another checkpoint or a base. The callback calls this."""
         self._builder.lora_config = lora_config
+        self._saver.use_settings(replace(self._saver.settings, prepares_in_background=True))
         target = self._target(stages, optimizer, extra, global_batch_size)
         return Startup(options, self.group, target, self._saver).load()
 

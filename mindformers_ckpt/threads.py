@@ -85,11 +85,22 @@ class Pool:
 
 
 _lent: ContextVar[Pool | None] = ContextVar("pool", default=None)
+_awaited: list[Future[Any]] = []  # the last thing that training has stopped for
+
+
+def lend_core_until(end: Future[Any]) -> None:
+    """Say that training waits for this, so that background work may use the cores that it leaves to training."""
+    _awaited[:] = [end]
 
 
 def thread_count(requests: int = 1, *, spare_cores: int = 0) -> int:
-    """One thread for each core, or for each of the `requests` that a store wants in flight if those are more."""
+    """One thread for each core, or for each of the `requests` that a store wants in flight if those are more.
+
+    `spare_cores` are left to training, except while that waits.
+    """
     pool = _lent.get()
+    if spare_cores and not all(map(Future.done, _awaited[:])):
+        spare_cores = 0
     return (pool and pool.setting) or max(requests, (pool.cores if pool else cores_per_rank()) - spare_cores)
 
 

@@ -2,14 +2,20 @@
 
 A job trains in spells of equal length, and saves after each. The time lost to a save is how much longer a spell takes
 that follows one than a spell of a job that never saves, so it counts the writing in the background too. The first
-save allocates, and is left out. A resume is timed in a new process, with the files in the page cache.
+save allocates, and is left out.
+
+A resume is timed in a new process, with the files in the page cache, or with `--cold` on the disk. It is timed to the
+end of the first step too, since a checkpointer may leave work to that: Trainer only maps its optimizer's file, and we
+fault the first save's buffer in on another thread.
 """
 
 import argparse
+import os
 import tempfile
 from pathlib import Path
 from statistics import median
 
+from benchmarks.contenders.measuring import evict, preload
 from benchmarks.trainers import dcp_folder
 from tests.integrations.forking import TORCHTITAN, Jobs
 
@@ -51,15 +57,22 @@ def compare(arguments, scratch):
         job = describe(arguments, contender, resume)
         return jobs.run(scratch / str(contender), arguments.ranks, **job, kill_at=kill_at)[0]
 
+    def resume(contender):
+        os.sync()
+        (evict if arguments.cold else preload)(scratch / contender)
+        report = run(contender, resumed_at, resume=True)
+        assert report["first_step"] == resumed_at
+        to_first_step = report["times"][str(resumed_at)] - report["began"]
+        return report["load_seconds"], report.get("prepare_seconds", 0), to_first_step
+
     with Jobs(f"tests.integrations.{module}", TORCHTITAN) as jobs:
         usual = median(spells(run(None, last), arguments.spell))
         print(f"{arguments.case} on {arguments.ranks} rank(s): a spell without a save takes {usual:.2f} s\n")
-        print("| Checkpointer | Lost to a save (s) | Resume (s) | Of that, preparing to save (s) |\n|---|---|---|---|")
+        print("| Checkpointer | Lost to a save | Resume | Of that, preparing to save | Resume and first step |")
+        print("|---|---|---|---|---|")
         for contender in contenders:
             lost = median(spells(run(contender, last), arguments.spell)) - usual
-            resumes = [run(contender, resumed_at, resume=True) for _ in range(arguments.resumes)]
-            assert all(resume["first_step"] == resumed_at for resume in resumes)
-            seconds = (median(one.get(key, 0) for one in resumes) for key in ("load_seconds", "prepare_seconds"))
+            seconds = map(median, zip(*(resume(contender) for _ in range(arguments.resumes)), strict=True))
             print(f"| {contender} | " + " | ".join(f"{one:.3f}" for one in (lost, *seconds)) + " |", flush=True)
 
 
@@ -70,7 +83,8 @@ def main():
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--spell", type=int, default=3, help="the steps between saves")
     parser.add_argument("--saves", type=int, default=4, help="that are timed")
-    parser.add_argument("--resumes", type=int, default=2)
+    parser.add_argument("--resumes", type=int, default=3)
+    parser.add_argument("--cold", action="store_true", help="drop the files from the page cache before each resume")
     parser.add_argument("--folder", default=".", help="on the disk to measure")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="bench-", dir=arguments.folder) as folder:

@@ -49,7 +49,7 @@ def watch(trainer, report, kill_at, sigterm_at):
     def timed_load(step):
         began = time.perf_counter()
         load(step)
-        report(load_seconds=time.perf_counter() - began, first_step=trainer.step + 1)
+        report(began=began, load_seconds=time.perf_counter() - began, first_step=trainer.step + 1)
 
     def log(step, loss, *_, **__):
         losses[step], rates[step] = loss, trainer.optimizers.optimizers[0].param_groups[0]["lr"]

@@ -44,7 +44,7 @@ class Script(transformers.TrainerCallback):
         self._times, self._sums = {}, {}
 
     def on_train_begin(self, args, state, control, **_):
-        self._report(first_step=state.global_step + 1, load_seconds=time.perf_counter() - self.began)
+        self._report(first_step=state.global_step + 1, began=self.began, load_seconds=time.perf_counter() - self.began)
 
     def on_step_end(self, args, state, control, model, **_):
         step, self._times[state.global_step] = state.global_step, time.perf_counter()

@@ -20,7 +20,7 @@ from mindformers_ckpt.errors import CheckpointError
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.native.manifest import Progress
 from mindformers_ckpt.store.location import Location
-from mindformers_ckpt.threads import BackgroundLog, Pool
+from mindformers_ckpt.threads import BackgroundLog, Pool, lend_core_until
 
 
 @dataclass
@@ -73,7 +73,8 @@ class Destination(ABC):
         """Wait for the save under way, and raise if it has failed. This is a collective only `with_others`."""
 
     def wait_until_idle(self) -> None:
-        self._thread.submit(lambda: None).result()
+        lend_core_until(idle := self._thread.submit(lambda: None))
+        idle.result()
 
     def shut_down(self) -> None:
         self._thread.close()

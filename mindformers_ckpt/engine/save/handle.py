@@ -9,6 +9,7 @@ from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.save.protocol import Outcome
 from mindformers_ckpt.errors import CheckpointError, CommunicationError, SaveFailedError
 from mindformers_ckpt.store.location import Location, PublicPath
+from mindformers_ckpt.threads import lend_core_until
 
 
 class SaveHandle:
@@ -76,6 +77,7 @@ class SaveHandle:
 
     def all_ranks_answered(self) -> bool:
         """Blocks until the end. After a rank's silence a collective could hang, so all ranks skip it."""
+        lend_core_until(self.outcome)
         while self._group.size == 1 and not self.done():  # one of several would miss the meeting that follows
             interrupts.allow()
             with suppress(futures.TimeoutError):

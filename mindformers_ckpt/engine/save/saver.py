@@ -297,7 +297,8 @@ class Saver:
             self._committer.index_writer(plan.assignment, self.settings)
             self._committer.check_room(sum(count_bytes(t.dtype, t.shape) for t in plan.assignment.job.tensors))
         if not (save.request.blocking or self.local):
-            self._stager.buffer_for(plan, state).rehearse(state, overlap=self.settings.overlap)
+            snapshot, settings = self._stager.buffer_for(plan, state), self.settings
+            snapshot.rehearse(state, overlap=settings.overlap, in_background=settings.prepares_in_background)
         return largest
 
     def _progress(self, save: AgreedSave) -> Progress:

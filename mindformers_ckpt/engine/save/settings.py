@@ -27,6 +27,7 @@ class SaveSettings:
     allow_non_finite: Sequence[str] = ()
     threads: int | None = None
     listeners: Listeners = field(default_factory=Listeners)
+    prepares_in_background: bool = False  # since training comes between `prepare` and the first save
 
     def __post_init__(self) -> None:
         paths.check_prefix(self.prefix)

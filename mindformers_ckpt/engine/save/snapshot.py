@@ -19,6 +19,7 @@ from mindformers_ckpt.store.buffers import align_up
 from mindformers_ckpt.threads import Pool, run_all
 
 _SMALLEST_OVERLAPPED = 64 << 10  # below this, a copy is quicker than arranging for one
+_FAULT_BYTES = 32 << 20  # at a time, and with no need of the GIL
 _CHUNKS_PER_COPY = 8  # from a device, which is left idle for a moment between two copies
 
 
@@ -74,9 +75,16 @@ class Snapshot:
         self._error: Exception | None = None  # why the rest will not come
         self._unfinished: _Unfinished | None = None
         self._may_overlap = True
+        self._is_unused, self._faulting = True, threading.Lock()
 
-    def rehearse(self, state: LocalState, *, overlap: bool) -> None:
-        """Copy once for nothing, so that the first save finds its pages, streams and kernels ready."""
+    def rehearse(self, state: LocalState, *, overlap: bool, in_background: bool = False) -> None:
+        """Copy once for nothing, so that the first save finds its pages, streams and kernels ready.
+
+        Tensors in host memory need only the pages. With `in_background`, a helper faults those in beside training.
+        """
+        if in_background and _is_all_on_host(state):
+            self._helpers.submit(self._fault_in)
+            return
         run_all(partial(self._images[file][start : end : mmap.PAGESIZE].fill, 0) for file, start, end in self._chunks)
         if not all(map(state.transfer.has_values, state.tensors)):
             return  # the job would start from other weights if we drew them, in our order
@@ -178,8 +186,8 @@ class Snapshot:
             if chunk.file < len(writers):
                 writers[chunk.file].write(chunk.start, self._images[chunk.file][chunk.start : chunk.end])
 
-        unfinished, threads = self._unfinished, threads_for(writers, spare_cores=1)  # one is left to training
-        run_all((partial(write, *numbered) for numbered in enumerate(self._chunks)), lambda: threads)
+        unfinished, threads = self._unfinished, partial(threads_for, writers, spare_cores=1)  # one is left to training
+        run_all((partial(write, *numbered) for numbered in enumerate(self._chunks)), threads)
         self._unfinished = None
 
     def bytes_of(self, name: str) -> Array:
@@ -189,7 +197,17 @@ class Snapshot:
     def forget_last_copy(self) -> None:
         """A save that failed early may have left a copy on its way into the buffer."""
         self.abandon()
-        self._unfinished, self._arrivals, self._error = None, [], None
+        self._unfinished, self._arrivals, self._error, self._is_unused = None, [], None, False
+        with self._faulting:
+            pass  # which waits for the last zero that `_fault_in` writes
+
+    def _fault_in(self) -> None:
+        """Write to every page of the buffer, until a save or the end of the job comes."""
+        for start in range(0, len(self._memory), _FAULT_BYTES):
+            with self._faulting:
+                if not self._is_unused:
+                    return
+                self._memory[start : start + _FAULT_BYTES : mmap.PAGESIZE].fill(0)
 
     def _copy(self, state: LocalState, chunks: Sequence[Chunk]) -> None:
         state.transfer.copy_out([state.tensors[index] for index in self._indexes_in(chunks)], self._buffers_in(chunks))
@@ -208,3 +226,8 @@ class Snapshot:
             layout, image, own = self._layouts[chunk.file], self._images[chunk.file], self._starting_in(chunk)
             for start, size in zip(layout.starts[own], layout.sizes[own], strict=True):
                 yield image[start : start + size]
+
+
+def _is_all_on_host(state: LocalState) -> bool:
+    transfer = state.transfer
+    return all(transfer.has_values(tensor) and transfer.alias(tensor) is not None for tensor in state.tensors)

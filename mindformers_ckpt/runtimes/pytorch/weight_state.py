@@ -15,8 +15,9 @@ from mindformers_ckpt.formats.source import TensorInfo
 from mindformers_ckpt.formats.values import Path, TensorName, decode_value, encode_value, with_members
 from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.runtimes.conventions import MASTER, OTHER_STATE
+from mindformers_ckpt.runtimes.host import pages
 from mindformers_ckpt.runtimes.pytorch import subclasses
-from mindformers_ckpt.runtimes.pytorch.tensors import Locator
+from mindformers_ckpt.runtimes.pytorch.tensors import Locator, is_plain
 from mindformers_ckpt.runtimes.pytorch.trained_weights import Parameter
 
 STEP = "step"
@@ -34,7 +35,9 @@ def taken_apart(state: State, parameter: Parameter, locator: Locator) -> dict[st
     else:
         return state
     name = parameter.trained[0].name
-    tensors = {key: value for key, value in state.items() if _is_plain_key(key) and isinstance(value, torch.Tensor)}
+    tensors: dict[str, Any] = {
+        key: value for key, value in state.items() if _is_plain_key(key) and isinstance(value, torch.Tensor)
+    }
     rest = {key: value for key, value in state.items() if key not in tensors}
 
     def stand_in(item: Any, path: Path) -> Any:
@@ -174,10 +177,22 @@ class Room:
             # State that had its parameter's dtype follows it through a cast.
             has_master = self._parameter.is_master and f"{MASTER}.{self._saved_as}" in infos
             then = infos.get(f"{MASTER}.{self._saved_as}" if has_master else self._saved_as or "")
-            return torch.zeros_like(parameter, dtype=parameter.dtype if then and then.dtype == stored.dtype else dtype)
+            return _zeros_to_fill(parameter, parameter.dtype if then and then.dtype == stored.dtype else dtype)
         if stored.shape and (":" not in key or hasattr(parameter, "_spec")):
             return parameter.new_zeros(stored.shape, dtype=dtype)
         return torch.zeros(stored.shape, dtype=dtype, device=parameter.device)
+
+
+def _zeros_to_fill(parameter: Any, dtype: Any) -> Any:
+    """Like `torch.zeros_like`, which would fault every page of host memory in on this one thread."""
+    local = parameter._local_tensor if hasattr(parameter, "_spec") else parameter
+    is_dense_on_host = is_plain(local.__class__) and local.is_cpu and local.layout is torch.strided
+    if not is_dense_on_host or local.nbytes < pages.SMALLEST_BYTES:
+        return torch.zeros_like(parameter, dtype=dtype)
+    zeros = torch.empty_like(parameter, dtype=dtype)  # PyTorch's own memory, which an optimizer may resize
+    storage = (zeros if local is parameter else zeros._local_tensor).untyped_storage()
+    pages.zero_lazily(storage.data_ptr(), storage.nbytes())
+    return zeros
 
 
 def _is_plain_key(key: Any) -> bool:

@@ -1,0 +1,23 @@
+"""Zeroing host memory by giving its pages back."""
+
+import mmap
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mindformers_ckpt.runtimes.host.pages import zero_lazily
+
+PAGES = 8 * mmap.PAGESIZE
+EDGES = st.integers(0, PAGES) | st.sampled_from(range(0, PAGES + 1, mmap.PAGESIZE))
+
+
+@pytest.mark.parametrize("sharing", [mmap.MAP_PRIVATE, mmap.MAP_SHARED], ids=["private", "shared"])
+@given(EDGES, EDGES)
+def test_exactly_the_range_becomes_zero(sharing, one, other):
+    start, end = sorted((one, other))
+    memory, expected = np.frombuffer(mmap.mmap(-1, PAGES, sharing), np.uint8), np.ones(PAGES, np.uint8)
+    memory[:], expected[start:end] = 1, 0
+    zero_lazily(memory.ctypes.data + start, end - start)
+    assert np.array_equal(memory, expected)
