@@ -10,8 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.engine.tiers.cluster import Cluster
 from tests.support.environments import PEERS_PYTHON
-from tests.tiers.cluster import REPO, Cluster
+from tests.support.paths import REPO
 
 ROUNDS = 3
 # The rivals listen on every interface and leave shared memory behind, so they get namespaces of their own.

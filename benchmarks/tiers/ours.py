@@ -13,7 +13,7 @@ from mindformers_ckpt import Checkpointer
 from mindformers_ckpt.cores import cores_per_rank
 from mindformers_ckpt.store.interface import RangeReader
 from mindformers_ckpt.store.posix import PosixStore
-from tests.tiers.cluster import join_job
+from tests.engine.tiers.cluster import join_job
 
 SHARED_BYTES_PER_SECOND = 200e6
 TURNS = 5
