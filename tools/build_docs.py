@@ -22,9 +22,6 @@ def gather_source() -> None:
     shutil.rmtree(INPUTS, ignore_errors=True)
     shutil.copytree(REPO / "mindformers_ckpt", INPUTS / "mindformers_ckpt")
     shutil.copytree(REPO / "callbacks", INPUTS / "mindformers_ckpt/callbacks")
-    for file in INPUTS.rglob("*.py"):
-        # The parser formats a section as a Python session only if its title is in the plural.
-        file.write_text(re.sub(r"^( +Example):$", r"\1s:", file.read_text(), flags=re.MULTILINE))
 
 
 def write_command_help() -> None:
