@@ -10,6 +10,8 @@ from mindformers_ckpt import Checkpointer
 from mindformers_ckpt.integrations.torchtitan import install
 from tests.integrations import torchtitan_on_cpu
 from tests.integrations.forking import serve
+from tests.project.run_page import marked_blocks
+from tests.support.paths import REPO
 
 
 def train(report, folder, model="llama", sizes=None, steps=12, layout=(1, 1, 1), checkpoint=None, ours=None, **script):
@@ -35,12 +37,8 @@ def train(report, folder, model="llama", sizes=None, steps=12, layout=(1, 1, 1),
 
 
 def go_back(trainer):
-    """As in docs/recipes/way-back.md."""
-    extra = {"train_state": trainer, "dataloader": trainer.dataloader, "lr_scheduler": trainer.lr_schedulers}
-    with Checkpointer(trainer.checkpointer.folder) as ckpt:
-        ckpt.resume(trainer.model_parts, trainer.optimizers, extra=extra)
-    trainer.checkpointer.last_save_model_only = False
-    trainer.checkpointer.save(trainer.step, last_step=True)
+    ((_, code),) = marked_blocks(REPO / "docs/recipes/way-back.md", "run by")
+    exec(code, {"trainer": trainer, "Checkpointer": Checkpointer})
 
 
 def watch(trainer, report, kill_at, sigterm_at):

@@ -1,6 +1,11 @@
 """Runs a page's `python` and `sh` blocks in order, in the current folder.
 
-A Python block whose first line is a comment with a file's name is saved under that name instead.
+A Python block whose first line is a comment with a file's name is saved under that name instead. A block is passed over
+if it follows one of these comments:
+
+    <!-- run beside: TRAINER -->  test_docs.py runs it alone, in that trainer's environment
+    <!-- run by: FILE -->         that file reads it from the page, and runs it
+    <!-- not run: REASON -->      only its syntax is checked
 """
 
 import re
@@ -8,7 +13,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-BLOCK = re.compile(r"^(<!-- not run: [^\n]+ -->\n)?```(python|sh)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(r"^(?:<!-- ((?:not run|run beside|run by): [^\n]+) -->\n)?```(python|sh)\n(.*?)^```$", re.M | re.S)
 FILE_NAME = re.compile(r"# (\w+\.py)\n")
 
 
@@ -18,6 +23,12 @@ def small_job():
 
     stages, optimizer = build([1, 1])
     return {"stages": stages, "optimizer": optimizer, "train_step": lambda: train_step(stages, optimizer)}
+
+
+def marked_blocks(page, marker):
+    """Return what follows the marker in its comment, and the code, for each block that has it."""
+    blocks = BLOCK.findall(page.read_text())
+    return [(comment.removeprefix(f"{marker}: "), code) for comment, _, code in blocks if comment.startswith(marker)]
 
 
 def run(page):
