@@ -43,10 +43,95 @@ logger = logging.getLogger("mindformers_ckpt")
 
 
 class CheckpointCallback(TrainerCallback):
-    """Resumes at the start of training, and saves during it. The positional arguments are MindFormers'.
+    """Loads at the start of training, and saves during it and at its end. The positional arguments are MindFormers'.
+
+    It loads the first that applies of the latest checkpoint in `save_path` (with `auto_resume`), `load_path` and
+    `base_load_path`. Each path must hold a checkpoint, except for `save_path` in a job that saves. A resume restores
+    the step, the consumed and skipped samples, `loss_scale` and `skipped_steps` in the loop's state.
+
+    Each checkpoint records the `loss` and the `metrics` that were passed to `on_step_end`. One that cannot be read as a
+    number is left out, with a warning. A loss that is not finite marks the checkpoint as diverged, unless the loop
+    skipped that update, and said so by adding one to `state.skipped_steps` before `on_step_end`.
+
+    The handler's `lr_scheduler` is saved too. One that has a `step` method and no way to read its state is refused. If
+    a checkpoint has no scheduler state, the scheduler is stepped up to the saved step if that arrives at the stored
+    rate, and otherwise starts anew with a warning. A change of batch size does not move a scheduler's own count.
+
+    After Ctrl-C in `on_step_end` or `on_train_end`, the callback stays open, and `on_train_end` still saves. After
+    Ctrl-C during the load, it saves nothing. If an exception skips `on_train_end`, the save under way ends at exit.
 
     Args:
-        save_path: The root. `docs/callbacks.md` describes each of the other arguments.
+        save_path: The checkpoint directory: a folder that all ranks share, or the URL of a bucket.
+        save_max: Keep this many of the run's latest checkpoints. None keeps all, unless a `keep` option is set. In YAML
+            the default is 5, as in MindFormers.
+        save_interleaved_steps: Save when the step is a multiple of this, or never with None.
+        no_save_optim: Save only the weights. This is refused in a job that resumes from `save_path`.
+        async_save: Copy the state to host memory, and write it in the background. Otherwise each save blocks.
+        save_trainable_only: Leave out the frozen weights, which are in `base_load_path`.
+        base_load_path: The frozen weights under an adapter. The base must hold every weight but the trainable `lora_a`
+            and `lora_b`, and nothing that the model lacks; `load_exclude` and `load_strict` make exceptions. The base
+            of an adapter that stock MindFormers saved is not checked.
+        lora_config: The adapter's settings, which each checkpoint records for the exports. A resume carries them on.
+        extra: Your own state, as for `Checkpointer.save`. A resume fills its tensors, objects and containers in place,
+            and puts stored numbers and text back into the mapping. So keep settings that you may change out of it.
+        rules: How to convert a Hugging Face folder. Each checkpoint records them, for `export_hf`.
+        enable_save: With False the callback only loads, and needs no `save_path`.
+        auto_resume: Resume from `save_path` if it holds a checkpoint.
+        local_path: A folder on each host's tmpfs or disk, for the local tier.
+        local_interval_steps: Save to the local tier alone every so many steps.
+        save_interval_seconds: Also save this long after the last save.
+        save_retry_seconds: After a failed save, save the current step this much later, unless a regular save comes
+            first. The third failure in a row is raised, as is a `CommunicationError` or a failure of the last save.
+        save_on_sigterm: On SIGTERM to any rank, save and stop. The signal is heard only if the loop runs on the main
+            thread, and its handler is put back when training ends.
+        check_interval: Every so many steps, one small all-reduce tells the ranks whether any has received SIGTERM, is
+            due to save by time, or knows of a failed save. Other steps that do not save use no collective.
+        overlap: Also make the copy during the next forward and backward pass. This implies `async_save`.
+        overwrite: Allow saving among checkpoints that this run did not resume from, or a `load_path` that names a
+            checkpoint in `save_path` which the run has gone past. Every restart would go back to that one, so prefer
+            `mfckpt rollback`.
+        keep_every: Also keep the checkpoints whose step is a multiple of this.
+        keep_steps: Also keep the checkpoints of these steps.
+        keep_best: Also keep this many checkpoints with the best `best_metric`.
+        best_metric: The metric that `keep_best` compares.
+        best_mode: Whether the lowest or the highest value is the best.
+        load_path: A checkpoint directory or one checkpoint to start from. With `no_load_optim`, it may be a Hugging
+            Face folder. The model may have gained whole LoRA, multi-token prediction or indexer parts, which start
+            fresh, and may leave multi-token prediction off.
+        no_load_optim: Take only the weights from `load_path`, and start the step and the data at 0.
+        load_balanced: `balanced` of `Checkpointer.resume`.
+        load_strict: `strict` of `Checkpointer.resume`, for `load_path` and the base. This and the next three do not
+            apply when the run resumes from its own checkpoint, so a new head keeps its training. With no base, they are
+            refused if `load_path` is inside `save_path`: save to another directory, with `auto_resume`.
+        load_cast: `cast`, likewise. Frozen weights from the base are cast at a resume too.
+        load_exclude: `exclude`, likewise.
+        load_rename: `rename`, likewise.
+        differing_copies: As for `Checkpointer.resume`, for every load. It changes nothing on the layout that saved the
+            checkpoint, so it can stay set.
+        skipped_samples: Skip data at the start, until the run has skipped this many samples in all. Since it is a
+            total, a restart does not skip again. The step and the schedule follow only the consumed samples.
+        save_global_layout_cache: Accepted for MindFormers, with no effect.
+        load_worker_number: Accepted for MindFormers, with no effect.
+        reshard_worker_num: Accepted for MindFormers, with no effect.
+        prefix: As for `Checkpointer`.
+        remove_redundancy: As for `Checkpointer`.
+        keep: As for `Checkpointer`.
+        group: As for `Checkpointer`.
+        store: As for `Checkpointer`.
+        on_commit: As for `Checkpointer`.
+        on_event: As for `Checkpointer`.
+        scratch: As for `Checkpointer`.
+        allow_non_finite: As for `Checkpointer`.
+        timeout: As for `Checkpointer`.
+        storage_options: As for `Checkpointer`.
+        threads: As for `Checkpointer`.
+        jsonl_path: As for `Checkpointer`.
+        tensorboard_dir: As for `Checkpointer`.
+
+    Attributes:
+        loaded: The report of the load at the start, or None if nothing was loaded.
+        was_stopped: Whether the run ended early, on SIGTERM or `request_stop`.
+        checkpointer: The `Checkpointer`, while training runs.
 
     Raises:
         InvalidArgumentError: An argument is unknown, or does not go with another.
@@ -196,12 +281,16 @@ class CheckpointCallback(TrainerCallback):
             self._triggers.save_requested = True
 
     def request_stop(self) -> None:
-        """What SIGTERM does: all ranks save within `check_interval` steps, and stop. One rank may call it alone."""
+        """Make all ranks save within `check_interval` steps and stop, as SIGTERM does. One rank may call this alone."""
         if self._triggers:
             self._triggers.stop_requested = True
 
     def close(self, *, after_error: bool = False) -> None:
-        """Finish the save under way, unlock the root and give SIGTERM back. `on_train_end` does this."""
+        """Finish the save under way, unlock the directory and put SIGTERM's handler back. `on_train_end` calls this.
+
+        Args:
+            after_error: Use no collective, since the other ranks may not be closing.
+        """
         self._attempts = self._loop = None
         self._awaits_begin = False
         # Each is forgotten only once it has been released, so that another call finishes an interrupted one.

@@ -25,11 +25,32 @@ logger = logging.getLogger("mindformers_ckpt")
 class LossCallback(TrainerCallback):
     """Logs MindFormers' line for each step, and does the upkeep that a mixture of experts needs.
 
+    `loss` and `grad_norm` are arguments of `on_step_end`. `lr` is the rate that the step used, from the handler's
+    `lr_scheduler` or else the optimizer. In MindFormers 2.1's Trainer, the numbers also go to its monitor.
+
+    On every step and rank, whether it logs or not, it calls these methods in this order. Each is optional, and may be
+    on a stage or on the `network` or `model` that a stage wraps.
+
+    1. `_update_expert_bias(group, size)` on every stage, unless its config turns the bias off.
+    2. `get_load_balancing_loss(group, size, pp_group, pp_size, has_last=)` on the first local stage.
+    3. `get_index_loss`, with the same arguments or none, on the first local stage.
+    4. `reset_model_temporary_tensors()` on every stage.
+    5. `get_mtp_loss(group, size)` on the first local stage.
+
+    The groups are `on_step_end`'s `metric_reduce_group`, `metric_reduce_group_size`, `pp_metric_reduce_group` and
+    `pp_metric_reduce_group_size`. The losses are divided by `state.num_accumulation_steps`, and are shown as
+    `load_balancing_loss`, `indexer_loss`, `mtp_1_loss` and so on.
+
     Args:
         log_interval: Log the steps that are multiples of this.
-        flops_per_sample: What one sample costs, for the throughput. A MindFormers model needs none.
-        jsonl_path: A file to append one JSON object to for each logged step.
-        tensorboard_dir: A folder for TensorBoard's scalars.
+        flops_per_sample: What one sample costs, for the throughput in TFLOP/s for each rank. A MindFormers model needs
+            none.
+        jsonl_path: A file to append one JSON object to for each logged step, with null for NaN and infinity. With
+            several ranks each has its own, such as `metrics.rank3.jsonl`. Steps that are taken again after a resume are
+            appended again. A path that cannot be written to is an error in `on_train_begin`; a write that fails later
+            gives one warning.
+        tensorboard_dir: A folder for TensorBoard's scalars, which needs `tensorboardX`. With several ranks each has its
+            own folder in it, such as `rank3`.
 
     Raises:
         InvalidArgumentError: An argument is unknown or out of range.

@@ -24,13 +24,15 @@ _TAG = "max_attention_logit"
 class MaxLogitsMonitor(TrainerCallback):
     """Logs the largest attention logit of each of the rank's heads, and their mean and maximum over the whole job.
 
-    Every rank needs one, with the same interval. MindFormers turns tracking on when it sees this class's name.
+    It calls each stage's `get_max_attention_logit()`, which maps layer names to one value for each local head, and on
+    every step its `reset_max_attention_logit()`. Every rank needs a monitor, with the same interval. MindFormers turns
+    tracking on when it sees this class's name.
 
     Args:
         step_interval: Log the steps that are multiples of this.
         enable_logging: With False, the stages' records are only reset after each step.
-        jsonl_path: A file to append one JSON object to for each logged step.
-        tensorboard_dir: A folder for TensorBoard's scalars.
+        jsonl_path: As for `LossCallback`.
+        tensorboard_dir: As for `LossCallback`.
 
     Raises:
         InvalidArgumentError: An argument is unknown or out of range.

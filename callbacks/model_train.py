@@ -30,15 +30,29 @@ def for_model_train(
 ) -> list[Any]:
     """Return the `callbacks` argument for MindSpore's `Model.train` or `Model.fit`, which then saves and resumes.
 
-    A resume restores the step, the epoch, the loss scale and the place in the dataset. `epoch` counts the whole run, so
-    the same call starts a run and carries it on.
+    A resume restores the step, the epoch, the loss scale and the place in the dataset, before your MindSpore callbacks
+    begin. Each save comes after they have ended the step, and at the end of an epoch after its evaluation, so
+    `keep_best` can use any of the Model's metrics. An `amp` loss scaler is found if it is an attribute of one of the
+    network's Cells; put any other in the callback's `extra`.
+
+    `epoch` counts the whole run. If a restarted job has already finished that many, `Model.train` logs a warning and
+    returns, and no callback gets `on_train_end`. The step is not rescaled after a change of batch size. The global
+    batch size is the dataset's batch size times its `num_shards`, and `skipped_samples` must be a multiple of it.
+
+    If you have set no dataset seed, the run draws one and stores it. A checkpoint of MindSpore's `ModelCheckpoint` in
+    `load_path` resumes within an epoch only with the seed that it had. In sink mode the host sees no batches, so a
+    resume compares the dataset's seed, size and shards instead. A checkpoint that was saved outside sink mode resumes
+    in it if `sink_size` divides the number of batches so far.
 
     Args:
         *callbacks: All of the run's callbacks, or a list of them: one `CheckpointCallback`, and any others of this
             library or of MindSpore.
         optimizer: Needed only if it is neither the Model's nor an attribute of the network's Cells.
         lr_scheduler: One scheduler or a list. Needed only for those that are no attribute of the network's Cells.
-        check_data: Refuse to resume within an epoch if the dataset no longer gives the batches that it gave.
+        check_data: Within an epoch, read the last batch again, and refuse to resume if none of its columns is as it
+            was. Another number of shards passes if they make up the same global batches, and so does another batch size
+            that divides the samples used so far. With False, the rest of that epoch may repeat or skip samples. You
+            need that if a random transform changes every column.
 
     Raises:
         InvalidArgumentError: One of `callbacks` is not a callback, or there is not exactly one `CheckpointCallback`.

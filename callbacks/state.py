@@ -42,13 +42,26 @@ class Progress(Protocol):
 class TrainerState:
     """How far a training loop has come. The loop advances it, and a resume restores it.
 
-    Args:
+    Attributes:
         global_step: The number of steps taken.
-        max_steps: The step at which the loop ends.
+        max_steps: The step at which the loop ends. A callback stops the run by lowering it, so read it on every step.
         global_batch_size: The samples in one step, over all ranks.
         consumed_samples: The samples trained on so far.
+        skipped_samples: The samples passed over without training. The data carries on after these and the consumed
+            ones. A loop may add to it as it passes over a batch.
+        epoch: The epochs so far, as a fraction.
         epoch_step: The steps in one epoch, or 0 if that is unknown.
+        num_accumulation_steps: The micro-batches in one step.
         skipped_steps: The steps whose update a loss scaler skipped.
+        loss_scale: The loss scale.
+        was_stopped: Whether the run saved and ended early, on SIGTERM or `request_stop`.
+        eval_steps: A field of MindFormers' state, for your own callbacks.
+        save_steps: Likewise.
+        total_flops: Likewise.
+        best_metric: Likewise.
+        best_model_checkpoint: Likewise.
+        is_train_begin: Likewise.
+        is_train_end: Likewise.
 
     Example:
         >>> state = TrainerState(max_steps=100, global_batch_size=8)
@@ -57,7 +70,7 @@ class TrainerState:
 
     epoch: float = 0.0
     global_step: int = 0
-    max_steps: int = 0  # a callback stops the run by lowering this, so a loop must read it on every step
+    max_steps: int = 0
     eval_steps: int = 0
     save_steps: int = 0
     epoch_step: int = 0
@@ -71,8 +84,8 @@ class TrainerState:
     best_model_checkpoint: str | None = None
     is_train_begin: bool = False
     is_train_end: bool = False
-    was_stopped: bool = False  # saved and left early, on SIGTERM or `request_stop`
-    skipped_samples: int = 0  # passed over without training; the data carries on after these and the consumed ones
+    was_stopped: bool = False
+    skipped_samples: int = 0
 
     def advance(self) -> None:
         """Count one step. Call it between the optimizer's update and `on_step_end`."""

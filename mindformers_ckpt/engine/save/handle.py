@@ -17,11 +17,12 @@ class SaveHandle:
 
     Attributes:
         step: The step that is being saved.
-        path: The step's folder.
-        stall_seconds: How long training has waited for this save, in `save` and at the fence.
+        path: The checkpoint's folder. A diverged checkpoint never replaces a healthy one of the same step, and gets a
+            `kept_` folder instead.
+        stall_seconds: How long training has waited for this save, in `save` and in `fence`.
         commit_seconds: The time from the call of `save` to the commit, or None if there has been none.
         nbytes: The size of all ranks' tensor files, or None if there has been no commit.
-        divergence: What is not finite in the step, or None if it is healthy.
+        divergence: What is not finite in the checkpoint, or None if it is healthy.
 
     Example:
         >>> with Checkpointer("ckpt") as ckpt:
@@ -47,19 +48,19 @@ class SaveHandle:
         self._error: CheckpointError | None = None
 
     def done(self) -> bool:
-        """Whether the save has ended, either way. Never blocks, and is not a collective."""
+        """Return whether the save has ended, either way. This never blocks, and one rank may call it alone."""
         return self.outcome.done()
 
     def failed(self) -> bool:
-        """Whether this rank knows by now that the save failed. Never blocks, and is not a collective."""
+        """Return whether this rank knows that the save failed. This never blocks, and one rank may call it alone."""
         return self.done() and self.outcome.result().failure is not None and not self.was_interrupted
 
     @interrupts.holding_signals
     def wait(self) -> PublicPath:
-        """Return the step's folder once it is committed. Every rank must call this.
+        """Return the checkpoint's folder once it is committed. Every rank must call this.
 
         Raises:
-            SaveFailedError: The step was not committed. Its `rank` is the lowest one that is known to be at fault.
+            SaveFailedError: There was no commit. The error's `rank` is the lowest one that is known to be at fault.
         """
         if not self.is_settled:
             all_ranks_answered = self.all_ranks_answered()
