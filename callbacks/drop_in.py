@@ -71,7 +71,10 @@ def install(**options: Any) -> None:
 
 
 class DropIn(TrainerCallback):
-    """`install` as an entry of MindFormers' `callbacks:`, with the same options and errors.
+    """`install` as an entry of MindFormers' `callbacks:`, with the same errors.
+
+    Args:
+        **options: As for `install`.
 
     Example:
         >>> trainer = Trainer(config, callbacks=[DropIn(overlap=True)])  # doctest: +SKIP

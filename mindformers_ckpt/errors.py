@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 class CheckpointError(Exception):
     """The base of all errors that this library raises. Each field is None where it is unknown or does not apply.
 
-    Attributes:
+    Args:
+        message: What went wrong, and what to do about it.
         step: The step that was being saved or loaded.
         rank: The lowest rank on which the error arose. Every rank raises it.
         file: The file or folder at fault.

@@ -64,8 +64,7 @@ class ShardedTensor:
 class LayoutAdapter:
     """How a MindSpore job's parameters are sharded, in the form that MindFormers' class of this name gives.
 
-    In each method, `network` is this rank's Cell or list of Cells, which may include the optimizer. `group` is the
-    ranks to ask, which by default are the whole job's. Shards that do not add up raise a `LayoutError`.
+    Its methods raise a `LayoutError` if the ranks' shards do not add up to whole, distinct tensors.
 
     Example:
         >>> layouts_by_rank = LayoutAdapter.get_all_layouts(stages)
@@ -78,7 +77,12 @@ class LayoutAdapter:
 
     @staticmethod
     def get_current_layout(network: Stages, *, group: GroupLike | None = None) -> Layouts:
-        """Return this rank's layouts by name. This is not a collective."""
+        """Return this rank's layouts by name. One rank may call this alone.
+
+        Args:
+            network: As for `get_all_sharded_tensor`.
+            group: As for `get_all_sharded_tensor`.
+        """
         axis_names = _axis_names(network)
         return {
             s.name: [
@@ -91,7 +95,12 @@ class LayoutAdapter:
 
     @staticmethod
     def get_all_layouts(network: Stages, *, group: GroupLike | None = None) -> dict[int, Layouts]:
-        """Collective. Return every rank's layouts, by rank and name."""
+        """Return every rank's layouts, by rank and name. Every rank must call this.
+
+        Args:
+            network: As for `get_all_sharded_tensor`.
+            group: As for `get_all_sharded_tensor`.
+        """
         return {
             rank: {name: [shard.layout, shard.dtype, shard.global_shape] for name, shard in shards.items()}
             for rank, shards in get_all_sharded_tensor(network, group=group).items()
@@ -101,7 +110,14 @@ class LayoutAdapter:
     def get_all_layouts_on_rank0(
         network: Stages, *, group: GroupLike | None = None
     ) -> tuple[Layouts, dict[int, list[str]]] | None:
-        """Each name's layout on its lowest rank, and each rank's names. Collective; None on other ranks."""
+        """Return each name's layout on its lowest rank, and each rank's names.
+
+        Every rank must call this, and all but rank 0 get None.
+
+        Args:
+            network: As for `get_all_sharded_tensor`.
+            group: As for `get_all_sharded_tensor`.
+        """
         by_rank = LayoutAdapter.get_all_layouts(network, group=group)
         if group_of(group).rank:
             return None
@@ -110,7 +126,12 @@ class LayoutAdapter:
 
     @staticmethod
     def preprocess_params(network: Stages, *, group: GroupLike | None = None) -> dict[str, Any]:
-        """This rank's values as plain Parameters, by name."""
+        """Return this rank's values as plain Parameters, by name.
+
+        Args:
+            network: As for `get_all_sharded_tensor`.
+            group: As for `get_all_sharded_tensor`.
+        """
         state = _parameters(network, group_of(group))
         return {
             shard.name: _mindspore().as_parameter(local, shard.name, trainable=shard.trainable)
