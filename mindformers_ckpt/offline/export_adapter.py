@@ -96,7 +96,7 @@ def export_adapter(
         rules: Changes to the family's table, or to the rules that the weights were imported by.
         progress: A function that is called with the bytes done and their total.
         storage_options: How to reach a bucket.
-        store: A store of your own, which holds the checkpoint.
+        store: A store of your own, in which the paths are keys.
 
     Raises:
         MismatchError: There are no adapters, or they do not fit the model in `config_from`.
