@@ -7,12 +7,15 @@ PARALLEL := -n 2 --dist loadfile
 PYTORCH_TESTS := tests/runtimes/pytorch tests/formats/pytorch tests/integrations
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-pytorch test-cuda lint docs kill-test tier-kill-test drop-waits bench clean
+.PHONY: demo quick test test-pytorch test-cuda lint docs kill-test tier-kill-test drop-waits bench clean
 
 demo: $(VENV)/.project
 	@$(BIN)/python examples/demo.py
 
-test: $(VENV)/.judges $(VENV)/.servers $(VENV)/.npu $(if $(ARGS),,test-pytorch test-cuda)
+quick: $(VENV)/.quick
+	$(VENV)/quick/bin/python -m pytest -q $(PARALLEL) -m "not slow and not mindspore" $(or $(ARGS),@tests/quick.txt)
+
+test: $(VENV)/.judges $(VENV)/.servers $(VENV)/.npu $(if $(ARGS),,quick test-pytorch test-cuda)
 	$(BIN)/python -m pytest -q $(PARALLEL) $(ARGS)
 
 test-pytorch: $(VENV)/.judges $(VENV)/.servers
@@ -44,6 +47,11 @@ bench: $(VENV)/.judges $(VENV)/.servers
 clean:
 	rm -rf $(VENV) build dist *.egg-info
 
+$(VENV)/.quick: pyproject.toml setup.py
+	$(PYTHON) -m venv $(VENV)/quick
+	$(VENV)/quick/bin/pip install -q --no-compile -e ".[test]"
+	@touch $@
+
 $(VENV)/.project: pyproject.toml setup.py
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -e ".[mindspore]"
@@ -56,7 +64,7 @@ $(VENV)/.docs: pyproject.toml setup.py
 	@touch $@
 
 $(VENV)/.tools: $(VENV)/.project
-	$(BIN)/pip install -q -e ".[mindspore,s3,gcs,azure,test,lint]"
+	$(BIN)/pip install -q -e ".[mindspore,s3,gcs,azure,test,test-tools,lint]"
 	@touch $@
 
 $(VENV)/.servers: $(VENV)/.tools tools/install_servers.py

@@ -19,9 +19,11 @@ settings.load_profile("seeded")
 keep_clients_on_loopback()
 
 
-@pytest.fixture(params=["zero-copy", "device"])
+@pytest.fixture(params=["zero-copy", "device"] if find_spec("mindspore") else ["numpy"])
 def transfer_path(request, monkeypatch):
     """Runs a test through the CPU path, and through the path that an accelerator takes."""
+    if request.param == "numpy":
+        return request.param
     from mindformers_ckpt.runtimes.mindspore import transfer
 
     if request.param == "device":

@@ -51,6 +51,7 @@ def test_callbacks_of_ones_own():
         build_callbacks({"callbacks": [{"type": "LossCalback"}]})
 
 
+@pytest.mark.mindspore
 def test_the_wheels_own_configs_are_read_whole():
     files = [
         file

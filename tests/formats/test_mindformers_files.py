@@ -86,6 +86,7 @@ def test_a_job_moves_over_in_place_and_can_fall_back_to_the_old_step(root):
         assert ckpt.resume(*job).step == 100
 
 
+@pytest.mark.mindspore
 def test_buffers_that_mindformers_never_saves_are_reported():
     stage = cell_of([])
     stage.register_buffer("table", tensor(np.ones(2, "f4")))

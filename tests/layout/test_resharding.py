@@ -13,7 +13,7 @@ from safetensors import safe_open
 from mindformers_ckpt import Checkpointer, load_checkpoint, open_checkpoint
 from tests.support.oracle import oracle_slice, unique
 from tests.support.ranks import run_ranks
-from tests.support.tensors import dtensor, parameter, raw_bytes, sharded, tensor
+from tests.support.tensors import HAS_MINDSPORE, dtensor, parameter, raw_bytes, sharded, tensor
 
 pytestmark = pytest.mark.usefixtures("transfer_path")
 
@@ -50,7 +50,7 @@ def build(wholes, layouts, rank, as_dtensors=False):
         for mesh, tensor_map, ranks in copies:
             if rank in ranks and not mesh:
                 state[name] = parameter(wholes[name], name)
-            elif rank in ranks and as_dtensors:
+            elif rank in ranks and as_dtensors and HAS_MINDSPORE:
                 local = oracle_slice(wholes[name], mesh, tensor_map, ranks, rank)
                 state[name] = dtensor(name, local, wholes[name].shape, mesh, tensor_map, ranks)
             elif rank in ranks:

@@ -40,6 +40,7 @@ def box_of(rank, local_shape, shape, mesh, tensor_map, ranks, placements=None):
         ((2, 2, 2), ((0, 1), -1), tuple(range(8, 16)), (2, 6), rows(0, 4, 2, 6, 0, 4, 2, 6)),
     ],
 )
+@pytest.mark.mindspore
 def test_hyper_parallel_vectors(mesh, tensor_map, ranks, local_shape, offsets):
     boxes = [box_of(rank, local_shape, (8, 6), mesh, tensor_map, ranks) for rank in sorted(ranks)]
     assert boxes == [(offset, local_shape) for offset in offsets]
@@ -53,6 +54,7 @@ def test_hyper_parallel_vectors(mesh, tensor_map, ranks, local_shape, offsets):
         (10, (2, 2), (0, 1), [(0, 3), (5, 3), (3, 2), (8, 2)]),
     ],
 )
+@pytest.mark.mindspore
 def test_uneven_dims_follow_the_balanced_rule(length, mesh, entry, ranges):
     for rank, (start, size) in enumerate(ranges):
         assert box_of(rank, (size,), (length,), mesh, (entry,), FOUR) == ((start,), (size,))
@@ -76,12 +78,14 @@ def test_chunks_load_as_balanced_shards_and_stop_mindformers(root, length, sizes
     np.testing.assert_array_equal(np.concatenate(run_ranks(4, load)), whole)
 
 
+@pytest.mark.mindspore
 def test_the_ceiling_rule_is_refused():
     with pytest.raises(LayoutError, match=r"shape \(2,\), but its layout gives that rank \(1,\)"):
         box_of(2, (2,), (6,), (4,), (0,), FOUR)
 
 
 @pytest.mark.parametrize("kind", ["partial", "ragged"])
+@pytest.mark.mindspore
 def test_placements_that_are_no_box_are_refused(kind):
     with pytest.raises(LayoutError, match=kind):
         box_of(0, (8, 6), (8, 6), (2, 2), (-1, -1), FOUR, [placement(kind), placement("replicate")])

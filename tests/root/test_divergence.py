@@ -52,6 +52,7 @@ def test_wide_floats_are_judged_exactly_even_where_their_sum_overflows(values):
 
 @pytest.mark.parametrize("manner", [{}, {"blocking": True}])
 @pytest.mark.parametrize("dtype", FLOATS[2:5])
+@pytest.mark.mindspore
 def test_one_bad_element_anywhere_marks_the_step_and_is_named(root, dtype, manner, monkeypatch):
     monkeypatch.setattr(PosixStore, "limits", PosixStore.limits._replace(part_bytes=1 << 20))
     sizes = {"a": 3, "b": 5_000_001, "c": 7}
@@ -66,6 +67,7 @@ def test_one_bad_element_anywhere_marks_the_step_and_is_named(root, dtype, manne
             assert handle.divergence == f"the tensor {name!r} is not finite"
 
 
+@pytest.mark.mindspore
 def test_masks_frozen_weights_and_exempt_ones_may_be_infinite(root):
     weights = {
         "mask": np.array([0, -INF]),

@@ -1,28 +1,48 @@
-"""Real MindSpore tensors and cells for tests."""
+"""Real MindSpore tensors and cells for tests. `make quick` has no MindSpore, and gets NumPy arrays for tensors."""
 
+from functools import cache
+from importlib.util import find_spec
 from types import SimpleNamespace
 
-import mindspore as ms
 import numpy as np
 
 from mindformers_ckpt import mark_sharded
 from tests.support.oracle import oracle_slice
 
-_VIEWED = {"bfloat16": ms.bfloat16, "float8_e4m3fn": ms.float8_e4m3fn, "float8_e5m2": ms.float8_e5m2}
+HAS_MINDSPORE = find_spec("mindspore") is not None
+_VIEWED = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+
+if HAS_MINDSPORE:
+    import mindspore as ms
+
+
+class MarkableArray(np.ndarray):
+    """An array that takes attributes, as a framework's tensor does."""
+
+    def asnumpy(self):
+        return self.view(np.ndarray)
 
 
 def tensor(array):
     array = np.array(array, order="C")
+    if not HAS_MINDSPORE:
+        return array.view(MarkableArray)
     if array.dtype.name in _VIEWED:
-        return ms.Tensor.from_numpy(array.view(f"u{array.itemsize}")).view(_VIEWED[array.dtype.name])
+        return ms.Tensor.from_numpy(array.view(f"u{array.itemsize}")).view(getattr(ms, array.dtype.name))
     return ms.Tensor.from_numpy(array)
 
 
 def parameter(array, name, trainable=True):
+    if not HAS_MINDSPORE:
+        weight = tensor(array)
+        weight.name, weight.requires_grad = name, trainable
+        return weight
     return ms.Parameter(tensor(array), name=name, requires_grad=trainable)
 
 
 def raw_bytes(value):
+    if not HAS_MINDSPORE:
+        return value.tobytes()
     value = value.to_local() if hasattr(value, "to_local") else value
     return (value.view(ms.uint8) if "Float8" in str(value.dtype) else value).asnumpy().tobytes()
 
@@ -45,20 +65,24 @@ def placement(kind):
     return SimpleNamespace(is_shard=lambda: kind == "shard", is_replicate=lambda: kind == "replicate", kind=kind)
 
 
-class DTensorParameter(ms.Parameter):
-    """Follows hyper-parallel's protocol: a global `shape`, and the values behind `to_local()`."""
+@cache
+def _dtensor_class():
+    class DTensorParameter(ms.Parameter):
+        """Follows hyper-parallel's protocol: a global `shape`, and the values behind `to_local()`."""
 
-    @property
-    def shape(self):
-        return vars(self).get("global_shape", (1,))
+        @property
+        def shape(self):
+            return vars(self).get("global_shape", (1,))
 
-    def to_local(self):
-        return self.local
+        def to_local(self):
+            return self.local
+
+    return DTensorParameter
 
 
 def dtensor(name, local, global_shape, mesh_shape, tensor_map, rank_list, placements=None):
     param = ms.Parameter(ms.Tensor(np.zeros(1, np.float32)), name=name)
-    param.__class__ = DTensorParameter
+    param.__class__ = _dtensor_class()
     param.local = tensor(local)
     param.global_shape = tuple(global_shape)
     param.layout = SimpleNamespace(mesh_shape=mesh_shape, tensor_map=tensor_map, rank_list=rank_list)
