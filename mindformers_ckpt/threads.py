@@ -7,7 +7,7 @@ rest on `Pool`, whose threads still take work while the interpreter exits, which
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent import futures
 from concurrent.futures import Future
 from contextlib import suppress
@@ -109,7 +109,15 @@ def run_all(tasks: Iterable[Callable[[], _T]], threads: Callable[[], int] = thre
 
     `threads` is asked again after each task. However the call ends, even by an interrupt, no task runs afterwards.
     """
-    team = _Team(tasks, threads)
+    return _run(_Team(tasks, threads, _lent.get() or Pool("work")))
+
+
+def run_at_once(tasks: Sequence[Callable[[], _T]], most: int) -> list[_T]:
+    """Like `run_all`, for a few tasks that wait for a server. They take no helper away from a pool that is lent."""
+    return _run(_Team(tasks, lambda: most, Pool("requests")))
+
+
+def _run(team: "_Team[_T]") -> list[_T]:
     try:
         team.work()
         team.end()
@@ -148,11 +156,11 @@ def run_ahead(tasks: Iterable[Callable[[], _T]], *, threads: int, ahead: int) ->
 class _Team(Generic[_T]):
     """The threads of one `run_all`. Each takes its own next task, and calls in helpers while there are more."""
 
-    def __init__(self, tasks: Iterable[Callable[[], _T]], threads: Callable[[], int]) -> None:
+    def __init__(self, tasks: Iterable[Callable[[], _T]], threads: Callable[[], int], pool: Pool) -> None:
         self.results: dict[int, _T] = {}
         self.errors: list[BaseException] = []
         self._tasks, self._threads = enumerate(tasks), threads
-        self._pool = _lent.get() or Pool("work")
+        self._pool = pool
         self._taken: deque[tuple[int, Callable[[], _T]]] = deque()
         self._turn = threading.RLock()
         self._called = 0

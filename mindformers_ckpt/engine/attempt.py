@@ -3,6 +3,7 @@
 from mindformers_ckpt.engine.link import ROOT, Link
 from mindformers_ckpt.engine.mailbox import FolderMailbox
 from mindformers_ckpt.formats import paths
+from mindformers_ckpt.root.writer import publisher_for
 from mindformers_ckpt.store.location import Location
 from mindformers_ckpt.store.waiting import once_visible
 
@@ -15,7 +16,7 @@ class Attempt:
     ) -> None:
         self._timeout = timeout
         self.id = attempt_id
-        self.tag = None if root.store.renames else attempt_id  # in the names of its tensor files
+        self.tag = publisher_for(root).file_tag(attempt_id)  # in the names of its tensor files
         self.folder = root / paths.WORK / attempt_id
         self.staged = self.folder / "data"  # is published as the step's folder
         self.data = self.staged  # takes the tensor files, unless rank 0 says that they go straight to their place

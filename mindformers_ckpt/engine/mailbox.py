@@ -93,7 +93,7 @@ class FolderMailbox(Mailbox):
 
     def claim(self, name: str, message: _Message, *, leads: bool) -> _Message | None:
         """A bucket may let two claims through. So rank 0 first says that it is coming, and others look for that."""
-        needs_notice, notice = not self._folder.store.renames, f"{name}-coming"
+        needs_notice, notice = not self._folder.store.creates_exclusively, f"{name}-coming"
         won = []
 
         def create(path: Location) -> None:

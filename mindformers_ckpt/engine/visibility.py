@@ -12,6 +12,7 @@ from mindformers_ckpt.errors import CheckpointError, StorageError
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.identity import StepIdentity
 from mindformers_ckpt.root.catalog import read_latest
+from mindformers_ckpt.root.writer import publisher_for
 from mindformers_ckpt.store.interface import FullError, NotFoundError
 from mindformers_ckpt.store.location import Location
 from mindformers_ckpt.store.waiting import once_visible, polls
@@ -61,10 +62,8 @@ def preflight(root: Location, group: Group, timeout: float, file_bytes: int | No
 
     def move() -> None:
         try:
-            if group.rank == 0 and root.store.renames:
-                folder.rename(moved)
-            elif group.rank == 0:
-                (folder / _TOKEN).copy(moved / _TOKEN, 1)
+            if group.rank == 0:
+                publisher_for(root).rehearse(folder / _TOKEN, 1, moved)
         except StorageError as error:
             _raise_unless_tolerated(root, error, file_bytes)
 
@@ -91,8 +90,8 @@ def _rehearse_file(path: Location, nbytes: int) -> None:
 
 def _raise_unless_tolerated(root: Location, error: StorageError, file_bytes: int | None) -> None:
     if file_bytes is not None or not isinstance(error, FullError):
-        advice = ". If this is a mount of a bucket, give the bucket's URL instead" * root.store.renames
-        raise StorageError(f"cannot write to {root} as a save has to: {error}{advice}", file=error.file) from error
+        sentences = f"cannot write to {root} as a save has to: {error}", publisher_for(root).advice
+        raise StorageError(". ".join(filter(None, sentences)), file=error.file) from error
 
 
 class SeenFiles(Struct, frozen=True):

@@ -4,7 +4,6 @@ A tensor file of ours is checked against its checksums in the very buffers that 
 so it is read back and compared with the original.
 """
 
-import secrets
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -15,19 +14,19 @@ from typing import NamedTuple
 import numpy as np
 
 from mindformers_ckpt import interrupts
-from mindformers_ckpt.errors import DamagedCheckpointError, StorageError
+from mindformers_ckpt.errors import DamagedCheckpointError
 from mindformers_ckpt.formats.tensor_file import checksums
 from mindformers_ckpt.formats.tensor_file.header import Header, read_header
 from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.store.buffers import BUFFER_BYTES, aligned_buffer, spare_buffers, take_buffer
-from mindformers_ckpt.store.interface import NotFoundError, RangeReader, reading
+from mindformers_ckpt.store.interface import NotFoundError, RangeReader, Upload, reading
 from mindformers_ckpt.store.location import Location
 from mindformers_ckpt.threads import run_all, thread_count
 
 _MOST_BYTES_IN_FLIGHT = 192 << 20
-_FILES_AT_ONCE = 8  # a file system may take only one write to a file at a time
 
 OnBytes = Callable[[int], None]  # hears of each piece of a file that is done, on any thread
+Create = Callable[[Location, int, int], Upload]  # starts a file, given the sizes of its body and its header
 
 
 class FileCopy(NamedTuple):
@@ -39,23 +38,17 @@ class FileCopy(NamedTuple):
     digest: str | None = None  # the manifest's record of the header, if this is a tensor file of ours
 
 
-def copy_files(files: Sequence[FileCopy], drafts: Location, on_bytes: OnBytes, confirm: Callable[[], None]) -> None:
-    """Each target appears only once it is whole and durable, so a later call can leave out those that `are_there`.
+def copy_files(files: Sequence[FileCopy], create: Create, on_bytes: OnBytes) -> None:
+    """Copy files. Ask afterwards whether they `are_there`, which checks those that have no checksums.
 
-    A store that renames writes each file in the folder `drafts` first. `confirm` is asked before a file appears.
+    If `create` shows each file only once it is whole, a copy that was cut short can leave out those that are there.
     """
     if not files:
         return
     buffers = _Buffers(files[0])
     with ExitStack() as stack:
-        transfers = [stack.enter_context(closing(_Transfer(file, drafts, buffers, confirm))) for file in files]
-        buffers.run(_in_turn(transfers, _FILES_AT_ONCE if drafts.store.renames else 1, on_bytes))
-    for file in set(files).difference(are_there(files)):
-        confirm()
-        file.target.delete()
-        raise StorageError(
-            f"{file.target} was written, but does not read back as {file.source} does; copy again", file=file.target
-        )
+        transfers = [stack.enter_context(closing(_Transfer(file, create, buffers))) for file in files]
+        buffers.run(_in_turn(transfers, files[0].target.store.limits.files_at_once, on_bytes))
 
 
 def are_there(files: Sequence[FileCopy]) -> list[FileCopy]:
@@ -145,20 +138,17 @@ class _Buffers:
 class _Transfer:
     """One file on its way. The first thread to come opens it, and the last to leave finishes it."""
 
-    def __init__(self, file: FileCopy, drafts: Location, buffers: _Buffers, confirm: Callable[[], None]) -> None:
-        self._file, self._buffers, self._confirm = file, buffers, confirm
-        self._draft = drafts / secrets.token_hex(8) if drafts.store.renames else file.target
+    def __init__(self, file: FileCopy, create: Create, buffers: _Buffers) -> None:
+        self._file, self._create, self._buffers = file, create, buffers
         # These count from the end of the header, whose length is not known yet. So the last may have nothing to move.
         self.starts = range(0, max(1, file.nbytes), buffers.nbytes)
         self._left, self._lock = len(self.starts), threading.Lock()
         self._open: _OpenFiles | None = None
         self._closing = ExitStack()
-        self._has_draft = False
 
     def move(self, start: int, on_bytes: OnBytes) -> None:
         with self._lock:
-            self._has_draft = self._draft != self._file.target
-            files = self._open = self._open or _OpenFiles(self._file, self._draft, self._closing)
+            files = self._open = self._open or _OpenFiles(self._file, self._create, self._closing)
         if start < files.body_bytes:
             with self._buffers.borrowed() as buffer:
                 on_bytes(files.move(start, buffer))
@@ -167,26 +157,16 @@ class _Transfer:
             if self._left:
                 return
         files.check()
-        self._confirm()
         on_bytes(files.finish())
-        self._open = None
-        self._closing.close()
-        if self._has_draft:
-            self._draft.rename(self._file.target)
-            self._has_draft = False
+        self.close()
 
     def close(self) -> None:
         self._open = None
-        try:
-            self._closing.close()
-        finally:
-            if self._has_draft:
-                with suppress(StorageError):
-                    self._draft.delete()
+        self._closing.close()
 
 
 class _OpenFiles:
-    def __init__(self, file: FileCopy, draft: Location, stack: ExitStack) -> None:
+    def __init__(self, file: FileCopy, create: Create, stack: ExitStack) -> None:
         self._path = file.source
         with reading():
             self._reader = stack.enter_context(closing(file.source.open()))
@@ -194,7 +174,7 @@ class _OpenFiles:
         self._data_start = self._header.data_start if self._header else 0
         self.body_bytes = file.nbytes - self._data_start
         self._sums = checksums.BlockSums(_block_edges(self._header)) if self._header else None
-        self._upload = stack.enter_context(closing(draft.create(self.body_bytes, self._data_start)))
+        self._upload = stack.enter_context(closing(create(file.target, self.body_bytes, self._data_start)))
         self._turns, self._digest = threading.Semaphore(self._upload.threads), file.digest
 
     def move(self, start: int, buffer: Array) -> int:

@@ -65,9 +65,10 @@ def read_manifest_text(path: Location, limit: int) -> bytes | bytearray:
 class StepIdentity:
     """Which step a folder holds now. Note it before reading anything else there."""
 
-    def __init__(self, folder: Location) -> None:
+    def __init__(self, folder: Location, manifest: bytes | bytearray | None = None) -> None:
+        """`manifest` is the text of the folder's manifest, if that has just been read."""
         self._folder = folder
-        self.opening = self._manifest_opening()
+        self.opening = self._manifest_opening() if manifest is None else bytes(manifest[:_OPENING_BYTES])
         self.has_manifest = bool(self.opening)
 
     @contextmanager

@@ -1,6 +1,5 @@
 """An output folder that appears whole and durable, or not at all."""
 
-import secrets
 import signal
 import threading
 from collections.abc import Iterable, Iterator
@@ -10,6 +9,7 @@ from mindformers_ckpt.errors import InvalidArgumentError, StorageError
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.layered import LayeredSource
 from mindformers_ckpt.formats.source import Source
+from mindformers_ckpt.root.writer import publisher_for
 from mindformers_ckpt.store.location import Location
 
 
@@ -17,22 +17,9 @@ from mindformers_ckpt.store.location import Location
 def new_folder(out: Location, sources: Iterable[Location]) -> Iterator[Location]:
     """Yields a staging folder that becomes `out`. The caller syncs the files and folders that it puts there."""
     out = check_output(out, sources)
-    # With no rename it is written in place. Its index comes last, so what a killed process leaves cannot be loaded.
-    staging = out.parent / f".mfckpt-partial-{secrets.token_hex(8)}" if out.store.renames else out
     try:
-        with _signals_as_exits(), ExitStack() as undo:
-            for parent in _absent_folders(out.parent) if out.store.renames else ():
-                undo.callback(out.store.remove_if_empty, parent.key)
-            out.parent.make_folder(durable=True)
-            undo.callback(staging.delete)
-            staging.make_folder()
+        with _signals_as_exits(), publisher_for(out).new_output(out) as staging:
             yield staging
-            if staging != out:
-                staging.sync()
-                staging.rename(out)
-                undo.callback(out.rename, staging)
-                out.parent.sync()
-            undo.pop_all()
     except StorageError as error:
         raise StorageError(f"cannot write {out}: {error}. Nothing was left there.", file=out) from error
 
@@ -56,10 +43,6 @@ def folders_of(source: Source) -> list[Location]:
     """A step's root counts too: an output in it would pass for one of its steps, or be in a job's way."""
     steps = [source.location, *([source.base.location] if isinstance(source, LayeredSource) else [])]
     return [step.parent if (step.parent / paths.TRACKER).exists() else step for step in steps]
-
-
-def _absent_folders(folder: Location) -> list[Location]:
-    return [] if not folder.key or folder.exists() else [*_absent_folders(folder.parent), folder]
 
 
 @contextmanager

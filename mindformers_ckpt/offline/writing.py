@@ -8,7 +8,6 @@ from itertools import tee
 from typing import Any, NamedTuple
 
 from mindformers_ckpt.formats import paths
-from mindformers_ckpt.formats.identity import UNFINISHED
 from mindformers_ckpt.formats.native.index_writer import IndexWriter
 from mindformers_ckpt.formats.native.manifest import FORMAT_VERSION, Lineage, Progress
 from mindformers_ckpt.formats.native.rank_writer import RankFile, RankWriter, file_layout
@@ -17,6 +16,7 @@ from mindformers_ckpt.layout.dtypes import Array, count_bytes
 from mindformers_ckpt.layout.ownership import Assignment, Holders
 from mindformers_ckpt.layout.writes import WriteItem, plan_writes
 from mindformers_ckpt.offline.streaming import Meter, OnProgress, Origin, stream
+from mindformers_ckpt.root.writer import publisher_for
 from mindformers_ckpt.store.location import Location
 from mindformers_ckpt.threads import Pool
 
@@ -43,7 +43,8 @@ def write_root(root: Location, contents: Contents, progress: OnProgress | None, 
     assignment, step = contents.assignment, contents.progress.step
     job, folder, attempt = assignment.job, root / paths.step_folder(step), secrets.token_hex(8)
     meter = Meter(progress, sum(count_bytes(tensor.dtype, tensor.shape) for tensor in job.tensors))
-    tag, holders = None if root.store.renames else attempt, Holders(job)
+    publisher = publisher_for(root)
+    tag, holders = publisher.file_tag(attempt), Holders(job)
     files: list[RankFile] = []
 
     def write_ranks() -> None:
@@ -62,9 +63,7 @@ def write_root(root: Location, contents: Contents, progress: OnProgress | None, 
                     files.extend(writer.write_state(random_state, contents.extra))
             next(values, None)  # which counts the last of them
 
-    folder.make_folder()
-    if not root.store.renames:  # the folder is in sight while it is written, and must not pass for a step
-        (folder / paths.METADATA).put(UNFINISHED)
+    publisher.make_output_step(folder)
     with closing(Pool("rewrite")) as pool:  # or each read would start threads of its own
         pool.lend(write_ranks)
     lineage = Lineage(secrets.token_hex(8), 1)

@@ -10,8 +10,7 @@ from msgspec.structs import asdict
 
 from mindformers_ckpt.errors import CheckpointError, CheckpointPrunedError, DamagedCheckpointError
 from mindformers_ckpt.formats import paths
-from mindformers_ckpt.formats.identity import StepIdentity
-from mindformers_ckpt.formats.native.manifest import Lineage, Summary, read_summary
+from mindformers_ckpt.formats.native.manifest import Lineage, Summary, identify, read_summary
 from mindformers_ckpt.formats.tensor_file.header import JSON_ERRORS
 from mindformers_ckpt.root.holds import Holds, read_holds
 from mindformers_ckpt.store.interface import reading
@@ -206,10 +205,12 @@ def read_latest(root: Location) -> Entry | None:
     _, step = read_tracker(root)
     if step is None or step < 0:
         return None
-    entry = read_entry(step, root / paths.step_folder(step))
+    entry: Entry
+    entry, branch = root.store.at_once(
+        lambda: read_entry(step, root / paths.step_folder(step)), lambda: read_branch(root)
+    )
     if entry.problem or entry.divergence:
         return None
-    branch = read_branch(root)
     return None if branch and tracker_state(entry) in branch.overrules else entry
 
 
@@ -232,14 +233,15 @@ def read_tracker(root: Location) -> tuple[bool, int | None]:
 
 def read_entry(step: int, folder: Location) -> Entry:
     try:
-        with (identity := StepIdentity(folder)).unless_pruned():
+        identity, text = identify(folder)
+        with identity.unless_pruned():
             with reading():
                 listing = [paths.MANIFEST] if identity.has_manifest else folder.list()
             if not is_native(listing):
                 if identity.has_gone():
                     raise identity.pruned()
                 return Entry(step, folder, has_optimizer_files=any(map(paths.is_optimizer_file, listing)))
-            summary = read_summary(folder)
+            summary = read_summary(folder, text)
         if summary.progress.step != step:
             raise DamagedCheckpointError(
                 f"{folder / paths.MANIFEST} belongs to step {summary.progress.step}", file=folder / paths.MANIFEST

@@ -48,7 +48,7 @@ class CatalogCache:
 
     def confirm(self, entries: Iterable[Entry]) -> bool:
         """Whether these steps' own manifests still say what was remembered. If not, all is forgotten."""
-        if all(read_entry(entry.step, entry.folder) == entry for entry in entries):
+        if all(self._root.store.each(lambda entry: read_entry(entry.step, entry.folder) == entry, entries)):
             return True
         self._forget_all()
         return False

@@ -30,18 +30,30 @@ class FencedChange:
         self.id = change_id
         self.staging = root / paths.WORK / change_id
         self.in_progress = self.staging / IN_PROGRESS
+        self.tracker, self.staged_marker = self.staging / paths.TRACKER, self.staging / "once-unfinished"
         self._root, self._confirm_lock = root, confirm_lock
 
-    def start(self, making: Location | None = None) -> None:
-        """Begin the change. The intent of `making` a folder goes in the same round trip."""
-        files = [self.in_progress, *([self.intent(MAKING, making)] if making else [])]
-        self._root.store.each(lambda file: file.put(b""), files)
+    def start(self, *intents: Location, step: int | None = None, may_hide: bool = False) -> None:
+        """Begin the change, in one round trip with its first intents and with what it can stage already.
+
+        That is a `tracker` that names `step`, and with `may_hide` the marker for one call of `hide_at_once`.
+        """
+        files = dict.fromkeys([self.in_progress, *intents], b"")
+        if step is not None:
+            files[self.tracker] = str(step).encode()
+        if may_hide:
+            files[self.staged_marker] = UNFINISHED
+        self._root.store.each(lambda file: file.put(files[file]), files)
 
     def intent(self, verb: str, folder: Location) -> Location:
         return Intent(verb, self.id, folder).path
 
     def hide(self, folder: Location) -> None:
         self.put(folder / paths.METADATA, UNFINISHED)
+
+    def hide_at_once(self, folder: Location) -> None:
+        """Hide a folder with the marker that `start` has staged."""
+        self._copy_once(self.staged_marker, folder / paths.METADATA, len(UNFINISHED), lambda staged: None)
 
     def put(self, target: Location, data: bytes) -> None:
         self._write_once(target, len(data), lambda staged: staged.put(data))
@@ -53,9 +65,13 @@ class FencedChange:
         else:
             file.copy(target, nbytes)
 
-    def fill(self, folder: Location, files: Files) -> None:
-        """Copy files into a hidden folder. The manifest and then `metadata.json` go last."""
-        last = [name for name in (paths.MANIFEST, paths.METADATA) if name in files]
+    def fill(self, folder: Location, files: Files, *, has_tensors: bool = False) -> None:
+        """Copy files into a hidden folder. `metadata.json` goes last.
+
+        The manifest goes just before it, unless the folder `has_tensors` already, and no other step's.
+        """
+        ordered = (paths.METADATA,) if has_tensors else (paths.MANIFEST, paths.METADATA)
+        last = [name for name in ordered if name in files]
         for names in (sorted(files.keys() - last), *([name] for name in last)):
             folder.store.each(lambda name: self.copy(files[name][0], folder / name, files[name][1]), names)
         if paths.METADATA not in files:
@@ -69,8 +85,10 @@ class FencedChange:
         self.fill(folder, files)
 
     def _write_once(self, target: Location, nbytes: int, stage: Callable[[Location], None]) -> None:
+        self._copy_once(self.staging / f"once-{secrets.token_hex(4)}", target, nbytes, stage)
+
+    def _copy_once(self, staged: Location, target: Location, nbytes: int, stage: Callable[[Location], None]) -> None:
         """The source is used once, so that a try which timed out cannot undo what is written later."""
-        staged = self.staging / f"once-{secrets.token_hex(4)}"
         try:
             stage(staged)
             self._confirm_lock()

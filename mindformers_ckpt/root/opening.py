@@ -17,6 +17,7 @@ from mindformers_ckpt.formats.identity import StepIdentity, is_unfinished, retry
 from mindformers_ckpt.formats.mindformers.reader import MindFormersCheckpoint
 from mindformers_ckpt.formats.mindspore import opening as mindspore_files
 from mindformers_ckpt.formats.mindspore.files import is_tensor_file
+from mindformers_ckpt.formats.native.manifest import identify
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.formats.pytorch.opening import finished_steps, is_pytorch, is_saved_file, open_pytorch
 from mindformers_ckpt.formats.source import FileSource
@@ -105,9 +106,11 @@ def open_step(path: Location) -> FileSource:
 
 def _open_step_once(path: Location) -> FileSource:
     # Thousands of ranks open one step at once, and none needs to list a step of ours.
-    if paths.step_of(path.name) is not None and (identity := StepIdentity(path)).has_manifest:
-        with identity.unless_pruned():
-            return NativeCheckpoint(path)
+    if paths.step_of(path.name) is not None:
+        identity, text = identify(path)
+        if identity.has_manifest:
+            with identity.unless_pruned():
+                return NativeCheckpoint(path, text)
     folder = find_step(path, must_be_healthy=True)
     identity = StepIdentity(folder)
     if folder == path:

@@ -15,18 +15,20 @@ in their names, so only the index can be hit. Each step therefore has a spare ma
 
 import secrets
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 
 from mindformers_ckpt.errors import DamagedCheckpointError, RootInUseError, StorageError, UnsupportedFormatError
 from mindformers_ckpt.formats import paths
-from mindformers_ckpt.formats.identity import SWITCHING, StepIdentity, is_switching, is_unfinished
+from mindformers_ckpt.formats.identity import SWITCHING, UNFINISHED, StepIdentity, is_switching, is_unfinished
 from mindformers_ckpt.formats.native.manifest import read_manifest, read_summary
 from mindformers_ckpt.root.catalog import Entry
 from mindformers_ckpt.root.fenced_change import IN_PROGRESS, INDEX, FencedChange, Files, files_in
 from mindformers_ckpt.root.holds import delete_notes
+from mindformers_ckpt.root.locked_upload import LockedUpload
 from mindformers_ckpt.root.publisher import Draft, Placing, Publisher, SparedError, Stuck, unused_kept_name
 from mindformers_ckpt.root.work_folder import MAKING, REMOVING, REPLACING, Intent, delete_all, leftovers
+from mindformers_ckpt.store.interface import Upload
 from mindformers_ckpt.store.location import Location
 
 _OLD, _NEW = "old", "new"  # the two indexes that an intent of replacing holds
@@ -45,31 +47,56 @@ class _Undo:
 class MarkerPublisher(Publisher):
     """Writes each step straight into its folder, and keeps that marked as unfinished until the step is whole."""
 
+    @staticmethod
+    def file_tag(save_id: str) -> str | None:
+        return save_id
+
+    @staticmethod
+    def rehearse(file: Location, nbytes: int, folder: Location) -> None:
+        file.copy(folder / file.name, nbytes)
+
+    @staticmethod
+    @contextmanager
+    def new_output(out: Location) -> Iterator[Location]:
+        """It is written in place. Its index comes last, so what a killed process leaves cannot be loaded."""
+        with ExitStack() as undo:
+            out.make_folder(durable=True)
+            undo.callback(out.delete)
+            yield out
+            undo.pop_all()
+
+    @staticmethod
+    def make_output_step(folder: Location) -> None:
+        folder.make_folder()
+        (folder / paths.METADATA).put(UNFINISHED)
+
     def shut_out_last_holder(self, keep: Collection[str]) -> None:
         staged = [path for path in leftovers(self._root, keep) if Intent.at(path) is None]
         for error in self.discard(staged).values():
             raise error
 
     def begin(self, staged: Location, folder: Location, old: Entry | None) -> Draft:
-        change = self._change(staged.parent.name)
+        change, step = self._change(staged.parent.name), paths.step_of(folder.name)
+        making = change.intent(MAKING, folder)
         if old is None:
-            change.start(making=folder)
-            if folder.files():
-                return Draft(staged, staged)
-            change.hide(folder)
-            return Draft(staged, folder)
+            _, found = folder.store.at_once(lambda: change.start(making, step=step, may_hide=True), folder.files)
+            return Draft(staged, staged if found else folder)
         # Only a manifest and a `metadata.json` keep readers from taking new files for the old step's own.
         if old.summary and {paths.MANIFEST, paths.METADATA} <= folder.files().keys() and not is_unfinished(folder):
-            change.start(making=folder)
+            change.start(making, step=step)
             return Draft(staged, folder, is_beside_old=True)
-        change.start()
+        change.start(step=step)
         return Draft(staged, staged)
+
+    def hide(self, draft: Draft) -> None:
+        if draft.data != draft.staged and not draft.is_beside_old:
+            self._change(draft.work.name).hide_at_once(draft.data)
 
     def begin_copy(self, name: str, placing: Placing) -> Draft:
         change, folder = self._change(), placing.folder
         staged = change.staging / "step"
         staged.make_folder(durable=True)
-        change.start()
+        change.start(step=placing.tracked_step)
         if placing.keep_replaced_as:  # the step that is there stays until this one is whole
             return Draft(staged, staged, copy_name=name)
         if folder.files() and not is_unfinished(folder):
@@ -82,23 +109,25 @@ class MarkerPublisher(Publisher):
         change.hide(folder)
         return Draft(staged, folder, copy_name=name)
 
+    def create(self, file: Location, work: Location, body_bytes: int, header_bytes: int) -> Upload:
+        return LockedUpload(file, file, body_bytes, header_bytes, self._confirm_lock)
+
     def strays_of_copy(self, draft: Draft, found: set[Location], wanted: set[Location]) -> set[Location]:
         """A file that is going to be written again is not deleted, since a deletion may come late."""
         return found - wanted - {draft.data / file.name for file in wanted} - {draft.data / paths.METADATA}
 
     def publish(self, draft: Draft, placing: Placing) -> None:
         root, folder = self._root, placing.folder
+        # All that is going to be copied in has been staged by now, so this one look at the lock fences it.
+        _, staged = root.store.at_once(self._confirm_lock, lambda: files_in(draft.staged))
         if draft.data not in (draft.staged, folder) and not draft.is_beside_old:
             raise StorageError(f"another writer has changed {root} during the save", file=root)
         if draft.copy_name and placing.keep_replaced_as:
             # A copy may have no `metadata.json` to tell its files from others, so it needs the folder empty.
             self.move(folder, root / (paths.REPLACED + placing.keep_replaced_as))
         change = self._change(draft.work.name)
-        tracker, text = change.staging / paths.TRACKER, str(placing.tracked_step).encode()
-        tracker.put(text)
-        undo = _Undo()
+        tracker, undo = change.tracker, _Undo()
         try:
-            staged = files_in(draft.staged)
             files = dict(staged)
             if draft.copy_name is None:
                 files[paths.spare_manifest(change.id)] = staged[paths.MANIFEST]
@@ -110,7 +139,7 @@ class MarkerPublisher(Publisher):
                 spent = self._show_elsewhere(change, draft.data, folder, files, undo)
             if placing.tracked_step is not None:
                 undo.has_moved_tracker = True
-                tracker.copy(root / paths.TRACKER, len(text))
+                tracker.copy(root / paths.TRACKER, len(str(placing.tracked_step)))
         except BaseException:
             if change.in_progress.exists():  # otherwise the root has passed to another job
                 # So that a request that is still on its way fails.
@@ -161,17 +190,19 @@ class MarkerPublisher(Publisher):
         stuck: Stuck = {}
         for folder in folders:
             try:
-                with self._changing() as change:
-                    intent = change.intent(REMOVING, folder)
-                    intent.put(b"")
-                    try:
-                        notes = self._notes_unless_wanted(folder, intent)
-                    except SparedError as error:
-                        stuck[folder] = error
-                    else:
-                        self._erase(change, folder)
-                        delete_notes(notes)
-                    delete_all([intent])
+                change = self._change()
+                intent = change.intent(REMOVING, folder)
+                change.start(intent, may_hide=True)
+                try:
+                    notes = self._notes_unless_wanted(folder, intent)
+                except SparedError as error:
+                    stuck[folder] = error
+                    delete_all([change.staged_marker])
+                else:
+                    change.hide_at_once(folder)
+                    self._delete_hidden(folder)
+                    delete_notes(notes)
+                delete_all([intent, change.in_progress])
             except StorageError as error:
                 stuck[folder] = error
         return stuck
@@ -210,7 +241,7 @@ class MarkerPublisher(Publisher):
         folder, replaced = placing.folder, {}
         if draft.data == folder:
             undo.made = folder
-            change.fill(folder, files)
+            change.fill(folder, files, has_tensors=True)
             return []
         # The old step's files stay until the commit. Were this job suspended while it deleted them, it could later
         # delete them again from a step that its successor had put back.

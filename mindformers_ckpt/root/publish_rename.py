@@ -1,22 +1,54 @@
 """Publishes steps in a store that moves a whole folder at once, such as a POSIX file system."""
 
 import secrets
-from collections.abc import Collection, Iterable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 
 from mindformers_ckpt.errors import StorageError
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.root.catalog import Entry
 from mindformers_ckpt.root.dependents import has_dependents
 from mindformers_ckpt.root.holds import delete_notes
+from mindformers_ckpt.root.locked_upload import LockedUpload
 from mindformers_ckpt.root.publisher import Draft, Placing, Publisher, SparedError, Stuck
 from mindformers_ckpt.root.work_folder import REMOVING, Intent
-from mindformers_ckpt.store.interface import FullError, NotFoundError
+from mindformers_ckpt.store.interface import FullError, NotFoundError, Upload
 from mindformers_ckpt.store.location import Location
 
 
 class RenamePublisher(Publisher):
     """Builds each folder in the work folder and renames it in. To remove one, it renames it out and then deletes it."""
+
+    advice = "If this is a mount of a bucket, give the bucket's URL instead"
+
+    @staticmethod
+    def file_tag(save_id: str) -> str | None:
+        return None
+
+    @staticmethod
+    def rehearse(file: Location, nbytes: int, folder: Location) -> None:
+        file.parent.rename(folder)
+
+    @staticmethod
+    @contextmanager
+    def new_output(out: Location) -> Iterator[Location]:
+        staging = out.parent / f".mfckpt-partial-{secrets.token_hex(8)}"
+        with ExitStack() as undo:
+            for parent in _absent_folders(out.parent):
+                undo.callback(out.store.remove_if_empty, parent.key)
+            out.parent.make_folder(durable=True)
+            undo.callback(staging.delete)
+            staging.make_folder()
+            yield staging
+            staging.sync()
+            staging.rename(out)
+            undo.callback(out.rename, staging)
+            out.parent.sync()
+            undo.pop_all()
+
+    @staticmethod
+    def make_output_step(folder: Location) -> None:
+        folder.make_folder()
 
     def shut_out_last_holder(self, keep: Collection[str]) -> None:
         """Clearing the leftovers does that: a draft that is gone cannot be renamed."""
@@ -24,15 +56,22 @@ class RenamePublisher(Publisher):
     def begin(self, staged: Location, folder: Location, old: Entry | None) -> Draft:
         return Draft(staged, staged)
 
+    def hide(self, draft: Draft) -> None:
+        """No reader looks in the work folder."""
+
     def begin_copy(self, name: str, placing: Placing) -> Draft:
         staged = self._root / paths.WORK / name / "step"
         staged.make_folder(durable=True)
         return Draft(staged, staged, copy_name=name)
 
+    def create(self, file: Location, work: Location, body_bytes: int, header_bytes: int) -> Upload:
+        return LockedUpload(file, work / secrets.token_hex(8), body_bytes, header_bytes, self._confirm_lock)
+
     def strays_of_copy(self, draft: Draft, found: set[Location], wanted: set[Location]) -> set[Location]:
         return found | {draft.work / name for name in draft.work.list()} - {draft.staged}
 
     def publish(self, draft: Draft, placing: Placing) -> None:
+        self._confirm_lock()
         root, folder = self._root, placing.folder
         aside = root / (paths.REPLACED + (placing.keep_replaced_as or folder.name))
         tracker = None if placing.tracked_step is None else self._stage(str(placing.tracked_step).encode())
@@ -121,3 +160,7 @@ class RenamePublisher(Publisher):
             raise SparedError(f"{folder} is the base of another root's steps", file=folder)
         delete_notes(notes)
         return hidden
+
+
+def _absent_folders(folder: Location) -> list[Location]:
+    return [] if not folder.key or folder.exists() else [*_absent_folders(folder.parent), folder]

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
 from itertools import count
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from mindformers_ckpt.root.catalog import Entry, read_entry
 from mindformers_ckpt.root.dependents import has_dependents
 from mindformers_ckpt.root.holds import read_holds
 from mindformers_ckpt.root.work_folder import delete_all
+from mindformers_ckpt.store.interface import Upload
 from mindformers_ckpt.store.location import Location
 
 Stuck = dict[Location, StorageError]  # what could not be removed, and why
@@ -47,12 +49,36 @@ class Placing(NamedTuple):
 class Publisher(ABC):
     """Changes one root so that a crash or a power loss at any point leaves whole steps.
 
-    Only its `RootWriter` calls it, with the root locked. A step is made by `begin` or `begin_copy`, then `publish` or
-    `abandon`. What a crash leaves is cleared by `discard`, then `settle_replaced_steps`.
+    Only its `RootWriter` calls it, with the root locked. A step is made by `begin` and `hide`, or by `begin_copy`,
+    then `publish` or `abandon`. What a crash leaves is cleared by `discard`, then `settle_replaced_steps`.
+
+    The static methods need no lock. They are for the ranks of a save, and for tools that make a new folder.
     """
+
+    advice = ""  # for a user whose store has failed `rehearse`
 
     def __init__(self, root: Location, confirm_lock: Callable[[], None]) -> None:
         self._root, self._confirm_lock = root, confirm_lock
+
+    @staticmethod
+    @abstractmethod
+    def file_tag(save_id: str) -> str | None:
+        """What a save puts into the names of its tensor files, if they may meet another save's."""
+
+    @staticmethod
+    @abstractmethod
+    def rehearse(file: Location, nbytes: int, folder: Location) -> None:
+        """Bring a file into a new folder by the kind of call that publishes a step."""
+
+    @staticmethod
+    @abstractmethod
+    def new_output(out: Location) -> AbstractContextManager[Location]:
+        """Give a folder to write to, which becomes `out` at the end. After an error, nothing is left."""
+
+    @staticmethod
+    @abstractmethod
+    def make_output_step(folder: Location) -> None:
+        """Make a step's folder within a `new_output`. It must not pass for a step until it has its index."""
 
     @abstractmethod
     def shut_out_last_holder(self, keep: Collection[str]) -> None:
@@ -63,8 +89,16 @@ class Publisher(ABC):
         """Choose where a save's files go. `old` is the step that is in `folder` now."""
 
     @abstractmethod
+    def hide(self, draft: Draft) -> None:
+        """Keep readers out of a save's draft. Its uploads may start before this has returned, but not finish."""
+
+    @abstractmethod
     def begin_copy(self, name: str, placing: Placing) -> Draft:
         """Choose where a copy's files go. Under the same name, those of an earlier try are found there again."""
+
+    @abstractmethod
+    def create(self, file: Location, work: Location, body_bytes: int, header_bytes: int) -> Upload:
+        """Start a copy's file, which appears only whole and while the root is locked. `work` is the copy's folder."""
 
     @abstractmethod
     def strays_of_copy(self, draft: Draft, found: set[Location], wanted: set[Location]) -> set[Location]:
@@ -72,7 +106,7 @@ class Publisher(ABC):
 
     @abstractmethod
     def publish(self, draft: Draft, placing: Placing) -> None:
-        """Show a durable draft as a step, then move the tracker. On failure, put things back."""
+        """Confirm the lock, show a durable draft as a step, then move the tracker. On failure, put things back."""
 
     @abstractmethod
     def abandon(self, draft: Draft) -> None:
@@ -160,9 +194,11 @@ class Publisher(ABC):
         Raises:
             SparedError: The step is pinned, held, or another root's base.
         """
-        if has_dependents(folder):
+        is_base, holds = folder.store.at_once(
+            lambda: has_dependents(folder), lambda: read_holds(self._root, to_remove=True)
+        )
+        if is_base:
             raise SparedError(f"{folder} is the base of another root's steps", file=folder)
-        holds = read_holds(self._root, to_remove=True)
         step = paths.any_step_of(folder.name.removeprefix(paths.REPLACED))
         if not holds.notes or step is None:
             return []
@@ -171,7 +207,8 @@ class Publisher(ABC):
             raise entry.problem
         if holds.keep(step, entry.summary, just_written):
             raise SparedError(f"{folder} has been pinned, or is held by a reader", file=folder)
-        return holds.about(step, entry.summary)
+        notes: list[Location] = holds.about(step, entry.summary)
+        return notes
 
 
 def unused_kept_name(root: Location, sequence: int, step: int) -> str:

@@ -174,7 +174,12 @@ def _gather(writer: RootWriter, files: list[FileCopy], work: Location, on_bytes:
         )
     for folder in {file.target.parent for file in files}:
         folder.make_folder(durable=True)
-    copy_files(files, work, on_bytes, writer.confirm_lock)
+    copy_files(files, lambda file, body, header: writer.create(file, work, body, header), on_bytes)
+    for file in set(files).difference(are_there(files)):
+        writer.delete_files([file.target])
+        raise StorageError(
+            f"{file.target} was written, but does not read back as {file.source} does; copy again", file=file.target
+        )
     return nbytes
 
 

@@ -109,10 +109,12 @@ class Run:
     def claim(self, save_id: str, step: int) -> Catalog:
         """Get the root ready for a save, and return its catalog."""
         self._last_save = save_id
-        self.lock()
+        catalog = None if self._has_new_lock else self._writer.catalog_if_undisturbed(step, [save_id, REQUEST])
+        if catalog is None:
+            self.lock()
         self._refuse_if_overtaken()
         self._known_saves.add(save_id)
-        return self._writer.catalog_for(step)
+        return catalog or self._writer.catalog_for(step)
 
     def record_branch(self) -> Catalog:
         """Make the root say that the run carries on from `parent`, unless it does. Returns the catalog after that.

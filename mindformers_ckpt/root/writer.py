@@ -15,11 +15,16 @@ from mindformers_ckpt.root.local_record import LocalRecord, encode_record, intac
 from mindformers_ckpt.root.publish_marker import MarkerPublisher
 from mindformers_ckpt.root.publish_rename import RenamePublisher
 from mindformers_ckpt.root.publisher import Draft, Placing, Publisher, Stuck
-from mindformers_ckpt.store.interface import FullError
+from mindformers_ckpt.store.interface import FullError, Upload
 from mindformers_ckpt.store.location import Location
 from mindformers_ckpt.store.lock import RootLock
 
 _NOTICE = b"This run's steps are in its hosts' local folders so far. Delete this file to start it from scratch.\n"
+
+
+def publisher_for(place: Location) -> type[Publisher]:
+    """Choose how steps are published in a store. Nothing else asks whether a store renames."""
+    return RenamePublisher if place.store.renames else MarkerPublisher
 
 
 class RootWriter:
@@ -28,7 +33,7 @@ class RootWriter:
     One thread at a time uses it. A command does all this with `with RootWriter.open(root)`; a job, step by step:
 
     1. `lock` takes the lock, and `recover` clears up after whatever ran before. Both may be repeated.
-    2. A step is made by `begin` or `begin_copy`, then `commit` and `finish_commit`, or else `abandon`.
+    2. A step is made by `begin` and `hide`, or by `begin_copy`, then `commit` and `finish_commit`, or else `abandon`.
     3. `remove`, `point_tracker` and `start_branch` may come between two steps.
     4. `close` gives the lock back.
     """
@@ -37,8 +42,7 @@ class RootWriter:
         """A job passes `on_heartbeat`, which the lock's thread calls after each renewal."""
         self.root = root
         self._lock = RootLock(root / paths.WORK, on_heartbeat)
-        kind = RenamePublisher if root.store.renames else MarkerPublisher
-        self._publisher: Publisher = kind(root, self.confirm_lock)
+        self._publisher = publisher_for(root)(root, self._confirm_lock)
         self._cache = CatalogCache(root)
         self.has_claim = False  # the lock was taken, and its last holder shut out
         self._needs_no_lock = False  # a disk with no room for a lock has none for another job's either
@@ -63,10 +67,6 @@ class RootWriter:
     @property
     def is_locked(self) -> bool:
         return self.has_claim and self._lock.is_held()
-
-    def confirm_lock(self) -> None:
-        if not (self._needs_no_lock or self._lock.is_held()):
-            raise RootInUseError(f"this job has lost its lock on {self.root}", file=self.root)
 
     def lock(self, keep: Collection[str] = ()) -> bool:
         """Take the lock unless it is held, and return whether it was. `keep` is as for `recover`."""
@@ -107,12 +107,26 @@ class RootWriter:
         self._cache.current = catalog = self._cache.read()
         return catalog
 
+    def catalog_if_undisturbed(self, step: int, keep: Collection[str]) -> Catalog | None:
+        """Return the catalog for a commit of this step if `lock` and `recover` would have nothing to do.
+
+        In a steady run that is so, and one round trip shows it.
+        """
+        root, known = self.root, self._lasting_catalog(step)
+        if known and self.has_claim and self.is_tidy:
+            with suppress(StorageError):
+                is_locked, leftovers, is_vacant = root.store.at_once(
+                    self._lock.is_held,
+                    lambda: work_folder.leftovers(root, keep),
+                    lambda: root.store.is_vacant((root / paths.step_folder(step)).key),
+                )
+                return known if is_locked and is_vacant and not leftovers else None
+        return None
+
     def catalog_for(self, step: int) -> Catalog:
         """Return the catalog for a commit of this step. In a steady run, that does not list the root."""
-        folder, known = self.root / paths.step_folder(step), self._cache.current
-        # A step that could not be read may have been out of reach only for a moment.
-        is_complete = known is not None and not any(entry.problem for entry in known.all_entries)
-        if known and is_complete and step not in known.entries and not folder.exists():
+        folder, known = self.root / paths.step_folder(step), self._lasting_catalog(step)
+        if known and folder.store.is_vacant(folder.key):
             return known
         self._cache.forget(folder.name)
         return self.read_catalog()
@@ -126,6 +140,10 @@ class RootWriter:
         self.is_tidy = False
         return self._publisher.begin(staged, self.root / paths.step_folder(step), catalog.entries.get(step))
 
+    def hide(self, draft: Draft) -> None:
+        """Keep readers out of a save's draft. Its uploads may start before this has returned, but not finish."""
+        self._publisher.hide(draft)
+
     def begin_copy(self, name: str, placing: Placing) -> Draft:
         """Start to copy a step or a base in, or carry on with the unfinished copy of that name."""
         self.is_tidy = False
@@ -133,10 +151,16 @@ class RootWriter:
 
     def drop_strays(self, draft: Draft, unusable: set[Location], wanted: set[Location]) -> None:
         """Delete what an earlier try at a copy has left in the way."""
-        strays = self._publisher.strays_of_copy(draft, unusable, wanted)
-        if strays:
-            self.confirm_lock()
-            work_folder.delete_all(sorted(strays, key=str))
+        self.delete_files(sorted(self._publisher.strays_of_copy(draft, unusable, wanted), key=str))
+
+    def create(self, file: Location, work: Location, body_bytes: int, header_bytes: int) -> Upload:
+        """Start a copy's file, which appears only whole and while the root is locked. Any thread may call this."""
+        return self._publisher.create(file, work, body_bytes, header_bytes)
+
+    def delete_files(self, files: Sequence[Location]) -> None:
+        if files:
+            self._confirm_lock()
+            work_folder.delete_all(files)
 
     def abandon(self, draft: Draft) -> None:
         self._publisher.abandon(draft)
@@ -144,7 +168,6 @@ class RootWriter:
     def commit(self, draft: Draft, placing: Placing) -> None:
         """Publish a durable draft. If this raises, the root is as it was, unless the storage has failed for good."""
         self.is_tidy = False
-        self.confirm_lock()
         self._cache.before_commit(placing.folder.name, placing.keep_replaced_as)
         self._publisher.publish(draft, placing)
 
@@ -163,7 +186,7 @@ class RootWriter:
 
     def add_folder(self, staged: Location, folder: Location) -> None:
         """Move a durable folder that is no step out of the work folder, in place of any that has its name."""
-        self.confirm_lock()
+        self._confirm_lock()
         self._publisher.replace_folder(staged, folder)
         self.root.sync()
 
@@ -224,6 +247,18 @@ class RootWriter:
             self._remove_record()
         if has_notice and not (record and record.has_notice):
             self._publisher.delete(paths.LOCAL_NOTICE)
+
+    def _confirm_lock(self) -> None:
+        if not (self._needs_no_lock or self._lock.is_held()):
+            raise RootInUseError(f"this job has lost its lock on {self.root}", file=self.root)
+
+    def _lasting_catalog(self, step: int) -> Catalog | None:
+        """The cached catalog, if it is whole and lacks this step."""
+        known = self._cache.current
+        # A step that could not be read may have been out of reach only for a moment.
+        if known is None or step in known.entries or any(entry.problem for entry in known.all_entries):
+            return None
+        return known
 
     def _remove_record(self) -> None:
         if (self.root / paths.LOCAL_RECORD).exists():

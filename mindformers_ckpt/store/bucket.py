@@ -6,9 +6,10 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from mindformers_ckpt.errors import CheckpointError, StorageError
+from mindformers_ckpt.store import pacing
 from mindformers_ckpt.store.interface import (
     Buffer,
     ConflictError,
@@ -20,7 +21,7 @@ from mindformers_ckpt.store.interface import (
     Store,
 )
 from mindformers_ckpt.store.waiting import retried
-from mindformers_ckpt.threads import run_all
+from mindformers_ckpt.threads import run_all, run_at_once
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -43,8 +44,14 @@ class NoAnswerError(PassingError):
 class Bucket(Store):
     """A subclass makes single requests through `request`, and says what its client's errors mean."""
 
-    # Polls stay at a twentieth of the 10,000 reads a second that OBS allows an account.
-    limits = IOLimits(part_bytes=16 << 20, read_bytes=16 << 20, requests=16, polls_per_second=500)
+    limits = IOLimits(
+        part_bytes=16 << 20,
+        read_bytes=16 << 20,
+        requests=16,
+        polls_per_second=500,  # a twentieth of the reads that OBS allows an account
+        writes_per_second=3000,  # Amazon allows 3,500 for a prefix, and OBS 6,000 for an account
+        files_at_once=1,
+    )
 
     def __init__(self, scheme: str, name: str, settings: dict[str, object]) -> None:
         self.name, self._scheme = name, scheme
@@ -116,6 +123,8 @@ class Bucket(Store):
             is_hopeless = is_unheard or (self._is_down and len(failures) > _FEW_RETRIES)
             return isinstance(error, PassingError) and not is_hopeless and failures[-1] - failures[0] < _RETRY_SECONDS
 
+        if verb == "write to":
+            pacing.wait_for_turn()
         try:
             return retried(once, passes, _RETRIES)
         except PassingError:
@@ -143,6 +152,12 @@ class Bucket(Store):
             if self.open(key).read(0, len(data) + 1) != data:
                 raise
 
+    def write_whole(self, key: str, data: bytes | bytearray) -> None:
+        if len(data) > self.limits.part_bytes:
+            super().write_whole(key, data)
+        else:
+            self.send(key, data)  # with no copy
+
     def list(self, key: str) -> Sequence[str]:
         found = self.names_under(prefix := prefix_of(key))
         if key and not found:
@@ -165,6 +180,9 @@ class Bucket(Store):
                 return None
         return Info(is_folder=True) if self.names_under(prefix_of(key), most=1) or not key else None
 
+    def is_vacant(self, key: str) -> bool:
+        return not self.names_under(prefix_of(key), most=1)  # an object may have the name of a folder
+
     def present(self, key: str, names: Collection[str]) -> set[str]:
         """A listing counts against a far lower limit than a look at one key."""
         found = self.each(lambda name: self._is_object(prefix_of(key) + name), names)
@@ -175,6 +193,9 @@ class Bucket(Store):
 
     def each(self, request: Callable[[_T], _R], items: Iterable[_T]) -> Sequence[_R]:
         return run_all((partial(request, item) for item in items), lambda: self.limits.requests)
+
+    def at_once(self, *requests: Callable[[], Any]) -> Sequence[Any]:
+        return run_at_once(requests, self.limits.requests)
 
     def _is_listed(self, key: str) -> bool:
         """Ask this only if the keys may list the folder `key`. If they may not list its parent, it is their top."""

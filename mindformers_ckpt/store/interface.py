@@ -8,7 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from mindformers_ckpt.errors import DamagedCheckpointError, StorageError
 from mindformers_ckpt.layout.dtypes import Array
@@ -41,6 +41,8 @@ class IOLimits(NamedTuple):
     read_bytes: int  # of one ranged read
     requests: int  # in flight from one process
     polls_per_second: float = math.inf  # from all the ranks that wait, together
+    writes_per_second: float = math.inf  # from all the ranks that save, together
+    files_at_once: int = 8  # to share the writes among, since a file system may take only one to a file at a time
 
 
 class Info(NamedTuple):
@@ -84,14 +86,20 @@ class Upload(ABC):
     """A file on its way: `write` its body in any order and from any threads, `finish` it, and always `close` it.
 
     Offsets count from the end of the header. Writes that start at multiples of the store's `part_bytes`, from memory
-    that `aligned_buffer` gave, are not copied. What a key holds after an upload that was not finished is undefined.
+    that `aligned_buffer` gave, are not copied. A store that cannot rename has to show the file only once it is
+    finished. In any other, what a key holds until then is undefined.
     """
 
     threads = 1  # how many writes are worth having in flight
+    wants_header_early = False  # whether `offer_header` saves time
 
     @abstractmethod
     def write(self, data: Buffer, offset: int) -> None:
         """Write each byte once. The memory may be reused on return."""
+
+    def offer_header(self, header: Buffer) -> None:
+        """Hand over the header that `finish` is going to get, while writes are still in flight."""
+        return
 
     @abstractmethod
     def finish(self, header: Buffer = b"") -> None:
@@ -106,6 +114,7 @@ class Store(ABC):
 
     limits: IOLimits
     renames = False  # whether `rename` moves a whole folder at once, which decides how a step is published
+    creates_exclusively = False  # whether only one of two puts with `only_if_absent` can ever succeed
     endpoint = ""  # what tells two stores apart whose URLs are alike
     may_lag = False  # whether a host may see late what another has written
 
@@ -125,7 +134,7 @@ class Store(ABC):
     def put(self, key: str, data: bytes, *, only_if_absent: bool = False, durable: bool = True) -> None:
         """Replace a small file atomically. With `only_if_absent`, raise `ConflictError` if it is there instead.
 
-        Such a file is not durable, may be seen half written, and in a bucket two callers at once may both succeed.
+        Such a file is not durable, may be seen half written, and needs `creates_exclusively` to decide a race.
         """
 
     @abstractmethod
@@ -145,9 +154,23 @@ class Store(ABC):
         with closing(self.open(key)) as file:
             return file.read(0, self.within_limit(key, file.size(), limit))
 
+    def write_whole(self, key: str, data: bytes | bytearray) -> None:
+        """Make a new file with durable bytes."""
+        with closing(self.create(key)) as upload:
+            upload.write(data, 0)
+            upload.finish()
+
     def each(self, request: Callable[[_T], _R], items: Iterable[_T]) -> Sequence[_R]:
         """Make independent requests, side by side where each one takes a round trip."""
         return [request(item) for item in items]
+
+    def at_once(self, *requests: Callable[[], Any]) -> Sequence[Any]:
+        """Like `each`, for requests of different kinds. The first is made on the calling thread."""
+        return self.each(lambda request: request(), requests)
+
+    def is_vacant(self, key: str) -> bool:
+        """Whether nothing is in the way of a new folder."""
+        return self.stat(key) is None
 
     def present(self, key: str, names: Collection[str]) -> set[str]:
         """Which of a few files are in a folder. It lists, since NFS remembers that a name was missing for longer."""

@@ -109,6 +109,10 @@ class Location:
             upload.finish()
         return written
 
+    def write_whole(self, data: bytes | bytearray) -> None:
+        """Like `write`, for bytes that are all in memory."""
+        self.store.write_whole(self.key, data)
+
     def put(self, data: bytes, *, only_if_absent: bool = False, durable: bool = True) -> None:
         self.store.put(self.key, data, only_if_absent=only_if_absent, durable=durable)
 

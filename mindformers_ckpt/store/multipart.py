@@ -47,7 +47,8 @@ class PartsUpload(Upload):
         self._written = 0
         self._multipart: Multipart | None = None
         self._lock, self._beginning = threading.Lock(), threading.Lock()
-        self.threads = bucket.limits.requests
+        self.threads, self.wants_header_early = bucket.limits.requests, is_cut
+        self._has_header = False
 
     def write(self, data: Buffer, offset: int) -> None:
         view = memoryview(data)  # type: ignore[arg-type]
@@ -61,16 +62,23 @@ class PartsUpload(Upload):
                 self._written += count
             if part and count == high - low:
                 self._send(part, piece)
-            elif (whole := self._gather(part, start, piece)) is not None:
-                self._send(part, whole)
+            else:
+                self._gather(part, start if part else self._header_bytes + start, piece)
+
+    def offer_header(self, header: Buffer) -> None:
+        if self.wants_header_early:
+            self._has_header = True
+            self._gather(0, 0, memoryview(header))  # type: ignore[arg-type]
 
     def finish(self, header: Buffer = b"") -> None:
-        first, filled = self._gathering.pop(0) if 0 in self._gathering else (aligned_buffer(self._header_bytes), 0)
-        first.data[: len(header)] = memoryview(header)  # type: ignore[arg-type]
-        if self._written == filled:
-            self._bucket.send(self._key, first[: len(header) + filled])
-            return
-        for part, (buffer, count) in {0: (first, len(header) + filled), **self._gathering}.items():
+        if not self._has_header:
+            first, filled = self._gathering.pop(0) if 0 in self._gathering else (aligned_buffer(self._header_bytes), 0)
+            first.data[: len(header)] = memoryview(header)  # type: ignore[arg-type]
+            if self._written == filled:
+                self._bucket.send(self._key, first[: len(header) + filled])
+                return
+            self._send(0, first[: len(header) + filled])
+        for part, (buffer, count) in self._gathering.items():
             self._send(part, buffer[:count])
         self._upload().complete()
 
@@ -86,18 +94,20 @@ class PartsUpload(Upload):
         high = part * self._part_bytes if part else self._first_bytes
         return low, high if self._body_bytes is None else min(high, self._body_bytes)
 
-    def _gather(self, part: int, start: int, piece: memoryview) -> Array | None:
-        """Returns the part once it is whole and may be sent."""
-        before = 0 if part else self._header_bytes
+    def _gather(self, part: int, start: int, piece: memoryview) -> None:
+        """Add to a part, and send it once it is whole. The first has the header in front."""
         with self._lock:
             if part not in self._gathering:
                 low, high = self._extent(part)
-                self._gathering[part] = aligned_buffer(before + high - low), 0
+                self._gathering[part] = aligned_buffer(high - low + (0 if part else self._header_bytes)), 0
             buffer = self._gathering[part][0]
-        buffer[before + start : before + start + len(piece)] = piece
+        buffer[start : start + len(piece)] = piece
         with self._lock:
             self._gathering[part] = buffer, (filled := self._gathering[part][1] + len(piece))
-            return self._gathering.pop(part)[0] if part and filled == len(buffer) else None
+            if filled < len(buffer) or not (part or self._has_header):
+                return
+            del self._gathering[part]
+        self._send(part, buffer)
 
     def _send(self, part: int, data: Buffer) -> None:
         self._upload().send(max(0, part - self._skipped), data)

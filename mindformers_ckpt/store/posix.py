@@ -65,7 +65,7 @@ class PosixStore(Store):
     # Beside a busy trainer each write is followed by a wait of 5 ms for the GIL, so writes are large. A read, with
     # the blocks at its edges, fits a buffer that stays in the processor's cache.
     limits = IOLimits(part_bytes=64 << 20, read_bytes=3 << 20, requests=8)
-    renames = may_lag = True
+    renames = creates_exclusively = may_lag = True
     calls = SystemCalls()
 
     def url(self, key: str) -> str:

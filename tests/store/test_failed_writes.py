@@ -9,6 +9,7 @@ import pytest
 
 from mindformers_ckpt import Checkpointer, StorageError, locate
 from mindformers_ckpt.formats.file_copy import FileCopy, copy_files
+from mindformers_ckpt.root.publish_rename import RenamePublisher
 from mindformers_ckpt.store import bucket, posix
 from mindformers_ckpt.store.bucket import NoAnswerError
 from tests.support.buckets import MemoryBucket
@@ -36,8 +37,13 @@ def test_a_copy_leaves_no_draft(tmp_path, failing):
     disk = FailingDisk(lambda call, _: call == failing)
     disk.arm()
     top = locate(tmp_path, store=disk)
+    create = RenamePublisher(top, lambda: None).create
     with pytest.raises(StorageError):
-        copy_files([FileCopy(top / "source", top / "target", 4)], top, lambda _: None, lambda: None)
+        copy_files(
+            [FileCopy(top / "source", top / "target", 4)],
+            lambda file, *sizes: create(file, top, *sizes),
+            lambda _: None,
+        )
     assert top.list() == ["source"]
 
 

@@ -34,9 +34,13 @@ class Candidates(Struct):
 
 def best_only(path: Location, *, needs_optimizer: bool) -> Candidates:
     """Choose a step itself, or a root's best."""
-    if not read_latest(path) and find_step(path) == path:
+    latest, listing = _latest_and_listing(path)
+    if not latest and find_step(path) == path:
         return Candidates(["."], seen_files(path))
-    found = with_fallbacks(path, may_be_empty=False, needs_optimizer=needs_optimizer)
+    if latest and (latest.has_optimizer or not needs_optimizer):
+        found = _from_latest(path, latest, listing)
+    else:
+        found = with_fallbacks(path, may_be_empty=False, needs_optimizer=needs_optimizer)
     return Candidates(found.folders[:1], found.first, passed_over=found.passed_over)
 
 
@@ -47,10 +51,9 @@ def with_fallbacks(
 
     `ignored` are folders in the root that the job knows to be other checkpoints than its own.
     """
-    latest = read_latest(path)
+    latest, listing = _latest_and_listing(path)
     if latest and (latest.has_optimizer or not needs_optimizer):
-        return _from_latest(path, latest)
-    listing = list_existing(path)
+        return _from_latest(path, latest, listing)
     if is_root(listing):
         return all_fallbacks(path, may_be_empty=may_be_empty, needs_optimizer=needs_optimizer)
     # A trainer's last `save_model` may lie beside its steps, and the job's own root is resumed from those.
@@ -83,8 +86,13 @@ def all_fallbacks(root: Location, *, may_be_empty: bool, needs_optimizer: bool) 
     return _describe(catalog, needs_optimizer=needs_optimizer)
 
 
-def _from_latest(root: Location, latest: Entry) -> Candidates:
-    later = _later_entries(root, latest, list_existing(root))
+def _latest_and_listing(path: Location) -> tuple[Entry | None, list[str]]:
+    latest, listing = path.store.at_once(lambda: read_latest(path), lambda: list_existing(path))
+    return latest, listing
+
+
+def _from_latest(root: Location, latest: Entry, listing: list[str]) -> Candidates:
+    later = _later_entries(root, latest, listing)
     kept_aside = [entry for entry in later if entry.is_kept_aside]
     entries = {entry.step: entry for entry in (latest, *later) if not entry.is_kept_aside}
     found = _describe(Catalog(root, entries, True, latest.step, None, kept_aside), needs_optimizer=False)

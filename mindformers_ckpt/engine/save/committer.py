@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -141,6 +142,10 @@ class Committer:
                 check_replaceable(catalog, progress, self.run.parent.run_id, has_optimizer=has_optimizer)
                 draft = self._writer.begin(attempt.staged, progress.step, catalog)
                 attempt.data = draft.data
+                if own.plan.assignment.job.world_size == 1:
+                    own.hide_folder = partial(self._writer.hide, draft)
+                else:  # the other ranks finish their files without asking
+                    self._writer.hide(draft)
             except BaseException as error:
                 own.payload = _as_exception(error, interrupts)
             try:

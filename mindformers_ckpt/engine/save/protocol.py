@@ -21,16 +21,21 @@ from msgspec import Struct
 from mindformers_ckpt.engine.mailbox import grace
 from mindformers_ckpt.engine.save.rank_files import CopiesWanted, RankFiles, Receipt
 from mindformers_ckpt.errors import SaveFailedError, StorageError, some_of
-from mindformers_ckpt.formats.native.manifest import LOSS
+from mindformers_ckpt.formats.native.manifest import LOSS, Summary
 from mindformers_ckpt.formats.native.rank_writer import RankFile
 from mindformers_ckpt.layout.copies import differing_copies
+from mindformers_ckpt.layout.dtypes import count_bytes
+from mindformers_ckpt.layout.merge import JobLayout
+from mindformers_ckpt.root.fenced_change import IN_PROGRESS
+from mindformers_ckpt.store import pacing
 from mindformers_ckpt.store.interface import NotFoundError
 from mindformers_ckpt.store.waiting import polls
 
 _START, _REQUEST, _VERDICT, _OUTCOME = "start", "request", "verdict", "outcome"
 _MAIN, _COPIES = "receipts/main", "receipts/copies"
-_OPEN = "open"  # a file in the attempt's folder, which goes when the attempt is cleared away
-_SLOWER_WRITES = 4  # ranks begin to write to a bucket this many times more slowly than they may poll it
+_EAGERNESS = (
+    3  # the start comes soon, so at first the ranks ask for it this many times as often as they may keep asking
+)
 _LISTING_LAG = 30.0  # seconds; not every bucket promises that a listing is up to date
 
 
@@ -44,6 +49,7 @@ class Outcome(Struct, frozen=True):
     rank: int | None = None  # the lowest one that is known to be at fault
     # This rank has lost a mailbox that is in the root, so it cannot know what the others do next.
     is_cut_off: bool = False
+    summary: Summary | None = None  # of a local step, whose manifest only rank 0 has
 
 
 class Gathered(NamedTuple):
@@ -77,11 +83,23 @@ class _Party:
         self._timeout = timeout
         self._size = own.plan.assignment.job.world_size
 
-    def _polls(self, timeout: float, share: float) -> Iterator[None]:
+    def _polls(self, timeout: float, share: float, eagerness: float = 1) -> Iterator[None]:
         """In a round this rank makes `share` requests for each rank, or is one of all ranks that make so many."""
         pause = share * self._size / self._mail.polls_per_second
-        time.sleep(min(pause * self._own.rank / self._size, timeout))  # so that the ranks take turns
-        return polls(timeout, max(pause, 0.1 + self._size / 8192), max(pause, 0.001))
+        first_pause = pause / eagerness
+        time.sleep(min(first_pause * self._own.rank / self._size, timeout))  # so that the ranks take turns
+        return polls(timeout, max(pause, 0.1 + self._size / 8192), max(first_pause, 0.001))
+
+    def _pace(self) -> pacing.Pace | None:
+        """This rank's turns to write, if the job is large enough to be throttled."""
+        plan, limits = self._own.plan, self._attempt.data.store.limits
+        if not pacing.needs_pace(limits, self._size):
+            return None
+        own_files = [0, *(layout.data_bytes for layout in plan.layouts.values())]  # with the state file
+        job_bytes = self._size * sum(own_files) if plan.assignment.write_all else stored_bytes(plan.assignment.job)
+        are_spread_out = math.isfinite(self._mail.polls_per_second)  # by their polls for the start
+        delay = 0 if are_spread_out else self._own.rank / limits.writes_per_second
+        return pacing.Pace(delay, pacing.write_interval(limits, self._size, job_bytes, own_files))
 
     def _no_word_from(self, ranks: list[int]) -> str:
         return (
@@ -104,19 +122,18 @@ class Follower(_Party):
         if start is None:
             self._post(_MAIN, Receipt(failure=self._no_word_from([0])))
             return self._await_outcome(0) or self._give_up()
-        self._post(_MAIN, Receipt() if start.has_failed else self._own.write())
+        with pacing.paced(self._pace()):
+            self._post(_MAIN, Receipt() if start.has_failed else self._own.write())
         wanted = self._await_request()
         if wanted and wanted != CopiesWanted():
             self._post(_COPIES, self._own.write_copies(wanted))
         return self._await_outcome(self._timeout if wanted else 0) or self._give_up()
 
     def _await_start(self) -> _Start | None:
-        attempt, store = self._attempt, self._attempt.folder.store
-        for _ in self._polls(self._timeout, _SLOWER_WRITES):
+        attempt = self._attempt
+        for _ in self._polls(self._timeout, 1, _EAGERNESS):
             if start := self._mail.read(_START, _Start):
                 attempt.data = attempt.folder.parent.parent / start.folder if start.folder else attempt.staged
-                if math.isinf(self._mail.polls_per_second):  # otherwise the polls have spread the ranks out
-                    time.sleep(_SLOWER_WRITES * self._own.rank / store.limits.polls_per_second)
                 return start
         return None
 
@@ -131,7 +148,7 @@ class Follower(_Party):
     def _is_late(self) -> bool:
         folder = self._attempt.folder
         with suppress(StorageError):
-            return bool(self._mail.read(_OUTCOME, Outcome)) or not folder.store.present(folder.key, [_OPEN])
+            return bool(self._mail.read(_OUTCOME, Outcome)) or not folder.store.present(folder.key, [IN_PROGRESS])
         return False
 
     def _await_request(self) -> CopiesWanted | None:
@@ -175,16 +192,13 @@ class Leader(_Party):
         attempt = self._attempt
         if not attempt.tag or self._size == 1:
             return
-        try:
-            if not isinstance(self._own.payload, Exception):
-                (attempt.folder / _OPEN).put(b"")
-        except StorageError as error:
-            self._own.payload = error
         folder = None if attempt.data == attempt.staged else attempt.data.name
         self._mail.post(_START, _Start(folder, isinstance(self._own.payload, Exception)))
 
     def gather(self) -> Gathered:
-        receipts = self._collect(_MAIN, range(self._size), self._own.write())
+        with pacing.paced(self._pace()):
+            own = self._own.write()
+        receipts = self._collect(_MAIN, range(self._size), own)
         in_order = [receipts[rank] for rank in range(self._size)]
         files = [file for receipt in in_order for file in receipt.files]
         tensors = differing_copies(self._own.plan.assignment, [receipt.summands for receipt in in_order])
@@ -264,6 +278,11 @@ class Leader(_Party):
             if not missing:
                 return
         raise SaveFailedError(f"{some_of(sorted(missing))} was written, but is not in {self._attempt.data}")
+
+
+def stored_bytes(job: JobLayout) -> int:
+    """The size of one copy of every tensor."""
+    return sum(count_bytes(tensor.dtype, tensor.shape) for tensor in job.tensors)
 
 
 def _ranks_to_store_extra(receipts: list[Receipt]) -> dict[str, tuple[int, ...]]:

@@ -1,6 +1,6 @@
 """The files that one rank writes in one save, and the receipts it gives for them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -59,6 +59,8 @@ class RankFiles:
     extra: Mapping[str, bytes]
     random_state: bytes
     metrics: dict[str, float | None]
+    # Has to return before any file appears in a bucket, and is called while their parts are on their way.
+    hide_folder: Callable[[], None] | None = field(default=None, init=False)
     cause: BaseException | None = field(default=None, init=False)
 
     def complete_payload(self) -> None:
@@ -68,14 +70,24 @@ class RankFiles:
             self.payload = error
 
     def write(self) -> Receipt:
+        state_file: dict[RankFile, WrittenFile] = {}
+
+        def write_state() -> None:
+            if self.hide_folder:
+                self.hide_folder()
+            state_file.update(self._writer().write_state(self.random_state, self.extra))
+
+        def feed(writers: Sequence[FileWriter]) -> None:
+            self.attempt.data.store.at_once(lambda: payload.feed(writers), write_state)
+
         try:
             payload, writer, compared = self._payload(), self._writer(), self.plan.writes.compared
             self.attempt.make_folders(self.attempt.data)
-            files = writer.write(self.plan.layouts, payload.feed)
+            files = writer.write(self.plan.layouts, feed)
             sums: dict[str, bytes] = {}
             for layout, written in zip(self.plan.layouts.values(), files.values(), strict=True) if compared else ():
                 sums.update(zip(layout.entries, written.sums, strict=True))
-            files |= writer.write_state(self.random_state, self.extra)
+            files |= state_file
             summands = np.array([self._summand(item, sums.get(item.tensor.name)) for item in compared], "<u8")
             digests = {key: checksums.digest(blob) for key, blob in self.extra.items()}
             return Receipt(list(files), summands.tobytes(), digests, self.metrics, None, _non_finite(files))

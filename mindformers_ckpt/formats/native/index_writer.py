@@ -28,6 +28,7 @@ from mindformers_ckpt.store.interface import NotFoundError
 from mindformers_ckpt.store.location import Location
 
 _WRITE_BYTES = 1 << 20
+_MOST_KEPT_BYTES = 32 << 20  # of a `metadata.json` that stays in memory for the next save
 
 
 def holds_optimizer(assignment: Assignment) -> bool:
@@ -48,6 +49,7 @@ class IndexWriter:
         if self._needs_metadata and not metadata:
             self._refusal = "it was saved with mindformers_metadata=False"
         self._rendered: tuple[Location, FileRecord] | None = None
+        self._kept: tuple[str, bytearray | None] | None = None  # the last tag, and its text unless that is too long
 
     def write(
         self,
@@ -68,17 +70,16 @@ class IndexWriter:
         """On return `folder` is durable, and ready to be published as `final_folder`."""
         files = sorted(files, key=lambda file: (file.kind, file.rank, file.part))
         table = tuple(TensorFile(*astuple(file)[:-1]) for file in files)
+        texts: dict[str, bytes | bytearray] = {paths.COMMON: mindformers_writer.render_common(progress, common or {})}
+        if refusal := self._why_refused(progress, differing):
+            texts[paths.METADATA] = mindformers_writer.render_refusal(refusal)
+        elif tag and (metadata := self._short_metadata(tag)):
+            texts[paths.METADATA] = metadata
         sidecars: dict[Any, FileRecord] = {
-            paths.COMMON: _write(folder / paths.COMMON, [mindformers_writer.render_common(progress, common or {})])
+            name: FileRecord(checksums.digest(text), len(text)) for name, text in texts.items()
         }
-        refusal = (
-            self._refusal
-            or mindformers_writer.why_copies_inexpressible(self._assignment, frozenset(differing))
-            or (progress.base and "it holds only the trainable weights")
-        )
-        if refusal:
-            sidecars[paths.METADATA] = _write(folder / paths.METADATA, [mindformers_writer.render_refusal(refusal)])
-        elif self._needs_metadata or tag:  # without it, MindFormers would read the files of other attempts too
+        # Where files have a tag, MindFormers would without it read those of other attempts too.
+        if paths.METADATA not in texts and (self._needs_metadata or tag):
             sidecars[paths.METADATA] = self._write_metadata(folder / paths.METADATA, tag)
             self._rendered = final_folder / paths.METADATA, sidecars[paths.METADATA]
         weights: Counter[tuple[str, int]] = Counter()
@@ -97,10 +98,28 @@ class IndexWriter:
             non_finite_weight=non_finite_weight,
         )
         listed = Files(self._prefix, sidecars, table, differing, extra or {})
-        text = encode_manifest(summary, listed, self._encoded, version)
-        (folder / paths.MANIFEST).write([text])
+        texts[paths.MANIFEST] = encode_manifest(summary, listed, self._encoded, version)
+        folder.store.each(lambda name: (folder / name).write_whole(texts[name]), texts)
         folder.sync()
         return summary
+
+    def _why_refused(self, progress: Progress, differing: tuple[str, ...]) -> str | None:
+        """Why MindFormers has to be kept from reading the step, if it has."""
+        return (
+            self._refusal
+            or mindformers_writer.why_copies_inexpressible(self._assignment, frozenset(differing))
+            or ("it holds only the trainable weights" if progress.base else None)
+        )
+
+    def _short_metadata(self, tag: str) -> bytearray | None:
+        """Return `metadata.json` if it is short enough to keep. It differs from the last save's only in the tag."""
+        if self._kept:
+            last_tag, text = self._kept
+            text = text and text.replace(last_tag.encode(), tag.encode())
+        else:
+            text = _joined_if_short(mindformers_writer.render_metadata(self._assignment, self._prefix, tag))
+        self._kept = tag, text
+        return text
 
     def _write_metadata(self, path: Location, tag: str | None) -> FileRecord:
         """Copy the last step's if it is still there and intact."""
@@ -111,6 +130,15 @@ class IndexWriter:
                     return record
             path.delete()
         return _write(path, mindformers_writer.render_metadata(self._assignment, self._prefix, tag))
+
+
+def _joined_if_short(chunks: Iterable[bytes]) -> bytearray | None:
+    text = bytearray()
+    for chunk in chunks:
+        text += chunk
+        if len(text) > _MOST_KEPT_BYTES:
+            return None
+    return text
 
 
 def _write(path: Location, chunks: Iterable[bytes | bytearray]) -> FileRecord:

@@ -1,14 +1,15 @@
 """The manifest: what a step holds, who wrote each piece, and the digest of every file. See docs/format.md."""
 
+from contextlib import suppress
 from math import prod
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
-from mindformers_ckpt.errors import DamagedCheckpointError, InvalidArgumentError, UnsupportedFormatError
+from mindformers_ckpt.errors import DamagedCheckpointError, InvalidArgumentError, StorageError, UnsupportedFormatError
 from mindformers_ckpt.formats import paths
-from mindformers_ckpt.formats.identity import read_manifest_text
+from mindformers_ckpt.formats.identity import StepIdentity, read_manifest_text
 from mindformers_ckpt.formats.tensor_file import checksums
 from mindformers_ckpt.formats.tensor_file.header import JSON_ERRORS
 from mindformers_ckpt.layout.dtypes import DTYPES
@@ -69,17 +70,29 @@ class Progress(Struct, frozen=True):
 
 
 class Summary(Struct, frozen=True):
-    """What retention knows of a step. Its `progress` has the step's number, samples and metrics."""
+    """What retention knows of a checkpoint.
+
+    Attributes:
+        progress: Its step, samples, metrics and pin.
+        lineage: Its run, and its place among that run's commits.
+        attempt: The random id of the save that wrote it.
+        created: When it was saved, in Unix time.
+        world_size: The number of ranks that saved it.
+        has_optimizer: Whether it holds optimizer state.
+        nbytes: Its size.
+        weights_digest: What identifies its weights by content.
+        non_finite_weight: A trainable weight, or optimizer state, that holds NaN or infinity.
+    """
 
     progress: Progress
     lineage: Lineage
     attempt: str
-    created: Annotated[float, Meta(ge=0, le=1e11)]  # Unix time
+    created: Annotated[float, Meta(ge=0, le=1e11)]
     world_size: int
     has_optimizer: bool
     nbytes: Count
     weights_digest: str
-    non_finite_weight: str | None = None  # a trainable weight, or optimizer state, that holds NaN or infinity
+    non_finite_weight: str | None = None
 
     @property
     def divergence(self) -> str | None:
@@ -165,13 +178,25 @@ def _within_limit(text: bytes) -> bytes:
     return text
 
 
-def read_summary(folder: Location) -> Summary:
-    return _read(folder / paths.MANIFEST, _SummaryOnly)[0].summary
+def identify(folder: Location) -> tuple[StepIdentity, bytes | bytearray]:
+    """Note which step a folder holds, and read its manifest's text, in one request. The text is empty if that fails."""
+    text: bytes | bytearray = b""
+    try:
+        with suppress(StorageError):
+            text = (folder / paths.MANIFEST).get(MAX_MANIFEST_BYTES)
+    except DamagedCheckpointError:
+        return StepIdentity(folder), text
+    return StepIdentity(folder, text), text
 
 
-def read_manifest(folder: Location) -> Manifest:
+def read_summary(folder: Location, text: bytes | bytearray = b"") -> Summary:
+    """`text` is the manifest's, if `identify` has read it."""
+    return _read(folder / paths.MANIFEST, _SummaryOnly, text)[0].summary
+
+
+def read_manifest(folder: Location, text: bytes | bytearray = b"") -> Manifest:
     path = folder / paths.MANIFEST
-    manifest, version = _read(path, Manifest)
+    manifest, version = _read(path, Manifest, text)
     try:
         paths.check_prefix(manifest.files.prefix)
         _check_assignment(manifest.assignment, manifest.summary.world_size)
@@ -182,10 +207,10 @@ def read_manifest(folder: Location) -> Manifest:
     return msgspec.structs.replace(manifest, version=version)
 
 
-def _read(path: Location, kind: type[_T]) -> tuple[_T, int]:
+def _read(path: Location, kind: type[_T], text: bytes | bytearray) -> tuple[_T, int]:
     """Return the body, and the format's version."""
     with reading():
-        text = read_manifest_text(path, MAX_MANIFEST_BYTES)
+        text = text or read_manifest_text(path, MAX_MANIFEST_BYTES)
     try:
         envelope = msgspec.json.decode(text, type=_Envelope)
         if envelope.version > FORMAT_VERSION:

@@ -6,7 +6,8 @@ import numpy as np
 
 from mindformers_ckpt.errors import DamagedCheckpointError, InvalidArgumentError, MismatchError
 from mindformers_ckpt.formats import paths
-from mindformers_ckpt.formats.native.manifest import read_manifest
+from mindformers_ckpt.formats.identity import StepIdentity
+from mindformers_ckpt.formats.native.manifest import identify, read_manifest
 from mindformers_ckpt.formats.source import FileSource, TensorInfo
 from mindformers_ckpt.formats.tensor_file.tensor_reader import TensorFiles
 from mindformers_ckpt.layout.box import Box, Grid, Shape
@@ -24,10 +25,12 @@ EXTRA = RESERVED + "extra."
 class NativeCheckpoint(FileSource):
     format = "mindformers_ckpt"
 
-    def __init__(self, folder: Location) -> None:
+    def __init__(self, folder: Location, manifest_text: bytes | bytearray = b"") -> None:
+        """`manifest_text` spares a request if `identify` has read it."""
         self.location = folder
-        self.files = TensorFiles(folder, self._digest_of)  # first, as it notes which step is there
-        self.manifest = read_manifest(folder)
+        identity, text = (StepIdentity(folder, manifest_text), manifest_text) if manifest_text else identify(folder)
+        self.files = TensorFiles(folder, self._digest_of, identity)
+        self.manifest = read_manifest(folder, text)
         assignment, progress = self.manifest.assignment, self.manifest.summary.progress
         self.step, self.runtime = progress.step, progress.runtime
         self.divergence = self.manifest.summary.divergence

@@ -23,11 +23,16 @@ class TensorFiles:
     Several threads may read at once.
     """
 
-    def __init__(self, folder: Location, digest_of: Callable[[str], str | None] = lambda _: None) -> None:
+    def __init__(
+        self,
+        folder: Location,
+        digest_of: Callable[[str], str | None] = lambda _: None,
+        identity: StepIdentity | None = None,
+    ) -> None:
         self._folder, self._requests = folder, folder.store.limits.requests
         self._digest_of = digest_of
         self._headers: dict[str, Header] = {}
-        self.identity = StepIdentity(folder)
+        self.identity = identity or StepIdentity(folder)
         self.bytes_read = 0
         self._lock = threading.RLock()
 

@@ -20,7 +20,7 @@ from mindformers_ckpt.layout.dtypes import Array, as_bytes
 from mindformers_ckpt.store.buffers import BUFFER_BYTES, align_up, aligned_buffer, spare_buffers, take_buffer
 from mindformers_ckpt.store.interface import Upload
 from mindformers_ckpt.store.location import Location
-from mindformers_ckpt.threads import run_ahead, run_all, thread_count
+from mindformers_ckpt.threads import run_ahead, run_all, run_at_once, thread_count
 
 
 class WrittenFile(NamedTuple):
@@ -50,16 +50,23 @@ class FileWriter:
         self._sums = checksums.BlockSums(layout.block_edges)
         self._non_finite: str | None = None
         self._lengths: list[int] = []
+        self._unchecked, self._is_header_wanted = layout.data_bytes, upload.wants_header_early
+        self._header: tuple[Array, list[bytes]] | None = None  # with the tensors' checksums
+        self._lock = threading.Lock()
 
     def write(self, start: int, data: Array) -> None:
         """Nothing may change `data` during the call, or its checksums would not be those of the bytes written."""
-        self.send(start, data)
-        self.check(start, data)
+        halves = (self.check, self.send) if self._upload.wants_header_early else (self.send, self.check)
+        for half in halves:
+            half(start, data)
 
     def send(self, start: int, data: Array) -> None:
-        """One half of `write`."""
+        """One half of `write`. Once all checksums are known, a bucket gets the header beside the last parts."""
         with self._turns:
-            self._upload.write(data, start)
+            if self._takes_header_along():
+                run_at_once([lambda: self._upload.write(data, start), self._offer_header], 2)
+            else:
+                self._upload.write(data, start)
         self._lengths.append(len(data))
 
     def check(self, start: int, data: Array) -> None:
@@ -68,14 +75,30 @@ class FileWriter:
             self._sums.add(start, data)
         if name := self.layout.finite_check.first_non_finite(data, start):
             self._non_finite = name
+        with self._lock:
+            self._unchecked -= len(data)
 
     def finish(self) -> WrittenFile:
         if sum(self._lengths) != self.layout.data_bytes:
             raise ValueError(f"a file of {self.layout.data_bytes} bytes was given {sum(self._lengths)}")
-        sums = self.layout.by_tensor(self._sums.all())
-        header = self.layout.header(self._metadata, sums)
+        header, sums = self._header or self._make_header()
         self._upload.finish(header)
         return WrittenFile(checksums.digest(header), len(header) + self.layout.data_bytes, sums, self._non_finite)
+
+    def _takes_header_along(self) -> bool:
+        """True for one caller at most."""
+        with self._lock:
+            is_due = self._is_header_wanted and not self._unchecked
+            self._is_header_wanted &= not is_due
+            return is_due
+
+    def _offer_header(self) -> None:
+        self._header = self._make_header()
+        self._upload.offer_header(self._header[0])
+
+    def _make_header(self) -> tuple[Array, list[bytes]]:
+        sums = self.layout.by_tensor(self._sums.all())
+        return self.layout.header(self._metadata, sums), sums
 
 
 Feed = Callable[[Sequence[FileWriter]], None]  # hands every byte of the files' data to their writers

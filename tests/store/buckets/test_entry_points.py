@@ -171,9 +171,12 @@ def test_mfckpt_outlives_a_dropped_connection(proxy, tmp_path):
     assert len(proxy.injected) == 3
 
 
-def test_4096_ranks_wait_at_a_tenth_of_what_obs_allows():
-    from benchmarks.bucket_requests import OBS_LIMITS, simulate
+@pytest.mark.parametrize(("through_bucket", "in_parts"), [(False, True), (True, False)])
+def test_4096_ranks_start_within_3_s_and_within_the_stores_rates(through_bucket, in_parts):
+    from benchmarks.bucket_requests import OBS_LIMITS, S3_LIMITS, simulate
 
-    counts = simulate(4096)
-    assert counts.waiting["GET"] > 100 and counts.total["PUT"] > 4 * 4096
-    assert all(counts.overall[kind] < limit / 10 for kind, limit in OBS_LIMITS.items()), counts
+    counts = simulate(4096, through_bucket=through_bucket, in_parts=in_parts)
+    assert counts.last_start < 3 and counts.total["PUT"] > (30 if in_parts else 4) * 4096, counts
+    assert all(counts.overall[kind] < limit for kind, limit in (OBS_LIMITS | S3_LIMITS).items()), counts
+    assert all(counts.waiting[kind] < limit / 10 for kind, limit in OBS_LIMITS.items()), counts
+    assert (counts.waiting["GET"] > 100) == through_bucket

@@ -132,7 +132,8 @@ def test_listings_and_deletions_are_paged(root):
 def test_the_next_job_clears_a_dead_attempt_and_its_uploads(root, minio):
     write_steps(root, 1)
     staged = root / ".mindformers_ckpt/0123456789abcdef/data"
-    folder = MarkerPublisher(root, lambda: None).begin(staged, root / "iteration_00000002", None).data
+    publisher, folder = MarkerPublisher(root, lambda: None), root / "iteration_00000002"
+    publisher.hide(publisher.begin(staged, folder, None))
     (folder / "rank-0000000.0123456789abcdef.state").put(b"whole")
     (folder / "0123456789abcdef-model-0000000-0000001.safetensors").create(10 << 20).write(bytes(5 << 20), 5 << 20)
     with closing((root / "logs.tar").create(10 << 20)) as somebody_else_s:
