@@ -3,53 +3,21 @@
 With HYPER_PARALLEL_SRC set to a checkout of hyper-parallel, the weights are its DTensors and not the tests' own.
 """
 
-import json
-import os
-import pickle
-
 import numpy as np
 import pytest
 
 from tests.compat.on_ranks.expected import BATCH, HEADS, LAYERS, MTP_LOSS, balancing_loss, logit
-from tests.support.environments import mindformers_path
+from tests.compat.on_ranks.launching import HYPER_PARALLEL, run_main_job
 from tests.support.paths import REPO
-from tests.support.processes import msrun, start_msrun, stop, worker_logs
 
 pytestmark = pytest.mark.slow
 
-JOB = REPO / "tests" / "compat" / "on_ranks" / "job.py"
 STEP_ON = {"uneven": 3, "tp": 4, "ep": 5, "fsdp": 6, "ddp": 7, "pp": 8, "interleaved": 9}
-HYPER_PARALLEL = os.environ.get("HYPER_PARALLEL_SRC")
-
-
-class Results:
-    def __init__(self, folder):
-        self.folder = folder
-
-    def __call__(self, name, rank=0):
-        return pickle.loads((self.folder / f"{name}.rank{rank}.pickle").read_bytes())
-
-    def last_line(self, name, rank):
-        return json.loads((self.folder / f"{name}.rank{rank}.jsonl").read_text().splitlines()[-1])
-
-    def log(self, rank):
-        return (self.folder / "output" / "log" / f"rank_{rank}" / "info.log").read_text()
 
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("on_ranks")
-    paths = os.pathsep.join(map(str, filter(None, (REPO, mindformers_path("2.1.0"), HYPER_PARALLEL))))
-    env = {"PYTHONPATH": paths, "LOCAL_DEFAULT_PATH": str(folder / "output"), "HOME": str(folder)}
-    first = start_msrun(2, JOB, ["first"], folder, **env)
-    try:
-        assert first.wait(600) != 0
-    finally:
-        stop(first)
-    logs = "\n".join(worker_logs(2, folder))
-    assert "Traceback" not in logs and (folder / "run" / "iteration_00000001").is_dir(), logs[-6000:]
-    msrun(2, JOB, ["second"], folder, **env)
-    return Results(folder)
+    return run_main_job(tmp_path_factory.mktemp("on_ranks"), REPO)
 
 
 def test_a_killed_job_resumes_through_every_layout_bit_for_bit(results):

@@ -9,7 +9,10 @@ from importlib import metadata
 import pytest
 from packaging.requirements import Requirement
 
+from tests.compat.on_ranks.launching import run_main_job
 from tests.support.paths import REPO
+
+pytestmark = pytest.mark.slow
 
 USE = """
 import sys
@@ -73,10 +76,8 @@ def run(*command, **options):
     return result.stdout
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("way", ["wheel", "git"])
-def test_an_installed_copy_saves_and_resumes(way, tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
+def install(way, folder):
+    source, site = folder / "source", folder / "site"
     shutil.copytree(REPO, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "tests"))
     if way == "wheel":
         run(sys.executable, "-m", "build", source)  # by way of the source distribution
@@ -87,10 +88,24 @@ def test_an_installed_copy_saves_and_resumes(way, tmp_path):
         requirement = f"git+file://{source}"
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, requirement)
     shutil.rmtree(source)
-    assert [path.name for path in sorted(site.iterdir()) if not path.name.endswith("-info")] == [
-        "bin",
-        "mindformers_ckpt",
-    ]
+    return site
+
+
+def package_files(site):
+    files = (file for file in (site / "mindformers_ckpt").rglob("*") if file.is_file() and file.suffix != ".pyc")
+    return {file.relative_to(site): file.read_bytes() for file in files}
+
+
+@pytest.fixture(scope="module")
+def sites(tmp_path_factory):
+    return {way: install(way, tmp_path_factory.mktemp(way)) for way in ("wheel", "git")}
+
+
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_an_installed_copy_saves_and_resumes(way, sites, tmp_path):
+    site = shutil.copytree(sites[way], tmp_path / "site")
+    installed = [path.name for path in sorted(site.iterdir()) if not path.name.endswith("-info")]
+    assert installed == ["bin", "mindformers_ckpt"]
 
     outside = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
     run(sys.executable, "-c", USE, site, **outside)
@@ -100,3 +115,13 @@ def test_an_installed_copy_saves_and_resumes(way, tmp_path):
     bare = sys.executable, "-S"  # which leaves out this environment's packages
     run(*bare, "-c", WITHOUT_A_FRAMEWORK, **outside)
     assert '"step": 5' in run(*bare, site / "bin" / "mfckpt", "verify", "--json", "bare", **outside)
+
+
+def test_both_ways_install_the_same_files_and_those_run_the_main_job(sites, tmp_path):
+    assert package_files(sites["wheel"]) == package_files(sites["git"])
+    site = shutil.copytree(sites["wheel"], tmp_path / "site")
+    shutil.copytree(REPO / "tests", site / "tests", ignore=shutil.ignore_patterns("data", "__pycache__"))
+    results = run_main_job(tmp_path / "job", site)
+    assert results("library").startswith(str(site))
+    unbroken, resumed = results("unbroken"), results("resumed")
+    assert unbroken and all(resumed[name].tobytes() == whole.tobytes() for name, whole in unbroken.items())

@@ -51,6 +51,7 @@ def own_embedding(trainer):
 
 
 def first_start():
+    record("library", install.__code__.co_filename)
     record("is_real", parallel.IS_REAL)
     record("unbroken", jobs.whole_state(trained(LAST_STEP, "pp", NO_SAVES)))
     record("stock.saved", own_embedding(trained(2, "interleaved", {"save_path": "stock"}, optimizer=DRIFTING)))
