@@ -36,7 +36,7 @@ def _ranks_on_host(world_size: int) -> int:
 def _cpu_quota(cgroups: Path, own_cgroups: Path) -> float:
     """The tightest limit on CPU time, in cores, of this process's cgroups and their parents."""
     limits = [math.inf]
-    for folder in _cpu_cgroups(cgroups, own_cgroups):
+    for folder in cgroups_of("cpu", cgroups, own_cgroups):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # cgroup v2 and v1
             with suppress(OSError):
                 quota, period = " ".join((folder / name).read_text() for name in names).split()
@@ -45,10 +45,11 @@ def _cpu_quota(cgroups: Path, own_cgroups: Path) -> float:
     return min(limits)
 
 
-def _cpu_cgroups(cgroups: Path, own_cgroups: Path) -> Iterator[Path]:
+def cgroups_of(controller: str, cgroups: Path, own_cgroups: Path) -> Iterator[Path]:
+    """The folders that may limit this process, in cgroup v1 and v2: its own, and then their parents."""
     with suppress(OSError):
         for line in own_cgroups.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):
-                top, own = cgroups / ("cpu" if controllers else ""), Path(path.lstrip("/"))
+            if not controllers or controller in controllers.split(","):
+                top, own = cgroups / (controller if controllers else ""), Path(path.lstrip("/"))
                 yield from (top / part for part in (own, *own.parents))

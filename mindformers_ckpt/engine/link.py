@@ -46,6 +46,7 @@ class Link:
         self._group, self._process = group, os.getpid()
         self._server: BoardServer | None = None
         self._client: BoardClient | None = None
+        self.refusal = ""  # why the ranks are not connected, if they are not
         self._latest: dict[str, Mailbox] = {}  # by channel
         self._rolls: dict[str, list[int]] = {}  # the last roll call's absent ranks, by its attempt
 
@@ -71,6 +72,7 @@ class Link:
         if self._client:
             self._client.forget("open")
         if refusal:
+            self.refusal = refusal
             self.close()
         if refusal and group.rank == 0:
             logger.warning(
@@ -112,7 +114,7 @@ class Link:
         from mindformers_ckpt.store.board import BoardServer
 
         try:
-            _make_room_for_sockets(2 * self._group.size)
+            make_room_for_sockets(2 * self._group.size)
             self._server = BoardServer("127.0.0.1" if is_one_machine else own_address(), self._group.size)
         except StorageError as error:
             return None, str(error).removesuffix(".")
@@ -137,7 +139,7 @@ def _call_roll(mail: Mailbox, group: Group, timeout: float) -> list[int]:
     return (mail.claim(_ROLL, _Roll(sorted(awaited.values())), leads=True) or _Roll([0])).absent
 
 
-def _make_room_for_sockets(count: int) -> None:
+def make_room_for_sockets(count: int) -> None:
     """The trainer must not run out of descriptors because of ours, and the usual limit is 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 4 * count <= soft:

@@ -13,7 +13,8 @@ from mindformers_ckpt.root.local_record import read_local_record
 from mindformers_ckpt.root.opening import list_existing
 from mindformers_ckpt.store.location import PathLike, locate
 
-# "newer" is work that the root lacks, and "unknown" may be: the root cannot be read from here.
+# "newer" is work that the root lacks, and "unknown" may be: the root cannot be read from here, or the job died
+# before this host had heard whether the step was committed.
 Status = Literal["newer", "in root", "obsolete", "diverged", "damaged", "unknown"]
 
 
@@ -121,8 +122,10 @@ def _describe(folder: LocalFolder) -> LocalRun:
 
 
 def _status(part: Part, folder: LocalFolder, root: str | None) -> Status:
-    if part.summary is None or part.summary.divergence:
-        return "diverged" if part.summary else "damaged"
+    if part.summary is None:
+        return "damaged" if part.is_damaged else "unknown"
+    if part.summary.divergence:
+        return "diverged"
     try:
         path = None if root is None else folder.path.locate(root)
         if path is None or not path.exists() or not folder.belongs_to(path):

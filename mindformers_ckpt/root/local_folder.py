@@ -1,7 +1,7 @@
 """What one host's local folder holds for one root. See docs/tiers.md.
 
-A part is a folder with one rank's files of one step, and that step's manifest. It is made under the name of a draft,
-and gets its own name only once it is whole. It loses that name before any of its bytes is used again.
+A part is made under the name of a draft, and gets its own name only once it is whole. It loses that name before any of
+its bytes is used again.
 """
 
 import os
@@ -15,8 +15,9 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from mindformers_ckpt.errors import CheckpointError, StorageError
-from mindformers_ckpt.formats.native.manifest import Summary, read_summary
+from mindformers_ckpt.formats.native.manifest import Summary
 from mindformers_ckpt.formats.tensor_file import checksums
+from mindformers_ckpt.root.local_part import PartName, read_record
 from mindformers_ckpt.root.local_record import intact_local_record
 from mindformers_ckpt.store.host_files import hold_lock, is_locked
 from mindformers_ckpt.store.location import Location
@@ -24,31 +25,16 @@ from mindformers_ckpt.store.posix import PosixStore, typed_errors
 from mindformers_ckpt.store.system_calls import File
 
 _FOLDER = re.compile(r"root-[0-9a-f]{16}")
-_PART = re.compile(r"step-([0-9]+)-([0-9a-f]{16})-rank-([0-9]+)")
 _DRAFT, _LOCK, _ROOT = "draft-", "lock-", "root.txt"
 
 
-class PartName(Struct, frozen=True, order=True, array_like=True):
-    """The step, the save and the rank that a part belongs to."""
-
-    step: int
-    attempt: str
-    rank: int
-
-    def __str__(self) -> str:
-        return f"step-{self.step}-{self.attempt}-rank-{self.rank}"
-
-    @staticmethod
-    def parse(text: str) -> "PartName | None":
-        return PartName(int(match[1]), match[2], int(match[3])) if (match := _PART.fullmatch(text)) else None
-
-
 class Part(Struct, frozen=True, array_like=True):
-    """A part as it was found. It has no summary if its manifest cannot be used."""
+    """A part as it was found. It has no summary if it is damaged, or if its rank never heard of the commit."""
 
     name: PartName
     summary: Summary | None = None
     files: tuple[str, ...] = ()
+    is_damaged: bool = False  # its record cannot be used
 
 
 class LocalFolder(NamedTuple):
@@ -158,9 +144,9 @@ class LocalFolder(NamedTuple):
 
     def _read(self, name: PartName) -> Part:
         with suppress(CheckpointError):
-            if (summary := read_summary(folder := self.path / str(name))).attempt == name.attempt:
-                return Part(name, summary, tuple(folder.list()))
-        return Part(name)
+            record = read_record(folder := self.path / str(name), name)
+            return Part(name, record.summary, tuple(file for file in folder.list() if file in record.sizes))
+        return Part(name, is_damaged=True)
 
 
 def place_of_root(root: Location, user: int | None = None) -> str:

@@ -56,6 +56,7 @@ class BoardServer:
                 if "/" not in message.name:
                     self._outbox.send(frame)
                 messages[message.name] = message.data
+        time.sleep(self._ranks / 1_000_000)  # waking up costs more than a message, so a large job's come in batches
 
     def _send_all_again(self) -> None:
         """A rank has connected, perhaps after a break in which it missed something."""

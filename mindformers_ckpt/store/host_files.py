@@ -4,13 +4,13 @@ import ctypes
 import mmap
 import os
 import weakref
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
 
 from mindformers_ckpt.layout.dtypes import Array
+from mindformers_ckpt.store.host_memory import check_memory_for
 from mindformers_ckpt.store.interface import Buffer, Upload
 from mindformers_ckpt.store.location import Location
 from mindformers_ckpt.store.posix import PosixStore, typed_errors
@@ -25,13 +25,8 @@ _libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_i
 _libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 _libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
 
-
-@contextmanager
-def overwriting(path: Location, nbytes: int) -> Iterator[File]:
-    """Open a file for writing at this size. One that exists keeps its pages."""
-    with typed_errors("write to", path), closing(PosixStore.calls.create(Path(str(path)), exclusive=False)) as file:
-        file.resize(nbytes)
-        yield file
+# This process's mappings, by device and inode. No other file can get the numbers of one that is mapped.
+_mappings: "weakref.WeakValueDictionary[tuple[int, int], Array]" = weakref.WeakValueDictionary()
 
 
 def identity_of(path: Location) -> tuple[int, int] | None:
@@ -103,9 +98,29 @@ class _InPlace(Upload):
         return None
 
 
+def mapping_of(path: Location) -> Array | None:
+    """Find this process's mapping of a file, if it has one and the file still has all of its pages."""
+    with suppress(OSError):
+        status = os.stat(str(path))
+        mapped = _mappings.get((status.st_dev, status.st_ino))
+        if mapped is not None and len(mapped) == status.st_size <= status.st_blocks * 512:
+            return mapped
+    return None
+
+
 def map_file(path: Location, nbytes: int) -> Array:
-    """All pages are reserved first, because a mapped file that finds no room ends the process."""
-    with overwriting(path, nbytes) as file:
+    """Map a file for writing at this size. One that exists keeps its pages and its bytes.
+
+    All pages are reserved first, because a mapped file that finds no room ends the process.
+    """
+    mapped = mapping_of(path)
+    if mapped is not None and len(mapped) > nbytes:
+        path.delete()  # so does reading a mapping past the end of its file
+    del mapped
+    with typed_errors("write to", path), closing(PosixStore.calls.create(Path(str(path)), exclusive=False)) as file:
+        status = os.fstat(file.fileno())
+        check_memory_for(path, nbytes - status.st_blocks * 512)
+        file.resize(nbytes)
         os.posix_fallocate(file.fileno(), 0, nbytes)
         address = _libc.mmap(None, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, file.fileno(), 0)
         if address == -1:
@@ -114,7 +129,8 @@ def map_file(path: Location, nbytes: int) -> Array:
         _libc.madvise(address, nbytes, advice)
     block = (ctypes.c_ubyte * nbytes).from_address(address)
     weakref.finalize(block, _unmap, address, nbytes, os.getpid()).atexit = False  # a save may go on at exit
-    return np.frombuffer(memoryview(block), np.uint8)
+    _mappings[status.st_dev, status.st_ino] = memory = np.frombuffer(memoryview(block), np.uint8)
+    return memory
 
 
 def _unmap(address: int, nbytes: int, owner: int) -> None:

@@ -1,7 +1,8 @@
-"""Another rank's files as a store, over ZeroMQ.
+"""Another rank's files as a store that can only be read, over ZeroMQ.
 
 CURVE encrypts every connection, and a server admits only clients that hold the job's key. Requests and replies are
-typed MessagePack with the bytes in a frame of their own, so nothing that arrives is ever run or unpickled.
+typed MessagePack, so nothing that arrives is ever run or unpickled. A small range of a file comes with the reply. For a
+large one the reply holds a grant, and the bytes come by `store/bulk.py`.
 """
 
 import os
@@ -9,8 +10,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
-from typing import Annotated, Any, Literal
+from contextlib import ExitStack, closing, suppress
+from typing import Annotated
 
 import msgspec
 import numpy as np
@@ -20,29 +21,20 @@ from zmq.utils import z85
 
 from mindformers_ckpt import interrupts
 from mindformers_ckpt.errors import CheckpointError, StorageError
-from mindformers_ckpt.store.interface import (
-    Buffer,
-    ConflictError,
-    DeniedError,
-    Info,
-    IOLimits,
-    NotFoundError,
-    RangeReader,
-    Store,
-    Upload,
-)
+from mindformers_ckpt.store.bulk import BulkClient, BulkServer, Grant, Watch
+from mindformers_ckpt.store.interface import Buffer, DeniedError, Info, IOLimits, NotFoundError, RangeReader
 from mindformers_ckpt.store.location import Location
-from mindformers_ckpt.store.memory import GatheredUpload, scatter
+from mindformers_ckpt.store.read_only import ReadOnlyStore
 
-_LARGEST_READ = 64 << 20
+LARGEST_READ = 64 << 20  # so that a server's threads take turns between their clients
+_LARGEST_IN_REPLY = 128 << 10  # up to here, a second round trip costs more than CURVE's slower cipher
 _GLANCE_MILLISECONDS = 50  # how long a thread waits before it looks whether it should stop
-_KINDS = {kind.__name__: kind for kind in (NotFoundError, ConflictError, DeniedError)}
+_KINDS = {kind.__name__: kind for kind in (NotFoundError, DeniedError)}
 _AUTHENTICATION = "inproc://zeromq.zap.01"  # where ZeroMQ asks whether to admit a client
 _STOP = "inproc://stop"
 
-Verb = Literal["read", "stat", "list", "put", "claim", "delete"]
-# Where a key leads for a verb. It raises `NotFoundError` or `DeniedError` for whatever is not offered.
-Offer = Callable[[Verb, str], Location]
+# The file that a key leads to. It raises `NotFoundError` for whatever is not offered.
+Offer = Callable[[str], Location]
 Handlers = dict["zmq.Socket[bytes]", Callable[[], None]]
 
 
@@ -61,15 +53,14 @@ class JobKey(Struct, frozen=True):
 
 
 class _Request(Struct, array_like=True):
-    verb: Verb
     key: str
-    offset: Annotated[int, Meta(ge=0)] = 0
-    nbytes: Annotated[int, Meta(ge=0, le=_LARGEST_READ)] = 0
+    offset: Annotated[int, Meta(ge=0)]
+    nbytes: Annotated[int, Meta(ge=0, le=LARGEST_READ)]
 
 
 class _Reply(Struct, array_like=True):
-    info: Info | None = None
-    names: Sequence[str] = ()
+    size: int = 0  # of the whole file
+    data: bytes | Grant = b""
     error: tuple[str, str] | None = None  # its kind and its message
 
 
@@ -142,45 +133,38 @@ def _lasting_socket(context: "zmq.Context[zmq.Socket[bytes]]", kind: int) -> "zm
 
 
 class PeerServer:
-    """Answers on one address and a free port, from a thread of its own, until it is closed."""
+    """Answers on one address and two free ports, from threads of its own, until it is closed."""
 
-    def __init__(self, address: str, key: JobKey, offer: Offer) -> None:
-        self._offer, self._listener = offer, Listener(address, key)
-        self._socket, self.endpoint = self._listener.bind(zmq.ROUTER)
-        self._listener.start({self._socket: self._serve})
+    def __init__(self, address: str, key: JobKey, offer: Offer, patience: float) -> None:
+        """A client that has not taken its bytes within `patience` seconds is given up."""
+        self._offer = offer
+        with ExitStack() as stack:
+            self._bulk = stack.enter_context(closing(BulkServer(address, patience)))
+            self._listener = Listener(address, key)
+            self._socket, self.endpoint = self._listener.bind(zmq.ROUTER)
+            self._listener.start({self._socket: self._serve})
+            stack.pop_all()
 
     def close(self) -> None:
         self._listener.close()
+        self._bulk.close()
 
     def _serve(self) -> None:
-        client, *request = self._socket.recv_multipart()
-        reply: list[Any] = [client, *self._answer(request)]
-        self._socket.send_multipart(reply, copy=False)
-
-    def _answer(self, frames: list[bytes]) -> list[Buffer]:
+        client, request, *_ = self._socket.recv_multipart()
         try:
-            head, body = frames
-            request = msgspec.msgpack.decode(head, type=_Request)
-            reply, data = _carry_out(request, self._offer(request.verb, request.key), body)
+            reply = self._answer(msgspec.msgpack.decode(request, type=_Request))
         except (CheckpointError, msgspec.DecodeError, ValueError, OverflowError, MemoryError) as error:
-            reply, data = _Reply(error=(type(error).__name__, str(error))), b""
-        return [msgspec.msgpack.encode(reply), data]
+            reply = _Reply(error=(type(error).__name__, str(error)))
+        self._socket.send_multipart([client, msgspec.msgpack.encode(reply)])
 
-
-def _carry_out(request: _Request, path: Location, body: bytes) -> tuple[_Reply, Buffer]:
-    if request.verb == "read":
+    def _answer(self, request: _Request) -> _Reply:
+        path = self._offer(request.key)
         with closing(path.open()) as file:
-            data = np.empty(min(request.nbytes, max(0, (size := file.size()) - request.offset)), np.uint8)
-            return _Reply(Info(False, size)), data[: file.read_into([data], request.offset)]
-    if request.verb == "stat":
-        return _Reply(path.stat()), b""
-    if request.verb == "list":
-        return _Reply(names=path.list()), b""
-    if request.verb == "delete":
-        path.delete()
-    else:
-        path.put(body, only_if_absent=request.verb == "claim")
-    return _Reply(), b""
+            size = file.size()
+            nbytes = min(request.nbytes, max(0, size - request.offset))
+            if nbytes > _LARGEST_IN_REPLY:
+                return _Reply(size, self._bulk.grant(path, request.offset, nbytes))
+            return _Reply(size, bytes(file.read(request.offset, nbytes)))
 
 
 class PeerClient:
@@ -193,24 +177,25 @@ class PeerClient:
         self._context.setsockopt(zmq.LINGER, 0)
         self._context.max_sockets = self._context.get(zmq.SOCKET_LIMIT)
         self._idle: dict[str, deque[zmq.Socket[bytes]]] = {}
+        self.bulk = BulkClient(patience)
 
     def store_at(self, endpoint: str, stop: threading.Event | None = None) -> "PeerStore":
         return PeerStore(self, endpoint, stop)
 
-    def exchange(self, endpoint: str, frames: Sequence[bytes], stop: threading.Event) -> list[zmq.Frame]:
-        """Send one request, and return the reply. Raises `TimeoutError` if none comes, or once `stop` is set."""
+    def exchange(self, endpoint: str, request: bytes, watch: Watch) -> bytes:
+        """Send one request, and return the reply. Raises `TimeoutError` if none comes."""
         idle, deadline = self._idle.setdefault(endpoint, deque()), time.monotonic() + self._patience
         try:
             socket = idle.pop()
         except IndexError:
             socket = connect(self._context, zmq.DEALER, endpoint, self._key)
         try:
-            socket.send_multipart(frames, zmq.NOBLOCK)
+            socket.send(request, zmq.NOBLOCK)
             while not socket.poll(_GLANCE_MILLISECONDS):
-                interrupts.allow()
-                if stop.is_set() or time.monotonic() > deadline:
+                watch()
+                if time.monotonic() > deadline:
                     raise TimeoutError(f"no answer within {self._patience:g} s")
-            reply = socket.recv_multipart(copy=False)
+            reply = socket.recv()
         except BaseException:
             socket.close()  # a late reply must never be taken for that to another request
             raise
@@ -219,6 +204,7 @@ class PeerClient:
 
     def hang_up(self) -> None:
         """Close the connections that are not in use."""
+        self.bulk.hang_up()
         for idle in list(self._idle.values()):
             with suppress(IndexError):
                 while True:
@@ -226,17 +212,18 @@ class PeerClient:
 
     def close(self) -> None:
         if os.getpid() == self._process:
+            self.bulk.hang_up()
             self._context.destroy()
 
 
-class PeerStore(Store):
-    """What one `PeerServer` offers. Setting `stop` makes requests that are waiting fail."""
+class PeerStore(ReadOnlyStore):
+    """The files that one `PeerServer` offers. Setting `stop` makes requests that are under way fail."""
 
-    # Beside a busy trainer each request waits several times for the GIL at both ends, so reads are large.
-    limits = IOLimits(part_bytes=1 << 20, read_bytes=8 << 20, requests=4, polls_per_second=2000)
+    limits = IOLimits(part_bytes=1 << 20, read_bytes=8 << 20, requests=4)
 
     def __init__(self, client: PeerClient, endpoint: str, stop: threading.Event | None = None) -> None:
         self._client, self._endpoint, self._stop = client, endpoint, stop or threading.Event()
+        self._host = endpoint.rpartition(":")[0].strip("[]")
 
     def url(self, key: str) -> str:
         return f"peer://{self._endpoint}/{key}"
@@ -244,42 +231,39 @@ class PeerStore(Store):
     def open(self, key: str) -> RangeReader:
         return _Reader(self, key)
 
-    def create(self, key: str, body_bytes: int | None = None, header_bytes: int = 0) -> Upload:
-        return GatheredUpload(self, key)
-
-    def put(self, key: str, data: bytes, *, only_if_absent: bool = False, durable: bool = True) -> None:
-        self._ask(_Request("claim" if only_if_absent else "put", key), data)
+    def list(self, key: str) -> Sequence[str]:
+        raise NotFoundError(f"{self.url(key)}: a peer serves no folders", file=self.url(key))
 
     def get(self, key: str, limit: int) -> bytes | bytearray:
-        size, first = self.read_range(key, 0, min(limit, _LARGEST_READ))
-        return bytes(first) if self.within_limit(key, size, limit) == len(first) else super().get(key, limit)
-
-    def list(self, key: str) -> Sequence[str]:
-        return self._ask(_Request("list", key))[0].names
+        """A small file takes one request, so it may be replaced meanwhile."""
+        data = bytearray(min(limit, _LARGEST_IN_REPLY))
+        size, count = self.read_range(key, 0, memoryview(data))
+        return data[:count] if self.within_limit(key, size, limit) == count else super().get(key, limit)
 
     def stat(self, key: str) -> Info | None:
         with suppress(NotFoundError):
-            return self._ask(_Request("stat", key))[0].info
+            return Info(is_folder=False, nbytes=self.open(key).size())
         return None
 
-    def delete(self, key: str) -> None:
-        self._ask(_Request("delete", key))
-
-    def read_range(self, key: str, offset: int, nbytes: int) -> tuple[int, memoryview]:
-        """The file's size, and those of the bytes that it has."""
-        reply, data = self._ask(_Request("read", key, offset, nbytes))
-        return reply.info.nbytes if reply.info else 0, data
-
-    def _ask(self, request: _Request, body: bytes = b"") -> tuple[_Reply, memoryview]:
-        url = self.url(request.key)
+    def read_range(self, key: str, offset: int, target: memoryview) -> tuple[int, int]:
+        """Fill `target` as far as the file goes. Return the file's size, and the count of bytes."""
+        url, request = self.url(key), msgspec.msgpack.encode(_Request(key, offset, len(target)))
         try:
-            head, data = self._client.exchange(self._endpoint, [msgspec.msgpack.encode(request), body], self._stop)
-        except (TimeoutError, zmq.ZMQError) as error:
+            reply = msgspec.msgpack.decode(self._client.exchange(self._endpoint, request, self._watch), type=_Reply)
+            if isinstance(reply.data, Grant):
+                self._client.bulk.receive(self._host, reply.data, target[: reply.data.nbytes], self._watch)
+                return reply.size, reply.data.nbytes
+        except (OSError, zmq.ZMQError) as error:
             raise StorageError(f"cannot reach {url}: {error}", file=url) from None
-        reply = msgspec.msgpack.decode(head.bytes, type=_Reply)
         if reply.error:
             raise _KINDS.get(reply.error[0], StorageError)(f"{url}: {reply.error[1]}", file=url)
-        return reply, data.buffer
+        target[: len(reply.data)] = reply.data
+        return reply.size, len(reply.data)
+
+    def _watch(self) -> None:
+        interrupts.allow()
+        if self._stop.is_set():
+            raise ConnectionAbortedError("the job is ending")
 
 
 class _Reader(RangeReader):
@@ -288,15 +272,25 @@ class _Reader(RangeReader):
         self._size: int | None = None
 
     def size(self) -> int:
-        return self._store.read_range(self._key, 0, 0)[0] if self._size is None else self._size
+        if self._size is None:
+            self._size, _ = self._store.read_range(self._key, 0, memoryview(bytearray()))
+        return self._size
 
     def read_into(self, buffers: Sequence[Buffer], offset: int, *, is_private: bool = False) -> int:
-        wanted, parts = sum(map(len, buffers)), []
-        for start in range(0, wanted, _LARGEST_READ):
-            self._size, part = self._store.read_range(self._key, offset + start, min(_LARGEST_READ, wanted - start))
-            parts.append(part)
-        data = parts[0] if len(parts) == 1 else memoryview(b"".join(parts))
-        if len(buffers) == 1:  # NumPy copies without the GIL
-            np.frombuffer(buffers[0], np.uint8)[: len(data)] = np.frombuffer(data, np.uint8)
-            return len(data)
-        return scatter(data, buffers)
+        targets = [np.frombuffer(buffer, np.uint8) for buffer in buffers]
+        if len(targets) == 1:
+            return self._fill(targets[0].data, offset)
+        whole = np.empty(sum(map(len, targets)), np.uint8)
+        count = self._fill(whole.data, offset)
+        rest = whole[:count]
+        for target in targets:
+            target[: len(rest)] = rest[: len(target)]
+            rest = rest[len(target) :]
+        return count
+
+    def _fill(self, target: memoryview, offset: int) -> int:
+        done = 0
+        for start in range(0, len(target), LARGEST_READ):
+            self._size, count = self._store.read_range(self._key, offset + start, target[start : start + LARGEST_READ])
+            done += count
+        return done

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from mindformers_ckpt.engine.collectives import from_first_rank, gather, together
@@ -24,14 +24,16 @@ from mindformers_ckpt.engine.tiers import discovery, reading
 from mindformers_ckpt.engine.tiers.committing import LocalCommitter
 from mindformers_ckpt.engine.tiers.hosts import Hosts
 from mindformers_ckpt.engine.tiers.kept import KeptStep, KeptSteps
-from mindformers_ckpt.engine.tiers.replication import copy_part
+from mindformers_ckpt.engine.tiers.replication import Copies
+from mindformers_ckpt.engine.tiers.room import check_room
 from mindformers_ckpt.engine.tiers.slot import Slot, file_sizes
 from mindformers_ckpt.engine.tiers.slots import Slots
 from mindformers_ckpt.errors import CheckpointError, RootInUseError, SaveFailedError, StorageError
 from mindformers_ckpt.formats.native.index_writer import holds_optimizer
 from mindformers_ckpt.formats.native.manifest import Progress, Summary
 from mindformers_ckpt.interrupts import holding_signals
-from mindformers_ckpt.root.local_folder import LocalFolder, PartName, place_of_root
+from mindformers_ckpt.root.local_folder import LocalFolder, place_of_root
+from mindformers_ckpt.store.addresses import ADDRESS_VARIABLE
 from mindformers_ckpt.store.location import Location
 from mindformers_ckpt.threads import BackgroundLog, Pool
 
@@ -39,7 +41,9 @@ from mindformers_ckpt.threads import BackgroundLog, Pool
 @dataclass(kw_only=True)
 class _LocalWrite(Write):
     step: KeptStep
+    kept: set[str] = field(default_factory=set)  # the saves whose parts this one leaves alone
     slot: Slot | None = None
+    is_copied: bool = False  # this rank has fetched all the copies that it keeps
 
 
 class LocalDestination(Destination):
@@ -63,15 +67,22 @@ class LocalDestination(Destination):
         helpers: Pool,
         background_log: BackgroundLog,
     ) -> None:
+        if link.refusal:
+            raise StorageError(
+                f"with `local`, rank 0 has to carry the ranks' messages, but {link.refusal}. {ADDRESS_VARIABLE} sets "
+                "the address that the other hosts use."
+            )
         place = from_first_rank(group, partial(place_of_root, root), str)
         folder = together(group, partial(LocalFolder.of, local, root, place))
         self.hosts = Hosts(group, folder, root, settings.timeout)
         super().__init__("local", folder.path, group, background_log)
         self._root, self._committer = root, committer
         self._slots, self._kept = Slots(self.hosts, helpers), KeptSteps(committer, place)
-        self._protocol = LocalCommitter(self.hosts, link)
+        self._copies = Copies(self.hosts)
+        self._protocol = LocalCommitter(folder.path, group.rank, link)
         self._may_replace_steps = settings.overwrite  # those of an earlier job, which this one has not resumed from
         self._last: _LocalWrite | None = None  # until all ranks know how it has ended
+        self._upload: SaveHandle | None = None  # the last save that went on to the root
         self._stop_copying = threading.Event()
 
     @property
@@ -107,26 +118,30 @@ class LocalDestination(Destination):
                 )
             self._kept.begin(None)
         self._kept.admit(save_id, may_branch=True)
+        if self._upload and self._upload.is_settled:
+            self._kept.end_upload()
         with suppress(StorageError):
+            self._copies.sweep(self._kept.attempts)
             self._slots.sweep(self._kept.attempts)
 
     def prepare(self, save: AgreedSave, state: LocalState) -> None:
         """Collective. Raise unless every host has room, and make the slots that later saves would have to."""
         own = sum(map(sum, file_sizes(save, self._group.rank).values()))
-        sizes = gather(self._group, lambda: [own], 1)[:, 0].tolist()
-        together(self._group, partial(self._slots.check_room, sizes, self._root))
+        check_room(self.hosts, self._root, own)
         together(self._group, partial(self._rehearse, save, state))
 
     def new_write(self, save: AgreedSave, progress: Progress, started: float) -> Write:
         handle = super().new_write(save, progress, started).handle
         has_optimizer, is_uploaded = holds_optimizer(save.plan.assignment), not save.request.local_only
         step = self._kept.next_step(save.attempt_id, has_optimizer=has_optimizer, is_uploaded=is_uploaded)
-        return _LocalWrite(save, progress, handle, started, step=step)
+        return _LocalWrite(save, progress, handle, started, step=step, kept=self._kept.make_room_for(step))
 
     def reserve(self, write: Write, transfer: Transfer, last_reader: SaveHandle) -> None:
         assert isinstance(write, _LocalWrite)
+        if write.step.is_uploaded:
+            self._upload = last_reader
         try:
-            slot = self._slots.take(write.save, transfer, self._kept.attempts)
+            slot = self._slots.take(write.save, transfer, write.kept)
             slot.last_reader, write.slot, write.snapshot = last_reader, slot, slot.snapshot
         except Exception as error:
             write.error = error
@@ -156,9 +171,9 @@ class LocalDestination(Destination):
             self._log_end(handle, outcome)
         finally:
             handle.outcome.set_result(outcome)
-        if slot and not outcome.failure and not outcome.divergence:
-            for peer in self.hosts.replica_peers:
-                self._copy(PartName(handle.step, write.save.attempt_id, peer), slot.folder)
+        if outcome.summary and not outcome.divergence:
+            copied = [self._copy(peer, outcome.summary, write.kept) for peer in self.hosts.replica_peers]
+            write.is_copied = len(self.hosts.ranks_on) > 1 and all(copied)
 
     def has_failed(self) -> bool:
         last = self._last
@@ -176,10 +191,14 @@ class LocalDestination(Destination):
         self.wait_until_idle()
         handle, was_settled = last.handle, last.handle.is_settled
         is_whole = handle.done() and not handle.outcome.result().failure
-        if gather(self._group, lambda: [is_whole], 1).all():
+        own = [is_whole, last.is_copied, self._upload is None or self._upload.done()]
+        is_committed, is_copied, has_upload_ended = gather(self._group, lambda: own, 3).all(axis=0).tolist()
+        if is_committed and not handle.divergence:
+            self._kept.keep(last.step._replace(is_copied=is_copied))
+        if has_upload_ended:
+            self._kept.end_upload()
+        if is_committed:
             handle.settle(None)
-            if not handle.divergence:
-                self._kept.keep(last.step)
             self._last = None
             return
         self._last = None
@@ -199,6 +218,7 @@ class LocalDestination(Destination):
     def clear_up(self) -> None:
         """Collective. Remove all but the local steps that have something which the root lacks."""
         self._slots.release()
+        self._copies.release()
         wanted = from_first_rank(self._group, self._kept.close_record, list[str])
         folder = self.hosts.folder
         with suppress(CheckpointError):  # every step is safe, and `mfckpt local` can remove the rest
@@ -216,21 +236,26 @@ class LocalDestination(Destination):
     def release(self) -> None:
         """Unmap the slots and hang up, once no destination reads a snapshot any more."""
         self._slots.release()
+        self._copies.release()
         self.hosts.close()
 
     def _rehearse(self, save: AgreedSave, state: LocalState) -> None:
         for slot in self._slots.reserve(save, state.transfer, self._kept.attempts):
-            slot.snapshot.rehearse(state, overlap=save.settings.overlap and not save.request.blocking)
+            slot.snapshot.rehearse(
+                state,
+                overlap=save.settings.overlap and not save.request.blocking,
+                in_background=save.settings.prepares_in_background,
+            )
 
-    def _copy(self, part: PartName, own_part: Location) -> None:
-        hosts, stop = self.hosts, self._stop_copying
+    def _copy(self, peer: int, summary: Summary, kept: set[str]) -> bool:
         try:
-            draft = self._slots.draft_for_copy(part.rank, self._kept.attempts)
-            copy_part(part, hosts.at(part.rank, stop), own_part, draft, hosts.patience, stop)
+            self._copies.fetch(peer, summary, kept, self._stop_copying)
         except CheckpointError as error:
-            if not stop.is_set():
-                message = f"Local step {part.step} has no second copy of the part of rank {part.rank}: {error}"
+            if not self._stop_copying.is_set():
+                message = f"Local step {summary.progress.step} has no second copy of the part of rank {peer}: {error}"
                 self._say(logging.WARNING, message)
+            return False
+        return True
 
     def _log_end(self, handle: SaveHandle, outcome: Outcome) -> None:
         is_first = self._group.rank == 0

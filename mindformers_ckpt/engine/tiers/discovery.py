@@ -12,11 +12,11 @@ from msgspec import Struct
 from mindformers_ckpt.engine.collectives import from_first_rank, share
 from mindformers_ckpt.engine.tiers.hosts import Hosts
 from mindformers_ckpt.errors import DamagedCheckpointError
-from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.native.manifest import Lineage, Summary
 from mindformers_ckpt.root.catalog import read_recent
 from mindformers_ckpt.root.history import run_history
-from mindformers_ckpt.root.local_folder import Part, PartName
+from mindformers_ckpt.root.local_folder import Part
+from mindformers_ckpt.root.local_part import PartName
 from mindformers_ckpt.root.local_record import read_local_record
 from mindformers_ckpt.store.location import Location
 
@@ -33,6 +33,7 @@ class LocalStep:
     summary: Summary
     copies: dict[str, list[_Copy]] = field(default_factory=lambda: defaultdict(list))
     ranks: set[int] = field(default_factory=set)
+    parts: int = 0  # with their copies
 
     @property
     def lost_ranks(self) -> list[int]:
@@ -40,9 +41,8 @@ class LocalStep:
 
     @property
     def is_unfinished_first(self) -> bool:
-        """Whether this may be a job's first save, cut short while it was committed."""
-        has_no_copies = len(self.copies[paths.MANIFEST]) == len(self.ranks)
-        return self.summary.lineage.sequence == 1 and bool(self.lost_ranks) and has_no_copies
+        """Whether this is a job's first save, and lost a part before any had been copied."""
+        return self.summary.lineage.sequence == 1 and bool(self.lost_ranks) and self.parts == len(self.ranks)
 
     def nearest(self, name: str, host: int) -> _Copy | None:
         """A host takes its own copy. Those that have none spread over the others'."""
@@ -87,12 +87,13 @@ def survey(hosts: Hosts, root: Location, *, needs_optimizer: bool) -> Survey:
         hosts.group, lambda: [msgspec.msgpack.encode(hosts.folder.parts() if hosts.is_first_on_host else [])]
     )
     by_host = [msgspec.msgpack.decode(blobs[by_rank[ranks[0]][0]], type=list[Part]) for ranks in hosts.ranks_on]
-    found: dict[str, LocalStep] = {}
+    # One summary shows that a step was committed. A rank may have died before it could note that in its own part.
+    found = {part.name.attempt: LocalStep(part.summary) for part in chain.from_iterable(by_host) if part.summary}
     for host, parts in enumerate(by_host):
         for part in parts:
-            if part.summary:
-                step = found.setdefault(part.summary.attempt, LocalStep(part.summary))
+            if not part.is_damaged and (step := found.get(part.name.attempt)):
                 step.ranks.add(part.name.rank)
+                step.parts += 1
                 for name in part.files:
                     step.copies[name].append(_Copy(host, part.name))
     if not any(by_host):
@@ -104,9 +105,9 @@ def survey(hosts: Hosts, root: Location, *, needs_optimizer: bool) -> Survey:
     newest = max((step.summary.progress.step for step in steps), default=-1)
     unreadable = {}
     for part in chain.from_iterable(by_host):
-        if verdict.damage or (verdict.parent and not part.summary and part.name.step > newest):
+        if verdict.damage or (verdict.parent and part.is_damaged and part.name.step > newest):
             label = f"local step {part.name.step}"
-            unreadable[label] = f"{label} cannot be used: {verdict.damage or 'its manifest is damaged'}"
+            unreadable[label] = f"{label} cannot be used: {verdict.damage or 'the record of its files is damaged'}"
     return Survey(steps, verdict.to_try, verdict.parent, verdict.head_attempt, unreadable)
 
 

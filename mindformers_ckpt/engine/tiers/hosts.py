@@ -12,22 +12,20 @@ from msgspec import Struct
 
 from mindformers_ckpt.engine.collectives import from_first_rank, share, together
 from mindformers_ckpt.engine.group import Group
+from mindformers_ckpt.engine.link import make_room_for_sockets
 from mindformers_ckpt.errors import CheckpointError, InvalidArgumentError, RootInUseError, StorageError, some_of
-from mindformers_ckpt.formats import paths
-from mindformers_ckpt.formats.native.manifest import read_manifest
-from mindformers_ckpt.root.local_folder import LocalFolder, PartName
+from mindformers_ckpt.root.local_folder import LocalFolder
+from mindformers_ckpt.root.local_part import RECORD, PartName, read_record
 from mindformers_ckpt.store.addresses import ADDRESS_VARIABLE, own_address
 from mindformers_ckpt.store.host_files import place_of, this_network
-from mindformers_ckpt.store.interface import DeniedError, FullError, NotFoundError
+from mindformers_ckpt.store.interface import FullError, NotFoundError
 from mindformers_ckpt.store.location import Location
 from mindformers_ckpt.store.lock import this_kernel
-from mindformers_ckpt.store.memory import MemoryStore
 
-if TYPE_CHECKING:  # a job of one rank has no peers, and is spared the import of ZeroMQ
-    from mindformers_ckpt.store.peer import PeerClient, PeerServer, Verb
+if TYPE_CHECKING:  # a job of one rank has no peers, and is spared the imports of ZeroMQ and cryptography
+    from mindformers_ckpt.store.peer import PeerClient, PeerServer
 
 PATIENCE = 30.0  # seconds, after which a peer that has not answered counts as unreachable
-_MAIL = "mail"
 
 
 class _Place(Struct, frozen=True, array_like=True):
@@ -39,27 +37,21 @@ class _Place(Struct, frozen=True, array_like=True):
 
 
 class Offers:
-    """All that a rank serves: the files that a part's manifest names, to be read, and the messages of saves."""
+    """All that a rank serves: the record of a part, and the files that it names."""
 
     def __init__(self, folder: LocalFolder) -> None:
-        self.mail = Location(MemoryStore(), _MAIL)
         self._folder = folder
-        self.files_of = lru_cache(maxsize=16)(self._files_of)
+        self._files_of = lru_cache(maxsize=64)(self._read_names)
 
-    def __call__(self, verb: "Verb", key: str) -> Location:
+    def __call__(self, key: str) -> Location:
         first, _, name = key.partition("/")
-        if first == _MAIL:
-            return Location(self.mail.store, key)
-        if verb not in ("read", "stat"):
-            raise DeniedError("steps can only be read")
         with suppress(CheckpointError):
-            if (part := PartName.parse(first)) and (name == paths.MANIFEST or name in self.files_of(part)):
+            if (part := PartName.parse(first)) and (name == RECORD or name in self._files_of(part)):
                 return self._folder.path / first / name
-        raise NotFoundError("no manifest names this file")
+        raise NotFoundError("no part has this file")
 
-    def _files_of(self, part: PartName) -> frozenset[str]:
-        records = read_manifest(self._folder.path / str(part)).records()
-        return frozenset(name for name, file in records.items() if file.rank == part.rank)
+    def _read_names(self, part: PartName) -> frozenset[str]:
+        return frozenset(read_record(self._folder.path / str(part), part).sizes)
 
 
 class Hosts:
@@ -89,11 +81,6 @@ class Hosts:
             if group.size > 1:
                 self._connect(len({(place.kernel, place.network) for place in kinds}) == 1, stack)
             self._resources = stack.pop_all()
-
-    @property
-    def mail(self) -> Location:
-        """Where the messages of a local save go: the memory of rank 0."""
-        return self.at(0) / _MAIL if self.group.rank else self._offers.mail
 
     def at(self, rank: int, stop: threading.Event | None = None) -> Location:
         """The local folder of another rank's host, as that rank serves it."""
@@ -134,16 +121,19 @@ class Hosts:
         key = from_first_rank(self.group, JobKey.generate, JobKey)
 
         def listen() -> list[bytes]:
-            self._server = server = PeerServer("127.0.0.1" if is_one_machine else own_address(), key, self._offers)
+            with suppress(StorageError):  # only a resume in which every rank reads from this one needs so many
+                make_room_for_sockets(2 * self.group.size)
+            address = "127.0.0.1" if is_one_machine else own_address()
+            self._server = server = PeerServer(address, key, self._offers, self.patience)
             stack.callback(server.close)
             self._client = PeerClient(key, self.patience)
             stack.callback(self._client.close)
             return [server.endpoint.encode()]
 
         def greet() -> None:
-            for rank in {0, *self.replica_peers} - {self.group.rank}:
+            for rank in self.replica_peers:
                 try:
-                    (self.at(rank) / _MAIL).stat()
+                    (self.at(rank) / RECORD).stat()
                 except StorageError as error:
                     raise StorageError(
                         f"{error}. That is rank {rank}. With `local`, the hosts have to reach each other by TCP; set "

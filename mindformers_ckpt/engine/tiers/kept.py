@@ -16,6 +16,8 @@ class KeptStep(NamedTuple):
     has_optimizer: bool
     job: str | None = None  # on rank 0, the job in the root's record, if that admits the step
     refusal: Exception | None = None  # and otherwise why it does not
+    is_uploaded: bool = False  # the same save goes to the root
+    is_copied: bool = False  # every part has its copy on another host
 
     def lineage(self) -> Lineage:
         """Return the lineage for the step's manifest, on rank 0. Raises if the step would not count."""
@@ -27,8 +29,17 @@ class KeptStep(NamedTuple):
 class KeptSteps:
     """The newest healthy local step, and the newest that has an optimizer. Every rank keeps the same account.
 
-    The training thread calls `begin`, then for each save `admit`, `next_step` and `keep`, and in the end
-    `close_record`. Only rank 0, which has the committer, touches the root.
+    A host has memory for two steps of its own. So while an upload reads an older one, the next step has to take the
+    place of the newest. Nothing is then without a fallback:
+
+        until the next is committed   the newest is whole in its copies, which outlive the processes
+        until the next is copied      it is whole on its own hosts, and its copies overwrite those of the newest
+        throughout                    the uploaded step is kept with its copies, which outlive any one host
+
+    Keeping the newest step safe from the loss of a host as well would take a fifth share of memory.
+
+    The training thread calls `begin`, then for each save `admit`, `next_step`, `make_room_for` and `keep`, and in the
+    end `close_record`. Only rank 0, which has the committer, touches the root.
 
     Attributes:
         has_begun: Until then, the local folder holds only the steps of earlier jobs.
@@ -38,12 +49,13 @@ class KeptSteps:
         self.has_begun = False
         self._committer, self._place = committer, place
         self._steps: tuple[KeptStep, ...] = ()  # newest first
+        self._uploading: KeptStep | None = None  # some rank may still be sending it to the root
         self._saves = 0
         self._refusal: Exception | None = None  # why the root has not admitted the local steps
 
     @property
     def attempts(self) -> set[str]:
-        return {step.attempt for step in self._steps}
+        return {step.attempt for step in (*self._steps, self._uploading) if step}
 
     def begin(self, resumed: Summary | None) -> None:
         """Start the account anew, with the local step that was `resumed`."""
@@ -51,7 +63,7 @@ class KeptSteps:
             with self._committer.turn:
                 self._committer.run.begin_local_steps(self._place, resumed)
         steps = (KeptStep(resumed.attempt, 0, resumed.has_optimizer),) if resumed else ()
-        self._steps, self._saves, self.has_begun = steps, 0, True
+        self._steps, self._uploading, self._saves, self.has_begun = steps, None, 0, True
 
     def admit(self, save_id: str | None, *, may_branch: bool) -> None:
         """Make the job's local steps count. That touches the root only until it has succeeded, and never raises."""
@@ -65,7 +77,9 @@ class KeptSteps:
 
     def next_step(self, attempt: str, *, has_optimizer: bool, is_uploaded: bool) -> KeptStep:
         self._saves += 1
-        step = KeptStep(attempt, self._saves, has_optimizer)
+        step = KeptStep(attempt, self._saves, has_optimizer, is_uploaded=is_uploaded)
+        if is_uploaded:  # such a save has waited for the last upload
+            self.end_upload()
         recorder = self._committer.run.local if self._committer else None
         if recorder is None:
             return step
@@ -75,9 +89,24 @@ class KeptSteps:
             return step._replace(job=recorder.record.job)
         return step._replace(refusal=self._refusal)
 
+    def make_room_for(self, step: KeptStep) -> set[str]:
+        """Return the saves whose parts may not be overwritten by those of this step, nor by its copies."""
+        if self._uploading and self._uploading is not (newest := self._steps[0]):
+            loses_optimizer = newest.has_optimizer and not (step.has_optimizer and self._uploading.has_optimizer)
+            if newest.is_copied and not loses_optimizer:
+                return self.attempts - {newest.attempt}
+            self.end_upload()  # the newest stays, so it is the fallback, and the step takes more memory
+        return self.attempts
+
+    def end_upload(self) -> None:
+        """Stop keeping a step for its upload's sake. Its own parts are safe for as long as they are being read."""
+        self._uploading = None
+
     def keep(self, step: KeptStep) -> None:
         """Note that a healthy step is whole. Unless it has an optimizer, the last one that has stays too."""
         self._steps = step, *(older for older in self._steps if older.has_optimizer and not step.has_optimizer)
+        if step.is_uploaded and step.is_copied:
+            self._uploading = step
 
     def close_record(self) -> list[str]:
         """On rank 0, return the saves that have something which the root lacks. With none, remove the record."""

@@ -14,8 +14,9 @@ from mindformers_ckpt.engine.tiers.hosts import Hosts
 from mindformers_ckpt.engine.visibility import SeenFiles
 from mindformers_ckpt.errors import CheckpointError, DamagedCheckpointError, DivergedError, StorageError, some_of
 from mindformers_ckpt.formats import paths
-from mindformers_ckpt.store.interface import Buffer, DeniedError, Info, NotFoundError, RangeReader, Store, Upload
+from mindformers_ckpt.store.interface import Buffer, Info, NotFoundError, RangeReader
 from mindformers_ckpt.store.location import Location
+from mindformers_ckpt.store.read_only import ReadOnlyStore
 
 logger = logging.getLogger("mindformers_ckpt")
 
@@ -84,7 +85,7 @@ def _load(step: LocalStep, hosts: Hosts, loader: Loader) -> Loaded:
         gc.collect()  # the failure's traceback holds that load's buffers, in a cycle
 
 
-class _NearestCopies(Store):
+class _NearestCopies(ReadOnlyStore):
     """One local step as a folder that can only be read, though its files lie on many hosts."""
 
     def __init__(self, step: LocalStep, hosts: Hosts) -> None:
@@ -109,18 +110,6 @@ class _NearestCopies(Store):
 
     def stat(self, key: str) -> Info | None:
         return Info(is_folder=True) if key == self.folder else file.stat() if (file := self._file(key)) else None
-
-    def create(self, key: str, body_bytes: int | None = None, header_bytes: int = 0) -> Upload:
-        raise self._read_only(key)
-
-    def put(self, key: str, data: bytes, *, only_if_absent: bool = False, durable: bool = True) -> None:
-        raise self._read_only(key)
-
-    def delete(self, key: str) -> None:
-        raise self._read_only(key)
-
-    def _read_only(self, key: str) -> DeniedError:
-        return DeniedError(f"{self.url(key)} belongs to a local step, which can only be read", file=self.url(key))
 
     def _file(self, key: str) -> Location | None:
         (folder, _, name), hosts = key.rpartition("/"), self._hosts

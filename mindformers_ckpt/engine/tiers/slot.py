@@ -7,8 +7,9 @@ from mindformers_ckpt.engine.save.planner import AgreedSave
 from mindformers_ckpt.engine.save.snapshot import Snapshot
 from mindformers_ckpt.engine.state import Transfer
 from mindformers_ckpt.formats import paths
+from mindformers_ckpt.formats.native.manifest import Summary
 from mindformers_ckpt.formats.native.rank_writer import stamp
-from mindformers_ckpt.root.local_folder import PartName
+from mindformers_ckpt.root.local_part import RECORD, PartName, PartRecord, write_record
 from mindformers_ckpt.store.host_files import MappedFiles, identity_of, map_file
 from mindformers_ckpt.store.location import Location
 from mindformers_ckpt.threads import Pool
@@ -36,13 +37,15 @@ def keep_only(folder: Location, names: Collection[str]) -> None:
 class Slot:
     """The mapped files of one part. They pass from step to step by renaming their folder, and keep their pages."""
 
-    def __init__(self, draft: Location, save: AgreedSave, rank: int, transfer: Transfer, helpers: Pool) -> None:
-        self.folder = draft
-        self.part: PartName | None = None  # None while it is a draft
+    def __init__(self, folder: Location, save: AgreedSave, rank: int, transfer: Transfer, helpers: Pool) -> None:
+        """`folder` is a draft, or a part whose files have the right sizes already. Its bytes stay as they are."""
+        self.folder = folder
+        self.part = PartName.parse(folder.name)  # None while it is a draft
         self.last_reader: SaveHandle | None = None  # the last save that took its bytes from here
         sizes = file_sizes(save, rank)
-        keep_only(draft, sizes)
-        self._files = {name: map_file(draft / name, sum(size)) for name, size in sizes.items()}
+        if self.part is None:
+            keep_only(folder, sizes)
+        self._files = {name: map_file(folder / name, sum(size)) for name, size in sizes.items()}
         self._identities = self._identify()
         images = [self._files[name][start:] for name, (start, _) in sizes.items()]
         for image in images:
@@ -66,10 +69,13 @@ class Slot:
         """The folder, in a store that takes the data of the mapped files as written already."""
         return Location(MappedFiles(self._files), self.folder.key)
 
-    def publish(self, part: PartName, manifest: bytes) -> None:
-        (self.folder / paths.MANIFEST).put(manifest)
-        self.folder.rename(target := self.folder.parent / str(part))
-        self.folder, self.part = target, part
+    def publish(self, part: PartName, summary: Summary | None = None) -> None:
+        """Record the files that are there, and give the folder the part's name. A later call renews the record."""
+        sizes = {name: nbytes for name, nbytes in self.folder.files().items() if name != RECORD}
+        write_record(self.folder, PartRecord(part, sizes, summary))
+        if self.part is None:
+            self.folder.rename(target := self.folder.parent / str(part))
+            self.folder, self.part = target, part
 
     def _identify(self) -> list[tuple[int, int] | None]:
         return [identity_of(self.folder / name) for name in self._files]

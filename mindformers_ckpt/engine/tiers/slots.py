@@ -1,25 +1,22 @@
 """Which part in the local folder a save may overwrite, and which go. This is what bounds the tier's memory."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from contextlib import suppress
 
 from mindformers_ckpt.engine.save.planner import AgreedSave
 from mindformers_ckpt.engine.state import Transfer
 from mindformers_ckpt.engine.tiers.hosts import Hosts, replica_peers_of
-from mindformers_ckpt.engine.tiers.slot import Slot
+from mindformers_ckpt.engine.tiers.room import own_parts
+from mindformers_ckpt.engine.tiers.slot import Slot, file_sizes
 from mindformers_ckpt.errors import StorageError
-from mindformers_ckpt.root.local_folder import PartName
-from mindformers_ckpt.store.location import Location
+from mindformers_ckpt.root.local_part import PartName
 from mindformers_ckpt.threads import Pool
-
-OWN_PARTS = 3  # the newest step, the next one, and one that is on its way to the root
-COPIED_PARTS = 2  # the newest step and the next one
 
 
 class Slots:
     """Hands out one rank's memory in the local folder. `kept` is always the saves whose parts have to stay.
 
-    The local thread calls `draft_for_copy`. The training thread makes the other calls, while that one is idle.
+    The training thread makes the calls, while the local thread is idle.
 
     Each part has one rank that may touch it: its own, the keeper of its copy, or else the host's first.
     """
@@ -30,22 +27,7 @@ class Slots:
         neighbours = hosts.ranks_on[hosts.host]
         self._tended = {one for rank in neighbours for one in (rank, *replica_peers_of(rank, hosts.ranks_on))}
         self._slots: list[Slot] = []  # the one that was used last comes last
-
-    def check_room(self, sizes: Sequence[int], root: Location) -> None:
-        """Raise unless the folder can take all that this host is going to hold. `sizes` has each rank's share."""
-        hosts, path = self._hosts, self._folder.path
-        if not hosts.is_first_on_host:
-            return
-        ranks = hosts.ranks_on[hosts.host]
-        copied = sum(sizes[peer] for rank in ranks for peer in replica_peers_of(rank, hosts.ranks_on))
-        needed = OWN_PARTS * sum(sizes[rank] for rank in ranks) + COPIED_PARTS * copied
-        self._folder.make(root)
-        if (free := path.store.free_bytes(path.key)) is not None and (room := free + self._folder.nbytes()) < needed:
-            raise StorageError(
-                f"the local tier takes {needed / 1e6:,.1f} MB on this host, but {path.parent} has room for only "
-                f"{room / 1e6:,.1f} MB. `mfckpt local {path.parent}` shows what other jobs have left there.",
-                file=path.parent,
-            )
+        self._usual_count = own_parts(hosts)
 
     def take(self, save: AgreedSave, transfer: Transfer, kept: Collection[str]) -> Slot:
         """A draft for the next step: the oldest slot that nothing needs, or else a new one."""
@@ -57,22 +39,18 @@ class Slots:
         return self._add(save, transfer, kept)
 
     def reserve(self, save: AgreedSave, transfer: Transfer, kept: Collection[str]) -> list[Slot]:
-        """Make the slots that later saves would have to, and return those that are new."""
+        """Make the slots that later saves would have to, and return those that are new and hold no step."""
         self._drop_unfit(save, kept)
+        sizes = {name: sum(size) for name, size in file_sizes(save, self._rank).items()}
+        for part in self._unmapped():
+            folder = self._folder.path / str(part)
+            if part.attempt in kept and sizes.items() <= folder.files().items():
+                self._slots.append(Slot(folder, save, self._rank, transfer, self._helpers))
         inherited = set(kept).difference(slot.part.attempt for slot in self._slots if slot.part)
-        return [self._add(save, transfer, kept) for _ in range(OWN_PARTS - len(inherited) - len(self._slots))]
-
-    def draft_for_copy(self, peer: int, kept: Collection[str]) -> Location:
-        self._hosts.check_folder_is_own()  # or this would overwrite the peer's own snapshot
-        return self._folder.new_draft(self._job, self._one_spare(peer, kept))
+        return [self._add(save, transfer, kept) for _ in range(self._usual_count - len(inherited) - len(self._slots))]
 
     def sweep(self, kept: Collection[str]) -> None:
-        """Remove what earlier jobs have left, and no rank of this one is going to use again.
-
-        A rank whose copy this one keeps may have run on this host before, and left more parts than a copy needs.
-        """
-        for peer in self._hosts.replica_peers:
-            self._one_spare(peer, kept)
+        """Remove what earlier jobs have left, and no rank of this one is going to use again."""
         if self._hosts.is_first_on_host:
             for part in self._folder.part_names():
                 if part.rank not in self._tended and part.attempt not in kept:
@@ -89,13 +67,6 @@ class Slots:
                 with suppress(StorageError):
                     slot.folder.delete()
 
-    def _one_spare(self, peer: int, kept: Collection[str]) -> Location | None:
-        """Return a part of the peer whose pages the next copy can use, and remove any others that are not kept."""
-        spares = [part for part in self._folder.part_names() if part.rank == peer and part.attempt not in kept]
-        for part in spares[1:]:
-            self._folder.discard(part)
-        return self._folder.path / str(spares[0]) if spares else None
-
     def _is_free(self, slot: Slot, kept: Collection[str]) -> bool:
         return not slot.is_being_read and not (slot.part and slot.part.attempt in kept)
 
@@ -104,13 +75,17 @@ class Slots:
         return [part for part in self._folder.part_names() if part.rank == self._rank and part not in mapped]
 
     def _drop_unfit(self, save: AgreedSave, kept: Collection[str]) -> None:
-        for slot in [slot for slot in self._slots if self._is_free(slot, kept)]:
-            if slot.snapshot.plan is not save.plan or not slot.is_intact():
+        """Keep one free slot, or as many as make up the usual count."""
+        free = [slot for slot in self._slots if self._is_free(slot, kept)]
+        fit = [slot for slot in free if slot.snapshot.plan is save.plan and slot.is_intact()]
+        del fit[max(1, self._usual_count - len(self._slots) + len(free)) :]
+        for slot in free:
+            if slot not in fit:
                 slot.snapshot.forget_last_copy()
                 self._slots.remove(slot)
                 self._folder.new_draft(self._job, slot.folder).delete()
         spares = [part for part in self._unmapped() if part.attempt not in kept]
-        for part in spares[max(0, OWN_PARTS - len(self._slots)) :]:
+        for part in spares[max(0, self._usual_count - len(self._slots)) :]:
             self._folder.discard(part)
 
     def _add(self, save: AgreedSave, transfer: Transfer, kept: Collection[str]) -> Slot:

@@ -70,7 +70,7 @@ def test_pruning_keeps_the_base_of_a_local_step(tmp_path):
 
 
 @pytest.mark.parametrize("hosts", [[1, 0, 2], [1, 2, 0], [2, 0, 1]])
-def test_a_restart_on_other_hosts_never_holds_more_than_five_shares(site, hosts):
+def test_a_restart_on_other_hosts_never_holds_more_than_four_shares(site, hosts):
     def count():
         return max(len(list(site.local(host).glob("*/[sd]*-*"))) for host in hosts)
 
@@ -86,7 +86,7 @@ def test_a_restart_on_other_hosts_never_holds_more_than_five_shares(site, hosts)
             ckpt.save(step, *model.become(step), local_only=True)
         return most
 
-    assert max(site.run([0, 1, 2], job) + site.run(hosts, job)) == 5
+    assert max(site.run([0, 1, 2], job) + site.run(hosts, job)) == 4
 
 
 @needs_two_users

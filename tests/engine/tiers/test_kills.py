@@ -1,4 +1,7 @@
-"""Real processes are killed, with and without their hosts' memory. `make tier-kill-test` runs 100 random kills."""
+"""Real processes are killed, with and without their hosts' memory.
+
+`make tier-kill-test` runs 100 random kills, and `make tier-scale-test` runs 10 with 48 processes on 12 hosts.
+"""
 
 import json
 import os
@@ -10,11 +13,15 @@ from collections import Counter, defaultdict
 import pytest
 
 from tests.engine.tiers.cluster import Cluster, wait_until
+from tests.engine.tiers.training_rank import FULL, FULL_EVERY, LAST_IN_UPLOAD
 
 pytestmark = pytest.mark.slow
 
 KILLS = int(os.environ.get("TIER_KILLS", "6"))
-HOSTS = 3
+HOSTS = int(os.environ.get("TIER_HOSTS", "3"))
+RANKS_ON_HOST = int(os.environ.get("TIER_RANKS_ON_HOST", "1"))
+RANKS = HOSTS * RANKS_ON_HOST
+SHAPE = 4 * RANKS * (RANKS + 1), max(256, 16384 * 9 // RANKS**2)  # its rows divide evenly, also with one more rank
 
 
 @pytest.fixture
@@ -24,9 +31,8 @@ def cluster(tmp_path):
 
 
 def start(cluster, life, placement, **settings):
-    cluster.start(
-        "tests.engine.tiers.training_rank", placement, life=life, root=str(cluster.folder / "root"), **settings
-    )
+    settings |= {"life": life, "root": str(cluster.folder / "root"), "shape": SHAPE}
+    cluster.start("tests.engine.tiers.training_rank", placement, **settings)
 
 
 def events(cluster, life, event):
@@ -51,9 +57,19 @@ def newest_surviving(cluster):
     for part in (part for local in cluster.locals for part in local.glob("*/step-*")):
         step, attempt, rank = re.fullmatch(r"step-(\d+)-(\w+)-rank-(\d+)", part.name).groups()
         ranks[int(step), attempt].add(rank)
-        sizes[int(step), attempt] = json.loads((part / "manifest.json").read_text())["body"]["summary"]["world_size"]
+        if rank == "0":
+            manifest = json.loads((part / "manifest.json").read_text())
+            sizes[int(step), attempt] = manifest["body"]["summary"]["world_size"]
     in_root = int((cluster.folder / "root" / "latest_checkpointed_iteration.txt").read_text())
-    return max([in_root, *(save[0] for save in ranks if len(ranks[save]) == sizes[save])])
+    return max([in_root, *(save[0] for save in sizes if len(ranks[save]) == sizes[save])])
+
+
+def safe_from_the_loss_of_a_host(cluster, life):
+    """The last step that was copied, or the uploaded one while a later save overwrites that."""
+    copied, started = last(cluster, life, "copied"), last(cluster, life, "started")
+    uploaded = started - (LAST_IN_UPLOAD - FULL)
+    is_overwritten = copied < started and started % FULL_EVERY == LAST_IN_UPLOAD
+    return uploaded if is_overwritten and uploaded > last(cluster, life, "resumed") else copied
 
 
 def test_ranks_come_back_anywhere_and_each_loss_costs_no_more_than_it_must(cluster):
@@ -77,7 +93,7 @@ def test_ranks_come_back_anywhere_and_each_loss_costs_no_more_than_it_must(clust
 
 def test_random_kills_resume_exactly_from_the_newest_step_that_survives(cluster):
     chance, tiers, kinds = random.Random(17), Counter(), ("process", "all", "host", "host", "host and partner")
-    placement, expected, least, kind = [0, 1, 2], 0, 0, None
+    placement, expected, least, kind = sorted([*range(HOSTS)] * RANKS_ON_HOST), 0, 0, None
     for life in range(KILLS + 1):
         start(cluster, life, placement)
         (seen, *others) = await_events(cluster, life, "resumed", len(placement))
@@ -89,6 +105,7 @@ def test_random_kills_resume_exactly_from_the_newest_step_that_survives(cluster)
             )
             tiers[kind, seen["tier"]] += 1
         await_events(cluster, life, "started" if life else "uploaded", 1)
+        await_events(cluster, life, "started", len(placement) * chance.randrange(FULL_EVERY))
         time.sleep(chance.uniform(0, 0.6))
         assert not cluster.has_failed(), cluster.errors()
         if (kind := kinds[life % len(kinds)]) == "process":
@@ -98,9 +115,13 @@ def test_random_kills_resume_exactly_from_the_newest_step_that_survives(cluster)
         ring, first = list(dict.fromkeys(placement)), chance.randrange(HOSTS)
         for offset in range({"host": 1, "host and partner": 2}.get(kind, 0)):
             cluster.replace(ring[(first + offset) % HOSTS])
-        promised = {"host": ["copied"], "host and partner": []}.get(kind, ["copied", "committed"])
-        least = max(last(cluster, life, "uploaded", *promised), expected if kind in ("process", "all") else 0)
+        survivors = max(last(cluster, life, "copied", "committed"), expected)
+        promised = {"host": safe_from_the_loss_of_a_host(cluster, life), "host and partner": 0}.get(kind, survivors)
+        least = max(last(cluster, life, "uploaded"), promised)
         expected = newest_surviving(cluster)
         if chance.random() < 0.5:
-            placement = chance.sample(range(HOSTS), HOSTS) + [chance.randrange(HOSTS)] * chance.randrange(2)
-    print(f"{KILLS} kills, and where the next job resumed from: {sorted(tiers.items())}")
+            placement = [host for host in chance.sample(range(HOSTS), HOSTS) for _ in range(RANKS_ON_HOST)]
+            placement += [chance.randrange(HOSTS)] * chance.randrange(2)
+    print(
+        f"{KILLS} kills of {RANKS} ranks on {HOSTS} hosts, and where the next job resumed from: {sorted(tiers.items())}"
+    )

@@ -12,12 +12,16 @@ from mindformers_ckpt import (
     DivergedError,
     MismatchError,
     RootInUseError,
+    SaveFailedError,
     StorageError,
     locate,
     offline,
     open_checkpoint,
 )
 from mindformers_ckpt.engine.tiers import hosts
+from mindformers_ckpt.engine.tiers.replication import Copies
+from mindformers_ckpt.engine.tiers.slot import Slot
+from mindformers_ckpt.formats.native.index_writer import IndexWriter
 from mindformers_ckpt.root import local_recorder
 from tests.engine.tiers.model import Model
 from tests.support.ranks import run_ranks
@@ -81,15 +85,16 @@ def test_the_loss_of_a_host_and_its_partner_falls_back_to_the_root(site):
 
 
 @pytest.mark.parametrize("harm", [flip, lambda f: flip(f, 30), lambda f: os.truncate(f, 50), os.unlink])
-@pytest.mark.parametrize("name", ["*model*", "*opt*", "*.state", "manifest.json"])
+@pytest.mark.parametrize("name", ["*model*", "*opt*", "*.state", "manifest.json", "part.json"])
 def test_a_damaged_copy_gives_way_to_the_next_copy_and_then_the_next_step(site, harm, name):
     site.train(TWO, full=[1], local=[2, 3])
     spare = site.folder / "spare"
     shutil.copytree(site.root, spare)
-    harm(site.files(1, 3, 1, name)[0])
+    rank = 0 if name == "manifest.json" else 1
+    harm(site.files(rank, 3, rank, name)[0])
     assert site.resume(TWO)[:2] == (0, 3) and not site.report.skipped
     shutil.copy(spare / ".local.json", site.root)  # as if that resume had never been
-    harm(site.files(0, 3, 1, name)[0])
+    harm(site.files(1 - rank, 3, rank, name)[0])
     assert site.resume(TWO) == (0, 2, "local") and list(site.report.skipped) == ["local step 3"]
 
 
@@ -118,10 +123,10 @@ def test_a_peer_that_does_not_answer_is_not_damage(site, monkeypatch):
     site.train(THREE, full=[1], local=[2])
     offer = hosts.Offers.__call__
 
-    def refuse_steps(self, verb, key):
+    def refuse_steps(self, key):
         if key.startswith("step-"):
             raise StorageError("the disk is busy")
-        return offer(self, verb, key)
+        return offer(self, key)
 
     with monkeypatch.context() as patch:
         patch.setattr(hosts.Offers, "__call__", refuse_steps)
@@ -138,10 +143,10 @@ def test_with_an_empty_root_a_lost_step_is_an_error_and_not_a_fresh_start(site):
 
 
 @pytest.mark.parametrize("in_root", [[], [1]])
-@pytest.mark.parametrize("what", ["record", "manifest"])
+@pytest.mark.parametrize("what", ["record", "manifest.json", "part.json"])
 def test_local_steps_that_cannot_be_placed_are_never_passed_over_in_silence(site, what, in_root):
     site.train([0], full=in_root, local=[2])
-    flip(site.root / ".local.json" if what == "record" else site.files(0, 2, name="manifest.json")[0])
+    flip(site.root / ".local.json" if what == "record" else site.files(0, 2, name=what)[0])
     if in_root:
         assert site.resume([0])[:2] == (0, 1) and "damaged" in site.report.skipped["local step 2"]
     else:
@@ -153,6 +158,36 @@ def test_a_first_save_that_was_cut_short_leaves_a_fresh_start(site):
     site.train([0, 0], local=[1])
     shutil.rmtree(site.files(0, 1, 1)[0].parent)
     assert site.resume([0, 0]) is None
+
+
+def test_ranks_that_died_before_they_heard_of_the_commit_still_have_their_parts(site, monkeypatch):
+    publish = Slot.publish
+    with monkeypatch.context() as patch:
+        patch.setattr(Slot, "publish", lambda slot, *more: slot.part or publish(slot, *more))
+        patch.setattr(Copies, "fetch", lambda *_: None)
+        site.train(THREE, local=[1])
+    (run,) = offline.clear_local(site.local(1))
+    assert [step.status for step in run.steps] == ["unknown"] and not run.cleared
+    assert site.resume([2, 0, 1]) == (0, 1, "peer")
+
+
+def test_a_step_that_rank_0_never_committed_is_no_damage(site, monkeypatch):
+    def fail(*_, **__):
+        raise StorageError("no manifest")
+
+    with monkeypatch.context() as patch, pytest.raises(SaveFailedError):
+        patch.setattr(IndexWriter, "write", fail)
+        site.train(TWO, local=[1])
+    assert site.steps(1) == [1]
+    assert site.resume(TWO) is None
+
+
+@pytest.mark.parametrize("lost", THREE)
+def test_only_rank_0_and_its_copy_have_the_manifest_and_any_one_host_can_go(site, lost):
+    site.train([0, 0, 1, 1, 2, 2], local=[1, 2])
+    assert [len(site.files(host, 2, name="manifest.json")) for host in THREE] == [1, 1, 0]
+    site.replace(lost)
+    assert site.resume(THREE) == (0, 2, "peer")
 
 
 def test_a_local_step_that_does_not_fit_raises(site):
@@ -224,7 +259,7 @@ def test_a_crash_between_a_commit_and_its_note_keeps_later_local_steps_and_voids
     assert site.resume(TWO) == (0, 3, "local")
     shutil.copy(site.folder / ".local.json", site.root)
     for host in TWO:
-        for file in site.files(host, 3, name="manifest.json") + site.files(host, 2, name="manifest.json"):
+        for file in site.files(host, 3, name="*.json") + site.files(host, 2, name="*.json"):
             file.unlink()
     assert site.resume(TWO) == (0, 2, "root")
 

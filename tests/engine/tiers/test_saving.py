@@ -67,7 +67,7 @@ def test_local_saves_touch_no_shared_storage_and_reuse_their_pages(site):
             if step == 2:
                 first, store.keys[:] = files, []
             assert step <= 2 or files == first
-            assert len([part for part in site.local(model.rank).glob("*/*") if part.is_dir()]) <= 5
+            assert len([part for part in site.local(model.rank).glob("*/*") if part.is_dir()]) <= 4
         assert store.keys == []
         ckpt.group.all_reduce(np.zeros(1, np.int32))  # before rank 0 unlocks the root
 
@@ -82,7 +82,7 @@ def test_a_restarted_job_takes_over_the_pages_and_stays_within_its_bound(site):
         for step in range(start + 1, start + 5):
             save(ckpt, model, step, local_only=True)
             ckpt.wait()
-            assert len([part for part in site.local(model.rank).glob("*/*") if part.is_dir()]) <= 5
+            assert len([part for part in site.local(model.rank).glob("*/*") if part.is_dir()]) <= 4
 
     site.train(TWO, local=[1, 2, 3])
     for _ in range(2):
@@ -177,25 +177,38 @@ def test_a_local_folder_that_is_harmed_during_the_run_is_made_again(site, harm):
 
 
 @pytest.mark.parametrize("dead", [0, 1])
-def test_a_dead_peer_costs_no_save_to_the_root(site, monkeypatch, caplog, dead):
-    monkeypatch.setattr(committing, "LONGEST_WAIT", 1.0 if dead == 0 else 20.0)
-
+def test_a_dead_peer_costs_only_the_copies_of_its_own_parts(site, caplog, dead):
     def body(ckpt, model):
         own = ckpt._saver.local.hosts
-        own.patience = own._client._patience = 0.3 if (dead, model.rank) != (1, 1) else 20
         if model.rank == dead:
             own._server.close()
+        else:
+            own._client._patience = 0.3
         for step in (1, 2):
             save(ckpt, model, step).wait()
 
     site.run(TWO, body)
-    assert ("no second copy" if dead else "Saving local step 2 failed") in caplog.text
+    assert f"Local step 2 has no second copy of the part of rank {dead}" in caplog.text
+    assert site.resume([dead, 9]) == (0, 2, "peer")
     assert site.resume([5, 6]) == (0, 2, "root")
 
 
+def test_a_rank_0_that_is_silent_in_a_local_save_costs_no_save_to_the_root(site, monkeypatch, caplog):
+    monkeypatch.setattr(committing, "LONGEST_WAIT", 0.1)
+    monkeypatch.setattr(committing.Leader, "announce", silent_if_local(committing.Leader.announce))
+    monkeypatch.setattr("mindformers_ckpt.engine.save.protocol.grace", lambda _: 0.1)
+    site.run(TWO, lambda ckpt, model: save(ckpt, model, 1).wait())
+    assert "Saving local step 1 failed: rank 0 gave no word" in caplog.text
+    assert site.resume([5, 6]) == (0, 1, "root")
+
+
+def silent_if_local(announce):
+    return lambda leader, outcome: outcome if outcome.summary else announce(leader, outcome)
+
+
 def test_prepare_refuses_a_folder_with_too_little_room(site, monkeypatch):
-    monkeypatch.setattr(PosixStore, "free_bytes", lambda _, key: 200_000 if "host1" in key else 1 << 40)
-    with pytest.raises(StorageError, match=r"rank 1: the local tier takes 0.3 MB"):
+    monkeypatch.setattr(PosixStore, "free_bytes", lambda _, key: 150_000 if "host1" in key else 1 << 40)
+    with pytest.raises(StorageError, match=r"rank 1: the local tier takes 0.2 MB"):
         site.run(TWO, lambda ckpt, model: ckpt.prepare(*model.state))
 
 
@@ -205,6 +218,16 @@ def test_hosts_that_cannot_reach_each_other_show_before_training(site, monkeypat
 
     monkeypatch.setattr(hosts.Offers, "__call__", refuse)
     with pytest.raises(StorageError, match="MFCKPT_ADDRESS"):
+        site.train(TWO)
+    Checkpointer(site.root).close()
+
+
+def test_ranks_that_cannot_reach_rank_0_show_before_training(site, monkeypatch):
+    def refuse(*_):
+        raise StorageError("no way through")
+
+    monkeypatch.setattr("mindformers_ckpt.store.board.BoardServer", refuse)
+    with pytest.raises(StorageError, match=r"no way through\. MFCKPT_ADDRESS"):
         site.train(TWO)
     Checkpointer(site.root).close()
 
@@ -356,7 +379,7 @@ def test_on_a_stop_the_local_step_is_committed_while_the_root_is_still_stuck(sit
     store, seen = Gated(), []
 
     def release():
-        seen.append(wait_until(lambda: len(site.files(0, 13, name="manifest.json")) == 2))
+        seen.append(wait_until(lambda: len(site.files(0, 13, name="part.json")) == 2))
         seen.append(list(site.root.glob("iteration_*")))
         store.gate.set()
 
@@ -372,7 +395,7 @@ def test_failed_local_saves_never_end_training(site, monkeypatch):
         return loop(site, group, 21)
 
     publish = committing.Slot.publish
-    monkeypatch.setattr(committing.Slot, "publish", lambda slot, part, _: publish(slot, f"no/{part}", b""))
+    monkeypatch.setattr(committing.Slot, "publish", lambda slot, part, *_: publish(slot, f"no/{part}"))
     run_ranks(2, body)
     assert open_checkpoint(site.root).step == 21
 

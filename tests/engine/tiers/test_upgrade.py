@@ -17,14 +17,35 @@ from tests.support.steps import resume, save, steps_in, write_steps
 EARLIER_FIELDS = ("job", "inherited", "parent", "head", "least", "upload")
 
 
+def with_a_manifest_in_every_part(*hosts):
+    """That release's parts have no record of their own."""
+    parts = [part for local in hosts for part in local.glob("*/step-*")]
+    manifests = {part.name: (part / paths.MANIFEST).read_bytes() for part in parts if part.name.endswith("-rank-0")}
+    for part in parts:
+        (part / paths.MANIFEST).write_bytes(manifests[part.name.rpartition("-")[0] + "-0"])
+        (part / "part.json").unlink()
+
+
 def as_the_previous_release_left_it(root, local, **changes):
     """Its record has fewer fields, and it names the local folder after the root alone."""
     stored = json.loads((root / paths.LOCAL_RECORD).get(1 << 20))["record"]
     record = {name: stored[name] for name in EARLIER_FIELDS} | changes
     digest = checksums.digest(json.dumps(record, separators=(",", ":")).encode())
     (root / paths.LOCAL_RECORD).put(json.dumps({"record": record, "digest": digest}).encode())
+    with_a_manifest_in_every_part(local)
     (folder,) = local.iterdir()
     shutil.move(folder, local / f"root-{checksums.digest(str(root.resolve()).encode())}")
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_its_parts_are_read_from_peers_and_then_reused(site, lost):
+    site.train([0, 1, 2], local=[1, 2])
+    with_a_manifest_in_every_part(*map(site.local, range(3)))
+    site.replace(lost)
+    assert site.resume([0, 1, 2]) == (0, 2, "peer")
+    site.train([0, 1, 2], local=[3, 4])
+    site.replace(2)
+    assert site.resume([0, 1, 2]) == (0, 4, "peer")
 
 
 def test_a_new_run_with_only_local_steps_does_not_resume_as_the_run_before_it(tmp_path):

@@ -4,25 +4,38 @@ import json
 import os
 import random
 import signal
+import threading
 from itertools import count
 
 from mindformers_ckpt import Checkpointer
 from mindformers_ckpt.engine.tiers import replication
+from mindformers_ckpt.store.posix import PosixStore
 from tests.engine.tiers.cluster import join_job
 from tests.engine.tiers.model import Model
 
 FULL_EVERY = 5
+FULL, LAST_IN_UPLOAD = 1, 3  # of those steps: the one that goes to the root, and the last that its upload outlasts
+
+
+class SlowRoot(PosixStore):
+    """Its tensor files wait for a gate."""
+
+    gate = threading.Event()
+
+    def create(self, key, *sizes):
+        assert not key.endswith(".safetensors") or self.gate.wait(600)
+        return super().create(key, *sizes)
 
 
 def die_while_copying(step):
-    copy_file = replication._copy_file
+    fetch_range = replication._fetch_range
 
-    def copy_or_die(source, *arguments):
-        copy_file(source, *arguments)
+    def fetch_and_die(source, *arguments):
+        fetch_range(source, *arguments)
         if source.parent.name.startswith(f"step-{step}-"):
             os.kill(os.getpid(), signal.SIGKILL)
 
-    replication._copy_file = copy_or_die
+    replication._fetch_range = fetch_and_die
 
 
 def main():
@@ -34,8 +47,8 @@ def main():
 
     if settings.get("dying_rank") == group.rank:
         die_while_copying(settings["last_step"])
-    model = Model(group, rows=48, columns=16384)
-    ckpt = Checkpointer(settings["root"], local=settings["local"], keep_last=2, group=group)
+    model = Model(group, *settings["shape"])
+    ckpt = Checkpointer(settings["root"], local=settings["local"], keep_last=2, group=group, store=SlowRoot())
     report = ckpt.resume(*model.state)
     if report:
         seed = report.extra["seed"]
@@ -49,16 +62,19 @@ def main():
             break
         random.seed(f"{[life, step]} {group.rank}")
         note("started", step)
-        is_full = step % FULL_EVERY == 1
+        is_full = step % FULL_EVERY == FULL
         handle = ckpt.save(step, *model.become([life, step]), extra={"seed": [life, step]}, local_only=not is_full)
         if not is_full:
             handle.wait()
             note("committed", step)
         ckpt.wait_for_local()
         note("copied", step)
-        if step % FULL_EVERY == 3 and (upload := ckpt.pending):
+        if step % FULL_EVERY == LAST_IN_UPLOAD and (upload := ckpt.pending):
+            SlowRoot.gate.set()
             upload.wait()
+            SlowRoot.gate.clear()
             note("uploaded", upload.step)
+    SlowRoot.gate.set()
     ckpt.close(after_error=True)
 
 
