@@ -1,1 +1,1 @@
-"""The local tier beside its peers and its root. docs/tiers.md explains the method."""
+"""The local tier beside its peers, its root and plain TCP."""

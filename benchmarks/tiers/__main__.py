@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.tiers.wire import COPY, EXCHANGE, ONE_CONNECTION, ONE_WAY, SAVE
 from tests.engine.tiers.cluster import Cluster
 from tests.support.environments import PEERS_PYTHON
 from tests.support.paths import REPO
@@ -35,9 +36,9 @@ def collect(samples, files):
 def measure(gigabytes, parts):
     samples = defaultdict(list)
 
-    def run(cluster, task, **settings):
+    def run(cluster, task, module="ours", **settings):
         hosts, root = range(len(cluster.locals)), str(cluster.folder / "root")
-        cluster.start("benchmarks.tiers.ours", hosts, task=task, root=root, gigabytes=gigabytes, **settings)
+        cluster.start(f"benchmarks.tiers.{module}", hosts, task=task, root=root, gigabytes=gigabytes, **settings)
         cluster.finish()
         collect(samples, [cluster.folder / f"samples{rank}.json" for rank in hosts])
 
@@ -72,7 +73,10 @@ def measure(gigabytes, parts):
     def training(cluster):
         run(cluster, "training")
 
-    for part, hosts in ((stall, 1), (load, 1), (rivals, 1), (restart, 4), (training, 2)):
+    def wire(cluster):
+        run(cluster, "wire", module="wire")
+
+    for part, hosts in ((stall, 1), (load, 1), (rivals, 1), (restart, 4), (training, 2), (wire, 2)):
         if not parts or part.__name__ in parts:
             with tempfile.TemporaryDirectory(dir="/dev/shm") as folder, Cluster(hosts, folder) as cluster:
                 part(cluster)
@@ -82,12 +86,20 @@ def measure(gigabytes, parts):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gigabytes", type=float, default=1, help="of the whole job")
-    parser.add_argument("parts", nargs="*", help="stall, load, rivals, restart, training. Default: all")
+    parser.add_argument("parts", nargs="*", help="stall, load, rivals, restart, training, wire. Default: all")
     arguments = parser.parse_args()
     print("| Median of | Seconds | Fastest | CPU seconds |\n|---|---|---|---|")
-    for name, turns in measure(arguments.gigabytes, arguments.parts).items():
+    samples = measure(arguments.gigabytes, arguments.parts)
+    for name, turns in samples.items():
         (wall, cpu), fastest = np.median(turns, axis=0), min(turns)[0]
         print(f"| {name} | {wall:.3f} | {fastest:.3f} | {cpu:.3f} |")
+    if SAVE in samples:
+        wall, cpu = ({name: np.median(turns, axis=0)[clock] for name, turns in samples.items()} for clock in (0, 1))
+        print(f"\nA local save with its copy takes {cpu[SAVE] / cpu[EXCHANGE]:.2f}x the CPU time of plain TCP.")
+        print(
+            f"A copy has {wall[ONE_WAY] / wall[COPY]:.0%} of the rate of plain TCP on as many connections, and "
+            f"{wall[ONE_CONNECTION] / wall[COPY]:.0%} of that on one."
+        )
 
 
 if __name__ == "__main__":

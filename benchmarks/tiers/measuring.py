@@ -2,6 +2,7 @@
 
 import json
 import resource
+import socket
 import time
 from collections import defaultdict
 from contextlib import contextmanager
@@ -20,6 +21,13 @@ def arrays(gigabytes, value):
 
 def holds(state, value):
     return all((np.asarray(state[f"layers.{n}.weight"]) == value * (n + 1)).all() for n in range(TENSORS))
+
+
+def fill_from(connection, view):
+    while view:
+        count = connection.recv_into(view, 0, socket.MSG_WAITALL)
+        assert count, "the connection has ended"
+        view = view[count:]
 
 
 @contextmanager
