@@ -12,7 +12,7 @@ An eavesdropper who is first with a ticket gets ciphertext, and makes the read f
 
 The alternatives cost more, as `python -m benchmarks.tiers.ciphers` shows. CURVE itself and TLS 1.3 through `ssl` take
 about three times the processor time, and TLS needs the GIL again after each 16 KB, for which a busy trainer makes it
-wait 5 ms. Cobblestone, the streaming AEAD of `cryptography`, takes a quarter more, and needs spare room behind its
+wait 5 ms. Cobblestone, the streaming AEAD of `cryptography`, takes up to half more, and needs spare room behind its
 output. AES-GCM reads the snapshot and fills its target in place, without the GIL.
 """
 
@@ -36,7 +36,7 @@ from mindformers_ckpt.errors import CheckpointError, StorageError
 from mindformers_ckpt.store.host_files import mapping_of
 from mindformers_ckpt.store.location import Location
 
-PIECE_BYTES = 4 << 20  # beside a busy trainer, each piece waits twice for the GIL at both ends
+PIECE_BYTES = 2 << 20  # larger ones fall out of the cache, and each one waits twice for the GIL at both ends
 TAG_BYTES, TICKET_BYTES = 16, 16
 SENDERS = 4  # threads
 _GLANCE_SECONDS = 0.05  # how long a call blocks before its thread looks whether it should give up
