@@ -7,7 +7,7 @@ PARALLEL := -n 2 --dist loadfile
 PYTORCH_TESTS := tests/runtimes/pytorch tests/formats/pytorch tests/integrations
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo quick test test-pytorch test-cuda lint docs kill-test tier-kill-test drop-waits bench clean
+.PHONY: demo quick test test-pytorch test-cuda lint docs kill-test tier-kill-test tier-scale-test drop-waits bench clean
 
 demo: $(VENV)/.project
 	@$(BIN)/python examples/demo.py
@@ -37,6 +37,9 @@ kill-test: $(VENV)/.servers
 
 tier-kill-test: $(VENV)/.tools
 	TIER_KILLS=100 $(BIN)/python -m pytest -q -s tests/engine/tiers/test_kills.py
+
+tier-scale-test: $(VENV)/.tools
+	TIER_KILLS=10 TIER_HOSTS=12 TIER_RANKS_ON_HOST=4 $(BIN)/python -m pytest -q -s --timeout 3600 -k random tests/engine/tiers/test_kills.py
 
 drop-waits: $(VENV)/.tools
 	$(BIN)/python -m tests.runtimes.ascend.drop_each_wait
