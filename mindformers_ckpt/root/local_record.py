@@ -2,7 +2,15 @@
 
 Local folders outlive jobs, and a job sees only those of its own hosts. So the record names the one job whose local
 steps count, and the root's newest healthy step as that job left it. Whatever else happens to the root, such as a
-rollback, another job's save or its removal, makes those local steps void.
+rollback, another job's save or its removal, makes those local steps void. So a local step is never resumed if:
+
+- it is older than the root's latest step, unless it has an optimizer and the root's newer steps have none;
+- a later job has resumed from anything else, on whichever hosts, or a job with no tier has saved to the root;
+- the root was rolled back, deleted or emptied. Mending a lost tracker is no rollback;
+- it has diverged. Such a step displaces no healthy one.
+
+A job writes the record when it resumes the latest step, prepares or first saves. Apart from that, and from a
+trainable-only save's check of its base, a local save touches no shared storage.
 """
 
 from contextlib import suppress
