@@ -27,6 +27,10 @@ def run(module, *arguments, **variables):
     return _run(python, f"benchmarks.contenders.{module}", arguments, variables)
 
 
+def run_here(module, *arguments):
+    return _run(sys.executable, module, arguments, {})
+
+
 def run_with_torch(module, *arguments):
     """In this environment if it has PyTorch, since the peers' has only a build for the CPU."""
     return _run(sys.executable if find_spec("torch") else PEERS_PYTHON, module, arguments, {})
