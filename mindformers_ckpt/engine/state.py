@@ -65,6 +65,15 @@ class Transfer(Protocol):
     def copy_out(self, tensors: Sequence[Any], buffers: Iterable[Array]) -> None:
         """Copy each tensor into its flat byte buffer."""
 
+    def addresses_of(self, tensors: Sequence[Any]) -> Array:
+        """Where each tensor's row-major bytes lie in host memory, to be read or written, or 0 if they do not."""
+
+    def copy_small_out(self, tensors: Sequence[Any], targets: Array, sizes: Array) -> Array:
+        """Copy those that are small and in host memory to the addresses `targets`, and return a mask of the others.
+
+        This makes no array for a tensor, which would take longer than the copy.
+        """
+
     def copy_ranges_out(self, tensors: Sequence[Any], starts: Sequence[int], buffers: Iterable[Array]) -> None:
         """Fill each flat byte buffer with its tensor's row-major bytes from the byte offset `start` on.
 

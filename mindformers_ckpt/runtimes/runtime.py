@@ -1,7 +1,7 @@
 """What the library asks of a framework, and the answers for plain NumPy.
 
 Each framework's runtime extends this one, and so also takes NumPy arrays. For every save or load, `StateBuilder` makes
-a new runtime, calls `collect` and `inspect` on each tensor, and hands `transfer` to the engine.
+a new runtime, calls `collect` and `inspect_all`, and hands `transfer` to the engine.
 """
 
 import os
@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from importlib import import_module
-from typing import Any, NamedTuple, cast
+from itertools import repeat
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from mindformers_ckpt.formats.source import TensorInfo
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Role
 from mindformers_ckpt.layout.sharding import Sharding
+from mindformers_ckpt.runtimes.columns import ByClass, column
 from mindformers_ckpt.runtimes.host.transfer import HostTransfer
 from mindformers_ckpt.runtimes.marks import ATTRIBUTE, NO_MARKS, Marks
 
@@ -49,6 +51,13 @@ FRAMEWORKS = {  # by package
 
 # All that decides a tensor's shard record: its name, local shape, dtype and marks, and whether it is trained.
 Traits = tuple[str, Shape, Any, Marks, bool]
+
+
+class Inspected(NamedTuple):
+    """The traits of some tensors, and this rank's part of each."""
+
+    traits: list[Traits]
+    tensors: list[Any]
 
 
 class NamedTensors(NamedTuple):
@@ -116,6 +125,13 @@ class Collected:
     weight_copies: Callable[[], Iterable[WeightCopy]] = tuple  # for a load, of any optimizer that trains the stages
 
 
+class Shortcut(Protocol):
+    """A quicker way to what an earlier save has found. It keeps no tensor alive."""
+
+    def follow(self, stages: Any, optimizer: Any) -> tuple[Collected, Inspected] | None:
+        """Give just what `collect` and `inspect_all` would give for a save now, or None."""
+
+
 class Runtime:
     """Finds a job's tensors and describes them. This base class knows only NumPy arrays."""
 
@@ -150,6 +166,10 @@ class Runtime:
                 for number, one in enumerate(mappings)
             ]
         )
+
+    def shortcut(self, stages: Any, optimizer: Any, found: Collected, inspected: Inspected) -> Shortcut | None:
+        """A shortcut for later saves, to what `collect` and `inspect_all` have just given."""
+        return None
 
     def weights_of(self, stages: Any) -> Iterable[Iterable[Any]]:
         """The stages' own tensor objects, which outlast a save or a load, in groups."""
@@ -191,6 +211,23 @@ class Runtime:
         if isinstance(tensor, np.ma.MaskedArray) and np.any(tensor.mask):
             raise InvalidArgumentError(f"{name!r} has a mask, which only `extra` can store", tensor=name)
         return (name, tensor.shape, tensor.dtype, getattr(tensor, ATTRIBUTE, NO_MARKS), False), tensor
+
+    def inspect_all(self, names: Sequence[str], tensors: Sequence[Any], for_load: bool) -> Inspected:
+        """Give what `inspect` gives for each tensor."""
+        by_class, groups = ByClass(tensors), []
+        for own_names, own in zip(by_class.split(names), by_class.split(tensors), strict=True):
+            if (group := self.inspect_usual(own_names, own, for_load)) is None:
+                pairs = list(map(self.inspect, own_names, own, repeat(for_load)))
+                group = Inspected([traits for traits, _ in pairs], [local for _, local in pairs])
+            groups.append(group)
+        return Inspected(by_class.join(column(groups, "traits")), by_class.join(column(groups, "tensors")))
+
+    def inspect_usual(self, names: list[str], tensors: list[Any], for_load: bool) -> Inspected | None:
+        """Inspect tensors of one class all at once. Return None if any of them needs a closer look."""
+        if type(tensors[0]) is not np.ndarray or (for_load and not all(column(tensors, "flags.carray"))):
+            return None
+        shapes, dtypes = column(tensors, "shape"), column(tensors, "dtype")
+        return Inspected(list(zip(names, shapes, dtypes, repeat(NO_MARKS), repeat(False))), tensors)
 
     def dtype_name(self, dtype: Any) -> str:
         """NumPy's name for a dtype that `inspect` has returned."""

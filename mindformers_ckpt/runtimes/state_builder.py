@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Container, Iterable, Mapping
 from functools import cache
-from itertools import islice, repeat
-from operator import itemgetter
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -31,8 +30,10 @@ from mindformers_ckpt.runtimes.moving_averages import copies_of_weights, without
 from mindformers_ckpt.runtimes.runtime import (
     Collected,
     Follows,
+    Inspected,
     NamedTensors,
     Runtime,
+    Shortcut,
     Traits,
     framework_of,
     runtime_of,
@@ -62,6 +63,7 @@ class StateBuilder:
         self._rank, self._job_ranks = rank, job_ranks
         self._recorder = ModelRecorder()
         self._scratch = names.SCRATCH.union(scratch)
+        self._shortcut: Shortcut | None = None
         self._key: object = None  # all that the shards below were built from
         self._shards: list[Shard] = []
         self._firsts: list[int] = []
@@ -80,18 +82,21 @@ class StateBuilder:
 
     def _state(self, job: _Job, stored: StoredState | None, masters: Masters | None) -> LocalState:
         runtime, for_load = job.runtime, job.for_load
-        collected = runtime.collect(
-            job.stages, job.optimizer, for_load=for_load, stored=stored and without_copies(stored)
-        )
+        collected, (traits, tensors) = self._to_load(job, stored) if for_load else self._to_save(job)
+        parts = list(collected.parts)
+
+        def add(more: list[NamedTensors]) -> None:
+            inspected = self._in_group(_inspected(job, more))
+            parts.extend(more)
+            traits.extend(inspected.traits)
+            tensors.extend(inspected.tensors)
+
         copies = copies_of_weights(runtime, job.extra, collected.parts, stored)
-        parts = [*collected.parts, *copies.values()]
-        traits, tensors = self._inspected(job, parts)
+        add(list(copies.values()))
         in_values = ValueShards(runtime, collected, traits, self._rank, self._job_ranks)
         encoded = {} if for_load else _encoded_values(job, collected, copies, in_values)
         if in_values.named.names:
-            parts.append(in_values.named)
-            for found, more in zip((traits, tensors), self._inspected(job, [in_values.named]), strict=True):
-                found += more
+            add([in_values.named])
         finishes = self._follow_weights(runtime, parts, collected.follows, traits, tensors, for_load, stored)
         adapts = for_load and (collected.adapts or bool(copies) or any(one[3].is_inherited for one in traits))
         if stored:
@@ -137,14 +142,29 @@ class StateBuilder:
             state.fitted_to = lambda stored: self._state(job, stored, masters)
         return state
 
-    def _inspected(self, job: _Job, parts: list[NamedTensors]) -> tuple[list[Traits], list[Any]]:
-        """The traits of all the tensors, and their local parts."""
-        inspect, for_load = job.runtime.inspect, repeat(job.for_load)
-        pairs = [pair for part in parts for pair in map(inspect, part.names, part.tensors, for_load)]
-        traits = list(map(itemgetter(0), pairs))
-        if self._job_ranks:
-            traits = [(*one[:3], in_group(one[0], one[3], self._job_ranks), one[4]) for one in traits]
-        return traits, list(map(itemgetter(1), pairs))
+    def _to_load(self, job: _Job, stored: StoredState | None) -> tuple[Collected, Inspected]:
+        collected = job.runtime.collect(
+            job.stages, job.optimizer, for_load=True, stored=stored and without_copies(stored)
+        )
+        return collected, self._in_group(_inspected(job, collected.parts))
+
+    def _to_save(self, job: _Job) -> tuple[Collected, Inspected]:
+        if self._shortcut and (found := self._shortcut.follow(job.stages, job.optimizer)):
+            return found
+        self._shortcut = None
+        collected = job.runtime.collect(job.stages, job.optimizer, for_load=False)
+        inspected = self._in_group(_inspected(job, collected.parts))
+        self._shortcut = job.runtime.shortcut(job.stages, job.optimizer, collected, inspected)
+        return collected, inspected
+
+    def _in_group(self, inspected: Inspected) -> Inspected:
+        if not self._job_ranks:
+            return inspected
+        traits, moved = inspected.traits, dict[Marks, Marks]()
+        for name, _, _, marks, _ in traits:
+            if marks not in moved:
+                moved[marks] = in_group(name, marks, self._job_ranks)
+        return inspected._replace(traits=[(*one[:3], moved[one[3]], one[4]) for one in traits])
 
     def _follow_weights(
         self,
@@ -157,7 +177,7 @@ class StateBuilder:
         stored: StoredState | None,
     ) -> dict[str, Callable[[], None]]:
         """Change the `traits` and `tensors` of those that follow a weight. Return what a load has to do for each."""
-        if not (follows or runtime.records_clones):
+        if not (follows or (runtime.records_clones and any(one[3] is not NO_MARKS for one in traits))):
             return {}
         given = [tensor for part in parts for tensor in part.tensors]
         marked = {id(tensor): tensor for tensor, own in zip(given, traits, strict=True) if own[3] is not NO_MARKS}
@@ -238,6 +258,12 @@ class StateBuilder:
             else:
                 raise name_clash(name, (origin, part.origin))
         self._shards = shards
+
+
+def _inspected(job: _Job, parts: list[NamedTensors]) -> Inspected:
+    names = list(chain.from_iterable(part.names for part in parts))
+    tensors = list(chain.from_iterable(part.tensors for part in parts))
+    return job.runtime.inspect_all(names, tensors, job.for_load)
 
 
 def attach_notes(stages: Any, notes: dict[str, Any]) -> None:

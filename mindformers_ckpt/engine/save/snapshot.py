@@ -2,18 +2,20 @@
 
 import mmap
 import threading
-from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 
+import numpy as np
+
+from mindformers_ckpt.engine.save.places import Places
 from mindformers_ckpt.engine.save.plan import RankPlan
 from mindformers_ckpt.engine.state import LocalState, OverlappedCopy, Transfer
 from mindformers_ckpt.errors import SaveFailedError, some_of
 from mindformers_ckpt.formats.native.rank_writer import file_layout
 from mindformers_ckpt.formats.tensor_file.writer import Chunk, FileWriter, chunks_of, threads_for
 from mindformers_ckpt.layout.dtypes import Array
-from mindformers_ckpt.layout.shard import OPTIMIZER
+from mindformers_ckpt.layout.shard import OPTIMIZER, Shard
 from mindformers_ckpt.layout.writes import in_file_order
 from mindformers_ckpt.store.buffers import align_up
 from mindformers_ckpt.threads import Pool, run_all
@@ -61,7 +63,6 @@ class Snapshot:
         written = plan.layouts.values()
         only_compared = (i for i in plan.writes.compared if not any(i.tensor.name in w.entries for w in written))
         self._layouts = [*written, file_layout(in_file_order(only_compared))]  # the last goes to no file
-        self._indexes = [[plan.indexes[name] for name in layout.entries] for layout in self._layouts]
         sizes = [layout.data_bytes for layout in self._layouts]
         own = sizes[len(images) :]
         starts = list(accumulate(map(align_up, own), initial=0))
@@ -71,6 +72,7 @@ class Snapshot:
             *(self._memory[start : start + size] for start, size in zip(starts, own, strict=False)),
         ]
         self._chunks = chunks_of(sizes, chunk_bytes)
+        self._places = Places(self._layouts, self._images, self._chunks, plan.indexes)
         self._arrivals: list[threading.Event] = []  # of each batch of chunks, while they are written as they come
         self._error: Exception | None = None  # why the rest will not come
         self._unfinished: _Unfinished | None = None
@@ -101,12 +103,13 @@ class Snapshot:
         self.forget_last_copy()
         firsts = range(0, len(self._chunks), _CHUNKS_PER_COPY)
         if len(firsts) <= 1 or not self.plan.is_on_device(state):
-            self._copy(state, self._chunks)
+            self._copy(state, np.arange(len(self._places.sizes)))
             return
         self._arrivals = [threading.Event() for _ in firsts]
         try:
             for first, arrival in zip(firsts, self._arrivals, strict=True):
-                self._copy(state, self._chunks[first : first + _CHUNKS_PER_COPY])
+                edges = self._places.chunk_edges[first : first + _CHUNKS_PER_COPY + 1]
+                self._copy(state, np.arange(edges[0], edges[-1]))
                 arrival.set()
                 if not first:
                     start_writing()
@@ -119,27 +122,18 @@ class Snapshot:
     def start(self, state: LocalState) -> None:
         """Copy what a forward pass may change now, and leave the rest to `complete`."""
         self.forget_last_copy()
-        now: tuple[list[object], list[Array]] = [], []
-        later: tuple[list[object], list[Array]] = [], []
-        names, counts = [], []
-        for chunk in self._chunks:
-            for index, buffer in zip(self._indexes_in([chunk]), self._buffers_in([chunk]), strict=True):
-                shard = state.shards[index]
-                # An optimizer's buffer, such as a moving average, is changed by code that no fence holds back.
-                is_fenced = shard.trainable or (shard.role == OPTIMIZER and not shard.buffer)
-                may_wait = is_fenced and len(buffer) >= _SMALLEST_OVERLAPPED
-                tensors, buffers = later if may_wait and self._may_overlap else now
-                tensors.append(state.tensors[index])
-                buffers.append(buffer)
-                if tensors is later[0]:
-                    names.append(shard.name)
-            counts.append(len(names))
-        state.transfer.copy_out(*now)
-        if not names:
+        places = self._places
+        large = np.flatnonzero((places.sizes >= _SMALLEST_OVERLAPPED) & self._may_overlap)
+        shards = [state.shards[index] for index in places.indexes[large].tolist()]
+        later = large[np.array([*map(_is_fenced, shards)], bool)]
+        self._copy(state, np.delete(np.arange(len(places.sizes)), later))
+        if not len(later):
             return
+        names = [shard.name for shard in shards if _is_fenced(shard)]
+        counts = later.searchsorted(places.chunk_edges[1:]).tolist()
         try:
             self._unfinished = _Unfinished(state.transfer.overlapped_copy(), names, counts)
-            self._unfinished.copy.begin(*later)
+            self._unfinished.copy.begin(places.tensors(state, later), list(places.buffers(later)))
         except BaseException:
             self.abandon()
             raise
@@ -209,23 +203,15 @@ class Snapshot:
                     return
                 self._memory[start : start + _FAULT_BYTES : mmap.PAGESIZE].fill(0)
 
-    def _copy(self, state: LocalState, chunks: Sequence[Chunk]) -> None:
-        state.transfer.copy_out([state.tensors[index] for index in self._indexes_in(chunks)], self._buffers_in(chunks))
+    def _copy(self, state: LocalState, rows: Array) -> None:
+        places, transfer = self._places, state.transfer
+        rows = rows[transfer.copy_small_out(places.tensors(state, rows), places.addresses[rows], places.sizes[rows])]
+        transfer.copy_out(places.tensors(state, rows), places.buffers(rows))
 
-    def _starting_in(self, chunk: Chunk) -> slice:
-        """A tensor is copied whole, with the chunk in which it starts."""
-        starts = self._layouts[chunk.file].starts
-        return slice(bisect_left(starts, chunk.start), bisect_left(starts, chunk.end))
 
-    def _indexes_in(self, chunks: Sequence[Chunk]) -> list[int]:
-        return [index for chunk in chunks for index in self._indexes[chunk.file][self._starting_in(chunk)]]
-
-    def _buffers_in(self, chunks: Sequence[Chunk]) -> Iterator[Array]:
-        """Views that were kept would add much to the memory of small tensors."""
-        for chunk in chunks:
-            layout, image, own = self._layouts[chunk.file], self._images[chunk.file], self._starting_in(chunk)
-            for start, size in zip(layout.starts[own], layout.sizes[own], strict=True):
-                yield image[start : start + size]
+def _is_fenced(shard: Shard) -> bool:
+    """An optimizer's buffer, such as a moving average, is changed by code that no fence holds back."""
+    return shard.trainable or (shard.role == OPTIMIZER and not shard.buffer)
 
 
 def _is_all_on_host(state: LocalState) -> bool:

@@ -3,12 +3,15 @@
 import logging
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cache
+from itertools import compress, repeat
+from operator import not_
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from mindformers_ckpt.layout.dtypes import DTYPES, Array, as_bytes
 from mindformers_ckpt.runtimes.host import memory as host_memory
+from mindformers_ckpt.runtimes.host import small_copies
 from mindformers_ckpt.runtimes.host.overlap import HostOverlap
 from mindformers_ckpt.store.buffers import aligned_buffer
 
@@ -46,6 +49,22 @@ class HostTransfer:
 
     def copy_out(self, tensors: Sequence[Any], buffers: Iterable[Array]) -> None:
         self._copy_out(zip(tensors, [0] * len(tensors), buffers, strict=True))
+
+    def addresses_of(self, tensors: Sequence[Any]) -> Array:
+        are_arrays = list(map(isinstance, tensors, repeat(np.ndarray)))
+        arrays, others = list(compress(tensors, are_arrays)), list(compress(tensors, map(not_, are_arrays)))
+        distinct = dict(zip(map(id, arrays), arrays, strict=True))  # a group's weights share one record of settings
+        found = dict(zip(distinct, map(_address_of_array, distinct.values()), strict=True))
+        addresses, mask = np.zeros(len(tensors), np.int64), np.array(are_arrays, bool)
+        addresses[mask] = list(map(found.__getitem__, map(id, arrays)))
+        addresses[~mask] = self.host_addresses(others) if others else ()
+        return addresses
+
+    def copy_small_out(self, tensors: Sequence[Any], targets: Array, sizes: Array) -> Array:
+        sources = self.addresses_of(tensors)
+        is_quick: Array = (sources != 0) & (sizes < host_memory.LARGE_BYTES)
+        small_copies.copy_ranges(sources[is_quick], targets[is_quick], sizes[is_quick])
+        return ~is_quick
 
     def copy_ranges_out(self, tensors: Sequence[Any], starts: Sequence[int], buffers: Iterable[Array]) -> None:
         ranges = list(zip(tensors, starts, buffers, strict=True))
@@ -119,6 +138,10 @@ class HostTransfer:
 
     def address_of(self, tensor: Any) -> int:
         """Where a contiguous tensor starts in host memory, or 0 for any other tensor."""
+        raise NotImplementedError
+
+    def host_addresses(self, tensors: Sequence[Any]) -> Sequence[int]:
+        """Give what `address_of` gives for each, though this may give 0 for a tensor that has no values yet."""
         raise NotImplementedError
 
     def copy_to_host(self, ranges: Sequence[Range]) -> None:
@@ -201,6 +224,10 @@ class WatchedCopy:
 
     def prepare_for_next(self) -> None:
         self._on_host.prepare_for_next()
+
+
+def _address_of_array(array: Array) -> int:
+    return array.ctypes.data if array.flags.c_contiguous and array.dtype.isnative else 0
 
 
 def copy_range(memory: Array, start: int, buffer: Array) -> None:

@@ -1,6 +1,8 @@
 """MindSpore as a `Runtime`, and the few objects of its own that MindFormers' functions return."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import repeat
+from operator import is_, methodcaller
 from typing import Any
 
 import mindspore as ms
@@ -13,6 +15,7 @@ from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.layout.dtypes import DTYPES, FROM_MINDSPORE
 from mindformers_ckpt.layout.shard import OPTIMIZER
 from mindformers_ckpt.layout.sharding import Placement
+from mindformers_ckpt.runtimes.columns import column
 from mindformers_ckpt.runtimes.marks import ATTRIBUTE, NO_MARKS, HyperParallelLayouts
 from mindformers_ckpt.runtimes.mindspore import cells, rates
 from mindformers_ckpt.runtimes.mindspore.cell_state import asked_cells
@@ -21,7 +24,7 @@ from mindformers_ckpt.runtimes.mindspore.group import MindSporeGroup, is_communi
 from mindformers_ckpt.runtimes.mindspore.optimizers import OPTIMIZERS
 from mindformers_ckpt.runtimes.mindspore.state_owners import clones_of
 from mindformers_ckpt.runtimes.mindspore.transfer import MindSporeTransfer
-from mindformers_ckpt.runtimes.runtime import Collected, NamedTensors, Runtime, Traits
+from mindformers_ckpt.runtimes.runtime import Collected, Inspected, NamedTensors, Runtime, Traits
 
 
 class MindSporeRuntime(Runtime):
@@ -97,6 +100,19 @@ class MindSporeRuntime(Runtime):
             message = f"{name!r} has had its storage released, as offloading does; bring it back before this call"
             raise InvalidArgumentError(message, tensor=name)
         return (name, local.shape, local.dtype, marks, _is_trained(tensor)), local
+
+    def inspect_usual(self, names: list[str], tensors: list[Any], for_load: bool) -> Inspected | None:
+        if not isinstance(tensors[0], ms.Tensor):
+            return super().inspect_usual(names, tensors, for_load)
+        if any(map(hasattr, tensors, repeat("to_local"))) or any(column(tensors, "is_meta")):
+            return None
+        if not all(map(is_, column(tensors, "init"), repeat(None))):
+            return None
+        if not all(map(methodcaller("nbytes"), map(methodcaller("untyped_storage"), tensors))):
+            return None
+        shapes, dtypes = column(tensors, "shape"), column(tensors, "dtype")
+        marks = map(getattr, tensors, repeat(ATTRIBUTE), repeat(NO_MARKS))
+        return Inspected(list(zip(names, shapes, dtypes, marks, map(_is_trained, tensors), strict=True)), tensors)
 
     def dtype_name(self, dtype: Any) -> str:
         return super().dtype_name(dtype) if isinstance(dtype, np.dtype) else FROM_MINDSPORE.get(str(dtype), str(dtype))

@@ -80,6 +80,11 @@ class MindSporeTransfer(HostTransfer):
         address = _host_address(tensor) or _host_address(_initialised(tensor))
         return address if self._zero_copy and tensor.is_contiguous() else 0
 
+    def host_addresses(self, tensors: Sequence[Any]) -> Sequence[int]:
+        if not self._zero_copy:
+            return [0] * len(tensors)
+        return [one.data_ptr() if one.device == "CPU" and one.is_contiguous() else 0 for one in tensors]
+
     def copy_to_host(self, ranges: Sequence[Range]) -> None:
         remote = []
         for one in ranges:

@@ -9,12 +9,13 @@ import torch
 from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.engine.state import OwnValues, StoredState
 from mindformers_ckpt.formats.extra_tensors import MODULE_STATE, OPTIMIZER_STATE
+from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER
 from mindformers_ckpt.runtimes.masters import live_objects
 from mindformers_ckpt.runtimes.pytorch import flat_parameters, modules, subclasses, wrappers
 from mindformers_ckpt.runtimes.pytorch.module_state import StageState
 from mindformers_ckpt.runtimes.pytorch.stepped import Stepped
-from mindformers_ckpt.runtimes.pytorch.tensors import Locator, is_plain, local_of, unwrapped
+from mindformers_ckpt.runtimes.pytorch.tensors import Locator, are_usual, is_plain, local_of, unwrapped
 from mindformers_ckpt.runtimes.pytorch.trained_weights import TrainedWeights
 from mindformers_ckpt.runtimes.runtime import Collected, Located, NamedTensors, WeightCopy, listed
 
@@ -80,9 +81,14 @@ class Collector:
         collected.idle = frozenset(name for state in stepped.states for name in state.idle)
         return collected
 
+    @property
+    def records(self) -> list[Array]:
+        """The records of the groups' settings that `collect` has made for a save."""
+        return [record for state in self._stepped.states for record in state.records]
+
     def _in_pieces(self, tensors: Mapping[str, Any]) -> Mapping[str, Any]:
         """With the inner tensors in place of each subclass that has several."""
-        if _SIMPLE.issuperset(map(type, tensors.values())):
+        if _SIMPLE.issuperset(map(type, tensors.values())) or are_usual(list(tensors.values())):
             return tensors
         pieces: dict[str, Any] = {}
         for name, tensor in tensors.items():
@@ -100,7 +106,8 @@ class Collector:
 
     def _hand_over(self, report: LoadReport) -> None:
         loaded, values = set(report.loaded), self._module_values.restore()
-        for weight in (one for one in self._all_parameters() if type(one) not in _SIMPLE):
+        wrapped = [one for one in self._all_parameters() if type(one) not in _SIMPLE]
+        for weight in () if are_usual(wrapped) else wrapped:
             subclasses.drop_caches(weight)
         flat_parameters.regather_zero3(self._zero3)
         for stage in self._modules:

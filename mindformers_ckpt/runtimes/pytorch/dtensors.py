@@ -1,6 +1,7 @@
 """From the placements of a `torch.distributed.tensor` DTensor to a sharding."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate
 from operator import mul
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from mindformers_ckpt.layout.sharding import Placement, Sharding, place
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
+from mindformers_ckpt.runtimes.columns import column
 from mindformers_ckpt.runtimes.marks import ATTRIBUTE, NO_MARKS, Marks, unusable_placement, with_placement
 
 
@@ -21,13 +23,30 @@ class DTensorLayouts:
 
     def __init__(self) -> None:
         self._placements: dict[tuple[Any, ...], Placement] = {}
+        self._marks: dict[tuple[Any, ...], Marks] = {}
 
     def marks_of(self, name: str, tensor: "DTensor") -> Marks:
         spec, shape, own = tensor._spec, tuple(tensor.shape), getattr(tensor, ATTRIBUTE, NO_MARKS)
         key = id(spec.mesh), spec.placements, _shard_order(spec), len(shape)
         if (placement := self._placements.get(key)) is None:
             placement = self._placements[key] = _placement(name, spec, len(shape))
-        return with_placement(name, own, shape, placement)
+        if (marks := self._marks.get((placement, shape, own))) is None:
+            marks = self._marks[placement, shape, own] = _interned(with_placement(name, own, shape, placement))
+        return marks
+
+    def marks_of_all(self, names: Sequence[str], tensors: Sequence["DTensor"], own: Sequence[Marks]) -> list[Marks]:
+        """`own` are the marks that the user has given each. Tensors share their specs, so few need a look."""
+        keys = list(zip(map(id, column(tensors, "_spec")), column(tensors, "shape"), map(id, own), strict=True))
+        positions: dict[object, int] = {}
+        firsts = list(map(positions.setdefault, keys, range(len(keys))))
+        marks = {first: self.marks_of(names[first], tensors[first]) for first in positions.values()}
+        return list(map(marks.__getitem__, firsts))
+
+
+@lru_cache(maxsize=4096)
+def _interned(marks: Marks) -> Marks:
+    """The same object at every save, so that comparing two saves' marks does not go through a mesh's ranks."""
+    return marks
 
 
 def zeros_on_mesh(weights: Sequence["DTensor"], info: TensorInfo, sharding: Sharding) -> Any:

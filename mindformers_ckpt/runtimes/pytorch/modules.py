@@ -24,7 +24,7 @@ from mindformers_ckpt.runtimes.pytorch.module_kinds import (
 from mindformers_ckpt.runtimes.runtime import Located
 
 EXTRA_STATE = "_extra_state"
-_RENAMINGS = "_mindformers_ckpt_renamings"
+RENAMINGS = "_mindformers_ckpt_renamings"
 
 Tensors = dict[str, Any]
 Renaming = Callable[[str], str]
@@ -73,11 +73,11 @@ def walk(module: torch.nn.Module, *, for_load: bool) -> Stage:
 
 def rename(module: torch.nn.Module, choose: Callable[[list[str]], Renaming]) -> None:
     _Walk(stage := Stage(), for_load=False, may_ask=False).visit(module, "", None)
-    vars(module)[_RENAMINGS] = (*vars(module).get(_RENAMINGS, ()), choose([*stage.weights, *stage.buffers]))
+    vars(module)[RENAMINGS] = (*vars(module).get(RENAMINGS, ()), choose([*stage.weights, *stage.buffers]))
 
 
 def is_renamed(module: torch.nn.Module) -> bool:
-    return any(_RENAMINGS in vars(one) for one in module.modules())
+    return any(RENAMINGS in vars(one) for one in module.modules())
 
 
 def plain_name(module: Any, key: str) -> str:
@@ -88,7 +88,7 @@ def plain_name(module: Any, key: str) -> str:
         key = ("" if is_wrapped(kind, head) else f"{head}.") + plain_name(children[head], rest)
     elif wrapped := [child for name, child in children.items() if is_wrapped(kind, name)]:
         key = plain_name(wrapped[0], key)  # some wrappers leave themselves out
-    for renamed in vars(module).get(_RENAMINGS, ()):
+    for renamed in vars(module).get(RENAMINGS, ()):
         key = renamed(key)
     return key
 
@@ -107,8 +107,8 @@ class _Walk:
             inner.visit(module, prefix, outward)
             stage.asked.append(Asked(module, Place(prefix, outward), inside))
             return
-        if _RENAMINGS in tables:
-            prefix, outward = "", _through(tables[_RENAMINGS], Place(prefix, outward))
+        if RENAMINGS in tables:
+            prefix, outward = "", _through(tables[RENAMINGS], Place(prefix, outward))
         if kind.can_reshard:
             module.reshard()  # while it is unsharded, it holds temporary full-size parameters under the same names
         if kind.is_fsdp1:

@@ -8,6 +8,7 @@ to the optimizer once it is filled.
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
 from functools import cache, cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,11 @@ from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.engine.state import StoredState
 from mindformers_ckpt.formats.optimizer_settings import Record, read_record
 from mindformers_ckpt.formats.pytorch.job import OptimizerGroups
+from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.layout.shard import OPTIMIZER
 from mindformers_ckpt.runtimes.conventions import MASTER, OTHER_STATE, SETTINGS
 from mindformers_ckpt.runtimes.pytorch import device_formats, idle_state, settings, wrappers
-from mindformers_ckpt.runtimes.pytorch.tensors import Locator
+from mindformers_ckpt.runtimes.pytorch.tensors import Locator, are_usual
 from mindformers_ckpt.runtimes.pytorch.trained_weights import KEPT, Parameter, TrainedWeights
 from mindformers_ckpt.runtimes.pytorch.weight_state import STEP, Room, State, taken_apart
 from mindformers_ckpt.runtimes.pytorch.wrappers import Trainer
@@ -40,6 +42,7 @@ class OptimizerState:
         self.shown: Mapping[int, State] | None = None  # by the parameters' ids, if the state is what `state_dict` gives
         self.is_outer = bool(wrappers.inner_optimizers(self._optimizer))
         self.idle: set[str] = set()
+        self.records: list[Array] = []  # of each group's settings, for a save
         self.restored: dict[int, State] = {}  # by the parameters' ids, once a load has handed over
         self._configuration = settings.configuration_of(trainer.configured, may_have_trained=not for_load)
         self._prefix = _OUTER if self.is_outer else ""
@@ -61,19 +64,23 @@ class OptimizerState:
         if self.is_outer and not any(self._optimizer.state.values()):
             return {}
         groups, tensors = self.trainer.configured.param_groups, self._masters_and_copies()
-        records = [self._configuration.record(number, group) for number, group in enumerate(groups)]
+        self.records = records = [self._configuration.record(*numbered) for numbered in enumerate(groups)]
         counts = [np.array(group.get(STEP) or 0, np.float32) for group in groups] if self._counts_in_groups else ()
         settings_key, prefix = SETTINGS + self._kind, self._prefix
         idle = idle_state.unchanged_since_load(self._optimizer)
-        for parameter in self.parameters:
-            state = taken_apart(self._state_of(parameter), parameter, self._locator)
+        states = list(map(self._state_of, self.parameters))
+        if not _are_simple(states):
+            states = [
+                taken_apart(state, one, self._locator) for state, one in zip(states, self.parameters, strict=True)
+            ]
+        for parameter, state in zip(self.parameters, states, strict=True):
             if counts and state:
                 state = state | {STEP: counts[parameter.group]}
             for trained in parameter.trained:
                 tensors[f"{settings_key}.{trained.name}"] = records[parameter.group]
                 for key, value in (trained.share_of(state, parameter) if trained.segment else state).items():
                     tensors[f"{prefix}{key}.{trained.name}"] = value
-                if id(parameter.tensor) in idle:
+                if idle and id(parameter.tensor) in idle:
                     self.idle.update(f"{prefix}{key}.{trained.name}" for key in state)
         return tensors
 
@@ -209,6 +216,12 @@ class OptimizerState:
             (one.tensor, self._rooms[id(one.tensor)]) for one in self.parameters if id(one.tensor) in self.restored
         )
         return [tensor for tensor, room in rooms if not (self._differs and any(map(self._differs, room.named())))]
+
+
+def _are_simple(states: list[State]) -> bool:
+    """Whether all of the state is usual tensors under plain keys, so that none has to be taken apart."""
+    has_plain_keys = all(type(key) is str and "." not in key for key in set(chain.from_iterable(states)))
+    return has_plain_keys and are_usual([value for state in states for value in state.values()])
 
 
 def _is_adam(optimizer: Any) -> bool:

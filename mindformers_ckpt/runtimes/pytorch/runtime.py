@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 from torch import distributed
 
@@ -12,16 +11,17 @@ from mindformers_ckpt.engine.group import FrameworkGroup, Group
 from mindformers_ckpt.engine.state import StoredState, Transfer
 from mindformers_ckpt.errors import InvalidArgumentError
 from mindformers_ckpt.formats.source import TensorInfo
+from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.layout.sharding import Sharding
-from mindformers_ckpt.runtimes.marks import ATTRIBUTE, NO_MARKS
+from mindformers_ckpt.runtimes.columns import column
+from mindformers_ckpt.runtimes.marks import ATTRIBUTE
 from mindformers_ckpt.runtimes.pytorch import dtensors, marked_modules, modules, settings, stateful, wrappers
 from mindformers_ckpt.runtimes.pytorch.collect import Collector
 from mindformers_ckpt.runtimes.pytorch.group import PyTorchGroup
-from mindformers_ckpt.runtimes.pytorch.tensors import Locator, check_storable
+from mindformers_ckpt.runtimes.pytorch.shortcut import shortcut_to
+from mindformers_ckpt.runtimes.pytorch.tensors import Locator, are_storable, check_storable
 from mindformers_ckpt.runtimes.pytorch.transfer import PyTorchTransfer
-from mindformers_ckpt.runtimes.runtime import Collected, Located, Runtime, Traits
-
-_USUAL = frozenset({torch.Tensor, torch.nn.Parameter})
+from mindformers_ckpt.runtimes.runtime import Collected, Inspected, Located, Runtime, Shortcut, Traits
 
 
 class PyTorchRuntime(Runtime):
@@ -32,6 +32,7 @@ class PyTorchRuntime(Runtime):
     def __init__(self) -> None:
         self._locator = Locator()
         self._for_load: Collector | None = None  # a load collects several times, and asks each object only once
+        self._records: list[Array] = []  # of the last collection
 
     @property
     def transfer(self) -> Transfer:
@@ -50,7 +51,12 @@ class PyTorchRuntime(Runtime):
         collector = (stored and self._for_load) or Collector(stages, optimizer, self._locator, for_load=for_load)
         if for_load:
             self._for_load = collector
-        return collector.collect(stored)
+        collected = collector.collect(stored)
+        self._records = collector.records
+        return collected
+
+    def shortcut(self, stages: Any, optimizer: Any, found: Collected, inspected: Inspected) -> Shortcut | None:
+        return shortcut_to(stages, optimizer, found, inspected, self._records)
 
     def weights_of(self, stages: Any) -> Iterable[Iterable[Any]]:
         for stage in map(modules.module_of, stages if isinstance(stages, list | tuple) else [stages]):
@@ -68,23 +74,20 @@ class PyTorchRuntime(Runtime):
         return isinstance(value, torch.Tensor)
 
     def inspect(self, name: str, tensor: Any, for_load: bool) -> tuple[Traits, Any]:
-        kind = tensor.__class__
-        if kind in _USUAL and not tensor.__dict__:
-            local, marks = tensor, NO_MARKS
-        elif kind is np.ndarray and not for_load:  # as each weight's record is
-            return (name, tensor.shape, tensor.dtype, NO_MARKS, False), tensor
-        elif isinstance(tensor, (torch.Tensor, Located)):
-            local, marks = self._locator.locate(name, tensor)
-        else:
+        if not isinstance(tensor, (torch.Tensor, Located)):
             return super().inspect(name, tensor, for_load)
-        try:
-            is_usual = local.__class__ in _USUAL and local.untyped_storage().nbytes() >= local.nbytes
-            if is_usual and not (local.is_meta or local.is_conj() or local.is_neg()):
-                return (name, local.shape, local.dtype, marks, tensor.requires_grad), local
-        except RuntimeError:  # a sparse tensor has no storage, and a nested one no shape
-            pass
+        local, marks = self._locator.locate(name, tensor)
         check_storable(name, local)
         return (name, local.shape, local.dtype, marks, tensor.requires_grad), local
+
+    def inspect_usual(self, names: list[str], tensors: list[Any], for_load: bool) -> Inspected | None:
+        if not isinstance(tensors[0], (torch.Tensor, Located)):
+            return super().inspect_usual(names, tensors, for_load)
+        parts, marks = self._locator.locate_alike(names, tensors)
+        if not are_storable(parts):
+            return None
+        shapes, dtypes, are_trained = column(parts, "shape"), column(parts, "dtype"), column(tensors, "requires_grad")
+        return Inspected(list(zip(names, shapes, dtypes, marks, are_trained, strict=True)), parts)
 
     def zeros_like(self, weight: torch.Tensor, dtype: str) -> Any:
         local, marks = self._locator.locate("a weight", weight)

@@ -21,8 +21,7 @@ class Stepped:
     """Serves one save or one load."""
 
     def __init__(self, given: Sequence[Any], weights: TrainedWeights, locator: Locator, *, for_load: bool) -> None:
-        trainers = {id(one.optimizer): one for optimizer in given for one in wrappers.trainers_in(optimizer)}
-        self.trainers = list(trainers.values())
+        self.trainers = trainers_of(given)
         holders = {id(one): one for trainer in self.trainers for one in (trainer.optimizer, *trainer.wrappers)}
         self.states = [OptimizerState(one, weights, locator, for_load=for_load) for one in self.trainers]
         self.values = OwnValues()
@@ -96,6 +95,17 @@ class Stepped:
         if isinstance(value, Mapping) and not value:
             self.values.optional.add(name)
         return name
+
+
+def trainers_of(given: Sequence[Any]) -> list[Trainer]:
+    return list({id(one.optimizer): one for optimizer in given for one in wrappers.trainers_in(optimizer)}.values())
+
+
+def is_transparent(trainer: Trainer) -> bool:
+    """Whether this is one of PyTorch's own optimizers, and no hook or wrapper adds to its state."""
+    holders = trainer.optimizer, *trainer.wrappers
+    is_own = wrappers.is_builtin(trainer.optimizer) and trainer.configured is trainer.optimizer
+    return is_own and not any(_must_ask(one) or flat_parameters.is_deepspeed(one) for one in holders)
 
 
 def _must_ask(holder: Any) -> bool:

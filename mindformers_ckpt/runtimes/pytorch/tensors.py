@@ -1,19 +1,24 @@
 """Looking through DTensors and other subclasses to the plain tensor that holds a rank's values."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
+from itertools import chain, repeat
+from operator import ge
 from typing import Any
 
 import torch
 
 from mindformers_ckpt.errors import InvalidArgumentError, LayoutError
 from mindformers_ckpt.layout.box import span
+from mindformers_ckpt.runtimes.columns import column
 from mindformers_ckpt.runtimes.marks import ATTRIBUTE, NO_MARKS, HyperParallelLayouts, Marks
 from mindformers_ckpt.runtimes.pytorch import flat_parameters
 from mindformers_ckpt.runtimes.pytorch.dtensors import DTensorLayouts
 from mindformers_ckpt.runtimes.runtime import Located
 
 CACHES = ("_precomputed_scale",)  # inner tensors of torchao's that follow from the others
+USUAL = frozenset({torch.Tensor, torch.nn.Parameter})
+_FLATTENED = frozenset({"ds_id", "_fsdp_flattened", "_is_flat_param"})
 
 
 class Locator:
@@ -39,6 +44,36 @@ class Locator:
         elif hasattr(tensor, "to_local"):
             local, marks = tensor.to_local(), self._hyper_parallel.marks_of(name, tensor)
         return local if is_plain(local.__class__) else unwrapped(local), marks
+
+    def locate_alike(self, names: Sequence[str], tensors: list[Any]) -> tuple[list[Any], list[Marks]]:
+        """Give what `locate` gives for each of some tensors of one class."""
+        if not are_flattened(tensors):
+            attributes = column(tensors, "__dict__")
+            own_marks: list[Marks] = list(map(dict.get, attributes, repeat(ATTRIBUTE), repeat(NO_MARKS)))
+            if type(tensors[0]) in USUAL:
+                return tensors, own_marks
+            if (parts := usual_parts(tensors)) is not None:
+                return parts, self._dtensors.marks_of_all(names, tensors, own_marks)
+        pairs = list(map(self.locate, names, tensors))
+        return [local for local, _ in pairs], [marks for _, marks in pairs]
+
+
+def are_flattened(tensors: Sequence[Any]) -> bool:
+    """Whether ZeRO-3 or FSDP1 has taken over any of these."""
+    return not _FLATTENED.isdisjoint(chain.from_iterable(filter(None, column(tensors, "__dict__"))))
+
+
+def usual_parts(tensors: Sequence[Any]) -> list[Any] | None:
+    """The local parts of some DTensors. None unless all are DTensors, and no part is a subclass."""
+    if not all(hasattr(kind, "_spec") for kind in set(map(type, tensors))):
+        return None
+    parts = column(tensors, "_local_tensor")
+    return parts if USUAL.issuperset(map(type, parts)) else None
+
+
+def are_usual(values: Sequence[Any]) -> bool:
+    """Whether each is a tensor of PyTorch's own classes, or a DTensor of one."""
+    return usual_parts([one for one in values if type(one) not in USUAL]) is not None
 
 
 @lru_cache(maxsize=64)
@@ -80,6 +115,20 @@ def memory_of(tensor: torch.Tensor) -> Hashable:
     if is_plain(local.__class__) and local.layout is torch.strided and not local.is_nested:
         return local.untyped_storage()._cdata, local.storage_offset(), local.shape, local.stride(), local.dtype
     return id(tensor)
+
+
+def are_storable(parts: Sequence[Any]) -> bool:
+    """A quick test of many local tensors. If it fails, `check_storable` has to judge each."""
+    if not USUAL.issuperset(map(type, parts)):
+        return False
+    try:
+        stored_bytes = map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, parts))
+        if not all(map(ge, stored_bytes, column(parts, "nbytes"))):
+            return False
+    except RuntimeError:  # a sparse tensor has no storage
+        return False
+    are_lazy = any(map(torch.Tensor.is_conj, parts)) or any(map(torch.Tensor.is_neg, parts))
+    return not (are_lazy or any(column(parts, "is_meta")) or any(column(parts, "is_nested")))
 
 
 def check_storable(name: str, local: torch.Tensor) -> None:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -99,9 +100,12 @@ class TrainedWeights:
                 seen.add(id(copy))
 
     def copies_on_weights(self) -> Iterator[WeightCopy]:
-        for name, weight in (pair for weights in self._weights for pair in weights.items()):
-            if getattr(weight, "__dict__", None) and isinstance(weight, torch.Tensor):
-                for key, copy in wrappers.kept_on_weight(weight):
+        for weights in self._weights:
+            attributes = set(chain.from_iterable(map(getattr, weights.values(), repeat("__dict__"), repeat(()))))
+            if all(key.startswith("_") for key in attributes):
+                continue
+            for name, weight in weights.items():
+                for key, copy in wrappers.kept_on_weight(weight) if isinstance(weight, torch.Tensor) else ():
                     yield WeightCopy(_kind(key), name, weight, copy)
 
     def possible_masters(self, trainers: Sequence[Trainer]) -> Iterator[WeightCopy]:

@@ -81,6 +81,11 @@ class PyTorchTransfer(HostTransfer):
     def address_of(self, tensor: torch.Tensor) -> int:
         return tensor.data_ptr() if is_on_host(tensor) and tensor.is_contiguous() else 0
 
+    def host_addresses(self, tensors: Sequence[torch.Tensor]) -> Sequence[int]:
+        if all(map(is_on_host, tensors)) and all(map(torch.Tensor.is_contiguous, tensors)):
+            return list(map(torch.Tensor.data_ptr, tensors))
+        return list(map(self.address_of, tensors))
+
     def copy_to_host(self, ranges: Sequence[Range]) -> None:
         plain, private = device_formats.split(ranges)
         device_copies.copy_to_host(plain)
