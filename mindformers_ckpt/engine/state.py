@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -67,12 +67,6 @@ class Transfer(Protocol):
 
     def addresses_of(self, tensors: Sequence[Any]) -> Array:
         """Where each tensor's row-major bytes lie in host memory, to be read or written, or 0 if they do not."""
-
-    def copy_small_out(self, tensors: Sequence[Any], targets: Array, sizes: Array) -> Array:
-        """Copy those that are small and in host memory to the addresses `targets`, and return a mask of the others.
-
-        This makes no array for a tensor, which would take longer than the copy.
-        """
 
     def copy_ranges_out(self, tensors: Sequence[Any], starts: Sequence[int], buffers: Iterable[Array]) -> None:
         """Fill each flat byte buffer with its tensor's row-major bytes from the byte offset `start` on.
@@ -181,6 +175,7 @@ class LocalState:
     duplicates: list[Duplicate] = field(default_factory=list)
     has_optimizer: bool = False
     notes: dict[str, Any] = field(default_factory=dict)  # saved along with `extra`
+    model_notes: Callable[[], Mapping[str, Any]] = dict  # for a load: those that describe the model, which is slow
     extra: dict[str, bytes] = field(default_factory=dict)  # for a save, encoded
     extra_as_tensors: Collection[str] = ()  # the keys of `extra` that are copies of the weights, and among the shards
     extra_tensors: ExtraTensors | None = None
@@ -206,15 +201,18 @@ class LocalState:
         """This state with room for all that the step holds, and under the names that the step has for it."""
         if self.fitted_to is None:
             return self
-        tensors = {
-            options.renamed(name): info
-            for name, info in source.tensors.items()
-            if not (options.weights_only and info.role == OPTIMIZER)
-        }
+        renamed = options.renamed
+        tensors = source.tensors
+        if options.rename or options.weights_only:
+            kept = (pair for pair in tensors.items() if not (options.weights_only and pair[1].role == OPTIMIZER))
+            tensors = {renamed(name): info for name, info in kept}
         job = source.job
-        shardings = {options.renamed(t.name): job.layouts[t.layouts[0]].sharding for t in job.tensors} if job else {}
         is_other = source.runtime != self.runtime
         differing = set(map(options.renamed, source.differing))
+
+        @cache
+        def shardings() -> dict[str, Sharding]:
+            return {renamed(t.name): job.layouts[t.layouts[0]].sharding for t in job.tensors} if job else {}
 
         def read(names: Sequence[str]) -> dict[str, Array]:
             stored = {options.renamed(name): name for name in source.tensors}
@@ -222,8 +220,17 @@ class LocalState:
             source.fill(Request(stored[name], Box.whole(out.shape), out, FIRST_COPY) for name, out in arrays.items())
             return arrays
 
-        stored = StoredState(tensors, is_other, options.selects, bool(job), shardings.get, differing.__contains__, read)
-        return self.fitted_to(stored._replace(verbatim=frozenset(map(options.renamed, verbatim))))
+        stored = StoredState(
+            tensors,
+            is_from_other_runtime=is_other,
+            selects=options.selects,
+            has_layout=bool(job),
+            sharding_of=lambda name: shardings().get(name),
+            differs=differing.__contains__,
+            read=read,
+            verbatim=frozenset(map(renamed, verbatim)),
+        )
+        return self.fitted_to(stored)
 
     def read(self, index: int) -> Array:
         return self.values_of(self.tensors[index])

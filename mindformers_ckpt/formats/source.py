@@ -18,7 +18,7 @@ from mindformers_ckpt.layout.box import Box, Grid, Shape
 from mindformers_ckpt.layout.dtypes import DTYPES, Array, count_bytes
 from mindformers_ckpt.layout.merge import JobLayout
 from mindformers_ckpt.layout.packing import Packing
-from mindformers_ckpt.layout.reads import ReadItem, Request, plan_reads, to_packed
+from mindformers_ckpt.layout.reads import ReadItem, Request, SmallReads, plan_reads, to_packed
 from mindformers_ckpt.layout.shard import MODEL, Role
 from mindformers_ckpt.store.location import Location, PublicPath
 
@@ -126,6 +126,10 @@ class Source(ABC):
 
         `shared` says that other ranks ask for the same boxes.
         """
+
+    def fill_small(self, reads: SmallReads) -> None:
+        """Fill any of these that can be read more quickly together. The others then come as requests."""
+        return
 
     @property
     @abstractmethod

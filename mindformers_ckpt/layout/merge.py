@@ -127,10 +127,30 @@ class _Merger:
             self._ranks_of_table[own[0]].append(rank)
         self._tables = {blob: msgspec.msgpack.decode(blobs[blob], type=_Table) for blob in self._ranks_of_table}
         self._layouts: dict[Layout, int] = {}
+        self._resolved: dict[object, Shape] = {}
         self._has_ranges = any(cut.is_flat_range for table in self._tables.values() for cut in table.cuts)
         self._ranges = self._flat_ranges()
 
     def merge(self) -> JobLayout:
+        tensors = self._of_one_table() if len(self._tables) == 1 and not self._has_ranges else self._of_all_tables()
+        adapts = any(table.adapts for table in self._tables.values())
+        return JobLayout(len(self._blobs_by_rank), tuple(self._layouts), tuple(tensors), adapts)
+
+    def _of_one_table(self) -> list[GlobalTensor]:
+        """All ranks hold the same tensors in the same way, so there is nothing to compare."""
+        ((blob, table),) = self._tables.items()
+        resolved: dict[object, tuple[str, Shape, Shape]] = {}
+        tensors = []
+        for one in table.tensors:
+            if (alike := resolved.get(key := (one.dtype, one.shape, one.role, one.layouts))) is None:
+                alike = resolved[key] = intern(one.dtype), one.shape, self._layouts_of(one, ((blob, one.layouts[0]),))
+            dtype, shape, layouts = alike
+            tensors.append(
+                GlobalTensor(one.name, dtype, shape, one.role, layouts, one.packing, one.scratch, one.buffer)
+            )
+        return tensors
+
+    def _of_all_tables(self) -> list[GlobalTensor]:
         first_seen: dict[str, GlobalTensor] = {}
         claims: dict[str, tuple[_Claim, ...]] = {}
         for blob, table in self._tables.items():
@@ -142,20 +162,19 @@ class _Merger:
                 else:
                     self._check_same(first, claims[tensor.name][0][0], tensor, blob)
                     claims[tensor.name] += own_claims[tensor.layouts[0]]
-        resolved: dict[object, Shape] = {}
         shapes: dict[Shape, Shape] = {}  # the job lasts as long as its plan, so tensors that are alike share theirs
         tensors = []
         for name, claim in claims.items():
             first = first_seen[name]
-            key = claim, first.role, name if self._has_ranges else None
-            if key not in resolved:
-                resolved[key] = self._resolve(first, claim)
-            shape = shapes.setdefault(first.shape, first.shape)
-            tensors.append(
-                msgspec.structs.replace(first, dtype=intern(first.dtype), shape=shape, layouts=resolved[key])
-            )
-        adapts = any(table.adapts for table in self._tables.values())
-        return JobLayout(len(self._blobs_by_rank), tuple(self._layouts), tuple(tensors), adapts)
+            shape, layouts = shapes.setdefault(first.shape, first.shape), self._layouts_of(first, claim)
+            tensors.append(msgspec.structs.replace(first, dtype=intern(first.dtype), shape=shape, layouts=layouts))
+        return tensors
+
+    def _layouts_of(self, tensor: GlobalTensor, claims: tuple[_Claim, ...]) -> Shape:
+        key = claims, tensor.role, tensor.name if self._has_ranges else None
+        if key not in self._resolved:
+            self._resolved[key] = self._resolve(tensor, claims)
+        return self._resolved[key]
 
     def _check_same(self, first: GlobalTensor, first_table: int, other: GlobalTensor, other_table: int) -> None:
         for field in ("shape", "dtype", "role", "packing", "scratch"):

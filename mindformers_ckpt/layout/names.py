@@ -28,7 +28,10 @@ def suffixes(name: str) -> Iterator[str]:
 
 def weight_of(state_name: str, weights: Container[str]) -> str | None:
     """The weight that optimizer state such as `adam_m.layers.0.weight` belongs to."""
-    return next((suffix for suffix in suffixes(state_name) if suffix in weights), None)
+    while state_name := state_name.partition(".")[2]:
+        if state_name in weights:
+            return state_name
+    return None
 
 
 def add_on_of(name: str) -> str | None:

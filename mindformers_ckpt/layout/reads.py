@@ -1,12 +1,14 @@
 """The one operation behind every load: intersecting the boxes wanted with the boxes stored."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from mindformers_ckpt.layout.box import Box, Grid, Shape
 from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.layout.packing import Packing
+from mindformers_ckpt.layout.shard import Shard
 
 
 class Request(Struct, frozen=True, gc=False):
@@ -35,6 +37,15 @@ class ReadItem(Struct, frozen=True, gc=False):
     region: Box  # within the piece, or within its `window`
     out: Array
     window: tuple[int, Shape] | None = None  # of a flat piece: the elements from this one on, seen in this shape
+
+
+class SmallReads(NamedTuple):
+    """Shards that may be read, under their own names, straight to contiguous host memory, if they are small."""
+
+    shards: Sequence[Shard]
+    addresses: Array
+    shared: Array  # whether another rank reads the same bytes
+    is_filled: Array  # which the reader sets
 
 
 def plan_reads(request: Request, dtype: str, grid: Grid) -> Iterator[tuple[int, ReadItem]]:

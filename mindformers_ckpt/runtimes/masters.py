@@ -6,17 +6,17 @@ Otherwise its next step would write the old values back. A copy is known by its 
 import gc
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from mindformers_ckpt.engine.load.report import LoadReport
-from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.errors import CheckpointError
 from mindformers_ckpt.formats.extra_tensors import is_optimizer_state
 from mindformers_ckpt.layout.dtypes import DTYPES, Array, as_bytes
+from mindformers_ckpt.layout.shard import Shard
 from mindformers_ckpt.runtimes.conventions import CONVENTIONS
 from mindformers_ckpt.runtimes.runtime import Runtime, WeightCopy
 
@@ -68,20 +68,18 @@ class Masters:
         pairs = {kind: list(own.values()) for kind, own in by_kind.items()}
         self._masters = {kind: own for kind, own in pairs.items() if is_master_name(kind) or self._are_copies(own)}
 
-    def refresh(self, report: LoadReport, state: LocalState) -> None:
+    def refresh(self, report: LoadReport, shards: Sequence[Shard]) -> None:
         """A weight that is not among the shards is set by its module's own code, from other tensors."""
         if not self._masters:
             return
-        loaded = set(report.loaded)
+        loaded, held = set(report.loaded), {shard.name for shard in shards}
         filled = loaded.union(report.refreshed_masters)
-        has_optimizer = any(
-            shard.name in loaded for shard in state.shards if is_optimizer_state(shard.name, shard.role)
-        )
+        has_optimizer = any(shard.name in loaded for shard in shards if is_optimizer_state(shard.name, shard.role))
         for kind, pairs in self._masters.items():
             if has_optimizer and not is_master_name(kind) and all(map(self._is_like_its_weight, pairs)):
                 continue  # such as the first weights, which a penalty pulls towards, and which a resume has to leave
             for name, weight, copy in pairs:
-                if f"{kind}.{name}" not in filled and (name in filled or name not in state.indexes):
+                if f"{kind}.{name}" not in filled and (name in filled or name not in held):
                     values = self._transfer.to_array(weight)
                     assert values is not None
                     self._transfer.copy_in([copy], [values.astype(self._dtype(copy))])

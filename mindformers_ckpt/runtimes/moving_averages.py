@@ -1,6 +1,7 @@
 """Finding the copies of the weights in `extra`, such as a moving average, which are then sharded like the weights."""
 
 from collections.abc import Mapping
+from itertools import repeat
 from math import prod
 from typing import Any
 
@@ -31,6 +32,8 @@ def copies_of_weights(
 
 def without_copies(stored: StoredState) -> StoredState:
     """Hide the stored copies from a runtime, which would take them for its optimizer's state."""
+    if not any(map(str.startswith, stored.tensors, repeat(PREFIX))):
+        return stored
     return stored._replace(tensors={name: info for name, info in stored.tensors.items() if not name.startswith(PREFIX)})
 
 

@@ -1,28 +1,21 @@
 """Describing a rank's tensors as shards. After this, the library never sees a DTensor."""
 
-from collections.abc import Callable, Container, Iterable, Mapping
-from functools import cache
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
-
-from msgspec.structs import replace
 
 from mindformers_ckpt.convert.naming.live import ModelRecorder
 from mindformers_ckpt.convert.naming.record import RECORD_KEY
 from mindformers_ckpt.engine.extra import encode_extra
 from mindformers_ckpt.engine.load.report import LoadReport
-from mindformers_ckpt.engine.save.savable import name_clash
 from mindformers_ckpt.engine.state import Duplicate, LocalState, StoredState
-from mindformers_ckpt.errors import InvalidArgumentError, LayoutError
 from mindformers_ckpt.formats.extra_tensors import MODULE_STATE, OPTIMIZER_STATE, PLACEHOLDER
-from mindformers_ckpt.formats.native.reader import RESERVED
-from mindformers_ckpt.formats.tensor_file.header import METADATA
 from mindformers_ckpt.formats.values import are_scalars
 from mindformers_ckpt.layout import names
-from mindformers_ckpt.layout.box import Shape
-from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Shard
+from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER
 from mindformers_ckpt.runtimes.conventions import CONVENTIONS
-from mindformers_ckpt.runtimes.geometry import Geometry, geometry_of, in_group
+from mindformers_ckpt.runtimes.geometry import in_group
 from mindformers_ckpt.runtimes.like_weights import Described, FactoredMoment, as_stored, inherited
 from mindformers_ckpt.runtimes.marks import NO_MARKS, Marks
 from mindformers_ckpt.runtimes.masters import Masters
@@ -38,6 +31,7 @@ from mindformers_ckpt.runtimes.runtime import (
     framework_of,
     runtime_of,
 )
+from mindformers_ckpt.runtimes.shard_table import ShardTable
 from mindformers_ckpt.runtimes.value_shards import ValueShards
 
 _NOTES = "_mindformers_ckpt_notes"
@@ -64,10 +58,8 @@ class StateBuilder:
         self._recorder = ModelRecorder()
         self._scratch = names.SCRATCH.union(scratch)
         self._shortcut: Shortcut | None = None
-        self._key: object = None  # all that the shards below were built from
-        self._shards: list[Shard] = []
-        self._firsts: list[int] = []
-        self._duplicates: list[tuple[int, int, tuple[str, str]]] = []
+        self._key: object = None  # all that the table was built from
+        self._table = ShardTable(rank, self._scratch)
 
     def state(self, stages: Any, optimizer: Any = None, *, for_load: bool = False, extra: Any = None) -> LocalState:
         """Describe what a save or a load has been given. An `extra` that is no mapping is the caller's to refuse."""
@@ -98,32 +90,38 @@ class StateBuilder:
         if in_values.named.names:
             add([in_values.named])
         finishes = self._follow_weights(runtime, parts, collected.follows, traits, tensors, for_load, stored)
-        adapts = for_load and (collected.adapts or bool(copies) or any(one[3].is_inherited for one in traits))
-        if stored:
+        has_inherited = for_load and any(one[3].is_inherited for one in traits)
+        adapts = for_load and (collected.adapts or bool(copies) or has_inherited)
+        if stored and has_inherited:
             traits = [as_stored(one, stored) for one in traits]
         key = [(part.role, part.are_buffers, len(part.names)) for part in parts], traits, adapts, collected.idle
         if key != self._key:
             self._key = None
-            self._describe(runtime, parts, traits, adapts, collected.idle)
+            self._table = ShardTable(self._rank, self._scratch, adapts=adapts, idle=collected.idle)
+            self._table.fill(runtime, parts, traits)
             self._key = key
         if for_load and masters is None:
             masters = Masters(runtime, collected.weight_copies())
+
+        table = self._table
+        shards, model_notes = table.shards, partial(self._recorder.notes, job.stages, table.shards)
 
         def after_load(report: LoadReport) -> None:
             for name in finishes.keys() & report.loaded if finishes else ():
                 finishes[name]()
             collected.after_load(report)
             if masters:
-                masters.refresh(report, state)
+                masters.refresh(report, shards)
 
-        duplicates = [Duplicate(index, tensors[position], origins) for index, position, origins in self._duplicates]
+        duplicates = [Duplicate(index, tensors[position], origins) for index, position, origins in table.duplicates]
         state = LocalState(
-            self._shards,
-            [tensors[position] for position in self._firsts] if duplicates else tensors,
+            shards,
+            [tensors[position] for position in table.firsts] if duplicates else tensors,
             runtime.transfer_for(tensors),
             duplicates,
             has_optimizer=any(part.role == OPTIMIZER for part in collected.parts),
-            notes=self.notes | _notes_of(job, parts) | self._recorder.notes(job.stages, self._shards),
+            notes=self.notes | _notes_of(job, parts) | ({} if for_load else model_notes()),
+            model_notes=model_notes,
             extra=encoded,
             extra_as_tensors=copies.keys(),
             extra_tensors=in_values,
@@ -204,61 +202,6 @@ class StateBuilder:
                 finishes[name] = own.finish
         return finishes
 
-    def _describe(
-        self, runtime: Runtime, parts: list[NamedTensors], traits: list[Traits], adapts: bool, idle: Container[str]
-    ) -> None:
-        @cache  # once for all tensors that are alike
-        def geometry(local_shape: Shape, dtype: Any, marks: Marks) -> Geometry:
-            return geometry_of(tuple(local_shape), runtime.dtype_name(dtype), marks, self._rank)
-
-        shards: list[Shard] = []
-        self._firsts, self._duplicates = [], []
-        first_seen: dict[str, tuple[int, str]] = {}
-        marked_weights: dict[str, tuple[Shape, Marks]] = {}
-        weights: set[str] = set()
-        everything = zip((part for part in parts for _ in part.names), traits, strict=True)
-        for position, (part, (name, local_shape, dtype, marks, trainable)) in enumerate(everything):
-            if not (isinstance(name, str) and name and name.isprintable()) or name.startswith((RESERVED, METADATA)):
-                message = f"{name!r} in {part.origin} cannot be the name of a tensor"
-                raise InvalidArgumentError(message, tensor=str(name))
-            if part.role == OPTIMIZER and marked_weights and _may_follow_its_weight(name):
-                weight_shape, weight_marks = marked_weights.get(names.weight_of(name, weights) or "", (None, NO_MARKS))
-                weight_global_shape = weight_marks.global_shape or weight_shape
-                if local_shape == weight_shape or (marks.flat_range and marks.global_shape == weight_global_shape):
-                    marks = inherited(marks, weight_marks)
-            try:
-                dtype_name, shape, box, placement, flat_order = geometry(local_shape, dtype, marks)
-            except LayoutError as error:
-                raise LayoutError(f"{name!r} in {part.origin}: {error}", tensor=name) from None
-            shard = Shard(
-                name,
-                dtype_name,
-                shape,
-                box,
-                part.role,
-                placement,
-                marks.packing,
-                scratch=names.leaf(name) in self._scratch,
-                buffer=part.are_buffers,
-                trainable=trainable,
-                adapts=adapts,
-                flat_order=flat_order,
-                idle=name in idle,
-            )
-            if part.role != OPTIMIZER:
-                weights.add(name)
-                if marks is not NO_MARKS:
-                    marked_weights[name] = box.shape, marks
-            index, origin = first_seen.setdefault(name, (len(shards), part.origin))
-            if index == len(shards):
-                shards.append(shard)
-                self._firsts.append(position)
-            elif replace(shard, trainable=shards[index].trainable) == shards[index]:
-                self._duplicates.append((index, position, (origin, part.origin)))
-            else:
-                raise name_clash(name, (origin, part.origin))
-        self._shards = shards
-
 
 def _inspected(job: _Job, parts: list[NamedTensors]) -> Inspected:
     names = list(chain.from_iterable(part.names for part in parts))
@@ -290,8 +233,3 @@ def _encoded_values(job: _Job, collected: Collected, copies: Iterable[str], shar
     values |= dict.fromkeys(copies, PLACEHOLDER)
     values |= {key: own.current for key, own in collected.own_values.items() if own.current}
     return encode_extra(values, job.runtime.transfer, shards.name_of)
-
-
-def _may_follow_its_weight(name: str) -> bool:
-    """A setting or a counter can have the shape of its weight only by chance."""
-    return not (CONVENTIONS.is_setting(name) or CONVENTIONS.is_counter(name))

@@ -48,6 +48,8 @@ def as_model_names_it(source: Source, model: ModelNames, ties: Mapping[str, str]
 
     `ties` maps tensors that only repeat another to that one. Those that `source` lacks are offered too.
     """
+    if not ties and model.renamed is str and all(map(source.tensors.__contains__, model.names)):
+        return source
     held = {name: name for name in source.tensors}
     held |= {name: first for name, first in ties.items() if name not in held and first in held}
     offered = {model.renamed(name): name for name in held}

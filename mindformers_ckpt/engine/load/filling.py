@@ -2,19 +2,24 @@
 
 from collections.abc import Container, Hashable, Mapping
 from functools import partial
+from itertools import compress
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
 from mindformers_ckpt.engine.load.copies import Whose
 from mindformers_ckpt.engine.load.matching import Match
 from mindformers_ckpt.engine.load.staging import Wanted, staging_batches, upload
-from mindformers_ckpt.engine.state import LocalState
+from mindformers_ckpt.engine.state import LocalState, Transfer
 from mindformers_ckpt.errors import MismatchError
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.layout.box import Box
 from mindformers_ckpt.layout.dtypes import Array, as_bytes, count_bytes
-from mindformers_ckpt.layout.reads import Request, to_plain, unflattened
+from mindformers_ckpt.layout.reads import Request, SmallReads, to_plain, unflattened
 from mindformers_ckpt.layout.shard import Shard
+
+_name_of = attrgetter("name")
 
 
 def fill(
@@ -29,16 +34,15 @@ def fill(
     staged: list[int] = []
     owners: dict[Hashable, int] = {}
     tied: dict[int, int] = {}
-    for index, (shard, tensor) in enumerate(zip(state.shards, state.tensors, strict=True)):
-        if shard.name not in matches:
-            continue
+    for index in _fill_small(state, source, matches, shared):
+        shard, tensor = state.shards[index], state.tensors[index]
         if (owner := owners.setdefault((transfer.storage_id(tensor), _nbytes(shard)), index)) != index:
             tied[index] = owner
         elif (memory := transfer.alias(tensor)) is None:
             staged.append(index)
         else:
             in_place[index] = memory
-    read_shards(state, source, matches, rank, in_place, shared)
+    _read_boxes(source, matches, rank, shared, _whole(state, in_place))
 
     upload(state, staged, budget, partial(_read_boxes, source, matches, rank, shared))
     for batch, _ in staging_batches(state, list(tied), budget):
@@ -50,6 +54,37 @@ def fill(
                     f"differ in {source.path}. Untie them, or leave one out with `exclude`.",
                     tensor=state.shards[index].name,
                 )
+
+
+def _fill_small(state: LocalState, source: Source, matches: Mapping[str, Match], shared: Container[str]) -> list[int]:
+    """Read small tensors in host memory all at once, where the source can. Return the positions of those left."""
+    wanted = [index for index, shard in enumerate(state.shards) if shard.name in matches]
+    shards = list(map(state.shards.__getitem__, wanted))
+    tensors = list(map(state.tensors.__getitem__, wanted))
+    addresses = state.transfer.addresses_of(tensors)
+    is_plain = [
+        match.stored == shard.name and match.whose is Whose.ANY and not (match.repack or shard.flat_order)
+        for shard, match in zip(shards, map(matches.__getitem__, map(_name_of, shards)), strict=True)
+    ]
+    is_chosen = np.array(is_plain, bool) & _are_untied(state.transfer, tensors, addresses)
+    chosen = list(compress(shards, is_chosen.tolist()))
+    is_shared = np.fromiter(map(shared.__contains__, map(_name_of, chosen)), bool, len(chosen))
+    source.fill_small(reads := SmallReads(chosen, addresses[is_chosen], is_shared, np.zeros(len(chosen), bool)))
+    is_chosen[is_chosen] = reads.is_filled
+    return list(compress(wanted, (~is_chosen).tolist()))
+
+
+def _are_untied(transfer: Transfer, tensors: list[Any], addresses: Array) -> Array:
+    """Which tensors have an address at which no other begins. Tied ones are compared, after they are read."""
+    _, places, counts = np.unique(addresses, return_inverse=True, return_counts=True)
+    strided = map(transfer.storage_id, compress(tensors, (addresses == 0).tolist()))
+    taken = [0, *(one for one in strided if isinstance(one, int))]
+    are_untied: Array = (counts[places] == 1) & ~np.isin(addresses, taken)
+    return are_untied
+
+
+def _whole(state: LocalState, outs: Mapping[int, Array]) -> Wanted:
+    return [(state.shards[index], state.shards[index].box, out) for index, out in outs.items()]
 
 
 def _nbytes(shard: Shard) -> int:
@@ -64,7 +99,7 @@ def read_shards(
     outs: Mapping[int, Array],
     shared: Container[str],
 ) -> None:
-    _read_boxes(source, matches, rank, shared, [(state.shards[i], state.shards[i].box, out) for i, out in outs.items()])
+    _read_boxes(source, matches, rank, shared, _whole(state, outs))
 
 
 def _read_boxes(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,6 +13,7 @@ from mindformers_ckpt.convert.adapters.live import check_same_scale
 from mindformers_ckpt.convert.recorded import LORA_KEY, import_notes
 from mindformers_ckpt.convert.wrappers import is_adapter
 from mindformers_ckpt.engine.collectives import agree, from_first_rank, share, together
+from mindformers_ckpt.engine.deferred import Deferred
 from mindformers_ckpt.engine.extra import restore_random_state
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.half_loaded import note_half_loaded, note_loaded
@@ -115,26 +116,25 @@ class Loader:
         """Find out whether a step fits on every rank. `seen` is what rank 0 saw of it, if that is known."""
         first_rank_saw = seen or from_first_rank(self.group, lambda: seen_files(folder), SeenFiles)
 
-        @cache
-        def opened() -> Source:
-            await_files(folder, first_rank_saw)
-            return self._open(folder)
-
+        source, outcome = None, Deferred[tuple[Checked, list[int]]]()
         if self._adapts:
             self._use(self.request.state)  # frees the room that was made for a step that then failed
-            self._job = merge(*share(self.group, lambda: self._fit_to(opened())))
-
-        def check_here() -> tuple[Checked, list[int]]:
-            checked = self._check(opened())
+            with (description := Deferred[list[bytes]]()):
+                source = self._open(folder, first_rank_saw)
+                description.set(self._fit_to(source))
+            self._job = merge(*share(self.group, description.get))
+        with outcome:
+            checked = self._check(source or self._open(folder, first_rank_saw))
             native = native_part(checked.source)
             identity = native.manifest.summary.attempt if native else checked.source.step
             choices = identity, checked.report.step, self._options.balanced, list(checked.matches)
-            return checked, [xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(choices)), self._state.asks_objects]
+            digest = xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(choices))
+            outcome.set((checked, [digest, self._state.asks_objects]))
 
         complaint = "sees another checkpoint than rank 0, or has other options or another batch size"
-        checked, table = agree(self.group, check_here, 2, complaint)
-        stale = sorted(self.overwritten.difference(checked.matches).intersection(t.name for t in self._job.tensors))
-        if stale:
+        checked, table = agree(self.group, outcome.get, 2, complaint)
+        unmatched = self.overwritten.difference(checked.matches)
+        if unmatched and (stale := sorted(unmatched.intersection(t.name for t in self._job.tensors))):
             message = f"{folder} lacks {some_of(stale)}, which a damaged newer step has overwritten."
             raise MismatchError(message, file=folder, tensor=stale[0])
         return checked._replace(asks_objects=bool(table[:, 1].any()))
@@ -172,7 +172,8 @@ class Loader:
         self._use(self.request.state.fitted(source, self._options, verbatim))
         return describe(self._state.shards)
 
-    def _open(self, folder: Location) -> Source:
+    def _open(self, folder: Location, first_rank_saw: SeenFiles) -> Source:
+        await_files(folder, first_rank_saw)
         with StepIdentity(folder).unless_pruned():
             request, is_first = self.request, self.group.rank == 0
             extra = request.extra if request.resuming else None

@@ -15,6 +15,7 @@ from mindformers_ckpt.engine.load.suggestions import suggest_rename
 from mindformers_ckpt.engine.state import LocalState
 from mindformers_ckpt.errors import MismatchError, some_of
 from mindformers_ckpt.formats.extra_tensors import keys_by_tensor
+from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.formats.source import Source, TensorInfo
 from mindformers_ckpt.layout import names
 from mindformers_ckpt.layout.box import Shape
@@ -75,7 +76,6 @@ class _Matcher:
         if source.runtime != state.runtime and (source.job or source.has_optimizer):
             self._report.other_runtime = source.runtime
             self._translate_moments()
-        self._saved = {tensor.name: tensor for tensor in source.job.tensors} if source.job else {}
         self._same_layouts = self._layout_comparison()
         self._copies = CopyChoice(job, source, options)
         self._report.first_copies = self._copies.replaced
@@ -90,15 +90,20 @@ class _Matcher:
         wants_optimizer = any(t.role == OPTIMIZER and not self._conventions.is_bookkeeping(t.name) for t in wanted)
         if wants_optimizer:
             self._prefer_masters(wanted)
+        is_as_saved = self._is_as_saved()
         for tensor in wanted:
-            if (stored := self._stored_names.get(tensor.name)) is None:
+            if is_as_saved:
+                self._matches[tensor.name] = Match(tensor.name)
+            elif (stored := self._stored_names.get(tensor.name)) is None:
                 absent.append(tensor)
             else:
                 self._pair(tensor, stored)
         report.loaded = list(self._matches)
-        self._refresh_masters()
+        if len(self._matches) < len(self._job.tensors):
+            self._refresh_masters()
         self._note_missing([tensor for tensor in absent if tensor.name not in self._matches])
-        self._note_unexpected(wants_optimizer, whole_model)
+        if not self._job_names.issuperset(self._stored_names):
+            self._note_unexpected(wants_optimizer, whole_model)
         if not self._problems and not self._matches:
             self._lacking = [tensor.name for tensor in wanted]
             asked = f", which are {some_of(self._lacking)}" * bool(wanted)
@@ -109,6 +114,14 @@ class _Matcher:
             message = f"{self._source.path} does not fit, and nothing was loaded: " + "; ".join(lines + self._hints())
             raise MismatchError(message, file=self._source.path, tensor=self._problems[0][0])
         return self._matches, report
+
+    def _is_as_saved(self) -> bool:
+        """Whether the step shows just the job's own tensors and layouts, as in most resumes. Each then fits."""
+        job, source = self._job, self._source
+        if source.job is None or source.differing or source.copy_holders or self._options.rename is not None:
+            return False
+        is_same_job = source.job.layouts == job.layouts and source.job.tensors == job.tensors
+        return is_same_job and isinstance(source, NativeCheckpoint)
 
     def _hints(self) -> list[str]:
         """The stored names that might be the lacking ones, and the rename that would make them so."""
@@ -140,6 +153,10 @@ class _Matcher:
             master = self._source.tensors[self._stored_names[name]]
             if weight in self._stored_names and master.role == OPTIMIZER and master.dtype == dtypes.get(weight):
                 self._stored_names[weight] = self._stored_names.pop(name)
+
+    @cached_property
+    def _saved(self) -> dict[str, GlobalTensor]:
+        return {tensor.name: tensor for tensor in self._source.job.tensors} if self._source.job else {}
 
     @cached_property
     def _add_ons(self) -> tuple[set[str | None], set[str | None]]:

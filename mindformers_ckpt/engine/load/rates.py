@@ -18,7 +18,7 @@ from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.layout.box import Box
 from mindformers_ckpt.layout.dtypes import DTYPES, Array
 from mindformers_ckpt.layout.reads import Request
-from mindformers_ckpt.layout.shard import OPTIMIZER
+from mindformers_ckpt.layout.shard import OPTIMIZER, Shard
 
 
 class Rates:
@@ -27,10 +27,17 @@ class Rates:
     def __init__(self, state: LocalState) -> None:
         self._state, self._origins = state, state.rate_origins
         self._stand_ins = {name: state.read(state.indexes[name]).copy() for name in self._origins}
+        self._bare = [
+            index
+            for index, shard in enumerate(state.shards)
+            if shard.name.startswith(state.conventions.rates) and self._is_bare_rate(shard)
+        ]
         self._bare_before = self._bare_rates()
         self._as_before: set[str] = set()  # the rates that have moved, and that the job configures as it did then
 
     def state_with_stand_ins(self) -> LocalState:
+        if not self._stand_ins:
+            return self._state
         pairs = zip(self._state.shards, self._state.tensors, strict=True)
         return replace(self._state, tensors=[self._stand_ins.get(shard.name, tensor) for shard, tensor in pairs])
 
@@ -75,15 +82,13 @@ class Rates:
                 report.overridden_rates += [name] if name in carrying_on and name not in self._as_before else []
         state.transfer.copy_in([tensor for tensor, _ in chosen], [stored for _, stored in chosen])
 
+    def _is_bare_rate(self, shard: Shard) -> bool:
+        """Whether it was passed as a bare tensor, with no optimizer around it. It is then loaded like any other."""
+        is_rate = shard.role == OPTIMIZER and self._state.conventions.is_learning_rate(shard.name)
+        return is_rate and shard.name not in self._origins
+
     def _bare_rates(self) -> dict[str, object]:
-        """Those passed as bare tensors, with no optimizer around them. They are loaded like any other tensor."""
-        return {
-            shard.name: self._state.read(index).squeeze().tolist()
-            for index, shard in enumerate(self._state.shards)
-            if shard.role == OPTIMIZER
-            and self._state.conventions.is_learning_rate(shard.name)
-            and shard.name not in self._origins
-        }
+        return {self._state.shards[index].name: self._state.read(index).squeeze().tolist() for index in self._bare}
 
 
 def align_counters(state: LocalState, source: Source, matches: Container[str], report: LoadReport) -> None:
@@ -94,7 +99,7 @@ def align_counters(state: LocalState, source: Source, matches: Container[str], r
     moved_by = 0 if report.saved_step is None else step - report.saved_step
     updates = _stored_updates(state, source, step - moved_by) if report.other_runtime else step - moved_by
     counts: dict[int, Array] = {}
-    for index, shard in enumerate(state.shards):
+    for index, shard in enumerate(state.shards) if moved_by or missing else ():
         shift = moved_by if shard.name == conventions.step_counter else 0
         if shard.role == OPTIMIZER and shift and shard.name in matches:
             counts[index] = state.read(index) + shift

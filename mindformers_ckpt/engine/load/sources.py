@@ -32,7 +32,7 @@ from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.formats.pytorch.job import Job
 from mindformers_ckpt.formats.pytorch.reader import PyTorchCheckpoint
 from mindformers_ckpt.formats.pytorch.trainer import with_trainer_state
-from mindformers_ckpt.formats.source import Source
+from mindformers_ckpt.formats.source import FileSource, Source
 from mindformers_ckpt.layout.merge import JobLayout
 from mindformers_ckpt.layout.shard import MODEL
 from mindformers_ckpt.root import opening
@@ -41,7 +41,7 @@ from mindformers_ckpt.store.location import Location
 
 
 def open_source(
-    path: Location,
+    path: Location | FileSource,
     base: Location | None = None,
     *,
     check_base: bool = True,
@@ -57,7 +57,7 @@ def open_source(
     checksums is the recorded one, and that the tensors which a Hugging Face folder repeats are equal.
     A Hugging Face folder, as the step or as its base, is converted to the names of `model`, by a table or by `rules`.
     A PEFT adapter's folder comes on top of the folder `base`. In one of PyTorch's, `job` picks out the model.
-    `lora_config` is the model's own.
+    `lora_config` is the model's own. A `path` that the caller has opened may be passed as that.
     """
 
     def converted(step: Source, rules: Conversion | None, model: ModelNames | None, under: Location | None) -> Source:
@@ -75,7 +75,7 @@ def open_source(
             view.check_duplicates()
         return view
 
-    step = _open_healthy(path)
+    step = path if isinstance(path, FileSource) else _open_healthy(path)
     source = step.fitted_to(job) if job and isinstance(step, PyTorchCheckpoint) else converted(step, rules, model, base)
     if not isinstance(source, NativeCheckpoint) or (record := source.manifest.summary.progress.base) is None:
         return as_model_names_it(source, model, ties_of(source)) if model else source
@@ -122,14 +122,16 @@ def open_for_job(
     """Open `path` for a load into `job`, of which this rank holds `state`. Every rank gets the same view."""
     packings = {tensor.name: tensor.packing for tensor in job.tensors}
     weights = dict.fromkeys(tensor.name for tensor in job.tensors if tensor.role == MODEL)
-    record = noted_record(state.notes)
+    step = _open_healthy(path)
+    needs_record = isinstance(step, HuggingFaceFolder) or any("lora_" in name for name in weights)
+    record = noted_record(state.model_notes()) if needs_record else None
     adapters = record.selected_adapters(options.selects) if record and len(record.adapters) > 1 else {}
     if options.rename or (record and record.by_name.keys() != weights.keys()):
         record = None  # each stage of a pipeline knows only its own names
     model = ModelNames(weights, options.renamed, selects=options.selects, strict=options.strict, record=record)
     described = describe_job(job, model, state, options, extra)
     source = open_source(
-        path,
+        step,
         base,
         check_base=check_base,
         rules=options.rules,
@@ -159,7 +161,7 @@ def native_part(source: Source) -> NativeCheckpoint | None:
     return top if isinstance(top, NativeCheckpoint) else None
 
 
-def _open_healthy(folder: Location) -> Source:
+def _open_healthy(folder: Location) -> FileSource:
     step = opening.open_step(folder)
     if step.divergence and step.location != folder:
         raise DivergedError(f"{folder} has no healthy step: in {step.location.name}, {step.divergence}", file=folder)

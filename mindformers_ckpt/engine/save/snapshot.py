@@ -16,11 +16,13 @@ from mindformers_ckpt.formats.native.rank_writer import file_layout
 from mindformers_ckpt.formats.tensor_file.writer import Chunk, FileWriter, chunks_of, threads_for
 from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.layout.shard import OPTIMIZER, Shard
+from mindformers_ckpt.layout.small_copies import copy_ranges
 from mindformers_ckpt.layout.writes import in_file_order
 from mindformers_ckpt.store.buffers import align_up
 from mindformers_ckpt.threads import Pool, run_all
 
 _SMALLEST_OVERLAPPED = 64 << 10  # below this, a copy is quicker than arranging for one
+_SMALLEST_SHARED_OUT = 1 << 20  # among threads
 _FAULT_BYTES = 32 << 20  # at a time, and with no need of the GIL
 _CHUNKS_PER_COPY = 8  # from a device, which is left idle for a moment between two copies
 
@@ -204,9 +206,15 @@ class Snapshot:
                 self._memory[start : start + _FAULT_BYTES : mmap.PAGESIZE].fill(0)
 
     def _copy(self, state: LocalState, rows: Array) -> None:
+        """Small tensors in host memory go by their addresses, since making an array takes longer than their copy."""
         places, transfer = self._places, state.transfer
-        rows = rows[transfer.copy_small_out(places.tensors(state, rows), places.addresses[rows], places.sizes[rows])]
-        transfer.copy_out(places.tensors(state, rows), places.buffers(rows))
+        small = rows[places.sizes[rows] < _SMALLEST_SHARED_OUT]
+        sources = transfer.addresses_of(places.tensors(state, small))
+        small = small[sources != 0]
+        copy_ranges(sources[sources != 0], places.addresses[small], places.sizes[small])
+        if len(small) < len(rows):
+            others = np.setdiff1d(rows, small, assume_unique=True)
+            transfer.copy_out(places.tensors(state, others), places.buffers(others))
 
 
 def _is_fenced(shard: Shard) -> bool:

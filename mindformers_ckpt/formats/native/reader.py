@@ -1,5 +1,6 @@
 """Reading our own checkpoints."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -13,7 +14,7 @@ from mindformers_ckpt.formats.tensor_file.tensor_reader import TensorFiles
 from mindformers_ckpt.layout.box import Box, Grid, Shape
 from mindformers_ckpt.layout.merge import GlobalTensor
 from mindformers_ckpt.layout.ownership import Holders, WriterRule
-from mindformers_ckpt.layout.reads import ReadItem
+from mindformers_ckpt.layout.reads import ReadItem, SmallReads
 from mindformers_ckpt.store.location import Location
 
 # Entries of the state and copies files. No tensor's name may start like these.
@@ -45,7 +46,7 @@ class NativeCheckpoint(FileSource):
         self.differing_extra = frozenset(key for key, ranks in self.manifest.files.extra.items() if len(ranks) > 1)
         self._records = self.manifest.records()
         self._names = {(file.kind, file.rank, file.part): name for name, file in self._records.items()}
-        self._numbers = {name: number for number, name in enumerate(self.tensors)}
+        self._numbers = dict(zip(self.tensors, range(len(self.tensors)), strict=True))
         self._holders = Holders(self._job, assignment.write_all)
         self._piece_files: dict[tuple[int, bool, str, WriterRule, int], list[str]] = {}
 
@@ -71,6 +72,22 @@ class NativeCheckpoint(FileSource):
         sharding = self._job.layouts[key[0]].sharding
         return sharding.grid(tensor.shape) if len(files) > 1 or sharding.flat else None, files
 
+    def fill_small(self, reads: SmallReads) -> None:
+        tensors, assignment = self._job.tensors, self.manifest.assignment
+        parts = assignment.parts or [0] * len(tensors)
+        rows_by_file: dict[str | None, list[int]] = defaultdict(list)
+        rows_by_kind: dict[object, list[int]] = {}  # tensors that are alike lie in the same file
+        for row, shard in enumerate(reads.shards):
+            if (number := self._numbers.get(shard.name)) is None or shard.name in self.differing:
+                continue
+            tensor = tensors[number]
+            cut = tensor.shape, tensor.layouts, tensor.scratch or tensor.unequal
+            kind = shard.box, cut, tensor.role, assignment.writers[number], parts[number]
+            if (rows := rows_by_kind.get(kind)) is None:
+                rows = rows_by_kind[kind] = rows_by_file[self._file_of_piece(tensor, shard.box)]
+            rows.append(row)
+        self.files.read_small(reads, {file: rows for file, rows in rows_by_file.items() if file})
+
     def extra_blobs(self, rank: int | None = None, wanted: Callable[[str], bool] = lambda _: True) -> dict[str, bytes]:
         return {
             key: self._blob(rank if rank is not None and rank in ranks else ranks[0], EXTRA + key)
@@ -83,6 +100,15 @@ class NativeCheckpoint(FileSource):
             return None
         file = self._file("state", rank)
         return self._read_blob(file, RANDOM_STATE) if RANDOM_STATE in self.files.header(file).entries else None
+
+    def _file_of_piece(self, tensor: GlobalTensor, box: Box) -> str | None:
+        """The file that holds just this box of a tensor as one piece, if there is one."""
+        grid, files = self.pieces(tensor.name)
+        if grid is None:
+            return files[0] if box == Box.whole(tensor.shape) else None
+        if grid.flattens or not box.size or len(box.shape) != len(tensor.shape):
+            return None
+        return next((files[piece] for piece in grid.pieces_touching(box) if grid.box(piece) == box), None)
 
     def _own_copy(self, tensor: GlobalTensor, rule: WriterRule, rank: int | None) -> tuple[Grid, list[str]] | None:
         """The side files of a rank's copy, or None if it equals the one in the main files."""

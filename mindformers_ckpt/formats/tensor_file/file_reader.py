@@ -13,10 +13,11 @@ from mindformers_ckpt.errors import DamagedCheckpointError
 from mindformers_ckpt.formats.tensor_file import checksums
 from mindformers_ckpt.formats.tensor_file.header import Header
 from mindformers_ckpt.formats.tensor_file.read_job import ReadJob, Task
+from mindformers_ckpt.formats.tensor_file.small_pieces import SmallPieces
 from mindformers_ckpt.layout.box import span, strides
 from mindformers_ckpt.layout.copying import copy_values
 from mindformers_ckpt.layout.dtypes import DTYPES, Array, as_bytes
-from mindformers_ckpt.layout.reads import ReadItem
+from mindformers_ckpt.layout.reads import ReadItem, SmallReads
 from mindformers_ckpt.store.interface import Buffer, RangeReader, reading
 from mindformers_ckpt.store.location import Location
 
@@ -63,6 +64,9 @@ class FileReader:
         in_order = sorted(items, key=lambda item: entries[item.name].data_offsets[0])
         for part in _batched(chain.from_iterable(map(self._parts, in_order)), self._task_bytes):
             yield partial(self._fill, self._file_for(part), part) if isinstance(part, list) else part
+
+    def small_tasks(self, reads: SmallReads, rows: list[int]) -> Iterator[Task]:
+        return SmallPieces(reads, rows, self._header).tasks(self._file, self._job, self._task_bytes)
 
     def check(self, names: Iterable[str]) -> None:
         tensors = map(self._stored, names)

@@ -1,7 +1,7 @@
 """The tensor files of one folder."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 
 from mindformers_ckpt.errors import DamagedCheckpointError
@@ -9,8 +9,9 @@ from mindformers_ckpt.formats.identity import StepIdentity
 from mindformers_ckpt.formats.tensor_file import checksums
 from mindformers_ckpt.formats.tensor_file.file_reader import FileReader
 from mindformers_ckpt.formats.tensor_file.header import Header, read_header
-from mindformers_ckpt.formats.tensor_file.read_job import ReadJob
-from mindformers_ckpt.layout.reads import ReadItem
+from mindformers_ckpt.formats.tensor_file.read_job import ReadJob, Task
+from mindformers_ckpt.formats.tensor_file.small_pieces import FEWEST_IN_A_REQUEST
+from mindformers_ckpt.layout.reads import ReadItem, SmallReads
 from mindformers_ckpt.store.interface import reading
 from mindformers_ckpt.store.location import Location
 
@@ -50,16 +51,13 @@ class TensorFiles:
 
     def read(self, items_by_file: Mapping[str, Sequence[ReadItem]], *, shared: bool = False) -> None:
         """`shared` says that other processes read the same bytes."""
-        names, job = list(items_by_file), ReadJob(self._requests, items_by_file.values(), shared=shared)
-        self.read_headers(names)
-        for first in range(0, len(names), _OPEN_FILES):
-            with self.identity.unless_pruned(), ExitStack() as stack:
-                readers = {
-                    name: stack.enter_context(self._open(name, job)) for name in names[first : first + _OPEN_FILES]
-                }
-                nbytes = job.run(task for name, reader in readers.items() for task in reader.tasks(items_by_file[name]))
-            with self._lock:
-                self.bytes_read += nbytes
+        job = ReadJob(self._requests, items_by_file.values(), shared=shared)
+        self._run(job, list(items_by_file), lambda name, reader: reader.tasks(items_by_file[name]))
+
+    def read_small(self, reads: SmallReads, rows_by_file: Mapping[str, list[int]]) -> None:
+        """Fill those of the rows that `SmallPieces` can."""
+        names = [name for name, rows in rows_by_file.items() if len(rows) >= FEWEST_IN_A_REQUEST]
+        self._run(ReadJob(self._requests), names, lambda name, reader: reader.small_tasks(reads, rows_by_file[name]))
 
     def check(self, name: str, tensors: Iterable[str]) -> None:
         """Read and verify whole tensors on this thread, through a buffer that stays in the processor's cache."""
@@ -71,6 +69,17 @@ class TensorFiles:
         self.read_headers(names)
         with self.identity.unless_pruned():
             return checksums.digest_files(self._folder / name for name in names)
+
+    def _run(self, job: ReadJob, names: list[str], tasks_of: Callable[[str, FileReader], Iterator[Task]]) -> None:
+        self.read_headers(names)
+        for first in range(0, len(names), _OPEN_FILES):
+            with self.identity.unless_pruned(), ExitStack() as stack:
+                readers = {
+                    name: stack.enter_context(self._open(name, job)) for name in names[first : first + _OPEN_FILES]
+                }
+                nbytes = job.run(task for name, reader in readers.items() for task in tasks_of(name, reader))
+            with self._lock:
+                self.bytes_read += nbytes
 
     def _read_header(self, name: str) -> Header:
         if "/" in name or "\0" in name or name in ("", ".", ".."):

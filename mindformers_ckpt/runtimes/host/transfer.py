@@ -11,7 +11,6 @@ import numpy as np
 
 from mindformers_ckpt.layout.dtypes import DTYPES, Array, as_bytes
 from mindformers_ckpt.runtimes.host import memory as host_memory
-from mindformers_ckpt.runtimes.host import small_copies
 from mindformers_ckpt.runtimes.host.overlap import HostOverlap
 from mindformers_ckpt.store.buffers import aligned_buffer
 
@@ -59,12 +58,6 @@ class HostTransfer:
         addresses[mask] = list(map(found.__getitem__, map(id, arrays)))
         addresses[~mask] = self.host_addresses(others) if others else ()
         return addresses
-
-    def copy_small_out(self, tensors: Sequence[Any], targets: Array, sizes: Array) -> Array:
-        sources = self.addresses_of(tensors)
-        is_quick: Array = (sources != 0) & (sizes < host_memory.LARGE_BYTES)
-        small_copies.copy_ranges(sources[is_quick], targets[is_quick], sizes[is_quick])
-        return ~is_quick
 
     def copy_ranges_out(self, tensors: Sequence[Any], starts: Sequence[int], buffers: Iterable[Array]) -> None:
         ranges = list(zip(tensors, starts, buffers, strict=True))

@@ -49,6 +49,17 @@ def _interned(marks: Marks) -> Marks:
     return marks
 
 
+def zeros_like(tensor: Any, dtype: Any) -> Any:
+    """`torch.zeros_like`, which on a DTensor spends most of its time working out that the layout stays the same."""
+    kind = type(tensor)
+    is_dtensor = kind.__name__ == "DTensor" and kind.__module__.startswith("torch.distributed.")
+    if is_dtensor and type(local := tensor._local_tensor) is torch.Tensor:
+        spec = tensor._spec
+        if dtype is local.dtype is spec.tensor_meta.dtype and local.is_contiguous():
+            return kind(torch.zeros_like(local), spec, requires_grad=False)
+    return torch.zeros_like(tensor, dtype=dtype)
+
+
 def zeros_on_mesh(weights: Sequence["DTensor"], info: TensorInfo, sharding: Sharding) -> Any:
     """A DTensor on the mesh of one of the weights that is cut along the same dims as a stored one, or None."""
     weights = [weight for weight in weights if hasattr(weight, "_spec")]

@@ -28,6 +28,7 @@ from mindformers_ckpt.runtimes.pytorch.weight_state import STEP, Room, State, ta
 from mindformers_ckpt.runtimes.pytorch.wrappers import Trainer
 
 _ADAM = "Adam"  # Adam and AdamW have the same state, which MindSpore's Adams have too
+_MOMENTS = STEP, "exp_avg", "exp_avg_sq"  # with their count
 _OUTER = "outer:"  # before the keys of a wrapper's own state, which are then apart from the inner optimizer's
 _GROUP_COUNTING_ADAM = {"lr", "betas", "eps", "weight_decay", "amsgrad", "maximize"}  # hyper-parallel's settings
 
@@ -86,38 +87,47 @@ class OptimizerState:
 
     def to_load(self, stored: StoredState | None) -> dict[str, Any]:
         """Without `stored`, this is the state that the optimizer has now."""
+        self._tensors, self._rooms, self._differs = {}, {}, stored.differs if stored else None
+        self._live = {id(key): state for key, state in self._optimizer.state.items()}  # a step may have failed since
+        if stored is None and not (self._live or self.shown):
+            return self._masters_and_copies()
         infos = stored.tensors if stored else {}
         stored_keys: dict[str, list[str]] = defaultdict(list)
-        for key, _, name in (name.partition(".") for name, info in infos.items() if info.role == OPTIMIZER):
-            stored_keys[name].append(key)
+        for stored_name, stored_info in infos.items():
+            if stored_info.role == OPTIMIZER:
+                key, _, name = stored_name.partition(".")
+                stored_keys[name].append(key)
         names = [trained.name for parameter in self.parameters for trained in parameter.trained]
         if self._counts_in_groups and any(SETTINGS + self._class_name in stored_keys[name] for name in names):
             self._kind = self._class_name  # as format 2 has it
         settings_key = SETTINGS + self._kind
-        self._tensors, self._rooms, self._differs = {}, {}, stored.differs if stored else None
-        self._live = {id(key): state for key, state in self._optimizer.state.items()}  # a step may have failed since
-        if self.is_outer and not any(settings_key in stored_keys[name] for name in names):
+        saved = {name for name in names if settings_key in stored_keys[name]}
+        if self.is_outer and not saved:
             return {}
         is_translated = bool(stored and stored.is_from_other_runtime and self._kind == _ADAM)
         is_translated &= any(stored_keys.values())
         self._tensors = self._masters_and_copies()
-        records = [record for name in names if (record := f"{self._prefix}{OTHER_STATE}.{name}") in infos]
+        other_key = self._prefix + OTHER_STATE
+        records = [f"{other_key}.{name}" for name in names if other_key in stored_keys[name]]
         others = stored.read(records) if stored and stored.read and records else {}
         groups, owned = self.trainer.configured.param_groups, self._owned()
+        state_keys = cache(self._state_keys)  # most weights have the same
         for parameter in self.parameters:
+            saved_as = None
+            for trained in parameter.trained:
+                saved_as = saved_as or (trained.name if trained.name in saved else None)
+                if not is_translated:
+                    info = infos.get(record := f"{settings_key}.{trained.name}")
+                    self._tensors[record] = np.zeros(info.shape if info else 0, np.uint8)
             if owned is None or id(parameter.tensor) in owned:
                 group = groups[parameter.group]
                 room = Room(parameter, group, self._prefix, infos, self._locator)
-                saved_as = next((t.name for t in parameter.trained if settings_key in stored_keys[t.name]), None)
-                keys = self._state_keys(stored_keys[saved_as]) if saved_as else None
+                keys = state_keys(tuple(stored_keys[saved_as])) if saved_as else None
                 room.make(saved_as, keys, self._state_of(parameter), others, reuses_own=self.shown is None)
                 if self._needs_moments(parameter, room, is_translated):
-                    room.add([STEP, "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group.get("amsgrad"))])
+                    room.add([*_MOMENTS, "max_exp_avg_sq"] if group.get("amsgrad") else _MOMENTS)
                 self._rooms[id(parameter.tensor)] = room
                 self._tensors |= room.named()
-            for trained in () if is_translated else parameter.trained:
-                info = infos.get(record := f"{settings_key}.{trained.name}")
-                self._tensors[record] = np.zeros(info.shape if info else 0, np.uint8)
         return self._tensors
 
     def hand_over(self, report: LoadReport, loaded: Container[str]) -> None:
@@ -195,8 +205,9 @@ class OptimizerState:
 
     def _needs_moments(self, parameter: Parameter, room: Room, is_translated: bool) -> bool:
         """Adam has all of its state for a weight or none, so a step that lacks a part is refused."""
-        is_trained = parameter.is_master or parameter.tensor.requires_grad
-        return self._kind == _ADAM and (is_trained if is_translated else not room.is_empty)
+        if is_translated:
+            return parameter.is_master or parameter.tensor.requires_grad
+        return self._kind == _ADAM and not room.is_empty
 
     def _has_excluded_settings(self, loaded: Container[str]) -> bool:
         """Whether the step has settings for this optimizer, which the caller has chosen to leave out."""

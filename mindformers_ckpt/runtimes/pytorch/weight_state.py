@@ -16,7 +16,7 @@ from mindformers_ckpt.formats.values import Path, TensorName, decode_value, enco
 from mindformers_ckpt.layout.dtypes import Array
 from mindformers_ckpt.runtimes.conventions import MASTER, OTHER_STATE
 from mindformers_ckpt.runtimes.host import pages
-from mindformers_ckpt.runtimes.pytorch import subclasses
+from mindformers_ckpt.runtimes.pytorch import dtensors, subclasses
 from mindformers_ckpt.runtimes.pytorch.tensors import Locator, is_plain
 from mindformers_ckpt.runtimes.pytorch.trained_weights import Parameter
 
@@ -98,7 +98,7 @@ class Room:
         self._saved_as = saved_as
         tensors = {key: one for key, one in own.items() if _is_plain_key(key) and _is_simple(one, self._locator)}
         self._own = tensors if reuses_own else {}
-        if (record := records.get(f"{self._prefix}{OTHER_STATE}.{saved_as}")) is not None:
+        if records and (record := records.get(f"{self._prefix}{OTHER_STATE}.{saved_as}")) is not None:
             self._tensors[OTHER_STATE] = np.zeros_like(record)
             for key, recipe in decode_value(unpadded(record), OTHER_STATE)[1].items():
                 self._add_composite(key, subclasses.Recipe(*recipe))
@@ -188,9 +188,9 @@ def _zeros_to_fill(parameter: Any, dtype: Any) -> Any:
     local = parameter._local_tensor if hasattr(parameter, "_spec") else parameter
     is_dense_on_host = is_plain(local.__class__) and local.is_cpu and local.layout is torch.strided
     if not is_dense_on_host or local.nbytes < pages.SMALLEST_BYTES:
-        return torch.zeros_like(parameter, dtype=dtype)
+        return dtensors.zeros_like(parameter, dtype)
     zeros = torch.empty_like(parameter, dtype=dtype)  # PyTorch's own memory, which an optimizer may resize
-    storage = (zeros if local is parameter else zeros._local_tensor).untyped_storage()
+    storage = getattr(zeros, "_local_tensor", zeros).untyped_storage()
     pages.zero_lazily(storage.data_ptr(), storage.nbytes())
     return zeros
 

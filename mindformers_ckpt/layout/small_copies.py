@@ -1,14 +1,14 @@
 """Copying many small ranges of host memory, with no Python code run for each."""
 
+import ctypes
 from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
 
 from mindformers_ckpt.layout.dtypes import Array
-from mindformers_ckpt.runtimes.host.memory import array_at
 
-_BYTE = np.dtype(np.uint8)
+_MEMORY = ctypes.c_ubyte * (1 << 62)  # as much as there can be, from some address on
 _LARGEST_AS_ELEMENT = 8 << 10  # NumPy copies each element twice, which a larger range does not make up for
 _FEWEST_AS_ELEMENTS = 32
 _BATCH_BYTES = 96 << 10  # NumPy's temporary array then stays in the cache, and needs no new pages
@@ -32,7 +32,7 @@ def _spanning(addresses: Array, sizes: Array) -> tuple[Array, Array]:
     """A view of all the memory between some ranges, most of which must not be touched, and their starts in it."""
     lowest = int(addresses.min())
     starts = addresses - lowest
-    return array_at(lowest, (int((starts + sizes).max()),), _BYTE), starts
+    return np.frombuffer(memoryview(_MEMORY.from_address(lowest)), np.uint8, int((starts + sizes).max())), starts
 
 
 def _copy_alike(source: Array, sources: Array, target: Array, targets: Array, size: int) -> None:
