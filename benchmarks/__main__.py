@@ -23,6 +23,7 @@ USUAL = ["large:1", "mixed:1", "small:10000", "tmpfs:large:1", "ranks:large:1", 
 HEAVY = [
     *("large:6", "mixed:6", "small:100000", "scale:16384"),
     *("huggingface:3", "cli:6", "tiers:1", "copying:1.5", "mindspore_files:2.5"),
+    *("fixed:92", "first:large:1", "first:small:10000"),
 ]
 MOST_RANKS_FOR_MINDFORMERS = 4096  # its memory grows by 0.7 GB for every 1,000
 
@@ -77,6 +78,11 @@ def run_case(case, arguments):
     if kind == "tiers":
         subprocess.run([sys.executable, "-m", "benchmarks.tiers", "--gigabytes", rest], check=True)
         return None
+    if kind in ("fixed", "first"):
+        options = ["--layers" if kind == "fixed" else "--first", rest, "--folder", parent]
+        options += ["--against", arguments.against] if arguments.against else []
+        subprocess.run([sys.executable, "-m", "benchmarks.fixed_cost", *options], check=True)
+        return None
     if kind == "card":
         results = on_card(rest, parent, arguments.contenders, arguments.repeats)
         tables.show(card.table(rest, results))
@@ -101,6 +107,7 @@ def main():
         help="large:GB[:LAYERS], mixed:GB[:LAYERS] (bfloat16 with masters), small:COUNT, tmpfs:<one of those>, "
         "card:GB[:WIDTH] and card:small:COUNT (PyTorch on a CUDA card), "
         "ranks:large:GB, scale:RANKS, huggingface:GB, cli:GB, tiers:GB, copying:GB (copy and average), "
+        "fixed:LAYERS (thousands of tiny tensors), first:<large:GB or small:COUNT> (a first save in a fresh process), "
         f"mindspore_files:GB. Default: {' '.join(USUAL)}",
     )
     parser.add_argument("--all", action="store_true", help=f"also {' '.join(HEAVY)}; needs 20 GB of memory")
@@ -112,6 +119,7 @@ def main():
     parser.add_argument(
         "--contenders", nargs="+", choices=card.CONTENDERS, default=list(card.CONTENDERS), help="on a card"
     )
+    parser.add_argument("--against", help="another checkout of this library, to run beside this one in fixed:LAYERS")
     parser.add_argument("--json", type=Path, help="write all samples here")
     parser.add_argument("--chart", type=Path, help="draw large:1 and small:10000 to this image")
     arguments = parser.parse_args()

@@ -27,8 +27,9 @@ def run(module, *arguments, **variables):
     return _run(python, f"benchmarks.contenders.{module}", arguments, variables)
 
 
-def run_here(module, *arguments):
-    return _run(sys.executable, module, arguments, {})
+def run_here(module, *arguments, needs_mindformers=False):
+    with tempfile.TemporaryDirectory() as scratch:
+        return _run(sys.executable, module, arguments, with_mindformers(scratch) if needs_mindformers else {})
 
 
 def run_with_torch(module, *arguments):

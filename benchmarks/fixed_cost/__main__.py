@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import tempfile
 from pathlib import Path
 from statistics import median
 
 from benchmarks import tables
+from benchmarks.fixed_cost.first_save import CONTENDERS
 from benchmarks.launching import run_here, run_with_torch
 from tests.support.paths import REPO
 
@@ -21,14 +23,38 @@ def table(results):
     return rows
 
 
+def first_stall(name, workload, parent):
+    with tempfile.TemporaryDirectory(prefix="bench-", dir=parent) as folder:
+        given = "benchmarks.fixed_cost.first_save", name, workload, Path(folder) / "data"
+        if name in ("ours, PyTorch", "DCP"):
+            return run_with_torch(*given)["first_stall"]
+        return run_here(*given, needs_mindformers=name == "MindFormers")["first_stall"]
+
+
+def first_saves(workloads, parent, rounds):
+    """Each sample is from a process of its own, and the contenders take turns."""
+    rows = [["Stall, first save", *CONTENDERS, "Result"]]
+    for workload in workloads:
+        samples = [[first_stall(name, workload, parent) for name in CONTENDERS] for _ in range(rounds)]
+        times = with_pytorch, dcp, with_mindspore, mindformers = list(map(median, zip(*samples, strict=True)))
+        ratios = {"DCP": dcp / with_pytorch, "MindFormers": mindformers / with_mindspore}
+        rows.append([workload, *times, "; ".join(tables.at_least(ratio, 1, name) for name, ratio in ratios.items())])
+    return rows
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=92, help="of the Llama under FSDP2; 0 leaves it out")
     parser.add_argument("--weights", type=int, default=2000, help="of the MindSpore model; 0 leaves it out")
+    parser.add_argument("--first", nargs="+", metavar="WORKLOAD", help="time only first saves, of large:1, say")
+    parser.add_argument("--rounds", type=int, default=3, help="processes for each contender's first save")
     parser.add_argument("--against", type=Path, help="another checkout of this library")
     parser.add_argument("--no-dcp", action="store_true")
     parser.add_argument("--folder", type=Path, default=".", help="on the disk to measure")
     arguments = parser.parse_args()
+    if arguments.first:
+        tables.show(first_saves(arguments.first, arguments.folder.resolve(), arguments.rounds))
+        return
     checkouts = {"ours": str(REPO)} | ({"other": str(arguments.against.resolve())} if arguments.against else {})
     common = {"folder": str(arguments.folder.resolve()), "checkouts": checkouts}
     if arguments.layers:
