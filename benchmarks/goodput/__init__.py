@@ -1,0 +1,1 @@
+"""The share of time that a job which is killed every so often spends on useful steps."""
