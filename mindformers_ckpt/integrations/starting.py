@@ -19,6 +19,11 @@ class Extra(ChainMap[str, Any]):
 def check_options(options: Mapping[str, Any], reserved: tuple[str, ...]) -> None:
     """Raise at once for an option that would be refused later. The trainer has the `reserved` keys of `extra`."""
     CheckpointCallback(**{"save_path": ".", **options})
+    if options.get("skipped_samples"):
+        raise InvalidArgumentError(
+            "skipped_samples would skip nothing here, since the trainer finds its own place in the data; leave those "
+            "samples out of the dataset instead"
+        )
     if taken := [key for key in options.get("extra") or () if key in reserved]:
         raise InvalidArgumentError(f"the trainer's own state has the key {taken[0]!r} of extra; choose another")
 

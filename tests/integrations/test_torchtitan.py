@@ -122,3 +122,8 @@ def test_another_release_is_refused_by_name(monkeypatch):
 def test_an_unknown_option_is_refused_at_once():
     with pytest.raises(InvalidArgumentError, match=r"overlapp.*overlap"):
         install(overlapp=True)
+
+
+def test_skipping_samples_is_refused_since_it_would_not_move_the_loader():
+    with pytest.raises(InvalidArgumentError, match="skipped_samples would skip nothing"):
+        install(skipped_samples=8)
