@@ -104,7 +104,7 @@ def encode_value(
             pairs = zip(members(enumerate(item)), members(item.items()), strict=True)
             return [kind.__name__, *([_factory_name(item, _where(name, path))] if kind is defaultdict else []), *pairs]
         if kind in CONTAINERS.values() or kind is deque:
-            parts = members(enumerate(item))
+            parts = list(item) if _need_no_tags(item) else members(enumerate(item))
             if kind in (set, frozenset):  # their order differs between processes, and equal values need equal bytes
                 parts.sort(key=msgspec.msgpack.encode)
             return [kind.__name__, *([item.maxlen] if kind is deque else []), *parts]
@@ -193,6 +193,17 @@ def decode_value(
 def are_scalars(members: Iterable[Any]) -> bool:
     """Whether all are numbers, text or None. A long list of those, such as a sampler's order, needs no walk."""
     return _SCALARS.issuperset(map(type, members))
+
+
+def _need_no_tags(members: Iterable[Any]) -> bool:
+    """Whether all are MessagePack's own, which it finds out sooner than a walk would."""
+    if not are_scalars(members):
+        return False
+    try:
+        msgspec.msgpack.encode(list(members))
+    except OverflowError:
+        return False
+    return True
 
 
 def with_members(value: Any, replace: Callable[[Any, Any], Any]) -> Any:

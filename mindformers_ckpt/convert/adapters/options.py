@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -12,6 +12,7 @@ from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, Unsuppo
 from mindformers_ckpt.store.location import Location
 
 _T = TypeVar("_T")
+_DOTTED_NAME = re.compile(r"[\w.]+")
 
 # With any of these, a layer does not compute its weight plus a scaled product of two factors.
 _UNMERGEABLE = frozenset(
@@ -55,8 +56,8 @@ class LoraOptions(Struct, frozen=True):
         return {name: alphas[name] / (math.sqrt(rank) if self.use_rslora else rank) for name, rank in ranks.items()}
 
     def alphas(self, ranks: Mapping[str, int]) -> dict[str, float]:
-        alphas = _by_pattern("alpha_pattern", self.alpha_pattern, ranks)
-        stated_ranks = _by_pattern("rank_pattern", self.rank_pattern, ranks)
+        alphas = _by_pattern("alpha_pattern", self.alpha_pattern or {}, ranks)
+        stated_ranks = _by_pattern("rank_pattern", self.rank_pattern or {}, ranks)
         for name, rank in ranks.items():
             if (stated := stated_ranks.get(name, self.lora_rank or self.r or rank)) != rank:
                 raise MismatchError(
@@ -114,31 +115,50 @@ def changes_the_base(config: Mapping[str, Any]) -> bool:
 def without_idle_patterns(config: Mapping[str, Any], weights: Collection[str]) -> dict[str, Any]:
     """PEFT ignores a pattern that matches no layer. Only in its own config is that known to be no misspelling."""
     used = {
-        option: {key: value for key, value in config[option].items() if _matching(option, key, weights)}
+        option: {key: config[option][key] for key, names in _matching(option, config[option], weights).items() if names}
         for option in ("alpha_pattern", "rank_pattern")
         if config.get(option) and not why_not_lora(config)
     }
     return {**config, **used}
 
 
-def _matching(option: str, key: str, weights: Collection[str]) -> list[str]:
-    """As in PEFT, a key is a regular expression for the last dotted parts of a layer's name."""
-    try:
-        ending = re.compile(rf"(?:^|\.)(?:{key})$")
-    except re.error as error:
-        raise InvalidArgumentError(f"{key!r} in {option} is not a regular expression: {error}") from None
-    return [name for name in weights if ending.search(name) or ending.search(name.rpartition(".")[0])]
+def _matching(option: str, keys: Collection[str], weights: Collection[str]) -> dict[str, list[str]]:
+    """The weights of each key. As in PEFT, a key is a regular expression for the last dotted parts of a layer's name.
+
+    There may be a key for each layer. So keys that are names share one search if their parts have the same lengths.
+    """
+    matched: dict[str, list[str]] = {key: [] for key in keys}
+    names = {key for key in keys if _DOTTED_NAME.fullmatch(key)}
+    for form in {".".join(f"([^.]{{{len(part)}}})" for part in key.split(".")) for key in names}:
+        for weight, found in _search(form, weights):
+            if (key := ".".join(found.groups())) in names:
+                matched[key].append(weight)
+    for key in (key for key in keys if key not in names):
+        try:
+            matched[key] = [weight for weight, _ in _search(key, weights)]
+        except re.error as error:
+            raise InvalidArgumentError(f"{key!r} in {option} is not a regular expression: {error}") from None
+    return matched
 
 
-def _by_pattern(option: str, patterns: Mapping[str, _T] | None, weights: Mapping[str, int]) -> dict[str, _T]:
+def _search(expression: str, weights: Collection[str]) -> Iterator[tuple[str, re.Match[str]]]:
+    """Yield each match at the end of a weight's name, or of its layer's."""
+    ending = re.compile(rf"(?:^|\.)(?:{expression})$")
+    for weight in weights:
+        for name in (weight, weight.rpartition(".")[0]):
+            if found := ending.search(name):
+                yield weight, found
+
+
+def _by_pattern(option: str, patterns: Mapping[str, _T], weights: Mapping[str, int]) -> dict[str, _T]:
     """The value of the first pattern that matches each weight."""
     values: dict[str, _T] = {}
-    for key, value in (patterns or {}).items():
-        names = _matching(option, key, weights)
+    for key, names in _matching(option, patterns, weights).items():
         if not names:
             raise MismatchError(
                 f"{key!r} in the {option} of lora_config matches no adapter, so their scales are unknown. They "
                 f"belong to {some_of(list(weights))}."
             )
-        values = dict.fromkeys(names, value) | values
+        for name in names:
+            values.setdefault(name, patterns[key])
     return values

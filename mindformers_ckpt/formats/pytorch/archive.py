@@ -7,6 +7,7 @@ import io
 import struct
 import zipfile
 import zlib
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from mindformers_ckpt.errors import DamagedCheckpointError, UnsupportedFormatError
@@ -19,6 +20,7 @@ _ZIP = b"PK\x03\x04"
 _OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # the signature, and the lengths of the name and of the padding
 _CRC_BYTES = 4 << 20
+_LONGEST_GAP, _LONGEST_RUN = 8 << 10, 1 << 20  # between headers that share a read, and of such a read
 OPENING_BYTES = 32
 
 
@@ -52,6 +54,7 @@ class Archive:
         self._is_zip = opening.startswith(_ZIP)
         self._storages: dict[str, Member] = {}
         self._checked: dict[str, Member] = {}
+        self._data_starts: dict[int, int] = {}  # by the starts of their headers
         self.value: Any = None
         self.pickle_bytes = 0
         if self._is_zip:
@@ -63,8 +66,27 @@ class Archive:
         """Return where a storage's bytes lie in the window."""
         if (member := self._storages.get(storage)) is None:
             raise DamagedCheckpointError(f"{window.path} lacks its storage {storage!r}", file=window.path)
-        start = _data_start(window, member.start) if self._is_zip else member.start
+        start = member.start
+        if self._is_zip:
+            start = self._data_starts.get(start) or _data_start(window, start)
         return range(start, start + member.nbytes)
+
+    def runs_of_headers(self, storages: Iterable[str]) -> list[list[int]]:
+        """Group the headers of these storages for `read_headers`. Those of small neighbours go together."""
+        runs: list[list[int]] = []
+        for start in sorted({self._storages[key].start for key in storages if self._is_zip and key in self._storages}):
+            if runs and start - runs[-1][-1] <= _LONGEST_GAP and start - runs[-1][0] <= _LONGEST_RUN:
+                runs[-1].append(start)
+            else:
+                runs.append([start])
+        return runs
+
+    def read_headers(self, window: Window, run: list[int]) -> None:
+        """Spare `extent` a read for each of these headers."""
+        data = window.read(run[0], run[-1] - run[0] + _LOCAL_HEADER.size)
+        for start in run:
+            header = data[start - run[0] : start - run[0] + _LOCAL_HEADER.size]
+            self._data_starts[start] = start + _header_bytes(window, header)
 
     def check_crcs(self, window: Window) -> None:
         """Read every member that has a CRC, and raise unless it matches."""
@@ -130,7 +152,10 @@ def first_pickle(data: bytes | bytearray) -> io.BytesIO:
 
 
 def _data_start(window: Window, header_start: int) -> int:
-    header = window.read(header_start, _LOCAL_HEADER.size)
+    return header_start + _header_bytes(window, window.read(header_start, _LOCAL_HEADER.size))
+
+
+def _header_bytes(window: Window, header: bytearray) -> int:
     if len(header) < _LOCAL_HEADER.size or not header.startswith(_ZIP):
         raise DamagedCheckpointError(f"{window.path} is damaged: a member has no header", file=window.path)
-    return header_start + _LOCAL_HEADER.size + int(sum(_LOCAL_HEADER.unpack(header)[1:]))
+    return _LOCAL_HEADER.size + int(sum(_LOCAL_HEADER.unpack(header)[1:]))

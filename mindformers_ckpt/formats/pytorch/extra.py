@@ -12,7 +12,7 @@ from mindformers_ckpt.formats.pytorch.files import PyTorchFiles
 from mindformers_ckpt.formats.pytorch.job import Job
 from mindformers_ckpt.formats.pytorch.tree import Keys, StoredTensor, StoredValue, leaves, shaped_like
 from mindformers_ckpt.formats.pytorch.weights import unwrapped
-from mindformers_ckpt.formats.values import encode_value
+from mindformers_ckpt.formats.values import are_scalars, encode_value
 from mindformers_ckpt.layout.dtypes import Array, count_bytes
 from mindformers_ckpt.store.location import Location
 
@@ -106,7 +106,9 @@ class Extra:
             for key, member in value.items():
                 members[key] = self._read(member)
             return members
-        return type(value)(map(self._read, value)) if isinstance(value, list | tuple) else value
+        if isinstance(value, list | tuple) and not are_scalars(value):
+            return type(value)(map(self._read, value))
+        return value
 
     def _refuse_lacking(self) -> None:
         """A scheduler that is stored under another key would otherwise start again from the beginning."""

@@ -200,8 +200,27 @@ class PyTorchFiles(TensorFiles):
 
         first, *others = tensors
         with self._opened(file) as reader:
+            archive = self._indexes.get(Span(file))
+            if isinstance(archive, Archive) and all(chunk.span == Span(file) for chunk in tensors):
+                self._locate_in_archive(reader, Span(file), archive, tensors)
+                return
             locate(first)  # which reads the index that the others may share
             self.folder.store.each(locate, others)
+
+    def _locate_in_archive(
+        self, reader: RangeReader, where: Span, archive: Archive, tensors: dict[Chunk, StoredTensor]
+    ) -> None:
+        """For a file that is one `torch.save`, whose index has been read."""
+
+        def read_headers(run: list[int]) -> None:
+            with self._window(reader, where) as window:
+                archive.read_headers(window, run)
+
+        storages = (chunk.key.storage for chunk in tensors if isinstance(chunk.key, PickledTensor))
+        self.folder.store.each(read_headers, archive.runs_of_headers(storages))
+        with self._window(reader, where) as window:
+            for chunk, tensor in tensors.items():
+                self._places[chunk] = _place_in_archive(archive, window, tensor, chunk)
 
     def _place(self, reader: RangeReader, tensor: StoredTensor, chunk: Chunk) -> _Place:
         where, likeness = chunk.span, (chunk.span.length, tensor.dtype, chunk.box.shape)

@@ -16,7 +16,7 @@ import numpy as np
 from msgspec import Struct
 
 from mindformers_ckpt.errors import CheckpointError, DamagedCheckpointError, UnsupportedFormatError
-from mindformers_ckpt.formats.values import MAX_DEPTH
+from mindformers_ckpt.formats.values import MAX_DEPTH, are_scalars
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.layout.dtypes import DTYPES
 from mindformers_ckpt.layout.sharding import MAX_DIMS
@@ -82,6 +82,9 @@ def plain(value: Any, nbytes: int, path: Location, tensor: Callable[[PickledTens
             raise UnsupportedFormatError(f"{path} holds values that are nested too deeply, or in themselves", file=path)
         if isinstance(item, PickledTensor):
             return tensor(item)
+        if isinstance(item, list | tuple) and len(item) <= left and are_scalars(item):
+            left -= len(item)
+            return item[:]
         if isinstance(item, _Array):
             return item.array
         if isinstance(item, _BytesIO):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from mindformers_ckpt.formats.pytorch.pickles import PickledTensor
+from mindformers_ckpt.formats.values import are_scalars
 from mindformers_ckpt.layout.box import Box, Shape
 
 Keys = tuple[Any, ...]  # the way from the top of a tree to one of its values
@@ -50,7 +51,7 @@ def leaves(tree: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
     """Yield each value with the way to it. As in DCP, a list of plain values is one value."""
     if isinstance(tree, Mapping):
         members = list(tree.items())
-    elif isinstance(tree, list | tuple) and any(isinstance(one, _BRANCHES) for one in tree):
+    elif isinstance(tree, list | tuple) and any(issubclass(kind, _BRANCHES) for kind in set(map(type, tree))):
         members = list(enumerate(tree))
     else:
         yield keys, tree
@@ -114,7 +115,7 @@ def shaped_like(own: Any, stored: Any) -> Any:
             if key not in result and _is_empty(member):
                 result[key] = member
         return result
-    if isinstance(own, list) and isinstance(stored, list):
+    if isinstance(own, list) and isinstance(stored, list) and not are_scalars(own):
         padded = stored + [None for member in own[len(stored) :] if _is_empty(member)]
         return [shaped_like(own[index] if index < len(own) else None, one) for index, one in enumerate(padded)]
     return own if stored is None and _is_empty(own) else stored

@@ -11,7 +11,7 @@ _LIBC.mincore.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p
 
 
 def zero_lazily(address: int, nbytes: int) -> None:
-    """Make an allocation read as zeros, by giving its whole pages back to the kernel. Huge ones may replace them."""
+    """Make an allocation read as zeros. Unless most of its pages are there already, the kernel zeroes them later."""
     end = address + nbytes
     first, last = address + -address % mmap.PAGESIZE, end - end % mmap.PAGESIZE
     if first >= last or not _give_back(first, last - first):
@@ -26,7 +26,11 @@ def zero_lazily(address: int, nbytes: int) -> None:
 
 def _give_back(address: int, nbytes: int) -> bool:
     """Return whether the pages are gone. Those that are locked or shared stay, with their contents."""
-    resident = ctypes.create_string_buffer(nbytes // mmap.PAGESIZE)
-    if _LIBC.madvise(address, nbytes, mmap.MADV_DONTNEED) or _LIBC.mincore(address, nbytes, resident):
+    if _share_resident(address, nbytes) > 0.5:  # the allocator has reused them, and faults cost more than zeros
         return False
-    return resident.raw == bytes(len(resident))
+    return not _LIBC.madvise(address, nbytes, mmap.MADV_DONTNEED) and not _share_resident(address, nbytes)
+
+
+def _share_resident(address: int, nbytes: int) -> float:
+    pages = ctypes.create_string_buffer(nbytes // mmap.PAGESIZE)
+    return 1.0 if _LIBC.mincore(address, nbytes, pages) else 1 - pages.raw.count(0) / len(pages)

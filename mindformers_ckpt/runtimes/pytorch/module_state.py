@@ -1,7 +1,7 @@
 """A stage's state as its `state_dict` would give it, and as its `load_state_dict` would take it back."""
 
 import inspect
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Container, Hashable, Mapping
 from typing import Any
 
@@ -26,12 +26,12 @@ class StageState:
         self._walked = walked = modules.walk(module, for_load=for_load)
         self._asked = [_AskedModule(one, locator) for one in walked.asked]
         self.flat = walked.flat
-        self.parameters = walked.weights  # what an optimizer may train, by name
+        self.parameters = dict(walked.weights)  # what an optimizer may train, by name
         self.derived: set[str] = set()  # entries that are not a parameter's or a buffer's own memory
         self.hidden: Tensors = {}  # parameters that are not among the entries
         self._values = {name: one.get_extra_state() for name, one in walked.extra_states.items()}
         for one in self._asked:
-            self.parameters = self.parameters | one.parameters
+            self.parameters |= one.parameters
             self._values |= one.values
             self.derived.update(one.derived)
             self.hidden |= one.hidden()
@@ -46,8 +46,9 @@ class StageState:
         weights, buffers = self._walked.weights, self._walked.buffers
         if self._asked:
             weights, buffers = dict(weights), dict(buffers)
+        stored_names = _by_module(stored) if stored and self._asked else {}
         for one in self._asked:
-            for name, tensor in one.tensors(stored).items():
+            for name, tensor in one.tensors(stored, stored_names).items():
                 (buffers if one.is_buffer(name) else weights)[name] = tensor
         return weights, buffers
 
@@ -84,9 +85,9 @@ class _AskedModule:
         self.derived: Tensors = {}
         self._sort_entries()
 
-    def tensors(self, stored: StoredState | None) -> Tensors:
+    def tensors(self, stored: StoredState | None, stored_names: Mapping[str, list[str]]) -> Tensors:
         tensors = {name: self._own[own] for name, own in self._own_names.items()} | self.derived
-        self._tensors = self._fitted(tensors, stored) if stored else tensors
+        self._tensors = self._fitted(tensors, stored, stored_names) if stored else tensors
         if self._inside.own_loaders:  # a lazy layer has nothing to load into but the room that a step gives it
             self._tensors = {name: one for name, one in self._tensors.items() if not nn.parameter.is_lazy(one)}
         return self._tensors
@@ -166,7 +167,7 @@ class _AskedModule:
                 tensor=bare[0],
             )
 
-    def _fitted(self, tensors: Tensors, stored: StoredState) -> Tensors:
+    def _fitted(self, tensors: Tensors, stored: StoredState, stored_names: Mapping[str, list[str]]) -> Tensors:
         """Steps of format 2 have the parameters and buffers themselves, and so may another program's files."""
         # Its own code would take a parameter for the entry of the same name, and transpose or round it, say.
         derived = stored.verbatim.intersection(self.derived)
@@ -181,19 +182,29 @@ class _AskedModule:
                 for name, tensor in tensors.items()
                 if name in stored.tensors or (name in self._own_names and self._own_names[name] not in direct)
             }
-        for name, info in stored.tensors.items() if self._inside.own_loaders else ():
-            if info.role == MODEL and self._may_take_any_shape(name, tensors.get(name), info.shape):
-                tensors[name] = torch.zeros(info.shape, dtype=getattr(torch, info.dtype))
+        for prefix in self._inside.own_loaders:
+            for name in stored_names.get(prefix, ()):
+                info = stored.tensors[name]
+                if _may_take_any_shape(tensors.get(name), info.shape):
+                    tensors[name] = torch.zeros(info.shape, dtype=getattr(torch, info.dtype))
         return tensors
 
-    def _may_take_any_shape(self, name: str, tensor: torch.Tensor | None, shape: tuple[int, ...]) -> bool:
-        """A Module with its own loading code may create or resize a tensor to suit, as observers and lazy layers do."""
-        if name[: name.rfind(".") + 1] not in self._inside.own_loaders:
-            return False
-        if tensor is None or nn.parameter.is_lazy(tensor):
-            return True
-        is_whole = is_plain(tensor.__class__) and not isinstance(tensor, nn.Parameter) and not _is_marked(tensor)
-        return is_whole and tensor.shape != shape
+
+def _by_module(stored: StoredState) -> dict[str, list[str]]:
+    """The names of the model's stored tensors, by their part up to and with the last dot."""
+    names = defaultdict(list)
+    for name, info in stored.tensors.items():
+        if info.role == MODEL:
+            names[name[: name.rfind(".") + 1]].append(name)
+    return names
+
+
+def _may_take_any_shape(tensor: torch.Tensor | None, shape: tuple[int, ...]) -> bool:
+    """A Module with its own loading code may create or resize a tensor to suit, as observers and lazy layers do."""
+    if tensor is None or nn.parameter.is_lazy(tensor):
+        return True
+    is_whole = is_plain(tensor.__class__) and not isinstance(tensor, nn.Parameter) and not _is_marked(tensor)
+    return is_whole and tensor.shape != shape
 
 
 def _is_marked(tensor: torch.Tensor) -> bool:
