@@ -91,12 +91,34 @@ def spare_manifest(tag: str) -> str:
     return f"manifest.{tag}.json"
 
 
+def spare_common(tag: str) -> str:
+    return f"common.{tag}.json"
+
+
+def spare_refusal(tag: str) -> str:
+    """The name of a second copy of a `metadata.json` that refuses MindFormers.
+
+    If that file is lost, MindFormers reads every safetensors file of the folder, and then fails on this one.
+    """
+    return f"refusal.{tag}.safetensors"
+
+
+def spares(tag: str) -> set[str]:
+    """The names of all second copies that a step in a bucket may have."""
+    return {spare_manifest(tag), spare_common(tag), spare_refusal(tag)}
+
+
+def is_spare(name: str) -> bool:
+    found = re.fullmatch(r"\w+\.([0-9a-f]{16})\.\w+", name)
+    return found is not None and name in spares(found[1])
+
+
 def is_spare_manifest(name: str) -> bool:
     return re.fullmatch(r"manifest\.[0-9a-f]{16}\.json", name) is not None
 
 
 def has_tag(name: str) -> bool:
-    return is_spare_manifest(name) or (
+    return is_spare(name) or (
         re.search(r"(^|\.)[0-9a-f]{16}((\.part\d+)?-(model|opt)-.*\.safetensors|\.state|\.copies)$", name) is not None
     )
 

@@ -9,7 +9,7 @@ from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.identity import is_unfinished
 from mindformers_ckpt.formats.native.manifest import Base
 from mindformers_ckpt.root.bases import keep_base
-from mindformers_ckpt.root.catalog import Catalog, is_root, read_catalog, read_entry
+from mindformers_ckpt.root.catalog import Catalog, behind_pointer, is_root, read_catalog, read_entry
 from mindformers_ckpt.root.opening import list_existing
 from mindformers_ckpt.root.work_folder import leftovers
 from mindformers_ckpt.root.writer import RootWriter
@@ -61,9 +61,9 @@ def lasting_catalog(root: Location) -> Catalog:
             return catalog
     entries = dict(catalog.entries)
     for step in [step for step, entry in entries.items() if is_hidden(entry.folder)]:
-        asides = (root / name for name in root.list() if paths.replaced_step_of(name) == step)
+        asides = (behind_pointer(root / name) for name in root.list() if paths.replaced_step_of(name) == step)
         if aside := next((aside for aside in asides if not is_hidden(aside)), None):
-            entries[step] = read_entry(step, aside)
+            entries[step] = replace(read_entry(step, aside), stands_in=True)
         elif step != catalog.tracked_step:
             del entries[step]
     in_place = {entry.summary.attempt for entry in entries.values() if entry.summary}

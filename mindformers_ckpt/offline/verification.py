@@ -177,7 +177,8 @@ class _Check:
         verdict.files, verdict.divergence = len(found.files), source.divergence
         verdict.damage += [Damage(f"{self._folder / name} is missing", name) for name in found.missing]
         present = found.files.keys() & found.listing
-        if strangers := sorted(name for name in found.listing if name.endswith(".safetensors") and name not in present):
+        others = (name for name in found.listing if name not in present and not paths.is_spare(name))
+        if strangers := sorted(name for name in others if name.endswith(".safetensors")):
             verdict.unchecked.append(f"{some_of(strangers, 3)}: not part of the checkpoint")
         if found.lacks_optimizer:
             verdict.unchecked.append("the optimizer: its files are listed but none is there, as after no_save_optim")

@@ -30,6 +30,7 @@ class Entry:
     summary: Summary | None = None  # None if MindFormers wrote it, or if there is a problem
     problem: CheckpointError | None = None  # why our manifest cannot be used
     has_optimizer_files: bool = False  # which is all that tells of a step with no summary
+    stands_in: bool = field(default=False, compare=False)  # for its number, from aside, while it is being replaced
 
     @property
     def is_foreign(self) -> bool:
@@ -54,7 +55,7 @@ class Entry:
     @property
     def is_kept_aside(self) -> bool:
         """Whether another step has its number's folder. The tracker cannot name such a step."""
-        return paths.kept_step_of(self.folder.name) is not None
+        return paths.kept_step_of(self.folder.name) is not None and not self.stands_in
 
 
 class Branch(NamedTuple):
@@ -256,14 +257,28 @@ def _read_entries(
     root: Location, listing: Sequence[str], known: Mapping[str, Entry]
 ) -> tuple[dict[int, Entry], list[Entry]]:
     entries: dict[int, Entry] = {}
-    kept_aside = []
+    kept_aside: dict[str, Entry] = {}
     for name in sorted(listing, reverse=True):  # a step that is being replaced sorts last, and counts while absent
         if (step := paths.step_of(name)) is not None or (step := paths.replaced_step_of(name)) is not None:
             if step not in entries or _has_vanished(entries[step]):
-                entries[step] = known.get(name) or read_entry(step, root / name)
+                folder = behind_pointer(root / name)
+                entry = known.get(folder.name) or read_entry(step, folder)
+                entries[step] = replace(entry, stands_in=True) if kept_aside.pop(folder.name, None) else entry
         elif (step := paths.kept_step_of(name)) is not None:
-            kept_aside.append(known.get(name) or read_entry(step, root / name))
-    return entries, kept_aside
+            kept_aside[name] = replace(known.get(name) or read_entry(step, root / name), stands_in=False)
+    return entries, list(kept_aside.values())
+
+
+def behind_pointer(path: Location) -> Location:
+    """Return the folder that an entry of a root stands for.
+
+    A bucket cannot rename. So a step that is being replaced is copied straight to where it will be kept, and its
+    interim name is only an empty file that points there.
+    """
+    name = path.name.removeprefix(paths.REPLACED)
+    if name != path.name and paths.kept_step_of(name) is not None and (info := path.stat()) and not info.is_folder:
+        return path.parent / name
+    return path
 
 
 def _has_vanished(entry: Entry) -> bool:

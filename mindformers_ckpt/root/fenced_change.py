@@ -6,7 +6,7 @@ A job that takes the root over first deletes what others have staged, so their c
 """
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from mindformers_ckpt.errors import StorageError
 from mindformers_ckpt.formats import paths
@@ -65,24 +65,34 @@ class FencedChange:
         else:
             file.copy(target, nbytes)
 
-    def fill(self, folder: Location, files: Files, *, has_tensors: bool = False) -> None:
-        """Copy files into a hidden folder. `metadata.json` goes last.
+    def fill(self, folder: Location, files: Files, *, has_tensors: bool = False, stale: Collection[str] = ()) -> None:
+        """Copy files into a hidden folder, delete those that are `stale`, and last of all replace the marker.
 
-        The manifest goes just before it, unless the folder `has_tensors` already, and no other step's.
+        The manifest follows the other files, unless the folder `has_tensors` already.
         """
-        ordered = (paths.METADATA,) if has_tensors else (paths.MANIFEST, paths.METADATA)
-        last = [name for name in ordered if name in files]
-        for names in (sorted(files.keys() - last), *([name] for name in last)):
-            folder.store.each(lambda name: self.copy(files[name][0], folder / name, files[name][1]), names)
-        if paths.METADATA not in files:
-            self._confirm_lock()
-            delete_all([folder / paths.METADATA])
 
-    def make(self, folder: Location, files: Files) -> None:
+        def copy(names: Collection[str]) -> None:
+            folder.store.each(lambda name: self.copy(files[name][0], folder / name, files[name][1]), sorted(names))
+
+        def delete(names: Collection[str]) -> None:
+            if names:
+                self._confirm_lock()
+                delete_all([folder / name for name in sorted(names)])
+
+        marker, manifest = {paths.METADATA}, set() if has_tensors else {paths.MANIFEST}
+        others = set(stale) - files.keys() - marker
+        delete(others & manifest)
+        copy(files.keys() - manifest - marker)
+        copy(files.keys() & manifest)
+        delete(others - manifest)
+        copy(files.keys() & marker)
+        delete(marker - files.keys())
+
+    def make(self, folder: Location, files: Files, stale: Collection[str] = ()) -> None:
         """Hide a folder, and fill it. The intent stays."""
         self.intent(MAKING, folder).put(b"")
         self.hide(folder)
-        self.fill(folder, files)
+        self.fill(folder, files, stale=stale)
 
     def _write_once(self, target: Location, nbytes: int, stage: Callable[[Location], None]) -> None:
         self._copy_once(self.staging / f"once-{secrets.token_hex(4)}", target, nbytes, stage)

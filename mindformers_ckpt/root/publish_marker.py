@@ -7,10 +7,13 @@ A folder is hidden by a marker: a `metadata.json` that says that it is unfinishe
     to replace one   add the new files beside the old, copy the old step out if it is to be kept, back up both indexes,
                      switch the index, and delete the old files
 
+That needs an old step whose index tells its files from the new ones, and new files with names of their own. Otherwise
+the old step makes way first: it is copied out, readers are pointed to that copy, and the folder is hidden.
+
 After a crash, each folder that has both an intent and the marker is deleted. No other folder ever is.
 
 A deletion cannot be fenced as a write can: one that is on its way still takes effect. Tensor files have their save's id
-in their names, so only the index can be hit. Each step therefore has a spare manifest under such a name.
+in their names, so only the index can be hit. Each step therefore has spares under such names, which `mend` uses.
 """
 
 import secrets
@@ -22,10 +25,11 @@ from mindformers_ckpt.errors import DamagedCheckpointError, RootInUseError, Stor
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.identity import SWITCHING, UNFINISHED, StepIdentity, is_switching, is_unfinished
 from mindformers_ckpt.formats.native.manifest import read_manifest, read_summary
-from mindformers_ckpt.root.catalog import Entry
+from mindformers_ckpt.root.catalog import Entry, behind_pointer, read_tracker
 from mindformers_ckpt.root.fenced_change import IN_PROGRESS, INDEX, FencedChange, Files, files_in
 from mindformers_ckpt.root.holds import delete_notes
 from mindformers_ckpt.root.locked_upload import LockedUpload
+from mindformers_ckpt.root.lost_index import lost_index_files
 from mindformers_ckpt.root.publisher import Draft, Placing, Publisher, SparedError, Stuck, unused_kept_name
 from mindformers_ckpt.root.work_folder import MAKING, REMOVING, REPLACING, Intent, delete_all, leftovers
 from mindformers_ckpt.store.interface import Upload
@@ -81,33 +85,42 @@ class MarkerPublisher(Publisher):
         if old is None:
             _, found = folder.store.at_once(lambda: change.start(making, step=step, may_hide=True), folder.files)
             return Draft(staged, staged if found else folder)
+        found, is_hidden = folder.store.at_once(folder.files, lambda: is_unfinished(folder))
+        if is_hidden or not found:
+            change.start(step=step)
+            return Draft(staged, staged)
         # Only a manifest and a `metadata.json` keep readers from taking new files for the old step's own.
-        if old.summary and {paths.MANIFEST, paths.METADATA} <= folder.files().keys() and not is_unfinished(folder):
+        if old.summary and {paths.MANIFEST, paths.METADATA} <= found.keys():
             change.start(making, step=step)
             return Draft(staged, folder, is_beside_old=True)
-        change.start(step=step)
-        return Draft(staged, staged)
+        change.start(making, step=step, may_hide=True)
+        return Draft(staged, folder, old_kept_as=unused_kept_name(self._root, old.sequence, old.step))
 
     def hide(self, draft: Draft) -> None:
-        if draft.data != draft.staged and not draft.is_beside_old:
-            self._change(draft.work.name).hide_at_once(draft.data)
+        if draft.data == draft.staged or draft.is_beside_old:
+            return
+        change, folder = self._change(draft.work.name), draft.data
+        if draft.old_kept_as:
+            change.make(self._root / draft.old_kept_as, files_in(folder))
+            change.put(self._root / (paths.REPLACED + draft.old_kept_as), b"")
+        change.hide_at_once(folder)
+        if draft.old_kept_as and draft.copy_name:  # which may write over the files that this manifest names
+            self._confirm_lock()
+            delete_all([folder / paths.MANIFEST])
 
     def begin_copy(self, name: str, placing: Placing) -> Draft:
         change, folder = self._change(), placing.folder
         staged = change.staging / "step"
         staged.make_folder(durable=True)
-        change.start(step=placing.tracked_step)
-        if placing.keep_replaced_as:  # the step that is there stays until this one is whole
-            return Draft(staged, staged, copy_name=name)
-        if folder.files() and not is_unfinished(folder):
+        change.start(step=placing.tracked_step, may_hide=True)
+        if not placing.keep_replaced_as and folder.files() and not is_unfinished(folder):
             raise StorageError(f"another writer has made {folder} during the copy", file=folder)
         intent = Intent(MAKING, name, folder).path
         if intent.exists():
             self._confirm_lock()
             folder.store.abort_uploads(folder.key)
         intent.put(b"")
-        change.hide(folder)
-        return Draft(staged, folder, copy_name=name)
+        return Draft(staged, folder, copy_name=name, old_kept_as=placing.keep_replaced_as)
 
     def create(self, file: Location, work: Location, body_bytes: int, header_bytes: int) -> Upload:
         return LockedUpload(file, file, body_bytes, header_bytes, self._confirm_lock)
@@ -120,23 +133,22 @@ class MarkerPublisher(Publisher):
         root, folder = self._root, placing.folder
         # All that is going to be copied in has been staged by now, so this one look at the lock fences it.
         _, staged = root.store.at_once(self._confirm_lock, lambda: files_in(draft.staged))
-        if draft.data not in (draft.staged, folder) and not draft.is_beside_old:
+        if draft.data not in (draft.staged, folder) and not (draft.is_beside_old or draft.old_kept_as):
             raise StorageError(f"another writer has changed {root} during the save", file=root)
-        if draft.copy_name and placing.keep_replaced_as:
-            # A copy may have no `metadata.json` to tell its files from others, so it needs the folder empty.
-            self.move(folder, root / (paths.REPLACED + placing.keep_replaced_as))
         change = self._change(draft.work.name)
         tracker, undo = change.tracker, _Undo()
         try:
             files = dict(staged)
             if draft.copy_name is None:
                 files[paths.spare_manifest(change.id)] = staged[paths.MANIFEST]
-            if not draft.is_beside_old:
-                spent = self._show(change, draft, placing, files, undo)
-            elif draft.data == folder:
+            if draft.data == draft.staged:
+                spent = self._copy_in(change, placing, files, undo)
+            elif draft.data != folder:
+                spent = self._show_elsewhere(change, draft.data, folder, files, undo)
+            elif draft.is_beside_old:
                 spent = self._switch(change, placing, files, undo)
             else:
-                spent = self._show_elsewhere(change, draft.data, folder, files, undo)
+                spent = self._show(change, draft, files, undo)
             if placing.tracked_step is not None:
                 undo.has_moved_tracker = True
                 tracker.copy(root / paths.TRACKER, len(str(placing.tracked_step)))
@@ -150,19 +162,26 @@ class MarkerPublisher(Publisher):
             delete_all(spent)
             if draft.data != draft.staged:
                 undo.intents.append(Intent(MAKING, draft.copy_name or change.id, draft.data).path)
+            if draft.old_kept_as:
+                undo.intents.append(change.intent(MAKING, root / draft.old_kept_as))
             delete_all([*undo.intents, *(file for file, _ in staged.values()), tracker, change.in_progress])
             if draft.copy_name:
                 draft.work.delete()
+            if draft.old_kept_as and draft.data == folder and not placing.keep_replaced_as:
+                self.remove([root / draft.old_kept_as])
 
     def abandon(self, draft: Draft) -> None:
+        copied_out = [Intent(MAKING, draft.work.name, self._root / draft.old_kept_as).path] if draft.old_kept_as else []
         if draft.copy_name:
-            intents = [Intent(MAKING, draft.copy_name, draft.data).path] if draft.data != draft.staged else []
-            self.discard([draft.work, *intents])
-            return
-        draft.staged.delete()  # no other job uses that name
-        if draft.data != draft.staged:
-            with suppress(RootInUseError):
+            self.discard([draft.work, Intent(MAKING, draft.copy_name, draft.data).path, *copied_out])
+        else:
+            draft.staged.delete()  # no other job uses that name
+        with suppress(RootInUseError):
+            if not draft.copy_name and draft.data != draft.staged:
                 self._finish(Intent(MAKING, draft.work.name, draft.data))
+                self.discard(copied_out)
+            if draft.old_kept_as:
+                self.settle_replaced_steps()
 
     def move(self, source: Location, folder: Location) -> None:
         """For a moment both are whole, and at no moment is neither."""
@@ -172,13 +191,8 @@ class MarkerPublisher(Publisher):
             if is_in_root:
                 intents.append(change.intent(REMOVING, source))
                 intents[-1].put(b"")
-            stale = folder.files().keys()
-            if stale and not (source / paths.MANIFEST).exists():  # no manifest would tell its files from the others
-                intents[0].put(b"")
-                self._erase(change, folder)
-            files = files_in(source)
-            change.make(folder, files)
-            self._delete_others(folder, stale, files)
+            # The notes of a step's dependents, which are in a folder of their own, stay.
+            change.make(folder, files_in(source), [name for name in folder.files() if "/" not in name])
             if is_in_root:
                 self._erase(change, source)
             delete_all(intents)
@@ -225,6 +239,13 @@ class MarkerPublisher(Publisher):
     def clear_hidden(self, folder: Location) -> None:
         """Its files are written over, since a deletion of those names might come late."""
 
+    def mend(self, step: int | None) -> None:
+        step = read_tracker(self._root)[1] if step is None else step
+        if step is not None:
+            folder = self._root / paths.step_folder(step)
+            for name, text in lost_index_files(folder).items():
+                self._change().put(folder / name, text)
+
     def _change(self, change_id: str | None = None) -> FencedChange:
         return FencedChange(self._root, change_id or secrets.token_hex(8), self._confirm_lock)
 
@@ -236,15 +257,24 @@ class MarkerPublisher(Publisher):
         yield change
         delete_all([change.in_progress])
 
-    def _show(self, change: FencedChange, draft: Draft, placing: Placing, files: Files, undo: _Undo) -> list[Location]:
-        """Make a step in a folder that is free, or whose step has to be copied aside first. Returns spent files."""
+    def _show(self, change: FencedChange, draft: Draft, index: Files, undo: _Undo) -> list[Location]:
+        """Finish a step in the hidden folder that has its tensor files. Returns an old step's files there.
+
+        Those stay until the commit. Were this job suspended while it deleted them, it could later delete them again
+        from a step that its successor had put back.
+        """
+        folder, old = draft.data, []
+        if draft.old_kept_as and not draft.copy_name:
+            undo.intents.append(change.intent(REMOVING, folder))
+            undo.intents[-1].put(b"")
+            old = [folder / name for name in sorted(folder.files().keys() - index.keys()) if change.id not in name]
+        undo.made = folder
+        change.fill(folder, index, has_tensors=True)
+        return old
+
+    def _copy_in(self, change: FencedChange, placing: Placing, files: Files, undo: _Undo) -> list[Location]:
+        """Make a step that was staged whole, because its folder held files of no finished step. Returns those."""
         folder, replaced = placing.folder, {}
-        if draft.data == folder:
-            undo.made = folder
-            change.fill(folder, files, has_tensors=True)
-            return []
-        # The old step's files stay until the commit. Were this job suspended while it deleted them, it could later
-        # delete them again from a step that its successor had put back.
         if folder.exists():
             aside = self._root / (paths.REPLACED + (placing.keep_replaced_as or folder.name))
             undo.intents += [change.intent(REMOVING, folder), change.intent(MAKING, aside)]
@@ -325,8 +355,7 @@ class MarkerPublisher(Publisher):
             if not self._awaits_copy(folder):
                 self._delete_hidden(folder)
             return
-        step = paths.kept_step_of(folder.name)
-        if step is not None and StepIdentity(folder).is_same(StepIdentity(self._root / paths.step_folder(step))):
+        if self._is_spare_copy(folder):
             with self._changing() as change:  # it was copied out for a replacement that never came
                 self._erase(change, folder)
             return
@@ -336,7 +365,7 @@ class MarkerPublisher(Publisher):
                 self._confirm_lock()
                 delete_all([folder / name for name in names if intent.change_id in name])
             elif intent.verb == REMOVING:  # the step has replaced another, which has a whole copy if it is wanted
-                own = {*INDEX, paths.spare_manifest(intent.change_id), *(file.name for file in manifest.files.table)}
+                own = {*INDEX, *paths.spares(intent.change_id), *(file.name for file in manifest.files.table)}
                 self._delete_others(folder, names, own)
 
     def _restore_sidecars(self, intent: Intent) -> None:
@@ -356,12 +385,20 @@ class MarkerPublisher(Publisher):
             self._delete_others(folder, folder.files(), aside.files())
         super()._drop_replaced(aside, folder, step)
 
+    def _is_spare_copy(self, folder: Location) -> bool:
+        """Whether a step that is kept aside is also whole under its own name."""
+        step = paths.kept_step_of(folder.name)
+        if step is None:
+            return False
+        own = self._root / paths.step_folder(step)
+        return StepIdentity(folder).is_same(StepIdentity(own)) and not is_unfinished(own)
+
     def _awaits_copy(self, folder: Location) -> bool:
         """Whether a whole step that was set aside is going to be copied over this folder."""
         step = paths.step_of(folder.name)
         return any(
             (name == paths.REPLACED + folder.name or (step is not None and paths.replaced_step_of(name) == step))
-            and not is_unfinished(self._root / name)
+            and not is_unfinished(behind_pointer(self._root / name))
             for name in self._root.list()
         )
 

@@ -134,6 +134,9 @@ class RenamePublisher(Publisher):
     def clear_hidden(self, folder: Location) -> None:
         self._delete_hidden(folder)  # a root that was copied down from a bucket may have one
 
+    def mend(self, step: int | None) -> None:
+        """A folder is renamed before it is deleted, so no deletion can hit a later step."""
+
     def _stage(self, data: bytes) -> Location:
         staged = self._root / paths.WORK / f"tracker-{secrets.token_hex(8)}"
         staged.write([data])

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from mindformers_ckpt.errors import StorageError
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.identity import StepIdentity, is_unfinished
-from mindformers_ckpt.root.catalog import Entry, read_entry
+from mindformers_ckpt.root.catalog import Entry, behind_pointer, read_entry
 from mindformers_ckpt.root.dependents import has_dependents
 from mindformers_ckpt.root.holds import read_holds
 from mindformers_ckpt.root.work_folder import delete_all
@@ -30,6 +30,7 @@ class Draft(NamedTuple):
     data: Location  # takes the tensor files: `staged`, or the step's own folder
     is_beside_old: bool = False  # `data` also holds the whole step that has the number now
     copy_name: str | None = None  # for a step that is copied in: the name by which a later try finds its files
+    old_kept_as: str | None = None  # where `hide` copies the step that is in `data` now, which then makes way
 
     @property
     def work(self) -> Location:
@@ -49,7 +50,7 @@ class Placing(NamedTuple):
 class Publisher(ABC):
     """Changes one root so that a crash or a power loss at any point leaves whole steps.
 
-    Only its `RootWriter` calls it, with the root locked. A step is made by `begin` and `hide`, or by `begin_copy`,
+    Only its `RootWriter` calls it, with the root locked. A step is made by `begin` or `begin_copy`, then `hide`,
     then `publish` or `abandon`. What a crash leaves is cleared by `discard`, then `settle_replaced_steps`.
 
     The static methods need no lock. They are for the ranks of a save, and for tools that make a new folder.
@@ -90,7 +91,7 @@ class Publisher(ABC):
 
     @abstractmethod
     def hide(self, draft: Draft) -> None:
-        """Keep readers out of a save's draft. Its uploads may start before this has returned, but not finish."""
+        """Keep readers out of a draft. Its uploads may start before this has returned, but not finish."""
 
     @abstractmethod
     def begin_copy(self, name: str, placing: Placing) -> Draft:
@@ -136,6 +137,10 @@ class Publisher(ABC):
     def clear_hidden(self, folder: Location) -> None:
         """Get a folder that is marked as unfinished out of the way of one that is about to take its name."""
 
+    @abstractmethod
+    def mend(self, step: int | None) -> None:
+        """Put back the index files that late deletions have taken from a step, by default from the tracked one."""
+
     def delete(self, name: str) -> None:
         """Delete one of the root's own small files, durably."""
         self._confirm_lock()
@@ -161,7 +166,12 @@ class Publisher(ABC):
                 continue
             aside, folder = root / name, root / paths.step_folder(step)
             lasting = root / name.removeprefix(paths.REPLACED)
-            if is_unfinished(aside):
+            if behind_pointer(aside) != aside:
+                if lasting.name in listing and (folder.name not in listing or is_unfinished(folder)):
+                    self.clear_hidden(folder)
+                    self.move(lasting, folder)
+                self.delete(name)
+            elif is_unfinished(aside):
                 self._delete_hidden(aside)
             elif folder.name not in listing or is_unfinished(folder):
                 self.clear_hidden(folder)

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from mindformers_ckpt.errors import CheckpointPrunedError, DamagedCheckpointError, StorageError
+from mindformers_ckpt.errors import CheckpointPrunedError, DamagedCheckpointError, RootInUseError, StorageError
 from mindformers_ckpt.formats import huggingface, paths
 from mindformers_ckpt.formats.file_copy import FileCopy, OnBytes, are_there, copy_files
 from mindformers_ckpt.formats.identity import is_unfinished, spare_manifest_in
@@ -76,7 +76,7 @@ def _incoming(source: FileSource, needed: Collection[str], others: Collection[st
     if others is None:
         others = [name for name in found if not paths.has_tag(name) and not name.startswith(f"{paths.USED_BY}/")]
         if isinstance(source, NativeCheckpoint):
-            others.append(paths.spare_manifest(source.manifest.summary.attempt))
+            others += paths.spares(source.manifest.summary.attempt)
     sizes = {name: found[name] for name in sorted({*needed, *others} & found.keys())}
     digests = {name: record.digest for name, record in records.items()}
     origins = {name: folder / name for name in sizes}
@@ -123,6 +123,7 @@ def receive(writer: RootWriter, incoming: Incoming, identity: str, placing: Plac
     files = incoming.files(draft.data, sorted(incoming.sizes.keys() - last))
     files += incoming.files(draft.staged, sorted(last))
     try:
+        writer.hide(draft)
         with incoming.source.files.identity.unless_pruned():
             missing = _still_missing(writer, draft, files)
             on_bytes(sum(file.nbytes for file in set(files).difference(missing)))
@@ -130,11 +131,13 @@ def receive(writer: RootWriter, incoming: Incoming, identity: str, placing: Plac
             for made in sorted({file.target.parent for file in files}, key=str):
                 made.sync()
             _check_unchanged(incoming, draft.staged)
-    except (DamagedCheckpointError, CheckpointPrunedError):  # there is nothing to carry on with
-        with suppress(StorageError):
-            writer.abandon(draft)
+        writer.commit(draft, placing)
+    except BaseException as error:
+        # A later try can carry on with the draft, unless its source is of no use or an older step needs its place back.
+        if isinstance(error, DamagedCheckpointError | CheckpointPrunedError) or draft.old_kept_as:
+            with suppress(StorageError, RootInUseError):
+                writer.abandon(draft)
         raise
-    writer.commit(draft, placing)
     return nbytes
 
 

@@ -33,7 +33,7 @@ class RootWriter:
     One thread at a time uses it. A command does all this with `with RootWriter.open(root)`; a job, step by step:
 
     1. `lock` takes the lock, and `recover` clears up after whatever ran before. Both may be repeated.
-    2. A step is made by `begin` and `hide`, or by `begin_copy`, then `commit` and `finish_commit`, or else `abandon`.
+    2. A step is made by `begin` or `begin_copy`, `hide`, and then `commit` and `finish_commit`, or else `abandon`.
     3. `remove`, `point_tracker` and `start_branch` may come between two steps.
     4. `close` gives the lock back.
     """
@@ -89,6 +89,7 @@ class RootWriter:
             self._publisher.settle_replaced_steps()
             stuck |= self._publisher.discard(work_folder.stray_trash(self.root))
             self.is_tidy = True
+        self._mend_tracked_step()
         return stuck
 
     def clear_leftovers(self, keep: Collection[str] = ()) -> Stuck:
@@ -100,6 +101,7 @@ class RootWriter:
     def close(self, keep: Collection[str] = ()) -> None:
         with suppress(StorageError, RootInUseError):
             if self._lock.is_held():
+                self._mend_tracked_step()
                 self.clear_leftovers(keep)
         self._lock.release()
 
@@ -115,10 +117,11 @@ class RootWriter:
         root, known = self.root, self._lasting_catalog(step)
         if known and self.has_claim and self.is_tidy:
             with suppress(StorageError):
-                is_locked, leftovers, is_vacant = root.store.at_once(
+                is_locked, leftovers, is_vacant, _ = root.store.at_once(
                     self._lock.is_held,
                     lambda: work_folder.leftovers(root, keep),
                     lambda: root.store.is_vacant((root / paths.step_folder(step)).key),
+                    self._mend_tracked_step,
                 )
                 return known if is_locked and is_vacant and not leftovers else None
         return None
@@ -141,7 +144,7 @@ class RootWriter:
         return self._publisher.begin(staged, self.root / paths.step_folder(step), catalog.entries.get(step))
 
     def hide(self, draft: Draft) -> None:
-        """Keep readers out of a save's draft. Its uploads may start before this has returned, but not finish."""
+        """Keep readers out of a draft. Its uploads may start before this has returned, but not finish."""
         self._publisher.hide(draft)
 
     def begin_copy(self, name: str, placing: Placing) -> Draft:
@@ -173,7 +176,7 @@ class RootWriter:
 
     def finish_commit(self, before: Catalog, entry: Entry, placing: Placing) -> Catalog:
         """Deal with the step that a commit has replaced, and return the new catalog. The commit stands without this."""
-        if entry.step in before.entries and not entry.is_kept_aside:
+        if entry.step in before.entries:
             self._publisher.settle_replaced_steps()
             catalog = self._cache.read()  # the old step may have been kept after all, for a note that came late
         else:
@@ -209,6 +212,7 @@ class RootWriter:
         """Make a step that is in place the run's latest."""
         self._cache.current = None
         self._publisher.point_tracker(step)
+        self._mend_tracked_step()
         branch = read_branch(self.root)
         if branch and branch.overrules:
             self.write_branch(Branch(branch.first))
@@ -226,6 +230,7 @@ class RootWriter:
         self.write_branch(Branch(first, (catalog.tracker_state, state), head))
         if state != catalog.tracker_state:
             self._publisher.point_tracker(tracked.step if tracked else None)
+            self._mend_tracked_step()
         is_tracker_right = tracked is not None and tracked is history.head
         self.write_branch(Branch(first) if is_tracker_right else Branch(first, (state,), head))
 
@@ -251,6 +256,11 @@ class RootWriter:
     def _confirm_lock(self) -> None:
         if not (self._needs_no_lock or self._lock.is_held()):
             raise RootInUseError(f"this job has lost its lock on {self.root}", file=self.root)
+
+    def _mend_tracked_step(self) -> None:
+        """Keep whole the step that stock MindFormers would resume from. If that fails, the next save tries again."""
+        with suppress(StorageError, RootInUseError):
+            self._publisher.mend(self._cache.current.tracked_step if self._cache.current else None)
 
     def _lasting_catalog(self, step: int) -> Catalog | None:
         """The cached catalog, if it is whole and lacks this step."""

@@ -13,7 +13,7 @@ import pytest
 from mindformers_ckpt import Checkpointer, CheckpointError, StorageError, locate, offline, open_checkpoint
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.identity import is_unfinished
-from mindformers_ckpt.root.catalog import read_catalog, read_tracker
+from mindformers_ckpt.root.catalog import behind_pointer, read_catalog, read_tracker
 from mindformers_ckpt.store import lock
 from tests.support.buckets import Failing, in_memory, value_in, watched
 from tests.support.disks import FailingDisk, PowerLossDisk, restore
@@ -44,7 +44,7 @@ def another_run(target):
 def check_whole(target):
     """We read whole steps, and stock MindFormers finds a whole one or the marker in each folder of a step."""
     catalog = read_catalog(target)
-    asides = [target / name for name in target.list() if name.startswith(paths.REPLACED)]
+    asides = [behind_pointer(target / name) for name in target.list() if name.startswith(paths.REPLACED)]
     folders = [entry.folder for entry in catalog.all_entries] + [one for one in asides if not is_unfinished(one)]
     values = [value_in(one) for one in folders]
     assert 101 in values and value_in(target) in (101, 2)

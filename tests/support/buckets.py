@@ -133,7 +133,7 @@ def strays_in(root):
     names = set(root.files()) - {paths.TRACKER, paths.BRANCH, paths.SUMMARIES}
     for folder in {name.partition("/")[0] for name in names if name.endswith(paths.MANIFEST) and name[0] != "."}:
         step = open_checkpoint(root / folder)
-        index = paths.MANIFEST, paths.spare_manifest(step.manifest.summary.attempt), paths.METADATA, paths.COMMON
+        index = paths.MANIFEST, *paths.spares(step.manifest.summary.attempt), paths.METADATA, paths.COMMON
         own = [*index, *step.file_names()]
         names -= {f"{folder}/{name}" for name in own}
     return names

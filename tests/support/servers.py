@@ -29,7 +29,8 @@ from tests.support.gcs import GcsShim
 KEY, SECRET, BUCKET = "dummy-key-id", "dummy-secret-0123456789", "ckpt"
 ACCOUNT = "dummyaccount"
 NOWHERE = "http://127.0.0.1:1"
-PROGRAMS = Path(sys.prefix) / "servers" / "bin"
+_OWN = Path(sys.prefix) / "servers"  # PyTorch's environment lies within the one that has the servers
+PROGRAMS = (_OWN if _OWN.exists() else Path(sys.prefix).parent / "servers") / "bin"
 
 
 def variables(endpoint):

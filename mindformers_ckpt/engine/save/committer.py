@@ -222,6 +222,8 @@ class Committer:
         if summary.divergence:  # the tracker is not going to name it, and so cannot say which branch it is on
             catalog = self.run.record_branch()
         placing = place(catalog, summary, policies)
+        if draft.old_kept_as and placing.keep_replaced_as:
+            placing = placing._replace(keep_replaced_as=draft.old_kept_as)
         if trouble := self.run.commit(draft, placing, summary):
             self._say(logging.WARNING, f"A restart may pass over the local steps until the next save: {trouble}")
         return _Commit(catalog, Entry(summary.progress.step, placing.folder, summary), placing)

@@ -15,6 +15,7 @@ from mindformers_ckpt.formats.native.manifest import (
     FileRecord,
     Files,
     Lineage,
+    Manifest,
     Progress,
     Summary,
     TensorFile,
@@ -71,7 +72,7 @@ class IndexWriter:
         files = sorted(files, key=lambda file: (file.kind, file.rank, file.part))
         table = tuple(TensorFile(*astuple(file)[:-1]) for file in files)
         texts: dict[str, bytes | bytearray] = {paths.COMMON: mindformers_writer.render_common(progress, common or {})}
-        if refusal := self._why_refused(progress, differing):
+        if refusal := self.why_refused(progress, differing):
             texts[paths.METADATA] = mindformers_writer.render_refusal(refusal)
         elif tag and (metadata := self._short_metadata(tag)):
             texts[paths.METADATA] = metadata
@@ -98,12 +99,16 @@ class IndexWriter:
             non_finite_weight=non_finite_weight,
         )
         listed = Files(self._prefix, sidecars, table, differing, extra or {})
+        if tag:
+            texts[paths.spare_common(tag)] = texts[paths.COMMON]
+        if tag and refusal:
+            texts[paths.spare_refusal(tag)] = texts[paths.METADATA]
         texts[paths.MANIFEST] = encode_manifest(summary, listed, self._encoded, version)
         folder.store.each(lambda name: (folder / name).write_whole(texts[name]), texts)
         folder.sync()
         return summary
 
-    def _why_refused(self, progress: Progress, differing: tuple[str, ...]) -> str | None:
+    def why_refused(self, progress: Progress, differing: tuple[str, ...]) -> str | None:
         """Why MindFormers has to be kept from reading the step, if it has."""
         return (
             self._refusal
@@ -130,6 +135,21 @@ class IndexWriter:
                     return record
             path.delete()
         return _write(path, mindformers_writer.render_metadata(self._assignment, self._prefix, tag))
+
+
+def metadata_of(manifest: Manifest) -> bytes | None:
+    """Render the `metadata.json` of a step whose files have a tag. Returns None unless it is the recorded one."""
+    assignment, prefix, summary = manifest.assignment, manifest.files.prefix, manifest.summary
+    record = manifest.files.sidecars.get("metadata.json")
+    for was_wanted in (False, True):  # which the manifest does not say
+        writer = IndexWriter(assignment, prefix, metadata=was_wanted)
+        if refusal := writer.why_refused(summary.progress, manifest.files.differing):
+            text = mindformers_writer.render_refusal(refusal)
+        else:
+            text = b"".join(mindformers_writer.render_metadata(assignment, prefix, summary.attempt))
+        if record and checksums.digest(text) == record.digest:
+            return text
+    return None
 
 
 def _joined_if_short(chunks: Iterable[bytes]) -> bytearray | None:

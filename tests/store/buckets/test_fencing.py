@@ -70,7 +70,9 @@ def with_steps(*steps):
 
 def as_from_a_disk(root):
     """There a step of one rank has no `metadata.json`, so no other files may go beside its own."""
-    (folder(root, 1) / paths.METADATA).delete()
+    for name in folder(root, 1).list():
+        if name == paths.METADATA or paths.is_spare(name):
+            (folder(root, 1) / name).delete()
 
 
 def opening(root):
@@ -103,7 +105,7 @@ def test_a_suspended_clean_up_spares_its_successor_s_commit():
         assert resumed(root).extra["value"] == 102, request
 
 
-@pytest.mark.parametrize(("prepare", "value"), [(lambda root: None, 2), (as_from_a_disk, 1)], ids=["beside", "staged"])
+@pytest.mark.parametrize(("prepare", "value"), [(lambda root: None, 2), (as_from_a_disk, 1)], ids=["beside", "aside"])
 def test_a_suspended_clean_up_spares_the_step_that_its_successor_has_mended(prepare, value):
     states = crashes(lambda root: (prepare(root), saving(1, 2)(root)))
     crashed = next(objects for objects, key in states.items() if key == f"run/{paths.step_folder(1)}/{paths.MANIFEST}")
