@@ -20,7 +20,8 @@ from mindformers_ckpt.store.location import Location
 def lost_index_files(folder: Location) -> dict[str, bytes]:
     """Return the text of each index file that a finished step lacks, if it matches what the manifest records."""
     lost = set(INDEX) - folder.store.present(folder.key, INDEX)
-    spare = spare_manifest_in(folder) if lost else None
+    # Without any of them, a folder cannot be told from the remains of a step that was removed.
+    spare = spare_manifest_in(folder) if 0 < len(lost) < len(INDEX) else None
     if spare is None:
         return {}
     texts: dict[str, bytes] = {}

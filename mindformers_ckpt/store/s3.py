@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import botocore.parsers
 import botocore.session
 import urllib3.exceptions
-from awscrt.checksums import crc32
+from awscrt.checksums import crc32c
 from botocore import exceptions
 from botocore.config import Config
 from botocore.credentials import Credentials
@@ -218,24 +218,24 @@ class S3Bucket(Bucket):
             return
         if self.checks_crc is None:
             with suppress(_RefusedError):
-                self.checks_crc = "ChecksumCRC32" in self.send_checked("put_object", key, data, by_crc=True)
+                self.checks_crc = "ChecksumCRC32C" in self.send_checked("put_object", key, data, by_crc=True)
                 return
         self.send_checked("put_object", key, data, by_crc=bool(self.checks_crc))
         self.checks_crc = bool(self.checks_crc)
 
     def send_checked(self, operation: str, key: str, data: Buffer, *, by_crc: bool, **arguments: Any) -> Any:
-        """Have the store verify the bytes, and compare what it acknowledges. CRC32 costs a thirtieth of MD5."""
+        """Have the store verify the bytes, and compare what it acknowledges. CRC32C is by far the cheapest."""
         body = memoryview(data)  # type: ignore[arg-type]
-        digest = crc32(body).to_bytes(4, "big") if by_crc else md5(body)
-        arguments["ChecksumCRC32" if by_crc else "ContentMD5"] = stated = b64encode(digest).decode()
+        digest = crc32c(body).to_bytes(4, "big") if by_crc else md5(body)
+        arguments["ChecksumCRC32C" if by_crc else "ContentMD5"] = stated = b64encode(digest).decode()
 
         def write() -> Any:
             reply = getattr(self.client, operation)(Bucket=self.name, Key=key, Body=body, **arguments)
             _check_proof(reply)
             if reply.get("VersionId", "null") != "null" and self.endpoint:
                 self._lists_deleted = True
-            if by_crc and "ChecksumCRC32" in reply:
-                is_same = reply["ChecksumCRC32"] == stated
+            if by_crc and "ChecksumCRC32C" in reply:
+                is_same = reply["ChecksumCRC32C"] == stated
             else:
                 tag = reply.get("ETag", "").strip('"').lower()
                 is_encrypted = "ServerSideEncryption" in reply or "SSECustomerAlgorithm" in reply
@@ -507,12 +507,12 @@ class _Multipart:
 
     def _begin(self) -> str:
         self._tries += 1
-        checksum = {"ChecksumAlgorithm": "CRC32"} if self._by_crc else {}
+        checksum = {"ChecksumAlgorithm": "CRC32C"} if self._by_crc else {}
         reply = self._bucket.client.create_multipart_upload(
             Bucket=self._bucket.name, Key=self._key, Metadata={"upload": self._mark}, **checksum
         )
         return str(_check_proof(reply, "UploadId")["UploadId"])
 
     def _note(self, part: int, reply: dict[str, Any]) -> None:
-        fields = reply.keys() & {"ETag", *["ChecksumCRC32"] * self._by_crc}
+        fields = reply.keys() & {"ETag", *["ChecksumCRC32C"] * self._by_crc}
         self._parts[part] = {"PartNumber": part + 1, **{field: reply[field] for field in fields}}

@@ -120,7 +120,7 @@ class _Handler(BaseHTTPRequestHandler):
         length = reply.getheader("Content-Length") or len(whole or b"")
         self.send_response_only(reply.status)
         for name, value in self.server.on_the_way_out(reply.getheaders()):
-            if fault == "misreport" and name.lower() in ("etag", "x-amz-checksum-crc32"):
+            if fault == "misreport" and name.lower() in ("etag", "x-amz-checksum-crc32c"):
                 value = f'"{"0" * 32}"' if name.lower() == "etag" else "AAAAAA=="
             if name.lower() not in ("transfer-encoding", "content-length"):
                 self.send_header(name, value)

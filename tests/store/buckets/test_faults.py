@@ -113,7 +113,7 @@ def test_other_bytes_than_were_sent_are_never_committed(servers, server, fault, 
         assert steps_in(root) == [1]
 
 
-@pytest.mark.parametrize("header", ["If-None-Match", "x-amz-checksum-crc32"])
+@pytest.mark.parametrize("header", ["If-None-Match", "x-amz-checksum-crc32c"])
 def test_a_store_that_refuses_a_header_is_used_without_it(proxy, header):
     proxy.fault = lambda request: "not implemented" if request.method == "PUT" and header in request.headers else None
     with Checkpointer(root := through(proxy)) as ckpt:
