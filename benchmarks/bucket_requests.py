@@ -34,7 +34,7 @@ from tests.support.buckets import MemoryBucket
 
 OBS_LIMITS = {"PUT": 6000, "GET": 10_000, "LIST": 1000}  # a second, for an account
 S3_LIMITS = {"PUT": 3500, "GET": 5500}  # a second, for a prefix
-ROUND_TRIP, STARTED, SLOWEST, COMMITTED = 0.02, 0.25, 90, 120  # seconds
+ROUND_TRIP, STARTED, SLOWEST, COMMITTED = 0.02, 0.15, 90, 120  # seconds
 ATTEMPT = "0123456789abcdef"
 WORK = f"run/.mindformers_ckpt/{ATTEMPT}"
 
@@ -79,6 +79,9 @@ class ClockedBucket(MemoryBucket):
                 ended = max(ended, self.now)
             self.now = ended
         return results
+
+    def at_once(self, *requests):
+        return self.each(lambda request: request(), requests)
 
     def files(self, key):
         found = {name: size for name, size in super().files(key).items() if self.has(f"{key}/{name}")}

@@ -259,8 +259,10 @@ class RootWriter:
 
     def _mend_tracked_step(self) -> None:
         """Keep whole the step that stock MindFormers would resume from. If that fails, the next save tries again."""
-        with suppress(StorageError, RootInUseError):
-            self._publisher.mend(self._cache.current.tracked_step if self._cache.current else None)
+        known = self._cache.current
+        if known is None or known.tracked_step is not None:
+            with suppress(StorageError, RootInUseError):
+                self._publisher.mend(known.tracked_step if known else None)
 
     def _lasting_catalog(self, step: int) -> Catalog | None:
         """The cached catalog, if it is whole and lacks this step."""

@@ -119,7 +119,7 @@ def test_a_root_moves_down_and_up_with_any_tool(root, minio, tmp_path):
 @pytest.mark.slow
 def test_stock_mindformers_reads_a_finished_step_and_refuses_an_unfinished_one(root, minio, tmp_path):
     def stop_midway(verb, key, carry_out):
-        if key.endswith("common.json") and not (tmp_path / "unfinished").exists():
+        if verb == "write to" and key.endswith("common.json") and not (tmp_path / "unfinished").exists():
             minio.download((root / "one").key, tmp_path / "unfinished")
         return carry_out()
 
