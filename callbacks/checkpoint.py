@@ -13,6 +13,7 @@ from mindformers_ckpt.callbacks.attempts import SaveAttempts
 from mindformers_ckpt.callbacks.base import TrainerCallback
 from mindformers_ckpt.callbacks.hosts import PlainLoop, host_of
 from mindformers_ckpt.callbacks.loop_state import SCHEDULERS_KEY, STATE_KEY, LoopState
+from mindformers_ckpt.callbacks.open_step import OpenStep
 from mindformers_ckpt.callbacks.outputs import show_log_lines
 from mindformers_ckpt.callbacks.stages import stages_of
 from mindformers_ckpt.callbacks.starting import check_start, start_options
@@ -218,6 +219,7 @@ class CheckpointCallback(TrainerCallback):
         self._triggers: Triggers | None = None
         self._attempts: SaveAttempts | None = None
         self._awaits_begin = False
+        self._step = OpenStep()
         show_log_lines()
 
     def start(
@@ -235,12 +237,14 @@ class CheckpointCallback(TrainerCallback):
         self._awaits_begin = False
 
     def on_step_begin(self, args: object, state: Progress, **kwargs: Any) -> None:
+        self._step.begin()
         if self._loop and state.global_step == self._loop.first_step:
             self._loop.host.on_first_step()
             if self._triggers:
                 self._triggers.listen()
 
     def on_step_end(self, args: object, state: Progress, **kwargs: Any) -> None:
+        self._step.end()
         if self._loop is None:
             raise InvalidArgumentError("CheckpointCallback got on_step_end outside training; call on_train_begin first")
         if not (self.checkpointer and self._triggers and self._attempts):
@@ -270,10 +274,14 @@ class CheckpointCallback(TrainerCallback):
                     self._attempts.save_locally(partial(save, local_only=True))
 
     def on_train_end(self, args: object, state: Progress, **kwargs: Any) -> None:
+        will_restart = self.was_stopped and bool(self.options.local_path)
         with self._closing_on(Exception):
-            if self._attempts:
+            if self._attempts and self._step.was_cut_short(group_of(self.group)):
+                logger.warning("Training ended in the middle of a step, so its half-updated state is not saved")
+                will_restart = True
+            elif self._attempts:
                 self._attempts.save_last(state.global_step, partial(self._save, state, kwargs))
-        self.close(after_error=self.was_stopped and bool(self.options.local_path))  # a stopped job is going to restart
+        self.close(after_error=will_restart)
 
     def request_save(self) -> None:
         """Make the coming `on_step_end` save, for a trainer that decides when to. Every rank has to call it."""
@@ -327,6 +335,7 @@ class CheckpointCallback(TrainerCallback):
         if options.auto_resume or (options.load_path and not options.no_load_optim):
             host.check_can_resume(state)
         self.was_stopped = state.was_stopped = False
+        self._step.end()
         with self._closing_on(BaseException):
             self.checkpointer = self._open(group) if options.enable_save else None
             for one in stages_of(optimizer):

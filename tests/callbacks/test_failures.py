@@ -89,6 +89,43 @@ def test_a_retry_need_not_wait_for_the_next_regular_save(root, async_save):
     assert steps_in(root) == [5 + async_save, 8]
 
 
+def test_a_step_that_an_exception_cuts_short_on_one_rank_is_not_saved(root):
+    def rank(group):
+        callback = CheckpointCallback(root, None, 2, group=group)
+        model, state = {f"first{group.rank}": np.zeros(1), f"second{group.rank}": np.zeros(1)}, TrainerState()
+        callback.on_train_begin(None, state, model=model)
+        with suppress(KeyboardInterrupt):
+            try:
+                for step in range(1, 5):
+                    callback.on_step_begin(None, state, model=model)
+                    model[f"first{group.rank}"] += 1
+                    if step == 4 and group.rank == 1:
+                        raise KeyboardInterrupt
+                    if step == 4:
+                        break
+                    model[f"second{group.rank}"] += 1
+                    state.advance()
+                    callback.on_step_end(None, state, model=model)
+            finally:
+                callback.on_train_end(None, state, model=model)
+
+    run_ranks(2, rank)
+    assert steps_in(root) == [2]
+
+
+def test_a_retry_inside_an_except_block_whose_data_runs_out_saves_its_last_step(root):
+    callback, model, state = CheckpointCallback(root), {"w": np.zeros(1)}, TrainerState()
+    try:
+        raise OSError("the first try has failed")
+    except OSError:
+        callback.on_train_begin(None, state, model=model)
+        state.advance()
+        callback.on_step_end(None, state, model=model)
+        callback.on_step_begin(None, state, model=model)
+        callback.on_train_end(None, state, model=model)
+    assert steps_in(root) == [1]
+
+
 class CtrlC:
     """Raises KeyboardInterrupt before the line with the given number, among those that the callbacks run.
 
