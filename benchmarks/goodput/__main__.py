@@ -166,7 +166,7 @@ def main():
     parser.add_argument("--tokens", type=int, default=512, help="in a step")
     parser.add_argument("--life", type=float, default=6.0, help="the mean seconds from a start to its kill")
     parser.add_argument("--storage", type=float, default=100, help="its MB/s, or 0 for the disk's own")
-    parser.add_argument("--intervals", type=int, nargs="+", default=[1, 6, 12], help="DCP's least steps between saves")
+    parser.add_argument("--intervals", type=int, nargs="+", default=[1, 6, 8], help="DCP's least steps between saves")
     parser.add_argument("--durable-interval", type=int, default=12, help="our steps between durable saves")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--folder", default=".", help="on the disk that is the durable storage")

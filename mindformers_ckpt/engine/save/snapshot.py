@@ -79,7 +79,7 @@ class Snapshot:
         self._error: Exception | None = None  # why the rest will not come
         self._unfinished: _Unfinished | None = None
         self._may_overlap = True
-        self._is_unused, self._faulting = True, threading.Lock()
+        self._is_unused, self._faulting = True, threading.RLock()
 
     def rehearse(self, state: LocalState, *, overlap: bool, in_background: bool = False) -> None:
         """Copy once for nothing, so that the first save finds its pages, streams and kernels ready.
