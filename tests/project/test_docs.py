@@ -13,6 +13,7 @@ from tests.support.processes import environment
 from tests.support.servers import variables
 
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").rglob("*.md"))]
+OTHER_PAGES = [REPO / name for name in ("CHANGELOG.md", "CONTRIBUTING.md", "tests/README.md")]
 TRAINER_BLOCKS = sorted({block for page in PAGES for block in marked_blocks(page, "run beside")})
 STUB_HYPER_PARALLEL = "import sys, tests.compat.inside.main as stubs; sys.meta_path.insert(0, stubs.StubFinder())\n"
 
@@ -50,7 +51,7 @@ def test_the_line_for_each_trainer_runs(trainer, code, tmp_path):
     assert result.returncode == 0, result.stderr[-4000:]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=name_of)
+@pytest.mark.parametrize("page", [*PAGES, *OTHER_PAGES], ids=name_of)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
