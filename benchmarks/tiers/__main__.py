@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.tiers.wire import COPY, EXCHANGE, ONE_CONNECTION, ONE_WAY, SAVE
-from tests.engine.tiers.cluster import Cluster
+from tests.engine.tiers.cluster import Cluster, has_namespaces
 from tests.support.environments import PEERS_PYTHON
 from tests.support.paths import REPO
 
@@ -95,7 +95,8 @@ def main():
         print(f"| {name} | {wall:.3f} | {fastest:.3f} | {cpu:.3f} |")
     if SAVE in samples:
         wall, cpu = ({name: np.median(turns, axis=0)[clock] for name, turns in samples.items()} for clock in (0, 1))
-        print(f"\nA local save with its copy takes {cpu[SAVE] / cpu[EXCHANGE]:.2f}x the CPU time of plain TCP.")
+        print("\nThe hosts are network namespaces on a bridge." if has_namespaces() else "\nThe hosts share loopback.")
+        print(f"A local save with its copy takes {cpu[SAVE] / cpu[EXCHANGE]:.2f}x the CPU time of plain TCP.")
         print(
             f"A copy has {wall[ONE_WAY] / wall[COPY]:.0%} of the rate of plain TCP on as many connections, and "
             f"{wall[ONE_CONNECTION] / wall[COPY]:.0%} of that on one."

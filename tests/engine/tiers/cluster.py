@@ -58,8 +58,9 @@ def wait_until(condition):
 
 def has_namespaces():
     tools = all(map(shutil.which, ("unshare", "nsenter", "ip")))
-    trial = ["unshare", "-n", "sh", "-c", "ip link add b type bridge && ip link add v type veth peer name w"]
-    return tools and subprocess.run(trial, capture_output=True).returncode == 0
+    # Without `name` and `dev`, `ip` takes a name such as "br" for a keyword that it begins.
+    trial = "ip link add name br type bridge && ip link add name h0 type veth peer name eth"
+    return tools and subprocess.run(["unshare", "-n", "sh", "-c", trial], capture_output=True).returncode == 0
 
 
 class Cluster(ExitStack):
@@ -67,7 +68,8 @@ class Cluster(ExitStack):
         super().__init__()
         self.folder, self.processes = Path(folder), []
         self.locals = [self.folder / f"host{host}" for host in range(hosts)]
-        self._entries = self._wire(hosts) if has_namespaces() else [[]] * hosts
+        self.is_isolated = has_namespaces()
+        self._entries = self._wire(hosts) if self.is_isolated else [[]] * hosts
         self._jobs = 0
         self.callback(self.kill)
 
@@ -76,7 +78,7 @@ class Cluster(ExitStack):
         self._jobs += 1
         meeting = f"meeting{self._jobs}"
         environment = {**os.environ, "PYTHONPATH": str(REPO), "OPENBLAS_NUM_THREADS": "1", "MFCKPT_ADDRESS": ""}
-        environment["MASTER_ADDR"] = _address(placement[0]) if self._entries[0] else "127.0.0.1"
+        environment["MASTER_ADDR"] = _address(placement[0]) if self.is_isolated else "127.0.0.1"
         self.processes = []
         for rank, host in enumerate(placement):
             own = {"rank": rank, "size": len(placement), "meeting": meeting, "local": str(self.locals[host])}
@@ -106,12 +108,13 @@ class Cluster(ExitStack):
 
     def _wire(self, hosts):
         _, switch = self._namespace()
-        _ip(switch, "link add br type bridge", "link set br up")
+        _ip(switch, "link add name br type bridge", "link set dev br up")
         entries = []
         for host in range(hosts):
             pid, entry = self._namespace()
-            _ip(switch, f"link add h{host} type veth peer name eth netns {pid}", f"link set h{host} master br up")
-            _ip(entry, "link set lo up", f"address add {_address(host)}/24 dev eth", "link set eth up")
+            _ip(switch, f"link add name h{host} type veth peer name eth netns {pid}")
+            _ip(switch, f"link set dev h{host} master br up")
+            _ip(entry, "link set dev lo up", f"address add {_address(host)}/24 dev eth", "link set dev eth up")
             entries.append(entry)
         return entries
 

@@ -122,6 +122,5 @@ def test_random_kills_resume_exactly_from_the_newest_step_that_survives(cluster)
         if chance.random() < 0.5:
             placement = [host for host in chance.sample(range(HOSTS), HOSTS) for _ in range(RANKS_ON_HOST)]
             placement += [chance.randrange(HOSTS)] * chance.randrange(2)
-    print(
-        f"{KILLS} kills of {RANKS} ranks on {HOSTS} hosts, and where the next job resumed from: {sorted(tiers.items())}"
-    )
+    network = "in network namespaces" if cluster.is_isolated else "on loopback"
+    print(f"{KILLS} kills of {RANKS} ranks on {HOSTS} hosts {network}. Resumed from: {sorted(tiers.items())}")
