@@ -1,6 +1,7 @@
 """The names of everything in a root."""
 
 import re
+from collections.abc import Collection
 from typing import Literal
 
 from mindformers_ckpt.arguments import LARGEST_NUMBER
@@ -121,6 +122,13 @@ def has_tag(name: str) -> bool:
     return is_spare(name) or (
         re.search(r"(^|\.)[0-9a-f]{16}((\.part\d+)?-(model|opt)-.*\.safetensors|\.state|\.copies)$", name) is not None
     )
+
+
+def without_late_files(listing: Collection[str]) -> list[str]:
+    """The names in a folder, less those that a failed save has added to a step of another program's."""
+    is_ours = MANIFEST in listing or any(map(is_spare_manifest, listing))
+    untagged = [] if is_ours else [name for name in listing if not has_tag(name)]
+    return untagged if any(name.endswith(".safetensors") for name in untagged) else list(listing)
 
 
 def is_optimizer_file(name: str) -> bool:

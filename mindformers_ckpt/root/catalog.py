@@ -237,7 +237,7 @@ def read_entry(step: int, folder: Location) -> Entry:
         identity, text = identify(folder)
         with identity.unless_pruned():
             with reading():
-                listing = [paths.MANIFEST] if identity.has_manifest else folder.list()
+                listing = [paths.MANIFEST] if identity.has_manifest else paths.without_late_files(folder.list())
             if not is_native(listing):
                 if identity.has_gone():
                     raise identity.pruned()

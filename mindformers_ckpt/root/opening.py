@@ -124,6 +124,8 @@ def open_folder(folder: Location) -> FileSource:
     """One step, as it is stored."""
     if paths.MANIFEST not in (listing := list_existing(folder)):
         _refuse_unfinished(folder)
+        if paths.any_step_of(folder.name) is not None:
+            listing = paths.without_late_files(listing)
     if is_native(listing):
         return NativeCheckpoint(folder)
     if is_pytorch(folder, listing):

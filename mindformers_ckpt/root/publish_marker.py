@@ -104,9 +104,9 @@ class MarkerPublisher(Publisher):
             change.make(self._root / draft.old_kept_as, files_in(folder))
             change.put(self._root / (paths.REPLACED + draft.old_kept_as), b"")
         change.hide_at_once(folder)
-        if draft.old_kept_as and draft.copy_name:  # which may write over the files that this manifest names
-            self._confirm_lock()
-            delete_all([folder / paths.MANIFEST])
+        # A copy may write over the files that the manifest names. It is emptied, since a deletion could not be fenced.
+        if draft.old_kept_as and draft.copy_name and (folder / paths.MANIFEST).exists():
+            change.put(folder / paths.MANIFEST, b"")
 
     def begin_copy(self, name: str, placing: Placing) -> Draft:
         change, folder = self._change(), placing.folder
@@ -269,7 +269,7 @@ class MarkerPublisher(Publisher):
             undo.intents[-1].put(b"")
             old = [folder / name for name in sorted(folder.files().keys() - index.keys()) if change.id not in name]
         undo.made = folder
-        change.fill(folder, index, has_tensors=True)
+        change.fill(folder, index, has_tensors=not draft.copy_name)
         return old
 
     def _copy_in(self, change: FencedChange, placing: Placing, files: Files, undo: _Undo) -> list[Location]:
@@ -348,6 +348,8 @@ class MarkerPublisher(Publisher):
             self._restore_sidecars(intent)
             return
         names = folder.files().keys()
+        # No other job uses these names, and the step is another program's, so this needs no lock.
+        delete_all([folder / name for name in names - paths.without_late_files(names) if intent.change_id in name])
         self._confirm_lock()
         folder.store.abort_uploads(folder.key)
         if is_unfinished(folder):

@@ -120,6 +120,10 @@ def receive(writer: RootWriter, incoming: Incoming, identity: str, placing: Plac
     draft = writer.begin_copy(work_name(identity), placing)
     # A step is published from what has been staged, so that cannot be nothing.
     last = incoming.sizes.keys() & _INDEX or {min(incoming.sizes, key=incoming.sizes.__getitem__)}
+    if draft.old_kept_as:
+        # Nothing may land late among the old step's files once the next job has put them back. That job aborts
+        # uploads in parts, but can stop a file of one request only if it goes through the work folder.
+        last |= {name for name, nbytes in incoming.sizes.items() if nbytes <= writer.root.store.limits.part_bytes}
     files = incoming.files(draft.data, sorted(incoming.sizes.keys() - last))
     files += incoming.files(draft.staged, sorted(last))
     try:

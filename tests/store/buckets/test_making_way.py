@@ -11,7 +11,7 @@ from mindformers_ckpt import Checkpointer, CheckpointError, offline, open_checkp
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.identity import is_unfinished
 from mindformers_ckpt.store import lock
-from tests.support.buckets import Failing, in_memory, watched
+from tests.support.buckets import Failing, MemoryBucket, in_memory, watched
 from tests.support.ranks import run_ranks
 from tests.support.steps import folder, resume, save, state
 
@@ -78,7 +78,9 @@ def check_whole(root):
 
 
 @pytest.mark.parametrize("root", ["memory", "minio"], indirect=True)
-def test_it_takes_one_copy(root, objects, replace):
+def test_it_takes_one_copy(root, objects, replace, monkeypatch):
+    monkeypatch.setattr(root.store, "limits", root.store.limits._replace(part_bytes=4096))  # so no file is small
+    monkeypatch.setattr(type(root.store), "create", MemoryBucket.create)
     for key, data in objects.items():
         (root / key.removeprefix("run/")).put(data)
     written = []
@@ -138,6 +140,25 @@ def test_a_crash_while_the_old_step_is_put_back(objects, replace):
     assert values_in(root) == [OLD] and len(states) > 20
     for again in states:
         check_whole(in_memory(again))
+
+
+def test_a_suspended_job_does_not_harm_the_old_step_once_the_next_has_put_it_back(objects, replace):
+    for at in count():
+        root, turns, held = in_memory(objects), count(), []
+
+        def hold(verb, key, carry_out, at=at, root=root, turns=turns, held=held):
+            if next(turns) == at:
+                held.append((verb, key))
+                Checkpointer(root).close()
+            return carry_out()
+
+        with suppress(CheckpointError):
+            replace(watched(root, hold))
+        if not held:
+            break
+        # A copy that was on its way may leave files in a folder of kept steps, which no resume takes.
+        assert value_of(root) == OLD or values_in(root) == [NEW, OLD], held
+    assert at > 40
 
 
 def test_a_diverged_step_of_two_ranks_leaves_the_old_one_its_place(objects):
