@@ -15,7 +15,7 @@ from mindformers_ckpt.engine.mailbox import BoardMailbox
 from mindformers_ckpt.engine.save.protocol import Outcome
 from mindformers_ckpt.engine.save.rank_files import Receipt
 from mindformers_ckpt.store.board import BoardClient, BoardServer
-from mindformers_ckpt.store.peer import connect
+from mindformers_ckpt.store.curve import connect
 from mindformers_ckpt.store.waiting import polls
 
 SAVES = 5

@@ -34,8 +34,8 @@ from mindformers_ckpt.formats.native.manifest import Lineage, Progress, read_man
 from mindformers_ckpt.root.local_folder import LocalFolder
 from mindformers_ckpt.runtimes.host.transfer import HostTransfer
 from mindformers_ckpt.store.board import BoardClient, BoardServer
+from mindformers_ckpt.store.curve import connect
 from mindformers_ckpt.store.location import locate
-from mindformers_ckpt.store.peer import connect
 from mindformers_ckpt.threads import Pool
 
 SAVES = 6  # the first is not counted, as the ranks connect during it

@@ -14,7 +14,7 @@ import msgspec
 import zmq
 from msgspec import Struct
 
-from mindformers_ckpt.store.peer import JobKey, Listener, connect
+from mindformers_ckpt.store.curve import JobKey, Listener, connect
 
 Topics = dict[str, dict[str, bytes]]
 

@@ -116,7 +116,8 @@ class Hosts:
                 raise RootInUseError(message, file=self.folder.path)
 
     def _connect(self, is_one_machine: bool, stack: ExitStack) -> None:
-        from mindformers_ckpt.store.peer import JobKey, PeerClient, PeerServer
+        from mindformers_ckpt.store.curve import JobKey
+        from mindformers_ckpt.store.peer import PeerClient, PeerServer
 
         key = from_first_rank(self.group, JobKey.generate, JobKey)
 

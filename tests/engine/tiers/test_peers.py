@@ -10,9 +10,10 @@ import zmq
 from mindformers_ckpt import StorageError
 from mindformers_ckpt.engine.tiers.hosts import Offers, replica_peers_of
 from mindformers_ckpt.root.local_folder import LocalFolder, place_of_root
+from mindformers_ckpt.store.curve import JobKey
 from mindformers_ckpt.store.interface import DeniedError, NotFoundError
 from mindformers_ckpt.store.location import Location, locate
-from mindformers_ckpt.store.peer import JobKey, PeerClient, PeerServer, PeerStore
+from mindformers_ckpt.store.peer import PeerClient, PeerServer, PeerStore
 
 
 @pytest.fixture

@@ -195,15 +195,11 @@ def test_a_dead_peer_costs_only_the_copies_of_its_own_parts(site, caplog, dead):
 
 def test_a_rank_0_that_is_silent_in_a_local_save_costs_no_save_to_the_root(site, monkeypatch, caplog):
     monkeypatch.setattr(committing, "LONGEST_WAIT", 0.1)
-    monkeypatch.setattr(committing.Leader, "announce", silent_if_local(committing.Leader.announce))
+    monkeypatch.setattr(committing._LocalLeader, "announce", lambda _, outcome: outcome)
     monkeypatch.setattr("mindformers_ckpt.engine.save.protocol.grace", lambda _: 0.1)
     site.run(TWO, lambda ckpt, model: save(ckpt, model, 1).wait())
     assert "Saving local step 1 failed: rank 0 gave no word" in caplog.text
     assert site.resume([5, 6]) == (0, 1, "root")
-
-
-def silent_if_local(announce):
-    return lambda leader, outcome: outcome if outcome.summary else announce(leader, outcome)
 
 
 def test_prepare_refuses_a_folder_with_too_little_room(site, monkeypatch):

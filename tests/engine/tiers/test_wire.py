@@ -15,9 +15,10 @@ from msgspec.structs import replace
 from mindformers_ckpt import StorageError
 from mindformers_ckpt.store import bulk, peer
 from mindformers_ckpt.store.bulk import TAG_BYTES, TICKET_BYTES
+from mindformers_ckpt.store.curve import JobKey
 from mindformers_ckpt.store.host_files import map_file
 from mindformers_ckpt.store.location import locate
-from mindformers_ckpt.store.peer import JobKey, PeerClient, PeerServer, PeerStore
+from mindformers_ckpt.store.peer import PeerClient, PeerServer, PeerStore
 from tests.engine.tiers.cluster import wait_until
 
 PIECE = 64 << 10
