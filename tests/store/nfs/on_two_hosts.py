@@ -223,7 +223,7 @@ def test_the_local_tier_connects_hosts_whose_names_lead_to_loopback(root, on):
             resume(ckpt)
             save(ckpt, 1, local_only=True)
             ckpt.wait()
-            yield len(list(Path("/dev/shm", root.name).rglob("manifest.json")))
+            yield len(list(Path("/dev/shm", root.name).rglob("part.json")))
 
     assert [one.result() for one in two_ranks(on, rank)] == [2, 2]  # its own part, and a copy of the other's
 
