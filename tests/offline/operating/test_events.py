@@ -31,7 +31,7 @@ def test_a_life_of_saves_failures_prunes_and_resumes_reaches_hooks_and_files(tmp
     outputs = {"on_event": events.append, "jsonl_path": tmp_path / "new/events.jsonl", "tensorboard_dir": tmp_path}
     with Checkpointer(watched(root, failing), keep_last=2, **outputs) as ckpt:
         commit(ckpt, 1, 2, 3, metrics={"loss": 2.5})
-        failing.arm(4, "once")
+        failing.arm(8, "once")  # a write; the save would outlast a failure of its first looks
         save(ckpt, 4)
         with pytest.raises(SaveFailedError):
             save(ckpt, 5)
