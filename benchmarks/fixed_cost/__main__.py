@@ -3,6 +3,7 @@
 import argparse
 import json
 import tempfile
+from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -23,9 +24,9 @@ def table(results):
     return rows
 
 
-def first_stall(name, workload, parent):
+def first_stall(name, workload, parent, memory):
     with tempfile.TemporaryDirectory(prefix="bench-", dir=parent) as folder:
-        given = "benchmarks.fixed_cost.first_save", name, workload, Path(folder) / "data"
+        given = "benchmarks.fixed_cost.first_save", name, workload, Path(folder) / "data", memory
         if name in ("ours, PyTorch", "DCP"):
             return run_with_torch(*given)["first_stall"]
         return run_here(*given, needs_mindformers=name == "MindFormers")["first_stall"]
@@ -34,11 +35,12 @@ def first_stall(name, workload, parent):
 def first_saves(workloads, parent, rounds):
     """Each sample is from a process of its own, and the contenders take turns."""
     rows = [["Stall, first save", *CONTENDERS, "Result"]]
-    for workload in workloads:
-        samples = [[first_stall(name, workload, parent) for name in CONTENDERS] for _ in range(rounds)]
+    for workload, memory in product(workloads, ("idle", "recent")):
+        samples = [[first_stall(name, workload, parent, memory) for name in CONTENDERS] for _ in range(rounds)]
         times = with_pytorch, dcp, with_mindspore, mindformers = list(map(median, zip(*samples, strict=True)))
         ratios = {"DCP": dcp / with_pytorch, "MindFormers": mindformers / with_mindspore}
-        rows.append([workload, *times, "; ".join(tables.at_least(ratio, 1, name) for name, ratio in ratios.items())])
+        verdicts = "; ".join(tables.at_least(ratio, 1, name) for name, ratio in ratios.items())
+        rows.append([f"{workload}, {memory} memory", *times, verdicts])
     return rows
 
 

@@ -1,12 +1,21 @@
-"""The stall of a first save with no `prepare()`, in a fresh process. Arguments: the contender, a workload, a folder."""
+"""The stall of a first save with no `prepare()`, in a fresh process.
+
+Arguments: the contender, a workload, a folder, and `idle` or `recent`. A virtual machine may give free memory back to
+its host, which takes up to ten times as long to fault in again. With `recent`, twice the tensors' memory was
+in use a moment before, as if the machine were a real one.
+"""
 
 import sys
 import time
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks import workloads
 from benchmarks.contenders.measuring import report
+
+_IDLE_SECONDS = 3  # so that no contender gains from the memory that the last one has freed
 
 
 class OursWithPyTorch:
@@ -32,9 +41,13 @@ CONTENDERS = {
 }
 
 
-def main(name, workload, folder):
+def main(name, workload, folder, memory):
     module, kind = CONTENDERS[name]
-    contender = getattr(import_module(module), kind)(workloads.parse(workload), Path(folder))
+    contender = getattr(import_module(module), kind)(specs := workloads.parse(workload), Path(folder))
+    if memory == "recent":
+        np.ones(2 * sum(spec.nbytes for spec in specs), np.uint8)
+    else:
+        time.sleep(_IDLE_SECONDS)
     start = time.perf_counter()
     wait = contender.start_save()
     stall = time.perf_counter() - start

@@ -64,15 +64,24 @@ def agree(
     return result, table
 
 
+class Together:
+    """A `with` block that every rank runs. The code after it runs only if the block has succeeded on all."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, kind: object, failure: BaseException | None, traceback: object) -> None:
+        if sum_over_ranks(self._group, np.array([failure is not None], np.int32)):
+            raise _common_error(self._group, failure)
+
+
 def together(group: Group, action: Callable[[], _T]) -> _T:
     """Run `action` on every rank, and return its result only if it succeeded on all."""
-    try:
-        result, failure = [action()], None
-    except BaseException as error:
-        result, failure = [], error
-    if sum_over_ranks(group, np.array([failure is not None], np.int32)):
-        raise _common_error(group, failure)
-    return result[0]
+    with Together(group):
+        return action()
 
 
 def share(group: Group, produce: Callable[[], Sequence[bytes]]) -> Shared:

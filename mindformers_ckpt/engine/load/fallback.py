@@ -48,10 +48,13 @@ class _Introduction(Struct):
 
 def load(group: Group, request: Deferred[LoadRequest], local: LocalTier | None = None) -> Loaded | None:
     """Collective. Load the best step of the local tier or else of the root. None if the root may be empty, and is."""
-    try:
-        own, (blobs, by_rank) = share_with(group, partial(_introduce, request, group.rank == 0 and local is None))
-    finally:
-        request.clear()
+    with (introduced := Deferred[tuple[LoadRequest, list[bytes]]]()):
+        own = request.get()
+        candidates = _candidates(own, own.needs_optimizer) if group.rank == 0 and local is None else None
+        introduction = msgspec.msgpack.encode(_Introduction(own.needs_optimizer, candidates))
+        introduced.set((own, [*describe(own.state.shards), introduction]))
+    request.clear()
+    own, (blobs, by_rank) = share_with(group, introduced.get)
     said = {index: msgspec.msgpack.decode(blobs[index], type=_Introduction) for index in {r[-1] for r in by_rank}}
     first_rank = said[by_rank[0][-1]]
     needs_optimizer = any(one.needs_optimizer for one in said.values())
@@ -64,13 +67,6 @@ def load(group: Group, request: Deferred[LoadRequest], local: LocalTier | None =
         if loader.overwritten:
             error.args = (f"{str(error).rstrip('.')}. The parameters are now undefined.",)
         raise
-
-
-def _introduce(deferred: Deferred[LoadRequest], chooses_steps: bool) -> tuple[LoadRequest, list[bytes]]:
-    request = deferred.get()
-    candidates = _candidates(request, request.needs_optimizer) if chooses_steps else None
-    introduction = msgspec.msgpack.encode(_Introduction(request.needs_optimizer, candidates))
-    return request, [*describe(request.state.shards), introduction]
 
 
 def _candidates(request: LoadRequest, needs_optimizer: bool) -> Candidates:

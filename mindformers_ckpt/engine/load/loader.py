@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -12,7 +11,7 @@ from mindformers_ckpt.arguments import whole_number
 from mindformers_ckpt.convert.adapters.live import check_same_scale
 from mindformers_ckpt.convert.recorded import LORA_KEY, import_notes
 from mindformers_ckpt.convert.wrappers import is_adapter
-from mindformers_ckpt.engine.collectives import agree, from_first_rank, share, together
+from mindformers_ckpt.engine.collectives import Together, agree, from_first_rank, share
 from mindformers_ckpt.engine.deferred import Deferred
 from mindformers_ckpt.engine.extra import restore_random_state
 from mindformers_ckpt.engine.group import Group
@@ -145,12 +144,20 @@ class Loader:
         balanced = BalancedLoad(self._job, state, checked.matches, group) if options.balanced else None
         try:
             if balanced:  # nothing is passed on until every reader has succeeded
-                together(
-                    group, lambda: fill(state, checked.source, balanced.to_read, group.rank, options.memory_budget)
-                )
+                with Together(group):
+                    fill(state, checked.source, balanced.to_read, group.rank, options.memory_budget)
+            with Together(group):
+                if balanced:
+                    balanced.pass_on(options.memory_budget)
+                else:
+                    shared = self._job.replicated()
+                    fill(state, checked.source, checked.matches, group.rank, options.memory_budget, shared)
+                fill_duplicates(state, checked.matches)
+                if not checked.asks_objects:
+                    self._complete(checked)
             if checked.asks_objects:  # their own loading code may be collective, so all ranks run it or none
-                together(group, partial(self._fill_tensors, checked, balanced))
-            together(group, partial(self._complete, checked, balanced))
+                with Together(group):
+                    self._complete(checked)
         except BaseException:
             note_half_loaded(request.state, checked.matches)
             raise
@@ -222,18 +229,9 @@ class Loader:
             report.step = request.step
         return checked
 
-    def _fill_tensors(self, checked: Checked, balanced: BalancedLoad | None) -> None:
-        state, options, (source, matches, *_) = self._state, self._options, checked
-        if balanced:
-            balanced.pass_on(options.memory_budget)
-        else:
-            fill(state, source, matches, self.group.rank, options.memory_budget, self._job.replicated())
-        fill_duplicates(state, matches)
-
-    def _complete(self, checked: Checked, balanced: BalancedLoad | None) -> None:
+    def _complete(self, checked: Checked) -> None:
+        """Restore all but the tensors, which are filled."""
         state, options, (source, matches, report, *_) = self._state, self._options, checked
-        if not checked.asks_objects:
-            self._fill_tensors(checked, balanced)
         if not options.weights_only:
             align_counters(state, source, matches, report)
         self._rates.apply(checked.rates_carrying_on, report)

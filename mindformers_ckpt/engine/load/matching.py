@@ -88,13 +88,13 @@ class _Matcher:
         report.same_layout = self._source.job is not None and self._source.job.world_size == self._job.world_size
         absent = []
         wants_optimizer = any(t.role == OPTIMIZER and not self._conventions.is_bookkeeping(t.name) for t in wanted)
-        if wants_optimizer:
+        has_others = not self._job_names.issuperset(self._stored_names)
+        if wants_optimizer and has_others:
             self._prefer_masters(wanted)
-        is_as_saved = self._is_as_saved()
-        for tensor in wanted:
-            if is_as_saved:
-                self._matches[tensor.name] = Match(tensor.name)
-            elif (stored := self._stored_names.get(tensor.name)) is None:
+        if self._is_as_saved():
+            self._matches = {tensor.name: Match(tensor.name) for tensor in wanted}
+        for tensor in () if self._matches else wanted:
+            if (stored := self._stored_names.get(tensor.name)) is None:
                 absent.append(tensor)
             else:
                 self._pair(tensor, stored)
@@ -102,7 +102,7 @@ class _Matcher:
         if len(self._matches) < len(self._job.tensors):
             self._refresh_masters()
         self._note_missing([tensor for tensor in absent if tensor.name not in self._matches])
-        if not self._job_names.issuperset(self._stored_names):
+        if has_others:
             self._note_unexpected(wants_optimizer, whole_model)
         if not self._problems and not self._matches:
             self._lacking = [tensor.name for tensor in wanted]

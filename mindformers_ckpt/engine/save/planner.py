@@ -7,6 +7,7 @@ from typing import NamedTuple
 import xxhash
 
 from mindformers_ckpt.engine.collectives import agree
+from mindformers_ckpt.engine.deferred import Deferred
 from mindformers_ckpt.engine.extra import encode_extra, encode_random_state
 from mindformers_ckpt.engine.group import Group
 from mindformers_ckpt.engine.half_loaded import refuse_half_loaded
@@ -16,7 +17,6 @@ from mindformers_ckpt.engine.save.handle import SaveHandle
 from mindformers_ckpt.engine.save.health import trained_weights
 from mindformers_ckpt.engine.save.plan import Description, RankPlan, merge_ranks
 from mindformers_ckpt.engine.save.replicas import (
-    Fingerprints,
     Replica,
     declared_replicas,
     fingerprints,
@@ -35,7 +35,7 @@ _DISAGREEMENT = (
 )
 _FILES_PER_THREAD = 2  # so that a thread seldom finds the next chunk's file busy
 
-# Called inside the collective, so that one rank's bad argument is raised on all.
+# Its error goes into the collective, so that one rank's bad argument is raised on all.
 Collect = Callable[[], tuple[SaveRequest, LocalState]]
 
 
@@ -76,7 +76,7 @@ class Planner:
         if pending and not pending.all_ranks_answered():
             pending.wait()
 
-        def contribute() -> tuple[tuple[SaveRequest, LocalState, dict[str, bytes], bytes, Fingerprints], list[int]]:
+        with (contribution := Deferred[tuple[None, list[int]]]()):
             if pending:
                 pending.raise_if_failed()
             request, state = self._checked(*collect(), settings)
@@ -85,13 +85,12 @@ class Planner:
             replicas = known.replicas if compare_replicas and settings.remove_redundancy else []
             own = fingerprints(state, replicas, self._unequal, f"{request.step} {self._seed}")
             arguments = repr((request.agreed, settings.prefix, settings.remove_redundancy)).encode()
-            must_settle = bool(request.trainable_only and self._base and self._base.must_settle)
+            is_unsettled = bool(request.trainable_only and self._base and self._base.must_settle)
             numbers = [xxhash.xxh3_64_intdigest(arguments), known.description.digest, secrets.randbits(64)]
-            kept = request, state, extra, encode_random_state(state.transfer), own
-            return kept, [*numbers, must_settle, own.total, thread_count()]
-
+            random_state = encode_random_state(state.transfer)
+            contribution.set((None, [*numbers, is_unsettled, own.total, thread_count()]))
         try:
-            (request, state, extra, random_state, own), table = agree(self._group, contribute, 6, _DISAGREEMENT)
+            _, table = agree(self._group, contribution.get, 6, _DISAGREEMENT)
         except CheckpointError as error:
             if pending:
                 pending.settle(error if isinstance(error, SaveFailedError) or pending.failed() else None)
@@ -103,7 +102,7 @@ class Planner:
             self._base.settle(self._committer)
             return self.agree(collect, settings, None, compare_replicas=compare_replicas)
         attempt_id = self._seed = f"{int(chances[0]):016x}"
-        known, files = self._know(state, settings), _FILES_PER_THREAD * int(threads.max())
+        files = _FILES_PER_THREAD * int(threads.max())
         plan = self._current_plan(known, digests.tobytes(), files, settings)
         if fingerprint_totals.sum():
             self._unequal |= unequal_tensors(self._group, plan.assignment.job, own)

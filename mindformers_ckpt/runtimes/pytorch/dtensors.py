@@ -51,13 +51,18 @@ def _interned(marks: Marks) -> Marks:
 
 def zeros_like(tensor: Any, dtype: Any) -> Any:
     """`torch.zeros_like`, which on a DTensor spends most of its time working out that the layout stays the same."""
-    kind = type(tensor)
-    is_dtensor = kind.__name__ == "DTensor" and kind.__module__.startswith("torch.distributed.")
-    if is_dtensor and type(local := tensor._local_tensor) is torch.Tensor:
+    kind: Any = type(tensor)
+    if _is_dtensor(kind) and type(local := tensor._local_tensor) is torch.Tensor:
         spec = tensor._spec
         if dtype is local.dtype is spec.tensor_meta.dtype and local.is_contiguous():
-            return kind(torch.zeros_like(local), spec, requires_grad=False)
+            # Its `__init__` only tells the compiler about it, and takes longer than all the rest.
+            return kind.__new__(kind, torch.zeros_like(local), spec, requires_grad=False)
     return torch.zeros_like(tensor, dtype=dtype)
+
+
+@lru_cache(maxsize=64)
+def _is_dtensor(kind: Any) -> bool:
+    return bool(kind.__name__ == "DTensor" and kind.__module__.startswith("torch.distributed."))
 
 
 def zeros_on_mesh(weights: Sequence["DTensor"], info: TensorInfo, sharding: Sharding) -> Any:

@@ -49,7 +49,8 @@ def has_own_saving(kind: Kind, tables: dict[str, Any]) -> bool:
 
 def has_own_loading(kind: Kind, tables: dict[str, Any]) -> bool:
     is_overridden = kind.overrides_loading or "load_state_dict" in tables
-    return is_overridden or bool(users_hooks(tables["_load_state_dict_pre_hooks"]))
+    hooks = tables["_load_state_dict_pre_hooks"]
+    return is_overridden or bool(hooks and users_hooks(hooks))
 
 
 def is_wrapped(kind: Kind, key: str) -> bool:
@@ -58,7 +59,7 @@ def is_wrapped(kind: Kind, key: str) -> bool:
 
 
 def users_hooks(hooks: dict[int, Any]) -> Iterable[Any]:
-    return [hook for hook in hooks.values() if is_users(hook)] if hooks else ()
+    return list(filter(is_users, hooks.values()))
 
 
 def is_users(code: Any) -> bool:

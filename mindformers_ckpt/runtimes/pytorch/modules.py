@@ -132,8 +132,9 @@ class _Walk:
                 self.visit(child, prefix if is_wrapped(kind, key) else f"{prefix}{key}.", outward)
         if loads_itself:
             stage.own_loaders.append(Place(prefix, outward).name(""))
-        if self._for_load:
-            stage.after_load += [(module, hook) for hook in users_hooks(tables["_load_state_dict_post_hooks"])]
+        if self._for_load and tables["_load_state_dict_post_hooks"]:
+            for hook in users_hooks(tables["_load_state_dict_post_hooks"]):
+                stage.after_load.append((module, hook))
 
     def _with_flat_weights(self, module: torch.nn.Module, place: Place) -> Tensors:
         parameters: Tensors = {key: weight for key, weight in module._parameters.items() if key != "_flat_param"}

@@ -137,14 +137,15 @@ class OptimizerState:
         decoded = cache(lambda data: read_record(np.frombuffer(data, np.uint8)))  # a group's records are equal
         self.restored, settings_key = {}, SETTINGS + self._kind
         for parameter in self.parameters if self._tensors else ():
-            name = next((t.name for t in parameter.trained if f"{settings_key}.{t.name}" in loaded), None)
-            if name is not None:
-                record = records[parameter.group][name] = decoded(self._tensors[f"{settings_key}.{name}"].tobytes())
+            record = None
+            for trained in parameter.trained:
+                if record is None and (name := f"{settings_key}.{trained.name}") in loaded:
+                    record = records[parameter.group][trained.name] = decoded(self._tensors[name].tobytes())
             room = self._rooms.get(id(parameter.tensor))
-            if room is None or not (name is not None or room.is_loaded(loaded)):
+            if room is None or not (record is not None or room.is_loaded(loaded)):
                 continue
             state = room.state(loaded)
-            state = self._state_of(parameter) | state if name is None else state | record.numbers
+            state = self._state_of(parameter) | state if record is None else state | record.numbers
             if self._counts_in_groups and STEP in state:
                 counts[parameter.group] = max(counts.get(parameter.group, 0), int(state.pop(STEP)))
             self.restored[id(parameter.tensor)] = state

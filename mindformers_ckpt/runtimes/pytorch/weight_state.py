@@ -186,8 +186,8 @@ class Room:
 def _zeros_to_fill(parameter: Any, dtype: Any) -> Any:
     """Like `torch.zeros_like`, which would fault every page of host memory in on this one thread."""
     local = parameter._local_tensor if hasattr(parameter, "_spec") else parameter
-    is_dense_on_host = is_plain(local.__class__) and local.is_cpu and local.layout is torch.strided
-    if not is_dense_on_host or local.nbytes < pages.SMALLEST_BYTES:
+    is_dense = is_plain(local.__class__) and local.layout is torch.strided
+    if not (is_dense and local.nbytes >= pages.SMALLEST_BYTES and local.is_cpu):
         return dtensors.zeros_like(parameter, dtype)
     zeros = torch.empty_like(parameter, dtype=dtype)  # PyTorch's own memory, which an optimizer may resize
     storage = getattr(zeros, "_local_tensor", zeros).untyped_storage()
