@@ -71,6 +71,7 @@ def _python_check(tensors: Sequence[Any]) -> _Check:
     return lambda *others: list(map(metadata, others)) == known
 
 
+@torch.no_grad()
 def _passes_trial() -> bool:
     def new(*shape: int, dtype: torch.dtype = torch.complex64, device: str = "cpu") -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=device)

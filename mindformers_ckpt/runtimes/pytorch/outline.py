@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import chain, compress, repeat
-from operator import itemgetter
+from operator import itemgetter, methodcaller
 from types import NoneType
 from typing import Any
 
@@ -20,7 +20,7 @@ class Outline:
     Attributes:
         members: Every object in the tables, in an order that follows from `key`.
         key: The tables' keys and lengths and the Modules' classes. It refers to no Module and no tensor.
-        is_usual: False if some Module has been given code of its own for its state.
+        is_usual: False if some Module has been given code of its own for its state, or has tables that are no dicts.
     """
 
     def __init__(self) -> None:
@@ -69,10 +69,13 @@ class Outline:
 
     def _add_tables(self, tables: Sequence[Any]) -> list[Any]:
         """Return their values."""
+        kinds = set(map(type, tables))
+        if not all(issubclass(kind, dict) for kind in kinds):  # TorchScript has tables of its own
+            self.is_usual = False
+            return []
         filled = self._add_keys(tables)
         # A subclass, such as OrderedDict, may have an order of its own.
-        are_plain = set(map(type, filled)) <= {dict}
-        return list(chain.from_iterable(map(dict.values, filled) if are_plain else (one.values() for one in filled)))
+        return list(chain.from_iterable(map(dict.values if kinds == {dict} else methodcaller("values"), filled)))
 
     def _add_keys(self, tables: Sequence[Any]) -> list[Any]:
         """Return those that are not empty."""

@@ -217,6 +217,11 @@ def add_a_module(job, chance):
 
 
 @change
+def add_a_scripted_module(job, chance):
+    job.model.layers.append(torch.jit.script(nn.Linear(2, 2)))
+
+
+@change
 def remove_a_module(job, chance):
     job.model.layers[2] = None
     job.new_optimizer()

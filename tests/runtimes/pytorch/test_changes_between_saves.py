@@ -109,6 +109,13 @@ def test_an_unchanged_job_is_walked_once(monkeypatch):
     assert len(walks) == 1
 
 
+def test_a_stage_may_begin_with_no_tensors():
+    stage, builder = nn.Sequential(nn.ReLU()), StateBuilder(0)
+    assert not builder.state(stage).shards and not builder.state(stage).shards
+    stage.register_buffer("count", torch.zeros(()))
+    assert [shard.name for shard in builder.state(stage).shards] == ["count"]
+
+
 def test_a_checkpointer_keeps_nothing_of_a_job_alive(tmp_path):
     job = Job()
     with Checkpointer(tmp_path) as ckpt:
