@@ -224,7 +224,7 @@ def _address_of_array(array: Array) -> int:
     if not (array.flags.c_contiguous and array.dtype.isnative):
         return 0
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # in a third of the time of NumPy's way
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))  # quicker than NumPy's way
     except (TypeError, ValueError):  # it is read-only or empty, or has a dtype such as bfloat16
         return array.ctypes.data
 
