@@ -6,7 +6,7 @@ from mindformers_ckpt.convert.folders.leftovers import is_leftover
 from mindformers_ckpt.convert.importing import FromHuggingFace
 from mindformers_ckpt.convert.tables.links import Link
 from mindformers_ckpt.convert.view import are_equal
-from mindformers_ckpt.convert.wrappers import adapted_weight
+from mindformers_ckpt.convert.wrappers import adapted_weight, is_trained_copy
 from mindformers_ckpt.errors import MismatchError, UnsupportedFormatError, some_of
 from mindformers_ckpt.formats.aliased import Aliased
 from mindformers_ckpt.formats.layered import LayeredSource
@@ -30,9 +30,11 @@ def changed_modules(
         and not (adapted_weight(name) or trained.table.is_skipped(name) or is_leftover(name, info.shape, config))
     ]
     changed = {name for name in names if not is_original(trained.step, original, weights.stored_as[name], name)}
-    # PEFT unties a module that it replaces, so a model that has one tensor for both needs both replaced.
+    # PEFT unties a module that it replaces, so a model that has one tensor for both needs both replaced. A copy
+    # that PEFT has made was untied in training already.
     ties = original.ties if original else {}
-    repeats = {name: first for name, first in ties.items() if first in changed}
+    in_place = {name for name in changed if not is_trained_copy(weights.stored_as[name])}
+    repeats = {name: first for name, first in ties.items() if first in in_place}
     if absent := [name for name in repeats if name not in names]:
         weights.show_also({name: repeats[name] for name in absent})
     changed.update(absent)

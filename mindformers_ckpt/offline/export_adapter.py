@@ -182,9 +182,12 @@ def _converted_adapter(trained: TrainedModel, lora_alpha: float | None) -> tuple
     is_causal = re.search("ForCausalLM|LMHeadModel", str(target.config.get("architectures"))) and not has_new_head
     config["task_type"] = recorded.get("task_type", "CAUSAL_LM" if is_causal else None)
     config["fan_in_fan_out"] = any(is_transposed(name, options, target.config) for name in factors)
-    modules = {module_of(name) for name in source.tensors if not adapted_weight(name)}
+    others = [name for name in source.tensors if not adapted_weight(name)]
+    # A checkpoint without its base has such a bias, but not the rest of its module, which PEFT would ask for.
+    trains_biases = recorded.get("bias") == "all"
+    modules = {module_of(name) for name in others if not (trains_biases and name.endswith(".bias"))}
     config["modules_to_save"] = sorted(modules - settings.keys()) or None
-    config["bias"] = "lora_only" if modules & settings.keys() else "none"
+    config["bias"] = "all" if trains_biases else "lora_only" if modules & settings.keys() else "none"
     return written, config
 
 

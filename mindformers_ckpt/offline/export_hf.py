@@ -96,7 +96,8 @@ def export_hf(
         differing_copies: With "first", take the lowest rank's copy of a tensor whose saved copies differ between ranks.
         base: Where the base of a trainable-only checkpoint is now. It is refused for a full one. An adapter that
             MindFormers saved knows its base by file times, so it needs this once the base has been copied or added to,
-            and then takes it on trust.
+            and then takes it on trust. A PEFT run in Transformers' Trainer records no base, so its default is
+            `config_from`.
         rules: Changes to the family's table, or to the rules that the weights were imported by.
         progress: A function that is called with the bytes done and their total.
         storage_options: How to reach a bucket.
@@ -124,6 +125,7 @@ def export_hf(
         adapter=adapter,
         weights=weights,
         differing_copies=differing_copies,
+        needs_base=merge_lora,
     )
     written, config = _model_to_write(step, merge_lora, lora_alpha)
     if not written.tensors:

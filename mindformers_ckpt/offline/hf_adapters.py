@@ -5,12 +5,14 @@ from typing import Any
 from msgspec import Struct
 
 from mindformers_ckpt.convert.adapters.lora import adapters
-from mindformers_ckpt.convert.adapters.options import LoraOptions, read_lora_options
+from mindformers_ckpt.convert.adapters.options import LoraOptions, changes_the_base, read_lora_options
 from mindformers_ckpt.convert.importing import FromHuggingFace
+from mindformers_ckpt.convert.naming.ties import has_a_row_per_token
 from mindformers_ckpt.convert.recorded import LORA_KEY
 from mindformers_ckpt.convert.rules import Conversion
+from mindformers_ckpt.convert.wrappers import PEFT_PREFIX, adapted_weight, is_trained_copy, plain_name
 from mindformers_ckpt.engine.load.sources import names_of, open_source
-from mindformers_ckpt.errors import InvalidArgumentError, MismatchError
+from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, UnsupportedFormatError
 from mindformers_ckpt.formats.layered import LayeredSource
 from mindformers_ckpt.formats.mindformers.fingerprint import base_fingerprint
 from mindformers_ckpt.formats.mindformers.reader import MAX_COMMON_BYTES, MindFormersCheckpoint, read_json
@@ -47,7 +49,32 @@ def open_with_base(path: Location, base: Location | None, rules: Conversion) -> 
                 "step or the folder that it was trained on as `base`.",
                 file=base,
             )
-    return top if base is None else LayeredSource(top, open_source(base, rules=rules, model=names_of(top, {})))
+    return top if base is None else on_unrecorded_base(top, base, rules)
+
+
+def is_peft_without_base(source: Source) -> bool:
+    """Whether a PEFT model's checkpoint holds LoRA adapters and not their base, as in Transformers' Trainer."""
+    stored = [name for name in source.tensors if name.startswith(PEFT_PREFIX)]
+    names = {plain_name(name) for name in stored if not is_trained_copy(name)}
+    adapted = set(filter(None, map(adapted_weight, names)))
+    # PEFT saves an embedding or a head along with its adapter, so those do not show that the base is there.
+    has_layers = any(not adapted_weight(name) and not has_a_row_per_token(name) for name in names)
+    return bool(adapted) and not isinstance(source, LayeredSource) and not (has_layers and adapted <= names)
+
+
+def on_unrecorded_base(top: Source, base: Location, rules: Conversion) -> Source:
+    return LayeredSource(top, open_source(base, rules=rules, model=names_of(top, {})))
+
+
+def refuse_changed_base(source: Source) -> None:
+    """For a checkpoint without its base: the weights that PiSSA and its like have changed are then stored nowhere."""
+    if changes_the_base(config := recorded_lora_config(source)):
+        raise UnsupportedFormatError(
+            f"{source.path} holds only adapters, and their init_lora_weights={config['init_lora_weights']!r} has "
+            "changed the weights under them, so they do not fit the published base. Resume the job, and call the "
+            "model's save_pretrained or merge_and_unload.",
+            file=source.path,
+        )
 
 
 def check_base_is_used(source: Source) -> None:

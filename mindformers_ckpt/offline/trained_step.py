@@ -6,7 +6,7 @@ from typing import Any
 
 from mindformers_ckpt.convert.adapters.choosing import ChosenAdapter
 from mindformers_ckpt.convert.adapters.options import LoraOptions, read_lora_options
-from mindformers_ckpt.convert.adapters.peft_folder import PeftAdapter
+from mindformers_ckpt.convert.adapters.peft_folder import PeftAdapter, vocabulary_size_of
 from mindformers_ckpt.convert.folders.target_model import folder_weights
 from mindformers_ckpt.convert.importing import FromHuggingFace
 from mindformers_ckpt.convert.moving_average import with_weights_from
@@ -28,13 +28,16 @@ from mindformers_ckpt.errors import (
 from mindformers_ckpt.formats.first_copies import FirstCopies
 from mindformers_ckpt.formats.huggingface import CONFIG, HuggingFaceFolder, read_config
 from mindformers_ckpt.formats.layered import LayeredSource
-from mindformers_ckpt.formats.source import DifferingCopies
+from mindformers_ckpt.formats.source import DifferingCopies, Source
 from mindformers_ckpt.layout.shard import MODEL
 from mindformers_ckpt.offline.hf_adapters import (
     check_base_is_used,
     find_lora_options,
+    is_peft_without_base,
+    on_unrecorded_base,
     open_with_base,
     recorded_lora_config,
+    refuse_changed_base,
 )
 from mindformers_ckpt.offline.output import check_output, folders_of
 from mindformers_ckpt.offline.selection import open_stored
@@ -45,6 +48,8 @@ logger = logging.getLogger("mindformers_ckpt")
 
 class TrainedStep:
     """Checks the arguments that the exports share, and reads no more than indexes and what a base is known by.
+
+    With `needs_base`, a PEFT model's checkpoint that records no base is taken to be on the weights in `config_from`.
 
     Attributes:
         folder, config: Those of `config_from`.
@@ -66,6 +71,7 @@ class TrainedStep:
         adapter: str | None,
         weights: str | None,
         differing_copies: DifferingCopies,
+        needs_base: bool = False,
     ) -> None:
         LoadOptions(weights=weights, differing_copies=differing_copies)
         if adapter is not None and not isinstance(adapter, str):
@@ -79,12 +85,19 @@ class TrainedStep:
         check_output(out, [checkpoint, self.folder])
         top, below = open_stored(checkpoint), None if base is None else checkpoint.locate(base)
         self.is_peft_folder = isinstance(top, HuggingFaceFolder) and top.is_adapter
+        self.implied: dict[str, Any] = {}
         if isinstance(top, HuggingFaceFolder) and top.is_adapter:
             self.implied = self._implied_by_folder(PeftAdapter(top, None))
             own = laid_over(Conversion(family=OWN_NAMES, config=self.implied), self.given)
             self.stored = open_with_base(top.location, below or self.folder, own)
         else:
             self.stored = open_with_base(top.location, below, self.given)
+            if is_peft_without_base(self.stored):
+                refuse_changed_base(self.stored)
+                if needs_base or below:
+                    self.implied = self._resizing(self.stored)
+                    own = laid_over(Conversion(family=OWN_NAMES, config=self.implied), self.given)
+                    self.stored = on_unrecorded_base(self.stored, below or self.folder, own)
         check_output(out, folders_of(self.stored))
         if base is not None:
             check_base_is_used(self.stored)
@@ -101,7 +114,7 @@ class TrainedStep:
         self.adapter = ChosenAdapter(shown, self.record, adapter, self.given.skip)
         if not self.is_peft_folder:
             changed = [n for n in self.adapter.tensors if n.startswith(PEFT_PREFIX) or is_trained_copy(n)]
-            self.implied = self._untying([adapted_weight(plain_name(name)) or plain_name(name) for name in changed])
+            self.implied |= self._untying([adapted_weight(plain_name(name)) or plain_name(name) for name in changed])
 
     @cached_property
     def rules(self) -> Conversion:
@@ -152,13 +165,12 @@ class TrainedStep:
 
     def _implied_by_folder(self, adapter: PeftAdapter) -> dict[str, Any]:
         copies = filter(adapter.is_trained_copy, adapter.tensors)
-        implied = self._untying([*copies, *filter(None, map(adapted_weight, adapter.tensors))])
-        if adapter.vocabulary_size and text_values(self.config).get("vocab_size") not in (
-            None,
-            adapter.vocabulary_size,
-        ):
-            implied["vocab_size"] = adapter.vocabulary_size
-        return implied
+        return self._untying([*copies, *filter(None, map(adapted_weight, adapter.tensors))]) | self._resizing(adapter)
+
+    def _resizing(self, adapter: Source) -> dict[str, Any]:
+        """An adapter with added tokens comes with the embedding or the head, in its new size."""
+        size = vocabulary_size_of(adapter)
+        return {"vocab_size": size} if size and text_values(self.config).get("vocab_size") not in (None, size) else {}
 
     def _untying(self, changed: list[str]) -> dict[str, Any]:
         """PEFT adapts or replaces a tensor under one of its names, and leaves what is tied to it as it is."""

@@ -20,6 +20,7 @@ from mindformers_ckpt.errors import DamagedCheckpointError, MismatchError, Unsup
 from mindformers_ckpt.formats.aliased import Aliased
 from mindformers_ckpt.formats.huggingface import ADAPTER_CONFIG, HuggingFaceFolder, read_config
 from mindformers_ckpt.formats.source import Source
+from mindformers_ckpt.layout.shard import MODEL
 
 _MERGE_IN_PEFT = "Merge it with PEFT's merge_and_unload, and load the folder that save_pretrained then writes."
 # No tensor shows these, and they change what an adapter computes. LoRA's scale is checked with every load.
@@ -81,10 +82,7 @@ class PeftAdapter(Aliased):
 
     @property
     def vocabulary_size(self) -> int | None:
-        """That of the embedding or the head in the folder, if it has one."""
-        shapes = (info.shape for name, info in self.tensors.items() if has_a_row_per_token(plain_name(name)))
-        sizes = {shape[0] for shape in shapes if shape}
-        return sizes.pop() if len(sizes) == 1 else None
+        return vocabulary_size_of(self)
 
     def refuse_without_base(self, model: ModelNames | None) -> None:
         """A model whose other weights were never loaded would otherwise train from random ones."""
@@ -138,6 +136,13 @@ class PeftAdapter(Aliased):
                     f"the adapter in {self.path} was trained with {wanted}; give the model's adapter the same",
                     file=self.path,
                 )
+
+
+def vocabulary_size_of(adapter: Source) -> int | None:
+    """That of the embedding or the head that comes with an adapter, if one does."""
+    weights = {plain_name(name): info for name, info in adapter.tensors.items() if info.role == MODEL}
+    sizes = {info.shape[0] for name, info in weights.items() if info.shape and has_a_row_per_token(name)}
+    return sizes.pop() if len(sizes) == 1 else None
 
 
 def _shared_tensors(record: ModelRecord, shown: Mapping[str, str]) -> dict[str, str]:

@@ -1,0 +1,74 @@
+"""A PEFT run in Transformers' Trainer saves its adapters and records no base. Logits judge its exports."""
+
+import peft
+import pytest
+import torch
+import transformers
+
+from mindformers_ckpt import Checkpointer, UnsupportedFormatError, export_adapter, export_hf
+from mindformers_ckpt.integrations.transformers import _what_to_save
+from tests.integrations.trainer_job import SIZES
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+TOKENS = torch.tensor([[3, 17, 42, 9]])
+CASES = {
+    "plain": {},
+    "DoRA": {"use_dora": True},
+    "a tied embedding trained apart": {"modules_to_save": ["embed_tokens"]},
+    "a tied head trained apart": {"modules_to_save": ["lm_head"]},
+    "both kept tied": {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+    "an adapter on the embedding": {"target_modules": ["embed_tokens"]},
+    "all biases": {"bias": "all"},
+}
+
+
+@pytest.fixture(autouse=True)
+def base(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(**SIZES, tie_word_embeddings=True, attention_bias=True)
+    transformers.LlamaForCausalLM(config).save_pretrained("base")
+
+
+def load(folder, vocabulary=None):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model.resize_token_embeddings(vocabulary, mean_resizing=False)
+    return model
+
+
+def train_and_save(vocabulary=None, **options):
+    config = peft.LoraConfig(**{"r": 2, "lora_alpha": 6, "target_modules": ["q_proj"]} | options)
+    model = peft.get_peft_model(load("base", vocabulary), config)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += torch.randn_like(weight) / 10
+    tensors, extra = _what_to_save(model, {})
+    with Checkpointer("run") as ckpt:
+        ckpt.save(1, tensors, extra=extra)
+    return model(TOKENS).logits
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("named_base", [None, "base"])
+def test_both_exports_give_the_trained_logits(case, named_base):
+    logits = train_and_save(**CASES[case])
+    export_adapter("run", "adapter", config_from="base", base=named_base)
+    export_hf("run", "merged", config_from="base", base=named_base, merge_lora=True)
+    torch.testing.assert_close(peft.PeftModel.from_pretrained(load("base"), "adapter")(TOKENS).logits, logits)
+    torch.testing.assert_close(load("merged")(TOKENS).logits, logits)
+
+
+def test_added_tokens_are_merged():
+    logits = train_and_save(vocabulary=SIZES["vocab_size"] + 4)
+    export_hf("run", "merged", config_from="base", merge_lora=True)
+    torch.testing.assert_close(load("merged")(TOKENS).logits, logits)
+
+
+@pytest.mark.parametrize("initialisation", ["pissa", "olora"])
+def test_adapters_on_a_changed_base_are_refused(initialisation):
+    train_and_save(init_lora_weights=initialisation)
+    with pytest.raises(UnsupportedFormatError, match="changed the weights under them"):
+        export_adapter("run", "adapter", config_from="base")
+    with pytest.raises(UnsupportedFormatError, match="changed the weights under them"):
+        export_hf("run", "merged", config_from="base", merge_lora=True)
