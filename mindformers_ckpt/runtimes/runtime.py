@@ -8,9 +8,8 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from importlib import import_module
-from itertools import repeat
+from itertools import groupby, repeat
 from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
@@ -24,6 +23,7 @@ from mindformers_ckpt.formats.source import TensorInfo
 from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER, Role
 from mindformers_ckpt.layout.sharding import Sharding
+from mindformers_ckpt.runtimes.class_cache import cache_by_class
 from mindformers_ckpt.runtimes.columns import ByClass, column
 from mindformers_ckpt.runtimes.host.transfer import HostTransfer
 from mindformers_ckpt.runtimes.marks import ATTRIBUTE, NO_MARKS, Marks
@@ -264,13 +264,14 @@ def runtime_of(*given: Any) -> Runtime:
 
     Arrays alone go with a framework that the program has imported, whose generators and `extra` they then keep.
     """
-    if package := next(filter(None, map(framework_of, map(type, _members(given)))), None):
+    kinds = (kind for kind, _ in groupby(_members(given), type))
+    if package := next(filter(None, map(framework_of, kinds)), None):
         return _runtime(package)
     imported = _imported_runtimes()
     return next((one for one in imported if len(imported) == 1 or one.world()), [*imported, Runtime()][0])
 
 
-@lru_cache(maxsize=256)
+@cache_by_class
 def framework_of(kind: type) -> str | None:
     """The package of the framework that a class comes or derives from."""
     packages = (str(base.__module__).partition(".")[0] for base in kind.__mro__)

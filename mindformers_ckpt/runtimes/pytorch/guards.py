@@ -27,6 +27,7 @@ class Guard:
         are_ids_valid = len(self._meshes) == self._mesh_count  # a new mesh may get the id of one that is gone
         return (
             are_ids_valid
+            and not any(column(plain + parts, "is_nested"))  # the compiler's check would abort the process
             and self._are_alike(*plain, *dtensors, *parts)
             and _properties(plain, dtensors, parts) == self._properties
         )

@@ -1,10 +1,12 @@
 """Telling whether a Module's state is just its parameters and buffers, or whether its own code has a say."""
 
 from collections.abc import Iterable
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
+
+from mindformers_ckpt.runtimes.class_cache import cache_by_class
 
 # Their hooks and overrides only reshard, hide a wrapper's name, or read the files of old versions.
 _TRANSPARENT = ("torch.nn.", "torch.distributed.", "torch._dynamo.", "hyper_parallel.", "deepspeed.runtime.engine")
@@ -23,7 +25,7 @@ class Kind(NamedTuple):
     overrides_loading: bool
 
 
-@lru_cache(maxsize=1024)
+@cache_by_class
 def kind_of(kind: Any) -> Kind:
     def overrides(*methods: str) -> bool:
         return any(is_users(vars(base)[name]) for base in kind.__mro__ for name in methods if name in vars(base))

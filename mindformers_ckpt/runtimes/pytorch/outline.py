@@ -5,6 +5,7 @@ from itertools import chain, compress, repeat
 from operator import itemgetter, methodcaller
 from types import NoneType
 from typing import Any
+from weakref import ref
 
 from mindformers_ckpt.runtimes.columns import column
 from mindformers_ckpt.runtimes.pytorch import marked_modules, modules
@@ -57,7 +58,8 @@ class Outline:
         attributes: list[dict[str, Any]] = []
         level = [stage]
         while level and len(attributes) < _MOST_MODULES:
-            self.key.append(classes := list(map(type, level)))
+            classes = list(map(type, level))
+            self.key.append(list(map(ref, classes)))  # the class of a parametrized Module refers to that Module
             distinct = set(classes)
             sharded = {kind for kind in distinct - {NoneType} if kind_of(kind).can_reshard}
             for module in compress(level, map(sharded.__contains__, classes)) if sharded else ():

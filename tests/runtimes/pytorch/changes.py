@@ -5,6 +5,7 @@ from collections import OrderedDict
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.nn.utils.parametrize import register_parametrization
 
 from mindformers_ckpt import mark_fused, mark_padded, renumber_layers
 
@@ -157,6 +158,16 @@ def move_to_meta(job, chance):
 @change
 def make_sparse(job, chance):
     job.model.norm.mean = job.model.norm.mean.to_sparse()
+
+
+@change
+def make_nested(job, chance):
+    job.model.norm.mean = torch.nested.nested_tensor([torch.rand(2), torch.rand(3)])
+
+
+@change
+def parametrize(job, chance):
+    register_parametrization(job.model.norm, "weight", nn.Softplus())
 
 
 @change

@@ -118,6 +118,7 @@ def test_a_stage_may_begin_with_no_tensors():
 
 def test_a_checkpointer_keeps_nothing_of_a_job_alive(tmp_path):
     job = Job()
+    changes.parametrize(job, None)  # which gives a Module a class that refers to it
     with Checkpointer(tmp_path) as ckpt:
         for step in (1, 2):
             ckpt.save(step, job.model, job.optimizer).wait()
