@@ -37,7 +37,12 @@ _WIDE_SCREEN = 100
 
 def show_inspection(found: Inspection, *, tensors: bool, ranks: bool) -> None:
     say((str(found.path), "bold"))
-    facts = {"step": found.step, "samples": found.consumed_samples, "batch size": found.global_batch_size}
+    facts = {
+        "step": found.step,
+        "samples": found.consumed_samples,
+        "skipped samples": found.skipped_samples or None,
+        "batch size": found.global_batch_size,
+    }
     stated = [f"{name} {value}" for name, value in facts.items() if value is not None]
     say(", ".join([f"{FORMATS.get(found.format, found.format)} format", *stated]))
     if found.base:

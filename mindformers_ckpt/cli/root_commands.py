@@ -55,14 +55,15 @@ def prune(
 
 
 def rollback(
-    root: Annotated[str, Argument(metavar="ROOT", help="The checkpoint directory, or the one to go back to.")],
+    root: Annotated[str, Argument(metavar="ROOT", help="The checkpoint directory, or one checkpoint in it.")],
     step: Annotated[int | None, Argument(metavar="STEP", help="By default, the one that a resume would take.")] = None,
     quick: o.Quick = False,
     as_json: o.Json = False,
 ) -> ExitCode:
-    """Make an earlier checkpoint the latest, or mend the tracker.
+    """Make an earlier checkpoint the latest.
 
-    The checkpoint is verified first, and nothing is removed.
+    The checkpoint is verified first, and nothing is removed. With no step, this restores a lost
+    latest_checkpointed_iteration.txt.
 
     \b
     Example:

@@ -30,7 +30,8 @@ from mindformers_ckpt.store.urls import StorageOptions
 logger = logging.getLogger("mindformers_ckpt")
 
 _ONLY_FOR_OTHERS = (
-    "Load options do not apply to a run's own steps; to use them, make this folder the load_path of another save_path."
+    "Options such as load_exclude do not apply when a run resumes from its own checkpoint. To use them, give this "
+    "directory as load_path, and save to another."
 )
 
 

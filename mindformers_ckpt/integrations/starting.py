@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from mindformers_ckpt import CheckpointError, InvalidArgumentError, locate, open_checkpoint
+from mindformers_ckpt import CheckpointError, InvalidArgumentError, locate, offline, open_checkpoint
 from mindformers_ckpt.callbacks import CheckpointCallback
+
+_ABANDONED = "abandoned_step"  # a metric: the trainer's own later checkpoint, which the run has gone back from
 
 
 class Extra(ChainMap[str, Any]):
@@ -21,8 +23,8 @@ def check_options(options: Mapping[str, Any], reserved: tuple[str, ...]) -> None
     CheckpointCallback(**{"save_path": ".", **options})
     if options.get("skipped_samples"):
         raise InvalidArgumentError(
-            "skipped_samples would skip nothing here, since the trainer finds its own place in the data; leave those "
-            "samples out of the dataset instead"
+            "skipped_samples would skip nothing here, since the trainer finds its own place in the data; replace "
+            "those samples in the dataset instead, so that the others keep their order"
         )
     if taken := [key for key in options.get("extra") or () if key in reserved]:
         raise InvalidArgumentError(f"the trainer's own state has the key {taken[0]!r} of extra; choose another")
@@ -51,9 +53,16 @@ def carrying_on(options: Mapping[str, Any], stock_folder: str | None, stock_step
         latest = None
     if latest and latest.format == "mindformers_ckpt" and (latest.step or 0) < stock_step:
         with_state = open_checkpoint(root.locate(stock_folder)).has_optimizer  # an export at the end has none
-        if with_state or options.get("no_save_optim"):
+        listed = offline.list_steps(root).resume
+        is_abandoned = listed and listed.metrics.get(_ABANDONED) == stock_step
+        if (with_state or options.get("no_save_optim")) and not is_abandoned:
             return {"auto_resume": False, "load_path": stock_folder, "no_load_optim": False, "overwrite": True}
     return {"auto_resume": may_resume, "load_path": stock_folder, "no_load_optim": False}
+
+
+def abandoned_metric(stock_step: int, step: int) -> dict[str, Any]:
+    """Return what a save at `step` records, so that `carrying_on` does not take a later `stock_step` for a new one."""
+    return {_ABANDONED: stock_step} if stock_step > step else {}
 
 
 def finds_optimizer(options: Mapping[str, Any]) -> bool:

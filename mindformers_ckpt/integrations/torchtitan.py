@@ -7,9 +7,16 @@ calls exports and imports, in `export_dtype` or in Hugging Face's format, is sti
 import dataclasses
 from typing import Any
 
-from mindformers_ckpt import InvalidArgumentError
+from mindformers_ckpt import InvalidArgumentError, MismatchError
 from mindformers_ckpt.callbacks import CheckpointCallback, TrainerState
-from mindformers_ckpt.integrations.starting import Extra, carrying_on, check_options, exists, step_folder
+from mindformers_ckpt.integrations.starting import (
+    Extra,
+    abandoned_metric,
+    carrying_on,
+    check_options,
+    exists,
+    step_folder,
+)
 
 RELEASE = "0.3"
 
@@ -24,7 +31,7 @@ def install(**options: Any) -> None:
     and keeps the later ones. `initial_load_path` may be any checkpoint that this library reads. For
     `last_save_model_only`, `export_dtype`, `last_save_in_hf`, `initial_load_in_hf` and `create_seed_checkpoint`,
     torchtitan's own code writes the exports and reads the imports. A job with another manager than `CheckpointManager`,
-    such as torchft's, is refused.
+    such as torchft's, is refused. A checkpoint records the loss if that was logged at its step.
 
     Args:
         **options: Arguments of `CheckpointCallback`, which override each job's `checkpoint` section.
@@ -79,9 +86,12 @@ class Manager:
             **options,
         }
         self._job = {"model": self.states["model"].model, "optimizer": self.states["optimizer"]}
+        self._logged_loss: dict[int, float] = {}
+        self._stock_step = -1
 
     def load(self, step: int = -1) -> bool:
         """Resume from `step`, or from the latest. With none, load what the section's `initial_` settings name."""
+        self._stock_step = self._stock._find_load_step()
         config, start = self._config, self._start(step)
         states = {key: value for key, value in self.states.items() if key not in self._job and value is not None}
         for key in sorted(set(config.exclude_from_loading) - self.states.keys()):
@@ -92,8 +102,17 @@ class Manager:
         options: dict[str, Any] = self._options | start | {"extra": extra}
         self.callback = CheckpointCallback(**options)
         left_out = {"optimizer": None} if "optimizer" in config.exclude_from_loading else {}
-        self.callback.on_train_begin(None, self._state, **(self._job | left_out))
+        try:
+            self.callback.on_train_begin(None, self._state, **(self._job | left_out))
+        except MismatchError as error:
+            if "extra['dataloader']" not in str(error):
+                raise
+            raise MismatchError(
+                f"{error} If the data-parallel degree has changed, name dataloader in exclude_from_loading, which "
+                "starts the data again."
+            ) from error.__cause__
         extra.update(states)  # all are saved
+        self._watch_loss(self.states["train_state"])
         if self.callback.loaded is None and config.initial_load_in_hf:
             return bool(self._stock.load())
         return self.callback.loaded is not None
@@ -110,7 +129,8 @@ class Manager:
         is_extra = last_step or (curr_step == 1 and config.enable_first_step_checkpoint)
         if is_extra:
             self.callback.request_save()
-        self.callback.on_step_end(None, self._state, **self._job)
+        loss, metrics = self._logged_loss.get(curr_step), abandoned_metric(self._stock_step, curr_step)
+        self.callback.on_step_end(None, self._state, loss=loss, metrics=metrics, **self._job)
         if self.callback.was_stopped:
             self.states["train_state"].config.training.steps = curr_step
         if last_step or self.callback.was_stopped:
@@ -130,14 +150,24 @@ class Manager:
         if self.callback:
             self.callback.close(after_error=self._state.global_step < self.states["train_state"].config.training.steps)
 
+    def _watch_loss(self, trainer: Any) -> None:
+        """Only the metrics' logger is told the loss. The stages before the last are given a placeholder."""
+        log = trainer.metrics_processor.log
+
+        def note_and_log(step: int, loss: float, *arguments: Any, **keywords: Any) -> None:
+            self._logged_loss = {step: loss}
+            log(step, loss, *arguments, **keywords)
+
+        if not trainer.parallel_dims.pp_enabled or trainer.pp_has_last_stage:
+            trainer.metrics_processor.log = note_and_log
+
     def _start(self, step: int) -> dict[str, Any]:
         """Return the options that say what to load."""
-        config, options = self._config, self._options
+        config, options, stock_step = self._config, self._options, self._stock_step
         if step != -1:
             own = step_folder(options["save_path"], step)
             path = own if exists(own, options) else self._stock._create_checkpoint_id(step)
             return {"load_path": path, "no_load_optim": step == 0, "overwrite": True}
-        stock_step = self._stock._find_load_step()
         folder = self._stock._create_checkpoint_id(stock_step)
         start = carrying_on(options, folder if stock_step > 0 else None, stock_step)
         if stock_step == 0:

@@ -7,18 +7,28 @@ follow. It still decides when to save, and finds its own place in the data.
 import dataclasses
 import inspect
 import json
+import math
 import re
 import shutil
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import wraps
+from itertools import takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from mindformers_ckpt import InvalidArgumentError, KeepPolicy, LoadReport, Summary, load_checkpoint
 from mindformers_ckpt.callbacks import CheckpointCallback, TrainerState
-from mindformers_ckpt.integrations.starting import Extra, carrying_on, check_options, finds_optimizer, step_folder
+from mindformers_ckpt.integrations.starting import (
+    Extra,
+    abandoned_metric,
+    carrying_on,
+    check_options,
+    finds_optimizer,
+    step_folder,
+)
 
 _STATES = ("trainer", "scheduler", "scaler")
 _BEST = "best_step"  # a metric of each step: the best one at the time
@@ -51,6 +61,8 @@ def install(**options: Any) -> None:
       `get_last_checkpoint` returns, which now sees both kinds. That is the folder with the highest number, and it is
       taken to mean the latest intact checkpoint, which may be a later local one. If a rollback has abandoned that
       folder, the path is refused: pass True instead.
+
+    A checkpoint records the `loss` and the `eval_` metrics if they were logged at its step.
 
     Args:
         **options: Arguments of `CheckpointCallback`, which override each job's `TrainingArguments`.
@@ -125,6 +137,7 @@ class _Run:
         self._job: dict[str, Any] = {}
         self._wrapped_model: Any = None
         self._saved_step: int | None = None
+        self._stock_step = -1
         self._takes_stored_batch_size = trainer.args.auto_find_batch_size
 
     def inner_training_loop(self, stock: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -244,12 +257,12 @@ class _Run:
     def _start(self, output_dir: str, names_last: bool) -> dict[str, Any]:
         """Return the options that say what to load."""
         options, given = self._options, self._resume_from
+        folders = Path(output_dir).glob("checkpoint-*/trainer_state.json")
+        steps = {_step_of(file.parent): str(file.parent) for file in folders}
+        stock_step = self._stock_step = max(steps, default=-1)
         if given and given is not True and not names_last:
             return {"load_path": given, "auto_resume": False, "overwrite": True}
         if given or options.get("auto_resume"):
-            folders = Path(output_dir).glob("checkpoint-*/trainer_state.json")
-            steps = {_step_of(file.parent): str(file.parent) for file in folders}
-            stock_step = max(steps, default=-1)
             return carrying_on(options, steps[stock_step] if stock_step >= 0 else None, stock_step)
         # Trainer starts again in a folder that has steps. In another root, the script may not have seen them.
         return {"overwrite": options.get("overwrite", options["save_path"] == output_dir)}
@@ -258,9 +271,15 @@ class _Run:
         assert self._callback
         state = self._trainer.state
         self._state.global_step, self._state.max_steps = state.global_step, state.max_steps
-        metrics = {_BEST: _step_of(state.best_model_checkpoint)} if state.best_model_checkpoint else {}
-        if (logged := state.log_history[-1] if state.log_history else {}).get("step") == state.global_step:
-            metrics |= {name: value for name, value in logged.items() if name.startswith("eval_")}
+        metrics = abandoned_metric(self._stock_step, state.global_step)
+        if state.best_model_checkpoint:
+            metrics[_BEST] = _step_of(state.best_model_checkpoint)
+        logs = takewhile(lambda log: log.get("step") == state.global_step, reversed(state.log_history))
+        logged = ChainMap(*logs)
+        metrics |= {name: value for name, value in logged.items() if name.startswith("eval_")}
+        # It is a mean since the last log, so a NaN may be from an update that was skipped, and shows no divergence.
+        if isinstance(loss := logged.get("loss"), float) and math.isfinite(loss):
+            metrics["loss"] = loss
         self._callback.on_step_end(None, self._state, metrics=metrics, **self._job)
         if self._callback.was_stopped:
             self._trainer.control.should_training_stop = True

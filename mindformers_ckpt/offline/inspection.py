@@ -58,7 +58,8 @@ class Inspection(Struct, frozen=True):
         path: The checkpoint.
         format: Its format, as in `Source.format`.
         step: Its training step.
-        consumed_samples: Its position in the data.
+        consumed_samples: The samples that the run has trained on.
+        skipped_samples: Those that it has skipped. The sum of the two is its position in the data.
         global_batch_size: The batch size of the job that saved it.
         base: The base of a trainable-only checkpoint.
         extra_keys: The keys of its `extra`.
@@ -74,6 +75,7 @@ class Inspection(Struct, frozen=True):
     format: str
     step: int | None
     consumed_samples: int | None
+    skipped_samples: int
     global_batch_size: int | None
     base: str | None
     extra_keys: list[str]
@@ -130,6 +132,7 @@ def inspect(
         source.format,
         source.step,
         source.consumed_samples,
+        source.skipped_samples,
         source.global_batch_size,
         base.path if base else None,
         list(manifest.files.extra if manifest else source.extra_blobs()),

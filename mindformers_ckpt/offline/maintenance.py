@@ -27,7 +27,9 @@ def existing_root(path: PathLike) -> Location:
     if paths.step_of(root.name) is not None:
         raise InvalidArgumentError(f"{root} is one step; give its root, {root.parent}")
     raise CheckpointNotFoundError(
-        f"{root} is not a checkpoint root: it has no tracker and no iteration_* folder", file=root
+        f"{root} is not a checkpoint root: it has no iteration_* folder. To go back to a checkpoint of torchtitan or "
+        "Transformers, use its load_step or resume_from_checkpoint.",
+        file=root,
     )
 
 

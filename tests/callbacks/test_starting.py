@@ -52,7 +52,7 @@ def test_load_options_do_not_undo_training_at_a_restart(tmp_path, adjustment):
 )
 def test_a_runs_own_step_has_to_fit(root, adjustment, changed):
     run_to(1, {"w": np.ones(2)}, root)
-    with pytest.raises(MismatchError, match="do not apply to a run's own steps"):
+    with pytest.raises(MismatchError, match="do not apply when a run resumes from its own checkpoint"):
         run_to(2, changed, root, auto_resume=True, **adjustment)
 
 

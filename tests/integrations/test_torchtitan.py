@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from mindformers_ckpt import InvalidArgumentError, open_checkpoint
+from mindformers_ckpt import InvalidArgumentError, offline, open_checkpoint
 from mindformers_ckpt.integrations.torchtitan import install
 from tests.integrations.forking import TORCHTITAN, Jobs
 
@@ -51,6 +51,8 @@ def test_a_stock_run_moves_here_and_across_layouts_and_back(model, first, second
     resumed = run("run", first, checkpoint=EVERY_THIRD, ours={"check_interval": 1}, sigterm_at=8)
     assert_follows(resumed, whole, range(7, 9), 2e-5)
     assert saved(tmp_path / "run") == ["iteration_00000006", "iteration_00000008", "step-3"]
+    losses = [info.metrics["loss"] for info in offline.list_steps(tmp_path / "run/checkpoint").steps]
+    assert losses == [moved["losses"]["6"], resumed["losses"]["8"]]
     if model == "llama":
         run("run", first, checkpoint=EVERY_THIRD, go_back=True)
         assert_follows(run("run", first, checkpoint=EVERY_THIRD), whole, range(9, 12), 2e-5)
@@ -111,6 +113,20 @@ def test_another_root_and_the_local_tier(jobs, unbroken, tmp_path):
     ours = {"save_path": str(tmp_path / "root"), "local_path": str(tmp_path / "local"), "local_interval_steps": 1}
     assert_follows(jobs.run(tmp_path, checkpoint=EVERY_THIRD, ours=ours, kill_at=6)[0], unbroken, range(4, 7))
     assert_follows(jobs.run(tmp_path, checkpoint=EVERY_THIRD, ours=ours)[0], unbroken, range(6, 13))
+
+
+@pytest.mark.slow
+def test_a_stock_checkpoint_that_the_run_went_back_from_is_not_resumed(jobs, unbroken, tmp_path):
+    jobs.run(tmp_path, checkpoint=EVERY_THIRD, kill_at=10)
+    jobs.run(tmp_path, checkpoint=EVERY_THIRD | {"load_step": 3}, ours={}, kill_at=7)
+    assert_follows(jobs.run(tmp_path, checkpoint=EVERY_THIRD, ours={}, kill_at=8)[0], unbroken, range(7, 9))
+
+
+@pytest.mark.slow
+def test_another_data_parallel_degree_is_told_what_to_exclude(jobs, tmp_path):
+    jobs.run(tmp_path, checkpoint=EVERY_THIRD, ours={}, kill_at=4)
+    refused = jobs.run(tmp_path, 2, checkpoint=EVERY_THIRD, ours={}, may_fail=True)[0]
+    assert "name dataloader in exclude_from_loading" in refused["error"]
 
 
 def test_another_release_is_refused_by_name(monkeypatch):

@@ -119,6 +119,9 @@ def test_the_best_step_is_kept_and_loaded(jobs, tmp_path):
         assert (report["step"], report["best"]) == (12, str(tmp_path / "run/iteration_00000004"))
         assert sum(report["weights"]) == first["sums"]["4"]
     assert saved(tmp_path / "run") == ["iteration_00000004", "iteration_00000010", "iteration_00000012"]
+    logs = open_checkpoint(tmp_path / "run").extra["trainer"]["log_history"]
+    metrics = offline.list_steps(tmp_path / "run").resume.metrics
+    assert (metrics["loss"], metrics["eval_score"]) == ([log["loss"] for log in logs if "loss" in log][-1], 1)
     weights = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model").state_dict()
     assert [value for _, weight in sorted(weights.items()) for value in weight.flatten().tolist()] == report["weights"]
 
@@ -139,6 +142,12 @@ def test_it_saves_when_the_stock_trainer_does(arguments, steps, jobs, tmp_path):
     jobs.run(tmp_path / "ours", **job, ours={})
     assert [int(name.removeprefix("iteration_")) for name in saved(tmp_path / "ours")] == steps
     assert sorted(int(name.removeprefix("checkpoint-")) for name in saved(tmp_path / "stock")) == steps
+
+
+def test_a_stock_checkpoint_that_the_run_went_back_from_is_not_resumed(jobs, tmp_path):
+    jobs.run(tmp_path, kill_at=10)
+    jobs.run(tmp_path, ours={}, resume=str(tmp_path / "checkpoint-3"), kill_at=7)
+    assert jobs.run(tmp_path, ours={"auto_resume": True})[0]["first_step"] == 7
 
 
 def test_a_limit_of_one_leaves_the_stock_checkpoints(jobs, tmp_path):

@@ -145,8 +145,8 @@ def _log_choice(report: LoadReport, candidates: Candidates, rank: int, *, resumi
         logger.warning("FALLING BACK to step %s, the newest intact checkpoint: %s", report.saved_step, reasons)
     elif rank == 0 and resuming and candidates.has_later_commits:
         logger.warning(
-            "Resumed from step %s, as the tracker says. The root also holds later saves, which were rolled back or "
-            "never committed (among step %s).",
+            "Resumed from step %s, the run's latest checkpoint. The directory also holds later saves that were rolled "
+            "back or never committed (see step %s).",
             *(report.saved_step, some_of(candidates.other_steps)),
         )
     elif rank == 0 and resuming:

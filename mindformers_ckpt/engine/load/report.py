@@ -88,7 +88,7 @@ def log_surprises(report: LoadReport, rank: int, *, resuming: bool) -> None:
     if replaced := {name: report.learning_rates[name] for name in report.overridden_rates}:
         logger.warning("Stored learning rates replace the configured ones: %s", _changes(replaced))
     if kept := {name: pair[::-1] for name, pair in report.kept_learning_rates.items()}:
-        logger.warning("The configured learning rates stand, and differ from the stored ones: %s", _changes(kept))
+        logger.warning("The configured learning rates replace the stored ones: %s", _changes(kept))
     if rank:
         return
     if report.divergence:

@@ -233,7 +233,9 @@ class Committer:
         self._pruner.prune(catalog, policies, after_save=True)
         kept_name = commit.placing.keep_replaced_as
         if kept_name and (self._root / kept_name).exists():
-            message = f"Step {commit.entry.step} has come round again; the earlier one is now {self._root / kept_name}"
+            message = (
+                f"Step {commit.entry.step} was saved again; its earlier checkpoint is now {self._root / kept_name}"
+            )
             self._say(logging.WARNING, message)
 
     def _warn_of_copies(self, assignment: Assignment, gathered: Gathered) -> None:

@@ -81,7 +81,7 @@ class SaveRequest:
 
 def _metric(name: str, value: Any) -> float | None:
     try:
-        number = float(value)
+        number = float(value.detach() if getattr(value, "grad_fn", None) else value)  # or PyTorch warns
     except (TypeError, ValueError):
         raise InvalidArgumentError(f"the metric {name!r} must be a number, not {value!r}") from None
     return number if math.isfinite(number) else None
