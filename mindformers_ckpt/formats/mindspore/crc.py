@@ -1,18 +1,18 @@
 """The CRC-32 that `crc_check=True` adds to a file. Its chunks are hashed side by side, and their CRCs are combined."""
 
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from functools import lru_cache, partial
+from functools import partial
 from typing import NamedTuple
+
+from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from mindformers_ckpt.store.buffers import ReadBuffers
 from mindformers_ckpt.store.interface import RangeReader, reading
 from mindformers_ckpt.store.location import Location
 from mindformers_ckpt.threads import run_ahead, thread_count
 
-# A CRC is a polynomial over the bits 0 and 1, with the lowest power in the highest bit.
-_MODULUS, _ONE, _ALL_BITS = 0xEDB88320, 1 << 31, (1 << 32) - 1
+_ALL_BITS = (1 << 32) - 1
 
 Part = bytes | range | int  # some bytes, a range of the file, or that many zeros
 
@@ -30,7 +30,7 @@ def crc_of(path: Location, parts: list[Part]) -> int:
 
     def of_range(file: RangeReader, start: int, nbytes: int) -> tuple[int, int]:
         with buffers.borrowed(nbytes) as buffer:
-            return zlib.crc32(buffer.data[: file.read_into([buffer], start)]), nbytes
+            return crc32(buffer.data[: file.read_into([buffer], start)]), nbytes
 
     def tasks(file: RangeReader) -> Iterator[Callable[[], tuple[int, int]]]:
         for part in parts:
@@ -47,29 +47,12 @@ def crc_of(path: Location, parts: list[Part]) -> int:
         closing(run_ahead(tasks(file), threads=threads, ahead=2 * threads)) as crcs,
     ):
         for crc, nbytes in crcs:
-            value = _times(value, _shift(nbytes)) ^ crc
+            value = crc32_combine(value, crc, nbytes)
     return value
 
 
 def _of_constant(part: bytes | int) -> tuple[int, int]:
     if isinstance(part, bytes):
-        return zlib.crc32(part), len(part)
-    return _times(_ALL_BITS, _shift(part)) ^ _ALL_BITS, part
-
-
-@lru_cache(maxsize=256)
-def _shift(nbytes: int) -> int:
-    """What a CRC is multiplied by when that many bytes follow: x to the power of their bits."""
-    result, square = _ONE, _ONE >> 8
-    while nbytes:
-        result = _times(result, square) if nbytes & 1 else result
-        square, nbytes = _times(square, square), nbytes >> 1
-    return result
-
-
-def _times(first: int, second: int) -> int:
-    product = 0
-    for power in range(32):
-        product ^= second if first & _ONE >> power else 0
-        second = second >> 1 ^ (_MODULUS if second & 1 else 0)
-    return product
+        return crc32(part), len(part)
+    # Zeros only shift the register, which starts and ends inverted.
+    return crc32_combine(_ALL_BITS, _ALL_BITS, part), part

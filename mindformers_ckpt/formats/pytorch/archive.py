@@ -6,9 +6,10 @@ Since PyTorch 1.6 that is a zip file whose members are not compressed. Before, t
 import io
 import struct
 import zipfile
-import zlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
+
+from zlib_ng.zlib_ng import crc32
 
 from mindformers_ckpt.errors import DamagedCheckpointError, UnsupportedFormatError
 from mindformers_ckpt.formats.huggingface import LFS_POINTER
@@ -19,13 +20,15 @@ from mindformers_ckpt.layout.dtypes import ITEMSIZE
 _ZIP = b"PK\x03\x04"
 _OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # the signature, and the lengths of the name and of the padding
+_DESCRIPTOR = b"PK\x07\x08"  # follows a member's bytes, and is followed by their CRC
+DESCRIPTOR_BYTES = 8
 _CRC_BYTES = 4 << 20
 _LONGEST_GAP, _LONGEST_RUN = 8 << 10, 1 << 20  # between headers that share a read, and of such a read
 OPENING_BYTES = 32
 
 
 class Member(NamedTuple):
-    start: int  # of its header in a zip file, and else of its bytes
+    start: int  # of its bytes, except that the index of a zip file has that of its header
     nbytes: int
     crc: int = 0  # or 0 if none was worked out
 
@@ -62,14 +65,14 @@ class Archive:
         else:
             self._read_old(window)
 
-    def extent(self, window: Window, storage: str) -> range:
+    def find(self, window: Window, storage: str) -> Member:
         """Return where a storage's bytes lie in the window."""
         if (member := self._storages.get(storage)) is None:
             raise DamagedCheckpointError(f"{window.path} lacks its storage {storage!r}", file=window.path)
         start = member.start
         if self._is_zip:
             start = self._data_starts.get(start) or _data_start(window, start)
-        return range(start, start + member.nbytes)
+        return Member(start, member.nbytes, member.crc)
 
     def runs_of_headers(self, storages: Iterable[str]) -> list[list[int]]:
         """Group the headers of these storages for `read_headers`. Those of small neighbours go together."""
@@ -82,7 +85,7 @@ class Archive:
         return runs
 
     def read_headers(self, window: Window, run: list[int]) -> None:
-        """Spare `extent` a read for each of these headers."""
+        """Spare `find` a read for each of these headers."""
         data = window.read(run[0], run[-1] - run[0] + _LOCAL_HEADER.size)
         for start in run:
             header = data[start - run[0] : start - run[0] + _LOCAL_HEADER.size]
@@ -93,7 +96,7 @@ class Archive:
         for name, member in self._checked.items():
             start, crc = _data_start(window, member.start), 0
             for offset in range(0, member.nbytes, _CRC_BYTES):
-                crc = zlib.crc32(window.read(start + offset, min(_CRC_BYTES, member.nbytes - offset)), crc)
+                crc = crc32(window.read(start + offset, min(_CRC_BYTES, member.nbytes - offset)), crc)
             if crc != member.crc:
                 raise DamagedCheckpointError(
                     f"{window.path} is damaged: the CRC of {name!r} does not match", file=window.path
@@ -120,7 +123,7 @@ class Archive:
         if "byteorder" in members and contents("byteorder") == b"big":
             raise UnsupportedFormatError(f"{path} was saved on a big-endian machine", file=path)
         pickled = contents("data.pkl")
-        if members["data.pkl"].crc not in (0, zlib.crc32(pickled)):
+        if members["data.pkl"].crc not in (0, crc32(pickled)):
             raise DamagedCheckpointError(f"{path} is damaged: the CRC of its pickle does not match", file=path)
         self.value, self.pickle_bytes = unpickle(io.BytesIO(pickled), path).value, len(pickled)
         self._storages = {name.removeprefix("data/"): one for name, one in members.items() if name.startswith("data/")}
@@ -149,6 +152,16 @@ def first_pickle(data: bytes | bytearray) -> io.BytesIO:
     if data.startswith(_ZIP) and len(data) >= _LOCAL_HEADER.size:
         stream.seek(_LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack_from(data)[1:]))
     return stream
+
+
+def crc_after(descriptor: bytes | bytearray) -> int | None:
+    """Return the CRC in the `DESCRIPTOR_BYTES` that follow a member, if they hold one. This needs no index."""
+    return int.from_bytes(descriptor[len(_DESCRIPTOR) :], "little") if descriptor.startswith(_DESCRIPTOR) else None
+
+
+def is_known_intact(data: bytearray, start: int, end: int) -> bool:
+    """Whether the CRC that follows the member at this place in a zip file vouches for it, or none was worked out."""
+    return crc_after(data[end : end + DESCRIPTOR_BYTES]) in (0, crc32(memoryview(data)[start:end]))
 
 
 def _data_start(window: Window, header_start: int) -> int:

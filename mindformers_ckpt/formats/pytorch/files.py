@@ -11,10 +11,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mindformers_ckpt.errors import DamagedCheckpointError, UnsupportedFormatError
-from mindformers_ckpt.formats.pytorch.archive import OPENING_BYTES, Archive, first_pickle, is_archive
+from mindformers_ckpt.formats.pytorch.archive import (
+    DESCRIPTOR_BYTES,
+    OPENING_BYTES,
+    Archive,
+    Member,
+    crc_after,
+    first_pickle,
+    is_archive,
+    is_known_intact,
+)
 from mindformers_ckpt.formats.pytorch.pickles import PickledTensor, plain, unpickle
+from mindformers_ckpt.formats.pytorch.record_crc import RecordCrc
 from mindformers_ckpt.formats.pytorch.tree import Chunk, Span, StoredTensor, StoredValue
 from mindformers_ckpt.formats.pytorch.window import Window
+from mindformers_ckpt.formats.tensor_file.file_reader import OwnCheck
 from mindformers_ckpt.formats.tensor_file.header import Header, HeaderEntry, read_header
 from mindformers_ckpt.formats.tensor_file.tensor_reader import TensorFiles
 from mindformers_ckpt.formats.values import MAX_VALUE_BYTES
@@ -22,7 +33,7 @@ from mindformers_ckpt.layout.box import Box, Shape, span, strides
 from mindformers_ckpt.layout.copying import copy_values
 from mindformers_ckpt.layout.dtypes import DTYPES, ITEMSIZE, Array, count_bytes
 from mindformers_ckpt.layout.reads import ReadItem
-from mindformers_ckpt.store.interface import RangeReader, reading
+from mindformers_ckpt.store.interface import Buffer, RangeReader, reading
 from mindformers_ckpt.store.location import Location
 
 _SLAB_ELEMENTS = 1 << 20
@@ -42,6 +53,10 @@ class _Place(NamedTuple):
 
     start: int  # of the first, in the file
     strides: Shape
+    storage: Member = Member(0, 0)  # the record of `torch.save` that they lie in
+
+    def moved(self, by: int, crc: int) -> "_Place":
+        return _Place(self.start + by, self.strides, Member(self.storage.start + by, self.storage.nbytes, crc))
 
 
 class PyTorchFiles(TensorFiles):
@@ -58,6 +73,8 @@ class PyTorchFiles(TensorFiles):
         self._values: dict[StoredValue, Any] = {}
         # DCP has a `torch.save` for each chunk. Those of like chunks open with the same bytes, and are parsed once.
         self._openings: dict[tuple[int, str, Shape], tuple[bytearray, _Place]] = {}
+        self._records: dict[tuple[str, Member], RecordCrc] = {}
+        self._record_of: dict[tuple[str, str], RecordCrc] = {}  # by file, and by the name in its header
         self._counting = threading.Lock()
 
     def tree_of(self, file: str) -> Any:
@@ -139,6 +156,15 @@ class PyTorchFiles(TensorFiles):
     def _read_header(self, name: str) -> Header:
         return Header({}, {}, {}, 0)
 
+    def _own_check(self, name: str) -> OwnCheck:
+        def check(tensor: str, start: int, data: Buffer) -> None:
+            if (record := self._record_of.get((name, tensor))) and not record.add(start, data):
+                path = self.folder / name
+                message = f"{tensor!r} in {path} is damaged: its CRC does not match"
+                raise DamagedCheckpointError(message, file=path, tensor=tensor)
+
+        return check
+
     @contextmanager
     def _opened(self, file: str) -> Iterator[RangeReader]:
         if "\0" in file or any(part in ("", ".", "..") for part in file.split("/")):
@@ -183,8 +209,10 @@ class PyTorchFiles(TensorFiles):
         path = self.folder / value.span.file
         if value.may_be_raw and not (data.startswith(b"\x80") and data.endswith(b".")):
             return bytes(data)
-        pickled = unpickle(first_pickle(data), path)
-        if not pickled.storages:
+        stream = first_pickle(data)
+        start, pickled = stream.tell(), unpickle(stream, path)
+        is_bare = start == 0
+        if not pickled.storages and (is_bare or is_known_intact(data, start, stream.tell())):
             return plain(pickled.value, len(data), path, lambda view: view)
         with self._window(reader, value.span) as window:
             return self._tree_in(window, value.span)
@@ -228,7 +256,9 @@ class PyTorchFiles(TensorFiles):
             with self._window(reader, where) as window:
                 opening, place = self._openings.get(likeness, (None, None))
                 if opening and place and window.read(0, len(opening)) == opening:
-                    return _Place(where.start + place.start, place.strides)
+                    crc = crc_after(window.read(place.storage.start + place.storage.nbytes, DESCRIPTOR_BYTES))
+                    if crc is not None:
+                        return place.moved(where.start, crc)
             self._read_index(reader, where)
         index, path = self._indexes[where], self.folder / where.file
         if isinstance(index, Header):
@@ -238,7 +268,7 @@ class PyTorchFiles(TensorFiles):
                 place = _place_in_archive(index, window, tensor, chunk)
                 if isinstance(index.value, PickledTensor) and place.start <= _LONGEST_OPENING:
                     self._openings[likeness] = window.read(0, place.start), place
-        return _Place(where.start + place.start, place.strides)
+        return place.moved(where.start, place.storage.crc)
 
     def _read_index(self, reader: RangeReader, where: Span) -> None:
         """A name says nothing here: DCP and hyper-parallel each write both formats under one ending."""
@@ -253,34 +283,36 @@ class PyTorchFiles(TensorFiles):
         with self._window(reader, where) as window:
             self._indexes[where] = Archive(window)
 
-    def _item(self, tensor: StoredTensor, file: str, start: int, shape: Shape, region: Box, out: Array) -> ReadItem:
-        """Enter a row-major array at `start` in the file's header, and return the read of a part of it."""
+    def _item(self, tensor: StoredTensor, chunk: Chunk, shape: Shape, region: Box, out: Array) -> ReadItem:
+        """Enter a row-major array at the chunk's place in the file's header, and return the read of a part of it."""
+        file, (start, _, storage) = chunk.span.file, self._places[chunk]
         entry = HeaderEntry(DTYPES[tensor.dtype].safetensors, shape, (start, start + count_bytes(tensor.dtype, shape)))
         entries, name = self.header(file).entries, tensor.name
         if entries.setdefault(name, entry) != entry:
             entries[name := f"{name} {shape} at byte {start} as {tensor.dtype}"] = entry
+        if storage.crc and (file, name) not in self._record_of:
+            self._record_of[file, name] = self._records.setdefault((file, storage), RecordCrc(*storage))
         return ReadItem(name, tensor.dtype, shape, region, out)
 
     def _dense_item(self, tensor: StoredTensor, chunk: Chunk, region: Box, out: Array) -> ReadItem | None:
         """Return one read, if the chunk is row-major in some order of its dims."""
-        start, steps = self._places[chunk]
-        shape = chunk.box.shape
+        shape, steps = chunk.box.shape, self._places[chunk].strides
         if steps != strides(shape):
             order = sorted(range(len(shape)), key=lambda dim: -steps[dim])
             shape, steps, offset, lengths = (tuple(one[dim] for dim in order) for one in (shape, steps, *region))
             if any(length > 1 and a != b for length, a, b in zip(shape, steps, strides(shape), strict=True)):
                 return None
             region, out = Box(offset, lengths), out.transpose(order)
-        return self._item(tensor, chunk.span.file, start, shape, region, out)
+        return self._item(tensor, chunk, shape, region, out)
 
     def _read_strided(self, tensor: StoredTensor, chunk: Chunk, region: Box, out: Array) -> None:
         """Read a view with gaps or repeats, such as a slice of columns, through a buffer."""
-        start, steps = self._places[chunk]
+        steps = self._places[chunk].strides
         dtype, size, length = DTYPES[tensor.dtype].numpy, ITEMSIZE[tensor.dtype], span(chunk.box.shape, steps)
         for slab in region.slabs(_SLAB_ELEMENTS):
             flat = np.empty(span(slab.shape, steps), dtype)
             within = Box((sum(map(mul, slab.offset, steps)),), flat.shape)
-            self.read({chunk.span.file: [self._item(tensor, chunk.span.file, start, (length,), within, flat)]})
+            self.read({chunk.span.file: [self._item(tensor, chunk, (length,), within, flat)]})
             values = np.lib.stride_tricks.as_strided(flat.view(f"V{size}"), slab.shape, [step * size for step in steps])
             copy_values(tensor.name, out[slab.relative_to(region).slices], values.view(dtype))
 
@@ -298,10 +330,10 @@ def _place_in_archive(archive: Archive, window: Window, tensor: StoredTensor, ch
         view = archive.value.get(view) if isinstance(archive.value, Mapping) else archive.value
     if not isinstance(view, PickledTensor) or (view.dtype, view.shape) != (tensor.dtype, chunk.box.shape):
         raise _lacking(tensor, chunk, window.path)
-    storage, size = archive.extent(window, view.storage), ITEMSIZE[view.dtype]
-    if chunk.box.size and (view.offset + span(view.shape, view.strides)) * size > len(storage):
+    storage, size = archive.find(window, view.storage), ITEMSIZE[view.dtype]
+    if chunk.box.size and (view.offset + span(view.shape, view.strides)) * size > storage.nbytes:
         raise _lacking(tensor, chunk, window.path)
-    return _Place(storage.start + view.offset * size, view.strides)
+    return _Place(storage.start + view.offset * size, view.strides, storage)
 
 
 def _lacking(tensor: StoredTensor, chunk: Chunk, path: Location) -> DamagedCheckpointError:

@@ -1,6 +1,6 @@
 """Ranged, verified reads from one safetensors file, straight into their destinations where possible."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
@@ -26,6 +26,9 @@ _SCRATCH_ALIGNMENT = 64  # so that NumPy finds the values aligned
 _HEX_PER_SUM = 2 * checksums.SUM_BYTES
 _NOWHERE = np.empty(0, np.uint8)
 
+# Is shown a tensor's name, a place in the file and the bytes just read from there, and raises if they are damaged.
+OwnCheck = Callable[[str, int, Buffer], None]
+
 
 class _Stored(Struct, gc=False):
     name: str
@@ -45,8 +48,8 @@ class _Extent(Struct, gc=False):
 
 
 class FileReader:
-    def __init__(self, path: Location, header: Header, job: ReadJob) -> None:
-        self._path, self._header, self._job = path, header, job
+    def __init__(self, path: Location, header: Header, job: ReadJob, own_check: OwnCheck | None = None) -> None:
+        self._path, self._header, self._job, self._own_check = path, header, job, own_check
         self._task_bytes = path.store.limits.read_bytes
         with reading():
             self._file = path.open()
@@ -204,6 +207,8 @@ class FileReader:
     def _verify(self, extents: list[_Extent], contents: Sequence[Buffer]) -> None:
         for extent, data in zip(extents, contents, strict=True):
             tensor = extent.tensor
+            if self._own_check:
+                self._own_check(tensor.name, extent.start, data)
             if tensor.sums is not None and not tensor.sums.startswith(
                 checksums.block_sums(data, tensor.block).hex(),
                 (extent.start - tensor.start) // tensor.block * _HEX_PER_SUM,

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from mindformers_ckpt.errors import DamagedCheckpointError
 from mindformers_ckpt.formats.identity import StepIdentity
 from mindformers_ckpt.formats.tensor_file import checksums
-from mindformers_ckpt.formats.tensor_file.file_reader import FileReader
+from mindformers_ckpt.formats.tensor_file.file_reader import FileReader, OwnCheck
 from mindformers_ckpt.formats.tensor_file.header import Header, read_header
 from mindformers_ckpt.formats.tensor_file.read_job import ReadJob, Task
 from mindformers_ckpt.formats.tensor_file.small_pieces import FEWEST_IN_A_REQUEST
@@ -90,4 +90,8 @@ class TensorFiles:
             return read_header(file, path, self._digest_of(name))
 
     def _open(self, name: str, job: ReadJob) -> "closing[FileReader]":
-        return closing(FileReader(self._folder / name, self.header(name), job))
+        return closing(FileReader(self._folder / name, self.header(name), job, self._own_check(name)))
+
+    def _own_check(self, name: str) -> OwnCheck | None:
+        """For a format whose checksums are not in a header."""
+        return None

@@ -160,6 +160,43 @@ def test_verify_compares_the_crcs(write, tmp_path):
     assert "CRC" in str(offline.verify(path).steps[0].damage)
 
 
+def lettered(length):
+    """Tensors of one shape, whose chunks in a DCP folder differ only in their values and CRCs."""
+    return {letter: torch.full((length,), ord(letter), dtype=torch.uint8) for letter in "ABC"}
+
+
+@pytest.mark.parametrize("write", [save_file, save_dcp])
+@pytest.mark.parametrize(("length", "dtype"), [(64, torch.uint8), (64, torch.int16), (20 << 20, torch.uint8)])
+@pytest.mark.parametrize("letter", [b"A", b"C"])
+def test_a_load_compares_the_crcs(write, length, dtype, letter, tmp_path):
+    path = write(saved := lettered(length), tmp_path / "theirs")
+    load_checkpoint(path, model := {name: torch.zeros(length, dtype=dtype) for name in saved})
+    assert all(torch.equal(model[name], saved[name].to(dtype)) for name in saved)
+    data_file(path).write_bytes(data_file(path).read_bytes().replace(letter * 64, letter * 63 + b"?", 1))
+    with pytest.raises(DamagedCheckpointError, match="CRC"):
+        load_checkpoint(path, model)
+    with pytest.raises(DamagedCheckpointError, match="CRC"):
+        offline.reshard(path, tmp_path / "out")
+
+
+def test_a_resume_compares_the_crc_of_a_value_in_a_dcp_folder(root, tmp_path):
+    path = save_dcp(Run(steps=1).state(note="A" * 64), tmp_path / "theirs")
+    data_file(path).write_bytes(data_file(path).read_bytes().replace(b"A" * 64, b"B" * 64))
+    with pytest.raises(DamagedCheckpointError, match="CRC"):
+        Run().resume(root, path)
+
+
+@pytest.mark.parametrize("write", [save_file, save_dcp])
+def test_files_that_were_saved_without_crcs_resume(write, root, tmp_path):
+    torch.serialization.set_crc32_options(False)
+    try:
+        path = write((saved := Run(steps=1)).state(), tmp_path / "theirs")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    (fresh := Run()).resume(root, path)
+    fresh.assert_trains_like(saved)
+
+
 @pytest.fixture(scope="module")
 def intact(tmp_path_factory):
     """Each file of each kind of checkpoint: the checkpoint's path, the file's, and its bytes."""
