@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from mindformers_ckpt.convert.families import family_of
+from mindformers_ckpt.errors import UnsupportedFormatError
 
 Respelling = Mapping[str, str]  # from regular expressions to their replacements, applied in order
 
@@ -22,12 +23,26 @@ _LIKE_QWEN2_VL = {r"^model\.(?!language_model\.|visual\.)": "model.language_mode
 _FLAT_TOWER = {r"(^|\.)(vision_tower|vision_encoder)\.vision_model\.": r"\1\2."}
 _LIKE_GPT_NEOX = {r"^embed_out\.": "lm_head."}
 _LIKE_VIT = [
-    {r"(^|\.)encoder\.layer\.": r"\1layers."},
+    {r"(^|[._])encoder\.layer\.": r"\1layers."},
     {r"\.attention\.attention\.(q|k|v)(?:uery|ey|alue)\.": r".attention.\1_proj."},
     {r"\.attention\.output\.dense\.": ".attention.o_proj."},
     {r"(\d)\.intermediate\.dense\.": r"\1.mlp.fc1.", r"(\d)\.output\.dense\.": r"\1.mlp.fc2."},
 ]
-_VIT_TYPES = ("vit", "deit", "beit", "ijepa", "vit_msn", "vivit", "audio-spectrogram-transformer")
+_VIT_TYPES = ("vit", "deit", "beit", "ijepa", "vit_mae", "vit_msn", "vivit", "audio-spectrogram-transformer")
+_LIKE_DINOV2 = _LIKE_VIT[1] | _LIKE_VIT[2] | {r"\.mlp\.weights_out\.": ".mlp.down_proj."}
+_LIKE_SWIN = {
+    r"\.attention\.self\.(q|k|v)(?:uery|ey|alue)\.": r".attention.\1_proj.",
+    r"\.attention\.self\.(relative_position_bias)_table$": r".attention.\1.\1_table",
+    **_LIKE_VIT[2],
+    **_LIKE_VIT[3],
+}
+_ALL_OF_VIT = {old: new for respelling in _LIKE_VIT for old, new in respelling.items()}
+_BY_MODEL_TYPE: dict[str, Respelling] = {
+    **dict.fromkeys(_VIT_TYPES, _ALL_OF_VIT),
+    **dict.fromkeys(("dinov2", "dinov2_with_registers"), _LIKE_DINOV2),
+    "swin": _LIKE_SWIN,
+    "gpt_neox": _LIKE_GPT_NEOX,
+}
 
 RESPELLINGS: list[Respelling] = [
     # Before PyTorch had these layers.
@@ -94,11 +109,13 @@ def in_memory(names: Collection[str], held: Collection[str], config: Mapping[str
         return _applied({**_LIKE_LLAVA, **_FLAT_TOWER}, spellings)
     if "ForConditionalGeneration" in kinds and tops >= {"model", "visual"}:
         return _applied(_LIKE_QWEN2_VL, spellings)
-    if config.get("model_type") == "gpt_neox":
-        return _applied(_LIKE_GPT_NEOX, spellings)
-    if config.get("model_type") in _VIT_TYPES:
-        return _applied({old: new for respelling in _LIKE_VIT for old, new in respelling.items()}, spellings)
-    return spellings
+    respelling = _BY_MODEL_TYPE.get(str(config.get("model_type")), {})
+    if respelling is _LIKE_DINOV2 and (split := [name for name in names if ".mlp.weights_in." in name]):
+        raise UnsupportedFormatError(
+            f"transformers splits the layer of {split[0]!r} in two, so PEFT would not find it. Export the whole model "
+            "with export_hf and merge_lora=True."
+        )
+    return _applied(respelling, spellings)
 
 
 def _applied(respelling: Respelling, spellings: Mapping[str, str]) -> dict[str, str]:

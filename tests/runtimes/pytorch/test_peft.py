@@ -326,6 +326,42 @@ def test_peft_finds_the_layers_that_transformers_renames(tmp_path, kind, layer):
     )
 
 
+_VISION = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+_SWIN = {"image_size": 16, "patch_size": 4, "embed_dim": 8, "depths": [1], "num_heads": [2], "window_size": 2}
+_DECODER = {"decoder_hidden_size": 16, "decoder_num_hidden_layers": 1, "decoder_num_attention_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        ("SwinForImageClassification", _SWIN),
+        ("Dinov2ForImageClassification", _VISION),
+        ("Dinov2WithRegistersModel", _VISION | {"use_swiglu_ffn": True}),
+        ("ViTMAEForPreTraining", _VISION | _DECODER),
+    ],
+)
+def test_peft_finds_every_adapter_of_a_ported_vision_model(tmp_path, kind, sizes):
+    (model := build_other(kind, 0, sizes)).save_pretrained(hf := tmp_path / "hf")
+    weights = load_file(hf / "model.safetensors")
+    for name, weight in list(weights.items()):
+        if weight.ndim == 2 and name.endswith(".weight"):
+            weights[name.removesuffix("weight") + "lora_a"] = torch.randn(2, weight.shape[1])
+            weights[name.removesuffix("weight") + "lora_b"] = torch.randn(weight.shape[0], 2)
+    save(root := tmp_path / "run", 1, weights, extra={"lora_config": {"lora_alpha": 4}})
+    rules = None
+    if "use_swiglu_ffn" in sizes:
+        with pytest.raises(UnsupportedFormatError, match=r"weights_in.*merge_lora"):
+            export_adapter(root, tmp_path / "alone", config_from=hf)
+        export_hf(root, tmp_path / "whole", config_from=hf, merge_lora=True)
+        rules = Conversion(skip="*weights_in.lora_*")
+    alone = export_adapter(root, tmp_path / "alone", config_from=hf, rules=rules)
+    merged = export_hf(root, tmp_path / "merged", config_from=hf, merge_lora=True, rules=rules)
+    torch.testing.assert_close(
+        PeftModel.from_pretrained(model, alone).merge_and_unload().state_dict(),
+        type(model).from_pretrained(merged).state_dict(),
+    )
+
+
 def test_a_routers_bias_that_moved_in_training_goes_with_the_adapter(tmp_path):
     sizes = {"vocab_size": 61, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 8}
     sizes |= {"num_key_value_heads": 2, "first_k_dense_replace": 0, "moe_intermediate_size": 8}
