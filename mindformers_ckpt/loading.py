@@ -57,7 +57,7 @@ class LoadTarget:
                     extra=extra,
                     global_batch_size=self.global_batch_size,
                     step=step,
-                    lora_config=peft_note(self.stages).get(LORA_KEY) or self.builder.lora_config,
+                    lora_config=self._lora_config(),
                 )
             )
         return request
@@ -74,3 +74,9 @@ class LoadTarget:
     def is_optional(self, stored_name: str) -> bool:
         """Whether a model may do without a stored tensor of this name."""
         return CONVENTIONS.is_optional(stored_name)
+
+    def _lora_config(self) -> Mapping[str, Any]:
+        """The adapters' options, as PEFT, the callback or `extra` states them. A None there asks for the stored one."""
+        stated = self.extra.get(LORA_KEY) if isinstance(self.extra, Mapping) else None
+        in_extra = stated if isinstance(stated, Mapping) and stated.get("lora_alpha") is not None else {}
+        return peft_note(self.stages).get(LORA_KEY) or self.builder.lora_config or in_extra

@@ -75,6 +75,34 @@ def test_the_callback_starts_from_an_adapter_on_its_base(hf, adapter, root):
     assert_same({param.name: param.asnumpy() for param in params}, expected)
 
 
+@pytest.mark.parametrize("told_by", ["lora_config", "extra"])
+def test_layers_of_ones_own_refuse_an_adapter_of_another_scale(hf, adapter, root, told_by):
+    def load(alpha):
+        weights = HF | {f"{LAYER}.lora_a": A, f"{LAYER}.lora_b": B}
+        params = [parameter(value * 0, name, trainable="lora" in name) for name, value in weights.items()]
+        model, config = cell_of(params), {"lora_alpha": alpha}
+        told = {told_by: config if told_by == "lora_config" else {"lora_config": config}}
+        callback = CheckpointCallback(root, load_path=adapter, base_load_path=hf, no_load_optim=True, **told)
+        handler, state = CallbackHandler([callback], model=[model]), TrainerState(max_steps=1)
+        handler.on_train_begin(None, state)
+        handler.on_train_end(None, state)
+        assert_same({param.name: param.asnumpy() for param in params}, weights)
+
+    with pytest.raises(MismatchError, match="lora_alpha=8"):
+        load(16)
+    load(8)
+
+
+def test_a_resume_does_not_replace_the_scale_that_the_job_states(root):
+    factors = {f"{LAYER}.lora_a": A.copy(), f"{LAYER}.lora_b": B.copy()}
+    with Checkpointer(save(root, factors, extra={"lora_config": {"lora_alpha": 8}})) as ckpt:
+        with pytest.raises(MismatchError, match="lora_alpha=8"):
+            ckpt.resume(factors, extra={"lora_config": {"lora_alpha": 16}})
+        changed = ckpt.resume(factors, extra={"lora_config": {"lora_alpha": 16}}, exclude="extra.lora_config")
+        assert changed.extra["lora_config"] == {"lora_alpha": 16}
+        assert ckpt.resume(factors, extra={"lora_config": {}}).extra["lora_config"] == {"lora_alpha": 8}
+
+
 def test_the_adapter_of_a_layer_that_is_marked_as_fused_is_split_by_its_mark(hf, root, out):
     frozen = {name: parameter(value * 0, name, trainable=False) for name, value in imported(hf).items()}
     factors = {QKV.replace("weight", "lora_a"): A, QKV.replace("weight", "lora_b"): (rows := unique("b", (24, 2)))}
