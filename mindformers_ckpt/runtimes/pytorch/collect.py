@@ -45,6 +45,8 @@ class Collector:
         self._stepped = Stepped(
             list(filter(wrappers.is_optimizer, optimizers)), self._weights, locator, for_load=for_load
         )
+        if optimizer is not None:
+            self._stepped.add_engines([*given, *(optimizer if isinstance(optimizer, list | tuple) else [optimizer])])
         self._zero3 = (
             [one for one in self._all_parameters() if "ds_id" in getattr(one, "__dict__", ())] if for_load else []
         )

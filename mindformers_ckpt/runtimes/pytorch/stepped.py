@@ -9,7 +9,8 @@ import torch
 from mindformers_ckpt.engine.load.report import LoadReport
 from mindformers_ckpt.engine.state import OwnValues
 from mindformers_ckpt.runtimes.conventions import MASTER
-from mindformers_ckpt.runtimes.pytorch import flat_parameters, wrappers
+from mindformers_ckpt.runtimes.pytorch import flat_parameters, settings, wrappers
+from mindformers_ckpt.runtimes.pytorch.deepspeed_engine import engine_state, load_engine_state, own_scheduler
 from mindformers_ckpt.runtimes.pytorch.optimizer_code import AskedOptimizer
 from mindformers_ckpt.runtimes.pytorch.optimizers import OptimizerState
 from mindformers_ckpt.runtimes.pytorch.tensors import Locator, memory_of
@@ -34,6 +35,15 @@ class Stepped:
         self._asked = {self._add_value(one.holder, one.remainder(named)): one for one in asked}
         scalers = [one for one in holders.values() if flat_parameters.is_deepspeed(one)]
         self._scalers = {self._add_value(one, flat_parameters.loss_scaling_of(one)): one for one in scalers}
+        self._engines: dict[str, Any] = {}
+
+    def add_engines(self, given: Sequence[Any]) -> None:
+        """DeepSpeed's counters go with the optimizer's state. A checkpoint of another wrapper has none."""
+        for engine in {id(one): one for one in given if wrappers.is_engine(one)}.values():
+            self._engines[self._add_value(engine, engine_state(engine))] = engine
+            for trainer in trainers_of([engine.optimizer]) if own_scheduler(engine) else ():
+                settings.configuration_of(trainer.configured, may_have_trained=True).has_scheduler = True
+        self.values.optional.update(self._engines)
 
     @property
     def runs_own_code(self) -> bool:
@@ -54,6 +64,9 @@ class Stepped:
                 asked.load(values.get(name), next(shown, {}))
         for name, optimizer in self._scalers.items():
             vars(optimizer.loss_scaler).update(values.get(name, {}) if optimizer.dynamic_loss_scale else {})
+        for name, engine in self._engines.items():
+            if name in values:
+                load_engine_state(engine, values[name])
         for state in self.states:
             state.finish()
 

@@ -53,7 +53,11 @@ def is_plain(trainer: Trainer) -> bool:
 
 def stepped_by(given: Any) -> Any:
     """The optimizer of DeepSpeed's engine. Anything else is returned as it is."""
-    return given.optimizer if _is_a(given, "DeepSpeedEngine") else given
+    return given.optimizer if is_engine(given) else given
+
+
+def is_engine(given: Any) -> bool:
+    return _is_a(given, "DeepSpeedEngine")
 
 
 def inner_optimizers(holder: Any) -> list[Any]:

@@ -111,3 +111,36 @@ def test_a_folder_is_tuned_and_resumed_on_another_size(tmp_path, library):
         losses = first[kind] + second[kind] + train(whole, optimizer, [4, 5])
         assert losses == pytest.approx(right, rel=1e-2 if "bf16" in kind else 1e-4), kind
         assert not open_checkpoint(tmp_path / kind).differing
+
+
+def run_engine(_rank, folder):
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", DS_ACCELERATOR="cpu", TORCHDYNAMO_DISABLE="1")
+    import_module("deepspeed.comm.torch").build_shm_op = lambda: None
+
+    def engine_of(stage, accumulation=2):
+        config = {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": accumulation}
+        config["zero_optimization"] = {"stage": stage, "reduce_bucket_size": 10000, "allgather_bucket_size": 10000}
+        config["scheduler"] = {"type": "WarmupLR", "params": {"warmup_max_lr": 0.01, "warmup_num_steps": 10}}
+        model = build("tied llama")
+        return import_module("deepspeed").initialize(model=model, optimizer=adam(model.parameters()), config=config)[0]
+
+    def counters(engine):
+        return engine.global_steps, engine.global_samples, engine.skipped_steps, engine.micro_steps
+
+    for stage in (0, 2):
+        train(saved := engine_of(stage), None, range(6))
+        saved.skipped_steps = 1
+        with Checkpointer(folder / str(stage)) as ckpt:
+            ckpt.save(3, saved, saved.optimizer).wait()
+            ckpt.resume(fresh := engine_of(stage), fresh.optimizer, weights_only=True)
+            assert counters(fresh) == (0, 0, 0, 0)
+            ckpt.resume(longer := engine_of(stage, accumulation=4), longer)
+            assert counters(longer) == (3, 12, 1, 12)
+            ckpt.resume(fresh, fresh.optimizer)
+        assert counters(fresh) == counters(saved) == (3, 12, 1, 6)
+        assert train(fresh, None, range(6, 12)) == train(saved, None, range(6, 12))
+
+
+def test_the_engines_counters_and_its_own_schedule_carry_on(tmp_path):
+    pytest.importorskip("deepspeed")
+    on_ranks(1, "gloo", run_engine, tmp_path)
