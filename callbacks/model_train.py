@@ -22,6 +22,7 @@ from mindformers_ckpt.runtimes.runtime import group_of, runtime_of
 logger = logging.getLogger("mindformers_ckpt")
 
 _RECORD_KEY = "model_train"
+_MONITORS_KEY = "model_train_monitors"
 
 
 @checks_keywords
@@ -34,6 +35,9 @@ def for_model_train(
     begin. Each save comes after they have ended the step, and at the end of an epoch after its evaluation, so
     `keep_best` can use any of the Model's metrics. An `amp` loss scaler is found if it is an attribute of one of the
     network's Cells; put any other in the callback's `extra`.
+
+    `EarlyStopping` and `ReduceLROnPlateau` keep their patience, their best value and any best weights, unless their
+    `monitor` or `mode` has changed. A run that has stopped early trains no further until you raise `patience`.
 
     `epoch` counts the whole run. If a restarted job has already finished that many, `Model.train` logs a warning and
     returns, and no callback gets `on_train_end`. The step is not rescaled after a change of batch size. The global
@@ -101,6 +105,7 @@ class ModelTrainLoop(PlainLoop):
         self._last_epoch: int | None = None  # known from the first epoch on
         self._planned_steps = 0
         self._owes_step_end = False
+        self._stored_monitors: Mapping[str, Any] = {}
 
     def begin(self) -> None:
         run, shared = self._run, self._shared
@@ -113,6 +118,10 @@ class ModelTrainLoop(PlainLoop):
         self._saver.on_train_begin(None, self._state)
         self._others.on_train_begin(None, self._state)
         run.step = self._state.global_step
+
+    def restore_monitors(self) -> None:
+        self._run.monitors.restore(self._stored_monitors)
+        self._stored_monitors = {}
 
     def begin_epoch(self) -> bool:
         """Return whether there is anything left to train."""
@@ -189,6 +198,9 @@ class ModelTrainLoop(PlainLoop):
                 position.epochs_done,
             )
             return False
+        if run.monitors.have_stopped:
+            logger.warning("Nothing is left to train: EarlyStopping has ended the run. To go on, raise its `patience`")
+            return False
         state.max_steps = state.global_step + left * position.epoch_length - position.steps_into_epoch
         self._planned_steps = state.max_steps
         position.seek(left)
@@ -202,6 +214,7 @@ class ModelTrainLoop(PlainLoop):
     def continue_from(self, report: LoadReport, state: Progress) -> None:
         super().continue_from(report, state)
         record: Mapping[str, Any] = report.extra.pop(_RECORD_KEY, {})
+        self._stored_monitors = report.extra.pop(_MONITORS_KEY, {})
         self._position.restore(record.get("data"), samples_of(report, state) + report.skipped_samples)
         if not record:
             self._run.take_loss_scale(report.extra)
@@ -221,4 +234,6 @@ class ModelTrainLoop(PlainLoop):
         return self._run.loss_scale is not None  # a scaler drops any step whose loss is not finite
 
     def records(self) -> dict[str, Any]:
-        return {_RECORD_KEY: {"data": self._position.record(), "scalers": self._scalers}}
+        records = {_RECORD_KEY: {"data": self._position.record(), "scalers": self._scalers}}
+        states = self._run.monitors.states()
+        return records | ({_MONITORS_KEY: states} if states else {})

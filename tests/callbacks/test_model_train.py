@@ -16,7 +16,15 @@ from mindspore import dataset as ds
 from mindspore import nn
 from mindspore.experimental import optim
 from mindspore.mindrecord import FileWriter
-from mindspore.train import Callback, LambdaCallback, LearningRateScheduler, LossMonitor, Model
+from mindspore.train import (
+    Callback,
+    EarlyStopping,
+    LambdaCallback,
+    LearningRateScheduler,
+    LossMonitor,
+    Model,
+    ReduceLROnPlateau,
+)
 
 from mindformers_ckpt import Checkpointer, InvalidArgumentError, MismatchError, open_checkpoint
 from mindformers_ckpt.callbacks import CheckpointCallback, LossCallback, for_model_train
@@ -370,3 +378,34 @@ def test_bad_arguments_are_refused_with_advice_that_works(root):
 def test_importing_the_callbacks_imports_no_framework():
     code = "import sys, mindformers_ckpt.callbacks; assert not {'mindspore', 'torch'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def with_its_optimizer():
+    """`ReduceLROnPlateau` changes the rate of the Model's own optimizer."""
+    model = own_cell()
+    model._optimizer = model.train_network.optimizer
+    return model
+
+
+@pytest.mark.parametrize(
+    "monitor",
+    [
+        lambda: EarlyStopping("loss", min_delta=100, patience=4),
+        lambda: EarlyStopping("loss", min_delta=100, patience=4, restore_best_weights=True),
+        lambda: ReduceLROnPlateau("loss", factor=0.5, min_delta=100, patience=2, cooldown=2),
+    ],
+)
+def test_the_patience_of_mindspores_callbacks_carries_on(root, monitor):
+    whole, weights = train(None, shuffled, with_its_optimizer, epochs=7, others=[monitor()])
+    taken = []
+    for crash_at in (10, 18, None, None):  # the last start finds that the run has ended
+        ds.config.set_seed(7)
+        steps, values = train(root, shuffled, with_its_optimizer, epochs=7, crash_at=crash_at, others=[monitor()])
+        taken += steps
+    assert (taken, values) == (whole, weights)
+
+
+def test_a_run_that_stopped_early_goes_on_with_more_patience(root):
+    for patience, epochs in ((1, {1, 2}), (3, {3, 4})):
+        steps, _ = train(root, epochs=7, others=[EarlyStopping("loss", min_delta=100, patience=patience)])
+        assert {epoch for epoch, *_ in steps} == epochs

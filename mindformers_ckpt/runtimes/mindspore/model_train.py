@@ -12,6 +12,7 @@ from mindformers_ckpt.layout.shard import MODEL
 from mindformers_ckpt.runtimes.mindspore import cells, optimizers
 from mindformers_ckpt.runtimes.mindspore.collect import collect
 from mindformers_ckpt.runtimes.mindspore.datasets import Pipeline, column_digests
+from mindformers_ckpt.runtimes.mindspore.monitors import Monitors
 
 _SCALERS = (ms.amp.LossScaler, ms.amp.LossScaleManager)
 _SCALE_NAMES = ("scale_sense", "scale_value", "loss_scale")
@@ -30,6 +31,7 @@ class Run:
                 "Model.build has started to send this dataset, so a resume could not move it; leave that call out"
             )
         self.pipeline = Pipeline(self.dataset)
+        self.monitors = Monitors(self._facts.list_callback)
         self.sink_size: int | None = self._facts.batch_num if self._facts.dataset_sink_mode else None
         self.epoch_count: int = self._facts.epoch_num  # those that the loop is going to start
         inside = [cell for cell in cells.all_cells(self.network) if isinstance(cell, optimizers.OPTIMIZERS)]
@@ -179,6 +181,9 @@ class _After(Callback):  # type: ignore[misc]
     def __init__(self, before: _Before) -> None:
         super().__init__()
         self._before = before
+
+    def on_train_begin(self, run_context: Any) -> None:
+        self._before.training.restore_monitors()
 
     def on_train_step_end(self, run_context: Any) -> None:
         self._before.training.end_step()
