@@ -34,6 +34,7 @@ from mindformers_ckpt.layout.box import Box
 from mindformers_ckpt.layout.merge import GlobalTensor
 from mindformers_ckpt.layout.shard import MODEL, OPTIMIZER
 from mindformers_ckpt.offline import holding, selection
+from mindformers_ckpt.offline.factor_mean import check_factors
 from mindformers_ckpt.offline.hf_adapters import check_base_is_used
 from mindformers_ckpt.offline.maintenance import existing_root, lasting_catalog, protect_base
 from mindformers_ckpt.offline.mean import Mean, Term, can_be_averaged
@@ -104,6 +105,10 @@ def average(
     lists the sources. Metrics and pins are dropped. Trainable-only checkpoints give a trainable-only result, unless
     they differ in their base or in what they store.
 
+    Each LoRA factor is averaged by itself, since the mean of the products has a higher rank than the model can hold.
+    That is exact if the checkpoints share one factor, and is refused if any layer's product would be more than 5% off.
+    For the exact mean, export each checkpoint with `merge_lora=True`, and give those folders as `steps`.
+
     PyTorch checkpoints of format 2 are averaged only with each other, since later ones hold what `state_dict` gives,
     which a hook may have transformed. To include one, load it into the model and save it again.
 
@@ -129,8 +134,8 @@ def average(
     Raises:
         CheckpointNotFoundError: A checkpoint is not there, or there are fewer than `last` healthy ones.
         DivergedError: A checkpoint is marked as diverged, or one of its weights is not finite.
-        MismatchError: The checkpoints do not hold the same weights in the same shapes, or a matrix of 8-bit values
-            differs between them.
+        MismatchError: The checkpoints do not hold the same weights in the same shapes, a matrix of 8-bit values
+            differs between them, or their LoRA factors are too far apart.
 
     Example:
         >>> done = offline.average("saved", "mean", last=2, weights=[1, 3])
@@ -290,6 +295,7 @@ def _write(
         _check_same_model(source, newest, options)
     _check_same_form(sources)
     tensors = contents.assignment.job.tensors
+    factor_error = check_factors(ranked, {t.name for t in tensors if t.role == MODEL}, options.copy_rank)
     mean = Mean(_terms(tensors, ranked, options.copy_rank))
     record = {"steps": [source.step for source in sources], "weights": shares}
     contents = _as_new_step(contents, newest, encode_value(record, AVERAGE_KEY))
@@ -300,7 +306,7 @@ def _write(
     if mean.unequal:
         notes.append(f"{some_of(sorted(mean.unequal), 4)} cannot be averaged, so the result has step {newest.step}'s")
     if any(names.add_on_of(tensor.name) == "lora" for tensor in tensors):
-        notes.append("each LoRA factor is averaged by itself, which only approximates the mean of their products")
+        notes.append(f"each LoRA factor is averaged by itself, up to {factor_error:.1%} off the mean of the products")
     return Averaging(out.public, contents.progress.step, [s.path for s in sources], shares, len(tensors), notes)
 
 

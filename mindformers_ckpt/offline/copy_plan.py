@@ -1,10 +1,18 @@
 """Which steps a copy takes, in which order, and to which root."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
-from mindformers_ckpt.errors import CheckpointNotFoundError, DivergedError, InvalidArgumentError, some_of
+from mindformers_ckpt.errors import (
+    CheckpointNotFoundError,
+    DamagedCheckpointError,
+    DivergedError,
+    InvalidArgumentError,
+    some_of,
+)
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.huggingface import HuggingFaceFolder
+from mindformers_ckpt.formats.mindformers.adapter_record import read_adapter_record
 from mindformers_ckpt.formats.mindformers.reader import MindFormersCheckpoint
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.offline.maintenance import lasting_catalog
@@ -25,10 +33,15 @@ class CopyPlan(NamedTuple):
 
     @property
     def bases(self) -> set[str]:
-        """The digests of the bases that the steps rest on."""
-        return {
-            entry.summary.progress.base.digest for entry in self.steps if entry.summary and entry.summary.progress.base
-        }
+        """The identities of the bases that the steps rest on."""
+        found = set()
+        for entry in self.steps:
+            if entry.summary and entry.summary.progress.base:
+                found.add(entry.summary.progress.base.digest)
+            with suppress(DamagedCheckpointError, CheckpointNotFoundError):  # which is reported when its turn comes
+                if not entry.summary and (record := read_adapter_record(entry.folder)).base_load_path:
+                    found.add(record.copy_name)
+        return found
 
     def is_rolled_back(self, head: Entry, later: Entry) -> bool:
         """Whether the source's tracker names `head`, although the source has the step `later` too."""
@@ -101,6 +114,6 @@ def target_root(source: Location, target: Location) -> Location:
 def _belongs_to_root(name: str) -> bool:
     return (
         name in (paths.TRACKER, paths.LOCAL_NOTICE)
-        or name.startswith((".", "base_"))
+        or name.startswith((".", "base_", "mindformers_base_"))
         or paths.any_step_of(name) is not None
     )

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 
 from msgspec import Struct
 
@@ -22,6 +23,7 @@ from mindformers_ckpt.errors import (
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.file_copy import OnBytes, are_there
 from mindformers_ckpt.formats.identity import is_unfinished, retry_if_pruned
+from mindformers_ckpt.formats.mindformers.adapter_record import AdapterRecord, read_adapter_record
 from mindformers_ckpt.formats.native.manifest import Base
 from mindformers_ckpt.formats.native.reader import NativeCheckpoint
 from mindformers_ckpt.formats.source import FileSource
@@ -105,7 +107,8 @@ def copy(
 
     The checkpoint that is being copied is held, unless the source cannot be written to. Others may be pruned before
     their turn, and the result lists them. Checkpoints of stock MindFormers have no identity, so each new call reads
-    both sides in full to see that they are there.
+    both sides in full to see that they are there. The base of an adapter that it saved goes to a folder named
+    `mindformers_base_*`, where the exports find it. To resume, give that folder as `base_load_path`.
 
     Args:
         source: A checkpoint directory or one checkpoint. A job may be saving there.
@@ -315,8 +318,7 @@ class _Copier:
         self, plan: CopyPlan, entry: Entry, incoming: receiving.Incoming, found: Entry | None, is_tracked: bool
     ) -> Entry:
         """Returns the step as it is in the target."""
-        record = entry.summary.progress.base if entry.summary else None
-        nbytes = self._bring_base(entry, record) if record else None
+        nbytes = self._bring_any_base(entry)
         copied.add_to_record(self._root, [entry])
         if found is None:
             is_aside = entry.is_kept_aside and not plan.is_one_step
@@ -344,34 +346,41 @@ class _Copier:
             self._notes[f"the target had another step {entry.step}, which is now {kept}"] = None
         return nbytes
 
-    def _bring_base(self, entry: Entry, record: Base) -> int | None:
+    def _bring_any_base(self, entry: Entry) -> int | None:
+        if entry.summary and (base := entry.summary.progress.base):
+            return self._bring_base(base.digest, copy_name(base.digest), partial(self._open_base, entry, base))
+        if not entry.summary and (record := read_adapter_record(entry.folder)).base_load_path:
+            name = record.copy_name
+            nbytes = self._bring_base(name, name, partial(self._open_mindformers_base, entry, record))
+            note = f"to resume the adapter that MindFormers saved, set base_load_path to {self._root / name}"
+            self._notes[note] = None
+            return nbytes
+        return None
+
+    def _bring_base(self, identity: str, name: str, open_base: Callable[[], receiving.Incoming]) -> int | None:
         """Copy a base to where a load looks first. Returns the bytes moved, or None if it is there already."""
-        folder, nbytes = self._root / copy_name(record.digest), None
-        if record.digest in self._settled:
+        folder, nbytes = self._root / name, None
+        if identity in self._settled:
             return None
         if folder.exists() and not is_unfinished(folder):
             try:
                 open_folder(folder).check_files(optimizer=False)
             except (DamagedCheckpointError, CheckpointNotFoundError):
-                incoming = self._open_base(entry, record)
+                incoming = open_base()
                 nbytes = receiving.complete(self._writer, incoming, folder, self._meter(incoming))
                 open_folder(folder).check_files(optimizer=False)
         else:
             self._writer.clear_hidden(folder)
-            incoming, placing = self._open_base(entry, record), Placing(folder, None, self._target.tracked_step)
-            nbytes = receiving.receive(self._writer, incoming, record.digest, placing, self._meter(incoming))
-        self._settled.add(record.digest)
+            incoming, placing = open_base(), Placing(folder, None, self._target.tracked_step)
+            nbytes = receiving.receive(self._writer, incoming, identity, placing, self._meter(incoming))
+        self._settled.add(identity)
         return nbytes
 
     def _open_base(self, entry: Entry, record: Base) -> receiving.Incoming:
         try:
             base = open_step(locate_base(entry.folder.parent, record, self._base))
         except CheckpointNotFoundError as error:
-            raise MismatchError(
-                f"{entry.folder} holds only trainable weights, and its base cannot be read: {error}. If the base has "
-                "moved, pass `base`.",
-                file=entry.folder,
-            ) from error
+            raise _lost_base(entry, error) from error
         incoming = receiving.weights_of(base)
         if base.weights_digest() != record.digest:
             raise MismatchError(
@@ -381,6 +390,19 @@ class _Copier:
             )
         return incoming
 
+    def _open_mindformers_base(self, entry: Entry, record: AdapterRecord) -> receiving.Incoming:
+        """Nothing can show that `base` is the right one, so it serves only if the step's own cannot be found."""
+        try:
+            try:
+                base = open_step(record.find_base(entry.folder))
+            except (CheckpointNotFoundError, MismatchError):
+                if self._base is None:
+                    raise
+                base = open_step(self._base)
+        except CheckpointNotFoundError as error:
+            raise _lost_base(entry, error) from error
+        return receiving.weights_of(base)
+
     def _meter(self, incoming: receiving.Incoming) -> OnBytes:
         meter, turn = Meter(self._progress, sum(incoming.sizes.values())), threading.Lock()
 
@@ -389,6 +411,14 @@ class _Copier:
                 meter.add(nbytes)
 
         return add
+
+
+def _lost_base(entry: Entry, error: CheckpointNotFoundError) -> MismatchError:
+    return MismatchError(
+        f"{entry.folder} holds only trainable weights, and its base cannot be read: {error}. If the base has moved, "
+        "pass `base`.",
+        file=entry.folder,
+    )
 
 
 def _key(entry: Entry, copy: Location) -> str:

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from msgspec import Struct
-
 from mindformers_ckpt.convert.adapters.lora import adapters
 from mindformers_ckpt.convert.adapters.options import LoraOptions, changes_the_base, read_lora_options
 from mindformers_ckpt.convert.importing import FromHuggingFace
@@ -12,21 +10,14 @@ from mindformers_ckpt.convert.recorded import LORA_KEY
 from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.convert.wrappers import PEFT_PREFIX, adapted_weight, is_trained_copy, plain_name
 from mindformers_ckpt.engine.load.sources import names_of, open_source
-from mindformers_ckpt.errors import InvalidArgumentError, MismatchError, UnsupportedFormatError
+from mindformers_ckpt.errors import InvalidArgumentError, UnsupportedFormatError
 from mindformers_ckpt.formats.layered import LayeredSource
-from mindformers_ckpt.formats.mindformers.fingerprint import base_fingerprint
-from mindformers_ckpt.formats.mindformers.reader import MAX_COMMON_BYTES, MindFormersCheckpoint, read_json
-from mindformers_ckpt.formats.paths import ADAPTER_CONFIG
+from mindformers_ckpt.formats.mindformers.adapter_record import read_adapter_record
+from mindformers_ckpt.formats.mindformers.reader import MindFormersCheckpoint
 from mindformers_ckpt.formats.source import Source
 from mindformers_ckpt.layout.packing import Packing
 from mindformers_ckpt.root.opening import find_step, open_folder
 from mindformers_ckpt.store.location import Location
-
-
-class _Record(Struct):
-    base_load_path: str = ""
-    base_fingerprint: str | None = None
-    lora_config: dict[str, Any] | None = None
 
 
 def open_with_base(path: Location, base: Location | None, rules: Conversion) -> Source:
@@ -40,15 +31,8 @@ def open_with_base(path: Location, base: Location | None, rules: Conversion) -> 
 
     if not isinstance(top, MindFormersCheckpoint):
         return open_source(top.location, base, rules=rules, packing_of=packing_of)
-    if base is None and (record := _mindformers_record(top)).base_load_path:
-        base = path.locate(record.base_load_path)
-        # A root that has gained a step, for one, would give other weights than the adapter was trained on.
-        if record.base_fingerprint and base.is_folder() and base_fingerprint(base) != record.base_fingerprint:
-            raise MismatchError(
-                f"the files in {base} have changed or been copied since {top.path} was trained on them. Pass the "
-                "step or the folder that it was trained on as `base`.",
-                file=base,
-            )
+    if base is None and (record := read_adapter_record(top.location)).base_load_path:
+        base = record.find_base(top.location)
     return top if base is None else on_unrecorded_base(top, base, rules)
 
 
@@ -87,7 +71,7 @@ def check_base_is_used(source: Source) -> None:
 
 def mindformers_lora_note(source: Source) -> dict[str, Any]:
     """What MindFormers keeps in a file beside an adapter, as we keep it in `extra`."""
-    config = _mindformers_record(source).lora_config
+    config = read_adapter_record(source.location).lora_config
     return {LORA_KEY: config} if config else {}
 
 
@@ -103,8 +87,3 @@ def find_lora_options(source: Source, alpha: float | None) -> LoraOptions:
             "one scale, pass lora_alpha."
         )
     return read_lora_options(source.location, recorded_lora_config(source), alpha)
-
-
-def _mindformers_record(source: Source) -> _Record:
-    path = source.location / ADAPTER_CONFIG
-    return read_json(path, _Record, MAX_COMMON_BYTES) if path.exists() else _Record()

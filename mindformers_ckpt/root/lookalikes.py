@@ -24,7 +24,7 @@ _FILE = re.compile(
     re.IGNORECASE,
 )
 _STEP_FOLDER = re.compile(r"(kept_\d+_)?(iteration|iter|checkpoint|ckpt|(global_)?step)[-_]?\d+\b.*", re.IGNORECASE)
-_BASE_COPY = re.compile(r"base_[0-9a-f]{16}")
+_BASE_COPY = re.compile(r"(mindformers_)?base_[0-9a-f]{16}")
 _LOG = re.compile(r".*\.(log|txt|jsonl|csv|png)(\.\w+)*|events\.out\..*", re.IGNORECASE)
 
 

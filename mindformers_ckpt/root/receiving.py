@@ -93,8 +93,6 @@ def _sizes(files: dict[str, Location]) -> dict[str, int]:
 def remarks(incoming: Incoming) -> list[str]:
     """Return a note on each flaw of a step that is no reason not to copy it."""
     folder, notes = incoming.source.location, []
-    if paths.ADAPTER_CONFIG in incoming.sizes:
-        notes.append(f"{folder} is an adapter that MindFormers saved, whose base has to be copied apart")
     if isinstance(incoming.source, NativeCheckpoint):
         notes += [
             f"{folder / name} is missing or has changed since the save; only MindFormers reads it"

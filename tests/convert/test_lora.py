@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 
 import numpy as np
@@ -18,10 +19,12 @@ from mindformers_ckpt import (
     export_hf,
     load_checkpoint,
     load_hf_checkpoint,
+    locate,
     mark_fused,
     offline,
 )
 from mindformers_ckpt.convert.adapters import lora
+from mindformers_ckpt.formats.mindformers.fingerprint import base_fingerprint
 from tests.convert.folders import (
     EMBEDDING,
     HEAD,
@@ -110,6 +113,44 @@ def test_an_adapter_as_mindformers_saves_it(hf, tmp_path, out):
     assert_same(
         imported(export_hf(tmp_path / "whole", tmp_path / "again", config_from=hf, merge_lora=True)), merged(hf)
     )
+
+
+@pytest.mark.parametrize("is_moved", [False, True])
+@pytest.mark.parametrize("is_folder", [False, True])
+def test_a_copy_of_an_adapter_of_mindformers_has_its_base(hf, tmp_path, out, is_folder, is_moved):
+    base = shutil.copytree(hf, tmp_path / "base") if is_folder else save(tmp_path / "base", imported(hf))
+    (step := tmp_path / "run" / "iteration_00000005").mkdir(parents=True)
+    save_file(ADAPTER, step / "checkpoint-model-0000000-0000001.safetensors")
+    record = {"base_load_path": str(base), "base_fingerprint": base_fingerprint(locate(base))}
+    (step / "mindformers_adapter_config.json").write_text(json.dumps(record))
+    if is_moved:
+        base = base.rename(tmp_path / "moved")
+        with pytest.raises(MismatchError, match="pass `base`"):
+            offline.copy(step, tmp_path / "first")
+    offline.copy(step, tmp_path / "first", base=base if is_moved else None)
+    shutil.rmtree(base)
+    offline.copy(tmp_path / "first", tmp_path / "second")
+    shutil.rmtree(tmp_path / "first")
+    assert_same(
+        imported(export_hf(tmp_path / "second", out, config_from=hf, merge_lora=True, lora_alpha=8)), merged(hf)
+    )
+
+
+def test_adapters_whose_factors_differ_are_averaged_once_merged(hf, tmp_path, root, out):
+    """Changing the sign of both factors leaves the model as it is, yet the mean of each factor is then zero."""
+    with Checkpointer(root) as ckpt:
+        for step, (a, b) in enumerate([(-1, -1), (1, 1), (1, 3)], 1):
+            factors = {LORA_A: a * ADAPTER[LORA_A], LORA_B: b * ADAPTER[LORA_B]}
+            ckpt.save(step, imported(hf) | factors, extra={"lora_config": {"lora_alpha": 8}})
+    with pytest.raises(MismatchError, match=r"100%.*merge_lora"):
+        offline.average(root, out, steps=[1, 2])
+    folders = [export_hf(step, tmp_path / step.name, config_from=hf, merge_lora=True) for step in root.glob("it*[12]")]
+    offline.average(root, out, steps=folders)
+    assert_same(imported(export_hf(out, tmp_path / "mean", config_from=hf)), merged(hf))
+
+    offline.average(root, tmp_path / "one a", steps=[2, 3])
+    mean = imported(export_hf(tmp_path / "one a", tmp_path / "exact", config_from=hf, merge_lora=True))
+    assert_same(mean, imported(hf) | {QKV: imported(hf)[QKV] + 2 * DELTA})
 
 
 @pytest.mark.slow
