@@ -18,7 +18,7 @@ class RecordCrc:
 
     def add(self, start: int, data: Buffer) -> bool:
         """Take the bytes at `start` in the file. Return False if they complete a record that is damaged."""
-        crc = crc32(data)  # type: ignore[arg-type]
+        crc = crc32(data)
         if len(data) == self._end - self._start:
             return crc == self._expected
         with self._lock:
