@@ -6,7 +6,7 @@
     other ranks  note the summary in their parts
 
 So rank 0 takes one small message from each rank, and sends one to each. There is no verdict: a step that is committed
-after some rank has given up on it is whole all the same, and displaces no other.
+after some rank has given up on it is whole all the same, and displaces only one that has made way for it.
 """
 
 from collections.abc import Callable

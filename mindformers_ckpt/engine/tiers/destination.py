@@ -191,9 +191,11 @@ class LocalDestination(Destination):
         self.wait_until_idle()
         handle, was_settled = last.handle, last.handle.is_settled
         is_whole = handle.done() and not handle.outcome.result().failure
-        own = [is_whole, last.is_copied, self._upload is None or self._upload.done()]
-        is_committed, is_copied, has_upload_ended = gather(self._group, lambda: own, 3).all(axis=0).tolist()
-        if is_committed and not handle.divergence:
+        is_healthy = is_whole and not handle.divergence
+        own = [is_whole, last.is_copied, self._upload is None or self._upload.done(), not is_healthy]
+        is_committed, is_copied, has_upload_ended, is_useless = gather(self._group, lambda: own, 4).all(axis=0).tolist()
+        # Ranks that heard of the commit have overwritten their copies of a step that made way, even if others did not.
+        if not is_useless and (is_committed or self._kept.has_newest_made_way):
             self._kept.keep(last.step._replace(is_copied=is_copied))
         if has_upload_ended:
             self._kept.end_upload()

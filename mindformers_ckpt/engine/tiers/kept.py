@@ -18,6 +18,7 @@ class KeptStep(NamedTuple):
     refusal: Exception | None = None  # and otherwise why it does not
     is_uploaded: bool = False  # the same save goes to the root
     is_copied: bool = False  # every part has its copy on another host
+    has_made_way: bool = False  # a later save has taken its place on its own hosts, so only the copies are left
 
     def lineage(self) -> Lineage:
         """Return the lineage for the step's manifest, on rank 0. Raises if the step would not count."""
@@ -36,6 +37,7 @@ class KeptSteps:
         until the next is copied      it is whole on its own hosts, and its copies overwrite those of the newest
         throughout                    the uploaded step is kept with its copies, which outlive any one host
 
+    If the next one fails or diverges, the uploaded step stays even after its upload, which may have failed too.
     Keeping the newest step safe from the loss of a host as well would take a fifth share of memory.
 
     The training thread calls `begin`, then for each save `admit`, `next_step`, `make_room_for` and `keep`, and in the
@@ -55,7 +57,15 @@ class KeptSteps:
 
     @property
     def attempts(self) -> set[str]:
-        return {step.attempt for step in (*self._steps, self._uploading) if step}
+        return {step.attempt for step in self._all}
+
+    @property
+    def _all(self) -> list[KeptStep]:
+        return [step for step in (*self._steps, self._uploading) if step]
+
+    @property
+    def has_newest_made_way(self) -> bool:
+        return bool(self._steps) and self._steps[0].has_made_way
 
     def begin(self, resumed: Summary | None) -> None:
         """Start the account anew, with the local step that was `resumed`."""
@@ -91,22 +101,25 @@ class KeptSteps:
 
     def make_room_for(self, step: KeptStep) -> set[str]:
         """Return the saves whose parts may not be overwritten by those of this step, nor by its copies."""
-        if self._uploading and self._uploading is not (newest := self._steps[0]):
+        if self._uploading and self._uploading.attempt != (newest := self._steps[0]).attempt:
             loses_optimizer = newest.has_optimizer and not (step.has_optimizer and self._uploading.has_optimizer)
             if newest.is_copied and not loses_optimizer:
+                self._steps = newest._replace(has_made_way=True), *self._steps[1:]
                 return self.attempts - {newest.attempt}
             self.end_upload()  # the newest stays, so it is the fallback, and the step takes more memory
         return self.attempts
 
     def end_upload(self) -> None:
-        """Stop keeping a step for its upload's sake. Its own parts are safe for as long as they are being read."""
-        self._uploading = None
+        """Stop keeping the uploaded step, unless no other would outlive a host. Parts that are being read are safe."""
+        if not any(step.has_made_way for step in self._steps):
+            self._uploading = None
 
     def keep(self, step: KeptStep) -> None:
         """Note that a healthy step is whole. Unless it has an optimizer, the last one that has stays too."""
         self._steps = step, *(older for older in self._steps if older.has_optimizer and not step.has_optimizer)
         if step.is_uploaded and step.is_copied:
-            self._uploading = step
+            self.end_upload()
+            self._uploading = self._uploading or step
 
     def close_record(self) -> list[str]:
         """On rank 0, return the saves that have something which the root lacks. With none, remove the record."""
@@ -114,10 +127,11 @@ class KeptSteps:
         recorder = self._committer.run.local
         if recorder is None:
             return []
+        self.end_upload()
         record = recorder.record
         wanted = [
             step.attempt
-            for step in self._steps
+            for step in self._all
             if step.attempt != record.head.attempt
             and record.is_worth_keeping(step.number, has_optimizer=step.has_optimizer)
         ]

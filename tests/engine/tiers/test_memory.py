@@ -7,12 +7,14 @@ import subprocess
 import sys
 import tempfile
 import threading
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from mindformers_ckpt import StorageError, cores, locate
+from mindformers_ckpt import SaveFailedError, StorageError, cores, locate
+from mindformers_ckpt.engine.save.protocol import Follower, Outcome
 from mindformers_ckpt.engine.tiers import replication, slots
 from mindformers_ckpt.store import host_memory
 from mindformers_ckpt.store.host_memory import memory_limits
@@ -31,9 +33,18 @@ def shares(site, host):
     return sum(part.is_dir() for part in site.local(host).glob("*/*"))
 
 
-def during_an_upload(site, placement, body):
+class Broken(Gated):
+    """Its tensor files fail once the gate opens."""
+
+    def create(self, key, *sizes):
+        if key.endswith(".safetensors") and self.gate.wait(60):
+            raise StorageError("the storage is down")
+        return super().create(key, *sizes)
+
+
+def during_an_upload(site, placement, body, store=None, **options):
     """Run `body(ckpt, model)` while step 1 is on its way to the root."""
-    store = Gated()
+    store = store or Gated()
 
     def job(ckpt, model):
         try:
@@ -45,7 +56,7 @@ def during_an_upload(site, placement, body):
         finally:
             store.gate.set()
 
-    site.run(placement, job, store=store)
+    site.run(placement, job, store=store, **options)
 
 
 def save_and_copy(ckpt, model, step):
@@ -151,6 +162,71 @@ def test_a_step_that_diverges_during_an_upload_leaves_the_last_healthy_one(site)
 
     during_an_upload(site, TWO, body)
     assert site.resume(TWO) == (0, 2, "peer")
+
+
+def lose_the_outcome(monkeypatch, rank, step):
+    """The rank is cut off from rank 0 after its receipt, so it alone does not see the commit."""
+    run = Follower.run
+
+    def run_unheard(follower):
+        outcome, part = run(follower), getattr(follower._own, "part", None)
+        return Outcome("cut off", rank=rank) if part and (part.rank, part.step) == (rank, step) else outcome
+
+    monkeypatch.setattr(Follower, "run", run_unheard)
+
+
+@pytest.mark.parametrize("is_uploaded", [False, True])
+@pytest.mark.parametrize("later", ["diverged", "without an optimizer"])
+def test_a_step_whose_upload_fails_stays_while_no_other_would_outlive_a_host(site, later, is_uploaded):
+    store = Broken()
+
+    def body(ckpt, model):
+        upload = ckpt.pending
+        save_and_copy(ckpt, model, 2)
+        model.weights["w"][0, 0] = np.nan
+        ckpt.save(3, *model.state, local_only=True).wait()
+        store.gate.set()
+        with pytest.raises(SaveFailedError):
+            upload.wait()
+        for step in (4, 5, 6):
+            state = model.state if later == "diverged" else model.become([0, step])[:1]
+            with pytest.raises(SaveFailedError) if is_uploaded else nullcontext():
+                ckpt.save(step, *state, local_only=not is_uploaded).wait()
+            ckpt.wait_for_local()
+            assert shares(site, model.rank) <= (4 if later == "diverged" else 7)
+
+    during_an_upload(site, THREE, body, store, finishes=True)
+    site.replace(0)
+    assert site.resume(THREE) == (0, 1, "peer")
+
+
+def test_the_memory_of_a_step_that_outlived_its_upload_is_used_again(site):
+    store = Gated()
+
+    def body(ckpt, model):
+        save_and_copy(ckpt, model, 2)
+        model.weights["w"][0, 0] = np.nan
+        ckpt.save(3, *model.state, local_only=True).wait()
+        store.gate.set()
+        ckpt.wait()
+        for step in (4, 5, 6):
+            save_and_copy(ckpt, model, step)
+            assert shares(site, model.rank) <= 4
+
+    during_an_upload(site, TWO, body, store)
+    assert site.steps(0) == site.steps(1) == [5, 6]
+
+
+def test_a_step_that_only_some_ranks_saw_committed_is_kept_if_it_has_overwritten_the_newest(site, monkeypatch):
+    def body(ckpt, model):
+        save_and_copy(ckpt, model, 2)
+        with pytest.raises(SaveFailedError):
+            save(ckpt, model, 3, local_only=True).wait()
+        ckpt.wait_for_local()
+
+    lose_the_outcome(monkeypatch, rank=2, step=3)
+    during_an_upload(site, THREE, body, finishes=True)
+    assert site.resume(THREE)[:2] == (0, 3)
 
 
 @pytest.mark.parametrize("reason", ["no copy", "no optimizer"])
