@@ -528,7 +528,7 @@ def load_options_for_the_own_root():
     return training(3, load_path="run", load_cast=True)
 
 
-@advises("make this folder the load_path of another save_path", {"load_path": "run", "save_path": "new"})
+@advises("give this directory as load_path, and save to another", {"load_path": "run", "save_path": "new"})
 def load_options_for_the_own_steps():
     save({"w": full(1)})
     return starting({"w": full(0), "new": full(0)}, save_path="run", auto_resume=True, load_strict=False, steps_done=1)
