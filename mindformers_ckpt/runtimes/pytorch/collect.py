@@ -37,6 +37,7 @@ class Collector:
         ]
         self._modules = [stage for stage in self._stages if isinstance(stage, StageState)]
         self._module_values = OwnValues()
+        self._of_the_model: list[NamedTensors] = []  # as last collected
         for stage in self._modules:
             stage.add_values_to(self._module_values)
         self._parameters = [stage.parameters if isinstance(stage, StageState) else stage for stage in self._stages]
@@ -75,6 +76,7 @@ class Collector:
                 collected.parts.append(
                     NamedTensors(f"stage {number}", MODEL, list(tensors), list(tensors.values()), are_buffers)
                 )
+        self._of_the_model = list(collected.parts)
         states = [state.to_load(stored) if self._for_load else state.to_save() for state in stepped.states]
         for number, tensors in enumerate([*states, *self._mappings]):
             collected.parts.append(
@@ -108,6 +110,9 @@ class Collector:
 
     def _hand_over(self, report: LoadReport) -> None:
         loaded, values = set(report.loaded), self._module_values.restore()
+        # A load writes straight to memory. Autograd, and caches that go by a tensor's version, have to learn of it.
+        filled = (one for part in self._of_the_model for name, one in part.pairs() if name in loaded)
+        torch.autograd.graph.increment_version([one for one in filled if isinstance(one, torch.Tensor)])
         wrapped = [one for one in self._all_parameters() if type(one) not in _SIMPLE]
         for weight in () if are_usual(wrapped) else wrapped:
             subclasses.drop_caches(weight)

@@ -1,11 +1,11 @@
 """Looking into whatever a job steps: the optimizers inside it, and the copies of the weights that any of them keeps."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 
+from mindformers_ckpt.runtimes.class_cache import cache_by_class
 from mindformers_ckpt.runtimes.pytorch import flat_parameters
 
 # The `state_dict` of these gives the state of the optimizers inside and their masters, and no more. Asking for it
@@ -30,7 +30,7 @@ def is_optimizer(value: Any) -> bool:
     return can_be_optimizer(value.__class__) and (hasattr(value, "param_groups") or bool(inner_optimizers(value)))
 
 
-@lru_cache(maxsize=1024)
+@cache_by_class
 def can_be_optimizer(kind: type) -> bool:
     if issubclass(kind, torch.optim.Optimizer):
         return True

@@ -1,8 +1,10 @@
 """Names, marks and refusals, and the callbacks round a PyTorch loop."""
 
+import gc
 import json
 import subprocess
 import sys
+import weakref
 from copy import deepcopy
 from types import SimpleNamespace
 
@@ -229,3 +231,23 @@ def test_the_callback_steps_a_scheduler_whose_state_it_cannot_load(tmp_path, sav
     callback.close()
     assert (scheduler.last_epoch, optimizer.param_groups[0]["lr"]) == (3, 0.0625)
     assert optimizer.state[model.weight]["step"] == 3
+
+
+def test_autograd_notices_a_load_between_forward_and_backward(root):
+    model = network()
+    save(root, 1, model)
+    loss = model(torch.randn(4, 8)).sum()
+    left_out, version = model[0].weight, model[0].weight._version
+    load_checkpoint(root, model, exclude="0.weight")
+    assert left_out._version == version
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_load_keeps_no_parametrized_module_alive(root):
+    model = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)).bfloat16()  # for which masters are looked for
+    load_checkpoint(save(root, 1, model), model)
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None
