@@ -94,6 +94,12 @@ class TrainedStep:
             self.stored = open_with_base(top.location, below, self.given)
             if is_peft_without_base(self.stored):
                 refuse_changed_base(self.stored)
+                if needs_base and below is None and folder_weights(self.folder) is None:
+                    raise MismatchError(
+                        f"{top.path} holds only adapters, and {self.folder} has no weights to merge them into. Pass "
+                        "the model that they were trained on as `base`.",
+                        file=self.folder,
+                    )
                 if needs_base or below:
                     self.implied = self._resizing(self.stored)
                     own = laid_over(Conversion(family=OWN_NAMES, config=self.implied), self.given)

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from mindformers_ckpt import Checkpointer, UnsupportedFormatError, export_adapter, export_hf
+from mindformers_ckpt import Checkpointer, MismatchError, UnsupportedFormatError, export_adapter, export_hf
 from mindformers_ckpt.integrations.transformers import _what_to_save
 from tests.integrations.trainer_job import SIZES
 
@@ -63,6 +63,22 @@ def test_added_tokens_are_merged():
     logits = train_and_save(vocabulary=SIZES["vocab_size"] + 4)
     export_hf("run", "merged", config_from="base", merge_lora=True)
     torch.testing.assert_close(load("merged")(TOKENS).logits, logits)
+
+
+def test_a_new_head_is_merged_with_its_own_config():
+    classifier = transformers.AutoModelForSequenceClassification
+    config = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["q_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(
+        classifier.from_pretrained("base", architectures=["LlamaForSequenceClassification"]), config
+    )
+    model.config.save_pretrained("config")
+    tensors, extra = _what_to_save(model, {})
+    with Checkpointer("run") as ckpt:
+        ckpt.save(1, tensors, extra=extra)
+    with pytest.raises(MismatchError, match="trained on as `base`"):
+        export_hf("run", "merged", config_from="config", merge_lora=True)
+    export_hf("run", "merged", config_from="config", base="base", merge_lora=True)
+    torch.testing.assert_close(classifier.from_pretrained("merged")(TOKENS).logits, model(TOKENS).logits)
 
 
 @pytest.mark.parametrize("initialisation", ["pissa", "olora"])
