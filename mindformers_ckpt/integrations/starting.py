@@ -8,7 +8,7 @@ from typing import Any
 from mindformers_ckpt import CheckpointError, InvalidArgumentError, locate, offline, open_checkpoint
 from mindformers_ckpt.callbacks import CheckpointCallback
 
-_ABANDONED = "abandoned_step"  # a metric: the trainer's own later checkpoint, which the run has gone back from
+_STOCK_STEP = "stock_step"  # a metric: the trainer's own latest checkpoint at the time of a save
 
 
 class Extra(ChainMap[str, Any]):
@@ -53,16 +53,16 @@ def carrying_on(options: Mapping[str, Any], stock_folder: str | None, stock_step
         latest = None
     if latest and latest.format == "mindformers_ckpt" and (latest.step or 0) < stock_step:
         with_state = open_checkpoint(root.locate(stock_folder)).has_optimizer  # an export at the end has none
-        listed = offline.list_steps(root).resume
-        is_abandoned = listed and listed.metrics.get(_ABANDONED) == stock_step
-        if (with_state or options.get("no_save_optim")) and not is_abandoned:
+        # A save that has been rolled back counts too: the rollback went back past the trainer's checkpoint.
+        is_new = all(saved.metrics.get(_STOCK_STEP) != stock_step for saved in offline.list_steps(root).steps)
+        if is_new and (with_state or options.get("no_save_optim")):
             return {"auto_resume": False, "load_path": stock_folder, "no_load_optim": False, "overwrite": True}
     return {"auto_resume": may_resume, "load_path": stock_folder, "no_load_optim": False}
 
 
-def abandoned_metric(stock_step: int, step: int) -> dict[str, Any]:
-    """Return what a save at `step` records, so that `carrying_on` does not take a later `stock_step` for a new one."""
-    return {_ABANDONED: stock_step} if stock_step > step else {}
+def stock_metric(stock_step: int) -> dict[str, Any]:
+    """Return what a save records, so that `carrying_on` never takes the checkpoint at `stock_step` for a new one."""
+    return {_STOCK_STEP: stock_step} if stock_step > 0 else {}
 
 
 def finds_optimizer(options: Mapping[str, Any]) -> bool:

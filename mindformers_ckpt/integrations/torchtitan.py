@@ -11,11 +11,11 @@ from mindformers_ckpt import InvalidArgumentError, MismatchError
 from mindformers_ckpt.callbacks import CheckpointCallback, TrainerState
 from mindformers_ckpt.integrations.starting import (
     Extra,
-    abandoned_metric,
     carrying_on,
     check_options,
     exists,
     step_folder,
+    stock_metric,
 )
 
 RELEASE = "0.3"
@@ -129,7 +129,7 @@ class Manager:
         is_extra = last_step or (curr_step == 1 and config.enable_first_step_checkpoint)
         if is_extra:
             self.callback.request_save()
-        loss, metrics = self._logged_loss.get(curr_step), abandoned_metric(self._stock_step, curr_step)
+        loss, metrics = self._logged_loss.get(curr_step), stock_metric(self._stock_step)
         self.callback.on_step_end(None, self._state, loss=loss, metrics=metrics, **self._job)
         if self.callback.was_stopped:
             self.states["train_state"].config.training.steps = curr_step

@@ -23,11 +23,11 @@ from mindformers_ckpt import InvalidArgumentError, KeepPolicy, LoadReport, Summa
 from mindformers_ckpt.callbacks import CheckpointCallback, TrainerState
 from mindformers_ckpt.integrations.starting import (
     Extra,
-    abandoned_metric,
     carrying_on,
     check_options,
     finds_optimizer,
     step_folder,
+    stock_metric,
 )
 
 _STATES = ("trainer", "scheduler", "scaler")
@@ -271,7 +271,7 @@ class _Run:
         assert self._callback
         state = self._trainer.state
         self._state.global_step, self._state.max_steps = state.global_step, state.max_steps
-        metrics = abandoned_metric(self._stock_step, state.global_step)
+        metrics = stock_metric(self._stock_step)
         if state.best_model_checkpoint:
             metrics[_BEST] = _step_of(state.best_model_checkpoint)
         logs = takewhile(lambda log: log.get("step") == state.global_step, reversed(state.log_history))

@@ -1,5 +1,7 @@
 """Transformers' Trainer on one process, DDP and FSDP2. An epoch has five steps."""
 
+import shutil
+
 import peft
 import pytest
 import transformers
@@ -148,6 +150,16 @@ def test_a_stock_checkpoint_that_the_run_went_back_from_is_not_resumed(jobs, tmp
     jobs.run(tmp_path, kill_at=10)
     jobs.run(tmp_path, ours={}, resume=str(tmp_path / "checkpoint-3"), kill_at=7)
     assert jobs.run(tmp_path, ours={"auto_resume": True})[0]["first_step"] == 7
+
+
+def test_a_rollback_to_before_a_stretch_with_the_stock_trainer_stands(jobs, tmp_path):
+    job = {"arguments": {"save_total_limit": None}}
+    jobs.run(tmp_path / "stock", **job, kill_at=7)
+    jobs.run(tmp_path, **job, ours={}, kill_at=4)
+    shutil.copytree(tmp_path / "stock" / "checkpoint-6", tmp_path / "checkpoint-6")
+    assert jobs.run(tmp_path, **job, ours={}, resume=True)[0]["first_step"] == 7
+    offline.rollback(tmp_path, 3)
+    assert jobs.run(tmp_path, **job, ours={}, resume=True)[0]["first_step"] == 4
 
 
 def test_a_limit_of_one_leaves_the_stock_checkpoints(jobs, tmp_path):
