@@ -59,7 +59,8 @@ def lasting_catalog(root: Location) -> Catalog:
     """The steps that the next job would find. A hidden folder may still have its manifest, but will not stay."""
     catalog = read_catalog(root)
     with suppress(DeniedError):
-        if not leftovers(root):  # where every change that hides a folder has its intent
+        # A change that hides a folder has an intent, which is cleared before a step that was set aside is put back.
+        if not leftovers(root) and not any(name.startswith(paths.REPLACED) for name in root.list()):
             return catalog
     entries = dict(catalog.entries)
     for step in [step for step, entry in entries.items() if is_hidden(entry.folder)]:

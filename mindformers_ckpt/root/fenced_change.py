@@ -55,6 +55,10 @@ class FencedChange:
         """Hide a folder with the marker that `start` has staged."""
         self._copy_once(self.staged_marker, folder / paths.METADATA, len(UNFINISHED), lambda staged: None)
 
+    def empty_manifest(self, folder: Location) -> None:
+        """Keep readers from the files of a hidden folder that are about to change. A deletion could not be fenced."""
+        self.put(folder / paths.MANIFEST, b"")
+
     def put(self, target: Location, data: bytes) -> None:
         self._write_once(target, len(data), lambda staged: staged.put(data))
 
@@ -92,6 +96,8 @@ class FencedChange:
         """Hide a folder, and fill it. The intent stays."""
         self.intent(MAKING, folder).put(b"")
         self.hide(folder)
+        if paths.MANIFEST in stale and paths.MANIFEST in files:
+            self.empty_manifest(folder)
         self.fill(folder, files, stale=stale)
 
     def _write_once(self, target: Location, nbytes: int, stage: Callable[[Location], None]) -> None:

@@ -21,6 +21,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 
+import msgspec
+
 from mindformers_ckpt.errors import DamagedCheckpointError, RootInUseError, StorageError, UnsupportedFormatError
 from mindformers_ckpt.formats import paths
 from mindformers_ckpt.formats.identity import SWITCHING, UNFINISHED, StepIdentity, is_switching, is_unfinished
@@ -32,10 +34,11 @@ from mindformers_ckpt.root.locked_upload import LockedUpload
 from mindformers_ckpt.root.lost_index import lost_index_files
 from mindformers_ckpt.root.publisher import Draft, Placing, Publisher, SparedError, Stuck, unused_kept_name
 from mindformers_ckpt.root.work_folder import MAKING, REMOVING, REPLACING, Intent, delete_all, leftovers
-from mindformers_ckpt.store.interface import Upload
+from mindformers_ckpt.store.interface import NotFoundError, Upload
 from mindformers_ckpt.store.location import Location
 
 _OLD, _NEW = "old", "new"  # the two indexes that an intent of replacing holds
+_MAX_INTENT_BYTES = 64 << 20
 
 
 @dataclass
@@ -104,9 +107,8 @@ class MarkerPublisher(Publisher):
             change.make(self._root / draft.old_kept_as, files_in(folder))
             change.put(self._root / (paths.REPLACED + draft.old_kept_as), b"")
         change.hide_at_once(folder)
-        # A copy may write over the files that the manifest names. It is emptied, since a deletion could not be fenced.
         if draft.old_kept_as and draft.copy_name and (folder / paths.MANIFEST).exists():
-            change.put(folder / paths.MANIFEST, b"")
+            change.empty_manifest(folder)  # a copy may write over the files that it names
 
     def begin_copy(self, name: str, placing: Placing) -> Draft:
         change, folder = self._change(), placing.folder
@@ -127,6 +129,8 @@ class MarkerPublisher(Publisher):
 
     def strays_of_copy(self, draft: Draft, found: set[Location], wanted: set[Location]) -> set[Location]:
         """A file that is going to be written again is not deleted, since a deletion may come late."""
+        if draft.old_kept_as and _has_full_index({file.name for file in wanted if file.parent == draft.staged}):
+            return set()  # `_show` has them deleted after the commit
         return found - wanted - {draft.data / file.name for file in wanted} - {draft.data / paths.METADATA}
 
     def publish(self, draft: Draft, placing: Placing) -> None:
@@ -264,10 +268,12 @@ class MarkerPublisher(Publisher):
         from a step that its successor had put back.
         """
         folder, old = draft.data, []
-        if draft.old_kept_as and not draft.copy_name:
-            undo.intents.append(change.intent(REMOVING, folder))
-            undo.intents[-1].put(b"")
-            old = [folder / name for name in sorted(folder.files().keys() - index.keys()) if change.id not in name]
+        if draft.old_kept_as and _has_full_index(index):
+            manifest = read_manifest(draft.staged)
+            undo.intents.append(Intent(REMOVING, manifest.summary.attempt, folder).path)
+            undo.intents[-1].put(msgspec.json.encode(list(index)))  # a copy may bring files that users have added
+            own = {*index, *(file.name for file in manifest.files.table)}
+            old = [folder / name for name in sorted(folder.files().keys() - own)]
         undo.made = folder
         change.fill(folder, index, has_tensors=not draft.copy_name)
         return old
@@ -348,8 +354,9 @@ class MarkerPublisher(Publisher):
             self._restore_sidecars(intent)
             return
         names = folder.files().keys()
-        # No other job uses these names, and the step is another program's, so this needs no lock.
-        delete_all([folder / name for name in names - paths.without_late_files(names) if intent.change_id in name])
+        if _holds_other_step(folder, names, intent.change_id):
+            # MindFormers would read these too. No other job uses their names, so this needs no lock.
+            delete_all([folder / name for name in names if intent.change_id in name])
         self._confirm_lock()
         folder.store.abort_uploads(folder.key)
         if is_unfinished(folder):
@@ -368,7 +375,7 @@ class MarkerPublisher(Publisher):
                 delete_all([folder / name for name in names if intent.change_id in name])
             elif intent.verb == REMOVING:  # the step has replaced another, which has a whole copy if it is wanted
                 own = {*INDEX, *paths.spares(intent.change_id), *(file.name for file in manifest.files.table)}
-                self._delete_others(folder, names, own)
+                self._delete_others(folder, names, {*own, *_names_in(intent)})
 
     def _restore_sidecars(self, intent: Intent) -> None:
         """Give a folder whose switch was cut short the files for MindFormers that go with its manifest."""
@@ -414,3 +421,24 @@ class MarkerPublisher(Publisher):
         if others:
             self._confirm_lock()
             delete_all(others)
+
+
+def _has_full_index(names: Collection[str]) -> bool:
+    """Whether a step with these files tells them from any others in its folder, also for MindFormers."""
+    return paths.MANIFEST in names and paths.METADATA in names
+
+
+def _holds_other_step(folder: Location, names: Collection[str], save_id: str) -> bool:
+    """Whether a folder holds a step of another program's, or one of another save's that has no `metadata.json`."""
+    if paths.MANIFEST not in names:
+        return len(paths.without_late_files(names)) < len(names)
+    with suppress(DamagedCheckpointError, UnsupportedFormatError):
+        return paths.METADATA not in names and read_summary(folder).attempt != save_id
+    return False
+
+
+def _names_in(intent: Intent) -> list[str]:
+    """The files that an intent of removing spares, besides those that the new step's manifest names."""
+    with suppress(NotFoundError, msgspec.DecodeError):
+        return msgspec.json.decode(intent.path.get(_MAX_INTENT_BYTES), type=list[str])
+    return []

@@ -122,6 +122,8 @@ def receive(writer: RootWriter, incoming: Incoming, identity: str, placing: Plac
         # Nothing may land late among the old step's files once the next job has put them back. That job aborts
         # uploads in parts, but can stop a file of one request only if it goes through the work folder.
         last |= {name for name, nbytes in incoming.sizes.items() if nbytes <= writer.root.store.limits.part_bytes}
+        if incoming.digests:  # a file that is neither staged nor in the manifest would be taken for the old step's
+            last |= incoming.sizes.keys() - incoming.digests.keys()
     files = incoming.files(draft.data, sorted(incoming.sizes.keys() - last))
     files += incoming.files(draft.staged, sorted(last))
     try:

@@ -62,6 +62,10 @@ def live_a_life(root):
     assert steps_in(root) == [2] and not strays_in(root)
 
 
+def test_a_job_can_do_without_the_right_to_list_uploads(minio):
+    live_a_life(root_with_policy(minio, url := fresh_url(), the_manuals_policy(url)[:-1]))
+
+
 @pytest.mark.parametrize("name", ["minio", "versioned"])
 def test_the_manuals_policy_is_enough(servers, name):
     url = fresh_url()
@@ -79,6 +83,9 @@ def test_no_right_in_the_manuals_policy_can_go(minio):
         upload = (root / "failed").create(10 << 20)
         upload.write(bytes(5 << 20), 5 << 20)
         upload.close()
+        assert not minio.open_uploads(root.key)
+        minio.client.create_multipart_upload(Bucket=BUCKET, Key=(root / "another job's").key)
+        root.store.abort_uploads(root.key)
         assert not minio.open_uploads(root.key)
 
     for action in [action for statement in the_manuals_policy(fresh_url()) for action in statement["Action"]]:

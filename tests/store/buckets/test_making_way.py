@@ -94,7 +94,7 @@ def test_it_takes_one_copy(root, objects, replace, monkeypatch):
     check_whole(root)
 
 
-def test_a_crash_after_any_request(objects, replace):
+def test_a_crash_after_any_request(objects, replace, either_order):
     root, states = in_memory(objects), set()
 
     def note(verb, key, carry_out):
@@ -123,12 +123,15 @@ def test_after_any_failure_the_old_step_is_back_in_its_place(objects, replace, m
 
 
 def test_a_crash_while_the_old_step_is_put_back(objects, replace):
+    """The first crash has left the new step's manifest in the folder, which names files that are going to change."""
     root, crashed, states = in_memory(objects), {}, set()
 
     def stop(verb, key, carry_out):
-        if verb == "write to" and key == (folder(root, 1) / paths.COMMON).key:
+        result = carry_out()
+        if verb == "write to" and key == (folder(root, 1) / paths.MANIFEST).key:
+            crashed.clear()
             crashed.update(root.store.objects)
-        return carry_out()
+        return result
 
     def note(verb, key, carry_out):
         states.add(frozenset(root.store.objects.items()))
@@ -158,7 +161,53 @@ def test_a_suspended_job_does_not_harm_the_old_step_once_the_next_has_put_it_bac
             break
         # A copy that was on its way may leave files in a folder of kept steps, which no resume takes.
         assert value_of(root) == OLD or values_in(root) == [NEW, OLD], held
+        if not (folder(root, 1) / paths.METADATA).exists():  # stock MindFormers reads all files then
+            assert sum("-model-" in name for name in folder(root, 1).list()) == 1, held
     assert at > 40
+
+
+def in_a_bucket(value, name="run"):
+    with Checkpointer(root := in_memory().parent / name) as ckpt:
+        save(ckpt, 1, value)
+    return root
+
+
+def test_a_suspended_copy_deletes_no_file_of_a_step_that_may_be_put_back():
+    """The two steps' files have different names, so the old ones have to go at some point."""
+    old, source = in_a_bucket(OLD).store.objects, in_a_bucket(NEW, "source")
+    for at in count():
+        root, turns, held = in_memory(old), count(), []
+
+        def hold(verb, key, carry_out, at=at, root=root, turns=turns, held=held):
+            if verb == "remove" and "/iteration_" in key and next(turns) == at:
+                held.append(key)
+                Checkpointer(root).close()
+            return carry_out()
+
+        with suppress(CheckpointError):
+            offline.copy(source, watched(root, hold), overwrite=True)
+        if not held:
+            break
+        assert OLD in values_in(root) and offline.verify(root, all_steps=True).ok, held
+    assert at > 3
+
+
+def test_a_crash_of_such_a_copy_leaves_each_step_its_own_files():
+    root, source, states = in_a_bucket(OLD), in_a_bucket(NEW, "source"), set()
+    (folder(root, 1) / "old.txt").put(b"old")
+    (folder(source, 1) / "new.txt").put(bytes(root.store.limits.part_bytes + 1))
+    names = {OLD: folder(root, 1).files(), NEW: folder(source, 1).files()}
+
+    def note(verb, key, carry_out):
+        result = carry_out()
+        states.add(frozenset(root.store.objects.items()))
+        return result
+
+    offline.copy(source, watched(root, note), overwrite=True)
+    assert folder(root, 1).files() == names[NEW]
+    for crashed in states:
+        check_whole(again := in_memory(crashed))
+        assert folder(again, 1).files() == names[value_of(folder(again, 1))]
 
 
 def test_a_diverged_step_of_two_ranks_leaves_the_old_one_its_place(objects):
