@@ -15,7 +15,7 @@ from mindformers_ckpt.convert.casting import cast_dtype, float_dtype
 from mindformers_ckpt.convert.exporting import ToHuggingFace
 from mindformers_ckpt.convert.families.common import DERIVED
 from mindformers_ckpt.convert.importing import FromHuggingFace
-from mindformers_ckpt.convert.naming.respelling import in_memory
+from mindformers_ckpt.convert.naming.respelling import in_memory, split_in_memory
 from mindformers_ckpt.convert.naming.ties import EMBEDDING
 from mindformers_ckpt.convert.rules import Conversion
 from mindformers_ckpt.convert.tables.links import Link
@@ -235,6 +235,9 @@ def _names_in_peft(trained: TrainedModel, names: list[str]) -> dict[str, str]:
         return {name: trained.table.name_in_memory(name) for name in names}
     if any(name.startswith(PEFT_PREFIX) for name in trained.stored.tensors):
         return {name: name for name in names}
+    if split := split_in_memory(names, trained.target.config):
+        message = f"transformers splits the layer of {split[0]!r} in two, so PEFT would not find it. {MERGE_INSTEAD}"
+        raise UnsupportedFormatError(message, file=trained.stored.path)
     return in_memory(names, trained.weights.tensors, trained.target.config)
 
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from mindformers_ckpt.convert.families import family_of
-from mindformers_ckpt.errors import UnsupportedFormatError
 
 Respelling = Mapping[str, str]  # from regular expressions to their replacements, applied in order
 
@@ -29,6 +28,7 @@ _LIKE_VIT = [
     {r"(\d)\.intermediate\.dense\.": r"\1.mlp.fc1.", r"(\d)\.output\.dense\.": r"\1.mlp.fc2."},
 ]
 _VIT_TYPES = ("vit", "deit", "beit", "ijepa", "vit_mae", "vit_msn", "vivit", "audio-spectrogram-transformer")
+_DINOV2_TYPES = ("dinov2", "dinov2_with_registers")
 _LIKE_DINOV2 = _LIKE_VIT[1] | _LIKE_VIT[2] | {r"\.mlp\.weights_out\.": ".mlp.down_proj."}
 _LIKE_SWIN = {
     r"\.attention\.self\.(q|k|v)(?:uery|ey|alue)\.": r".attention.\1_proj.",
@@ -39,7 +39,7 @@ _LIKE_SWIN = {
 _ALL_OF_VIT = {old: new for respelling in _LIKE_VIT for old, new in respelling.items()}
 _BY_MODEL_TYPE: dict[str, Respelling] = {
     **dict.fromkeys(_VIT_TYPES, _ALL_OF_VIT),
-    **dict.fromkeys(("dinov2", "dinov2_with_registers"), _LIKE_DINOV2),
+    **dict.fromkeys(_DINOV2_TYPES, _LIKE_DINOV2),
     "swin": _LIKE_SWIN,
     "gpt_neox": _LIKE_GPT_NEOX,
 }
@@ -109,13 +109,13 @@ def in_memory(names: Collection[str], held: Collection[str], config: Mapping[str
         return _applied({**_LIKE_LLAVA, **_FLAT_TOWER}, spellings)
     if "ForConditionalGeneration" in kinds and tops >= {"model", "visual"}:
         return _applied(_LIKE_QWEN2_VL, spellings)
-    respelling = _BY_MODEL_TYPE.get(str(config.get("model_type")), {})
-    if respelling is _LIKE_DINOV2 and (split := [name for name in names if ".mlp.weights_in." in name]):
-        raise UnsupportedFormatError(
-            f"transformers splits the layer of {split[0]!r} in two, so PEFT would not find it. Export the whole model "
-            "with export_hf and merge_lora=True."
-        )
-    return _applied(respelling, spellings)
+    return _applied(_BY_MODEL_TYPE.get(str(config.get("model_type")), {}), spellings)
+
+
+def split_in_memory(names: Collection[str], config: Mapping[str, Any]) -> list[str]:
+    """The names whose layers transformers splits in two as it loads them, so that no one name stands for them."""
+    is_dinov2 = config.get("model_type") in _DINOV2_TYPES
+    return [name for name in names if is_dinov2 and ".mlp.weights_in." in name]
 
 
 def _applied(respelling: Respelling, spellings: Mapping[str, str]) -> dict[str, str]:
