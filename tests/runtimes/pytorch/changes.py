@@ -227,9 +227,11 @@ def add_a_module(job, chance):
     job.model.layers.append(nn.Linear(2, 2))
 
 
-@change
-def add_a_scripted_module(job, chance):
-    job.model.layers.append(torch.jit.script(nn.Linear(2, 2)))
+if hasattr(torch.jit, "script"):  # PyTorch 2.16 has dropped TorchScript
+
+    @change
+    def add_a_scripted_module(job, chance):
+        job.model.layers.append(torch.jit.script(nn.Linear(2, 2)))
 
 
 @change
