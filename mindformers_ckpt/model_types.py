@@ -53,6 +53,9 @@ class Module(Protocol):
     of that Cell's are stored under their paths. A moving average inside a stage needs other names than the weights
     have, and is sharded like them if it was cloned or deep-copied after they were marked.
 
+    A mapping of only a PEFT model's adapters may have that model as its attribute `module`. The checkpoint then
+    describes the whole model, so that it exports as if it had been saved from there.
+
     **MindSpore's optimizers.** Those of `nn`, `experimental.optim` and `mint.optim` work, as do your subclasses and an
     optimizer inside a stage, as in `TrainOneStepCell`. State is stored as `<kind>.<weight>`. It finds its weight by
     identity, so renaming or wrapping the model later does not part them. A group's rate is stored as

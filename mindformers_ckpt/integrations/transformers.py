@@ -21,6 +21,7 @@ from typing import Any
 
 from mindformers_ckpt import InvalidArgumentError, KeepPolicy, LoadReport, Summary, load_checkpoint
 from mindformers_ckpt.callbacks import CheckpointCallback, TrainerState
+from mindformers_ckpt.integrations.adapters import Adapters
 from mindformers_ckpt.integrations.starting import (
     Extra,
     carrying_on,
@@ -219,13 +220,15 @@ class _Run:
         self.close()  # `auto_find_batch_size` starts the loop again
         self._state = TrainerState()
         trainer, given = self._trainer, getattr(self._trainer, _OPTIONS)
-        model, about_model = _what_to_save(trainer.model, given)
-        options = self._options = _options_of(trainer.args, output_dir, given) | about_model | given
+        has_adapters = getattr(trainer.model, "peft_config", None) and not given.get("base_load_path")
+        model = Adapters(trainer.model) if has_adapters else trainer.model
+        options = self._options = _options_of(trainer.args, output_dir, given) | given
         if "save_max" not in given and (limit := trainer.args.save_total_limit) and limit > 0:
             others = given.get("keep", [])
             options["keep"] = [_TotalLimit(limit), *(others if isinstance(others, Sequence) else [others])]
         names_last = _is_last_folder(self._resume_from, output_dir)
         options = options | self._start(output_dir, names_last)
+        options |= model.load_options(options) if has_adapters else {}
         # With `no_save_optim` the callback would not resume at all, so it is given no optimizer instead.
         saves_optimizer = not options.pop("no_save_optim")
         if options.get("overlap") and not saves_optimizer:
@@ -361,33 +364,6 @@ def _options_of(args: Any, output_dir: str, given: dict[str, Any]) -> dict[str, 
         "async_save": True,
         "no_save_optim": args.save_only_model,
     }
-
-
-def _what_to_save(model: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Return the model, or like Trainer only the adapters of a PEFT model, with the options that go with that."""
-    adapters = getattr(model, "peft_config", None)
-    if not adapters or given.get("base_load_path"):
-        return model, {}
-    state = {name.replace("_orig_mod.", ""): tensor for name, tensor in model.state_dict(keep_vars=True).items()}
-    active = model.active_adapter if isinstance(model.active_adapter, str) else next(iter(adapters))
-    of_base = _saved_by_peft(model, state, active)
-    tensors = {
-        name: tensor
-        for name, tensor in state.items()
-        if getattr(tensor, "requires_grad", False) or name in of_base or not adapters.keys().isdisjoint(name.split("."))
-    }
-    config = adapters[active]
-    return tensors, {"lora_config": json.loads(json.dumps(config.to_dict(), default=sorted))}
-
-
-def _saved_by_peft(model: Any, state: dict[str, Any], adapter: str) -> set[str]:
-    """Return the names in PEFT's own file. It has the frozen embeddings too, if they were resized or have adapters."""
-    from accelerate.utils import broadcast_object_list
-    from peft import get_peft_model_state_dict
-
-    # PEFT would gather DTensors. It may ask the Hub about the base, so the first rank's answer counts.
-    local = {name: tensor.to_local() if hasattr(tensor, "to_local") else tensor for name, tensor in state.items()}
-    return set(broadcast_object_list([list(get_peft_model_state_dict(model, local, adapter))])[0])
 
 
 def _refuse_unsupported(trainer: Any) -> None:

@@ -5,10 +5,11 @@ from typing import Any
 from mindformers_ckpt.convert.adapters.lora import adapters
 from mindformers_ckpt.convert.adapters.options import LoraOptions, changes_the_base, read_lora_options
 from mindformers_ckpt.convert.importing import FromHuggingFace
+from mindformers_ckpt.convert.naming.record import ModelRecord, stored_record
 from mindformers_ckpt.convert.naming.ties import has_a_row_per_token
-from mindformers_ckpt.convert.recorded import LORA_KEY
+from mindformers_ckpt.convert.recorded import LORA_KEY, ties_of
 from mindformers_ckpt.convert.rules import Conversion
-from mindformers_ckpt.convert.wrappers import PEFT_PREFIX, adapted_weight, is_trained_copy, plain_name
+from mindformers_ckpt.convert.wrappers import PEFT_PREFIX, ModelNames, adapted_weight, is_trained_copy, plain_name
 from mindformers_ckpt.engine.load.sources import names_of, open_source
 from mindformers_ckpt.errors import InvalidArgumentError, UnsupportedFormatError
 from mindformers_ckpt.formats.layered import LayeredSource
@@ -37,17 +38,32 @@ def open_with_base(path: Location, base: Location | None, rules: Conversion) -> 
 
 
 def is_peft_without_base(source: Source) -> bool:
-    """Whether a PEFT model's checkpoint holds LoRA adapters and not their base, as in Transformers' Trainer."""
+    """Whether a PEFT model's checkpoint holds adapters and not their base, as in Transformers' Trainer."""
+    if isinstance(source, LayeredSource):
+        return False
+    if (record := stored_record(source)) and record.adapters:
+        return _lacks_frozen_weights(source, record)
     stored = [name for name in source.tensors if name.startswith(PEFT_PREFIX)]
     names = {plain_name(name) for name in stored if not is_trained_copy(name)}
     adapted = set(filter(None, map(adapted_weight, names)))
     # PEFT saves an embedding or a head along with its adapter, so those do not show that the base is there.
     has_layers = any(not adapted_weight(name) and not has_a_row_per_token(name) for name in names)
-    return bool(adapted) and not isinstance(source, LayeredSource) and not (has_layers and adapted <= names)
+    return bool(adapted) and not (has_layers and adapted <= names)
+
+
+def _lacks_frozen_weights(source: Source, record: ModelRecord) -> bool:
+    """If the weight under every adapter is there, the rest was dropped by a rewrite, and no base may replace it."""
+    own = [weight for weight in record.in_memory.values() if not (weight.same_as or weight.tied_to)]
+    layers = [one for one in own if one.name.endswith(".base_layer.weight") and not has_a_row_per_token(one.in_memory)]
+    has_adapters = any(weight.adapter and weight.name in source.tensors for weight in record.weights)
+    return has_adapters and any(weight.name not in source.tensors for weight in layers or own)
 
 
 def on_unrecorded_base(top: Source, base: Location, rules: Conversion) -> Source:
-    return LayeredSource(top, open_source(base, rules=rules, model=names_of(top, {})))
+    if (record := stored_record(top)) is None:
+        return LayeredSource(top, open_source(base, rules=rules, model=names_of(top, {})))
+    below = open_source(base, rules=rules, model=ModelNames(record.by_name, record=record))
+    return LayeredSource(top, below, ties_of(below))
 
 
 def refuse_changed_base(source: Source) -> None:

@@ -94,6 +94,8 @@ class RecordedAdapter:
                 if not is_skipped and not is_leftover(weight.in_memory, tensors[weight.name].shape, step.config):
                     by_module[module_of(weight.in_memory)].append(weight)
         parents = {module[: dot.start()] for module in by_module for dot in re.finditer(r"\.", module)}
+        # A Trainer's checkpoint has a batch norm's statistics without its frozen weights.
+        incomplete = {module_of(name) for name, one in self._record.in_memory.items() if one.name not in tensors}
         names, saved, adapted = {}, [], []
         for module, own in by_module.items():
             changed = [one for one in own if not is_original(step, step.original, one.name, one.in_memory)]
@@ -103,7 +105,8 @@ class RecordedAdapter:
                     "that `skip` them",
                     file=step.stored.path,
                 )
-            if changed and module and module not in parents and self._can_be_saved_whole(own, changed):
+            is_whole = module and module not in parents and module not in incomplete
+            if changed and is_whole and self._can_be_saved_whole(own, changed):
                 saved.append(module)
                 changed = own
             adapted += [one.in_memory for one in changed if self._is_adapted(one) and one.name.endswith(".weight")]

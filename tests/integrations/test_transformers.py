@@ -86,6 +86,16 @@ def test_the_frozen_rows_of_added_tokens_are_resumed(jobs, tmp_path):
     assert resumed["weights"] == pytest.approx(whole["weights"], abs=2e-5)
 
 
+@pytest.mark.parametrize("layout", [ONE, DDP], ids=["one", "DDP"])
+def test_statistics_that_peft_forgets_are_resumed(layout, jobs, tmp_path):
+    job = {**layout, "lora": True, "batch_norm": True}
+    jobs.run(tmp_path, **job, kill_at=4)
+    moved = jobs.run(tmp_path, **job, ours={}, resume=True, kill_at=7)[0]
+    resumed = jobs.run(tmp_path, **job, ours={}, resume=True)[0]
+    # Trainer's own checkpoint of step 3 lacks them, so they count from there.
+    assert (moved["first_step"], resumed["first_step"], resumed["normalised_batches"]) == (4, 7, 9)
+
+
 @pytest.mark.parametrize(
     "adapter",
     [{"lora": PISSA}, {"prompt": {"peft_type": "PROMPT_TUNING"}}, {"prompt": {"peft_type": "PREFIX_TUNING"}}],

@@ -94,6 +94,8 @@ def train(report, folder, ours=None, resume=None, lora=False, model=None, argume
         with torch.random.fork_rng():
             torch.manual_seed(added_tokens["seed"])
             network.resize_token_embeddings(SIZES["vocab_size"] + 4, mean_resizing=False)
+    if batch_norm := script.pop("batch_norm", False):
+        network.model.norm = torch.nn.BatchNorm1d(8)  # over the positions
     if lora:
         options = {"r": 2, "target_modules": ["q_proj", "v_proj"]} | (lora if isinstance(lora, dict) else {})
         network = peft.get_peft_model(network, peft.LoraConfig(**options))
@@ -118,6 +120,8 @@ def train(report, folder, ours=None, resume=None, lora=False, model=None, argume
         trainer.save_model(save_to)
     state = trainer.state
     report(step=state.global_step, best=state.best_model_checkpoint, logged=[log["step"] for log in state.log_history])
+    if batch_norm:
+        report(normalised_batches=int(trainer.model.get_base_model().model.norm.num_batches_tracked))
     if not model or "hidden_size" not in model:  # those of a benchmark are too many
         report(weights=weights_of(trainer.model))
 

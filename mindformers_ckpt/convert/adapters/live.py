@@ -16,8 +16,9 @@ def peft_note(stages: Any) -> dict[str, Any]:
     """The entry of `extra` that records the options on which all of the stages' adapters agree."""
     configs: list[dict[str, Any]] = []
     for stage in stages if isinstance(stages, list | tuple) else [stages]:
-        if by_adapter := adapter_configs(getattr(stage, "module", stage)):
-            _refuse_merged(stage)
+        module = getattr(stage, "module", stage)
+        if by_adapter := adapter_configs(module):
+            _refuse_merged(module)
             configs += by_adapter.values()
     if not configs:
         return {}

@@ -12,6 +12,7 @@ from mindformers_ckpt.convert.adapters.live import adapter_configs, peft_note
 from mindformers_ckpt.convert.naming.conversions import FolderForm, folder_forms
 from mindformers_ckpt.convert.naming.record import RECORD_KEY, Architecture, ModelRecord, Weight, agreed_options
 from mindformers_ckpt.convert.wrappers import adapter_of, plain_name, without_replicators
+from mindformers_ckpt.layout.box import Shape
 from mindformers_ckpt.layout.shard import MODEL, Shard
 
 logger = logging.getLogger("mindformers_ckpt")
@@ -31,11 +32,12 @@ class ModelRecorder:
         if "transformers.modeling_utils" not in sys.modules:  # which PEFT imports too
             return notes
         given = stages if isinstance(stages, list | tuple) else [stages]
-        modules = [getattr(stage, "submod", getattr(stage, "submodule", stage)) for stage in given]
+        excerpts = [stage.module for stage in given if isinstance(stage, Mapping) and hasattr(stage, "module")]
+        modules = excerpts or [getattr(stage, "submod", getattr(stage, "submodule", stage)) for stage in given]
         if not modules or not all(hasattr(module, "named_modules") for module in modules):
             return notes
         try:
-            text = self._describe(modules, shards)
+            text = self._describe(modules, shards, is_excerpt=bool(excerpts))
         except Exception as error:  # no release of transformers may cost a job its checkpoint
             if self._key != (key := repr(error)):
                 logger.warning("The model cannot be described, so an export will go by its names alone: %s", key)
@@ -43,7 +45,7 @@ class ModelRecorder:
             return notes
         return notes | {RECORD_KEY: text} if text else notes
 
-    def _describe(self, modules: list[Any], shards: Sequence[Shard]) -> str:
+    def _describe(self, modules: list[Any], shards: Sequence[Shard], *, is_excerpt: bool) -> str:
         found = [_transformers_model(module) for module in modules]
         is_one_model = len({(prefix, type(model)) for prefix, model in found}) == 1
         prefix, model = found[0] if is_one_model else ("", None)
@@ -57,7 +59,9 @@ class ModelRecorder:
             if model is None or len(set(configs)) > 1 or "transformers.conversion_mapping" not in sys.modules:
                 prefix, model = "", None
             record = ModelRecord((), model and _architecture(model), prefix, adapters, active)
-            weights = _weights(record, modules, model, [shard for shard in shards if shard.role == MODEL])
+            shapes = _shapes_in_modules(modules) if is_excerpt else {}
+            shapes |= {shard.name: _plain_shape(shard) for shard in shards if shard.role == MODEL}
+            weights = _weights(record, modules, model, shapes)
             self._key, self._text = key, replace(record, weights=tuple(weights)).as_text()
         return self._text
 
@@ -110,14 +114,27 @@ def _architecture(model: Any) -> Architecture:
     return Architecture(name, model.base_model_prefix, config, defaults)
 
 
-def _weights(record: ModelRecord, modules: list[Any], model: Any, shards: list[Shard]) -> Iterator[Weight]:
+def _plain_shape(shard: Shard) -> Shape:
+    return shard.packing.plain_shape(shard.global_shape) if shard.packing else shard.global_shape
+
+
+def _shapes_in_modules(modules: list[Any]) -> dict[str, Shape]:
+    """Those of all weights and stored buffers. A `state_dict` may be collective, and has a quantizer's scales too."""
+    shapes = {}
+    for module in modules:
+        for path, layer in module.named_modules(remove_duplicate=False):
+            for key, tensor in (layer._parameters | layer._buffers).items():
+                if tensor is not None and key not in layer._non_persistent_buffers_set:
+                    shapes[without_replicators(f"{path}.{key}" if path else key)] = tuple(tensor.shape)
+    return shapes
+
+
+def _weights(record: ModelRecord, modules: list[Any], model: Any, stored: dict[str, Shape]) -> Iterator[Weight]:
     holders = _adapter_holders(modules, {*record.adapters, *record.active}) if record.active else frozenset()
-    names = {shard.name: plain_name(shard.name.removeprefix(record.prefix)) for shard in shards}
+    names = {name: plain_name(name.removeprefix(record.prefix)) for name in stored}
     adapters = {name: adapter_of(name, holders) for name in names}
     shapes = {
-        names[shard.name]: shard.packing.plain_shape(shard.global_shape) if shard.packing else shard.global_shape
-        for shard in shards
-        if shard.name.startswith(record.prefix) and adapters[shard.name] is None
+        names[name]: shape for name, shape in stored.items() if name.startswith(record.prefix) and not adapters[name]
     }
     forms, ties = (folder_forms(model, shapes), _declared_ties(model)) if model else ({}, {})
     firsts = _first_names(modules, names)

@@ -239,6 +239,23 @@ def opened(folder):
     return model
 
 
+def trained(model, kind, tuning):
+    """Train the model. Return its optimizer, and a check that another model gives the same logits."""
+    with torch.no_grad():
+        untrained = outputs(model.eval(), kind, tuning)
+    optimizer = train(model, kind, tuning)
+    with torch.no_grad():
+        expected = outputs(model.eval(), kind, tuning)
+    assert not torch.allclose(untrained, expected, atol=1e-2)
+
+    @torch.no_grad()
+    def check(what, other):
+        actual = outputs(other.eval(), kind, tuning)
+        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4, msg=lambda text: f"{what}: {text}")
+
+    return optimizer, check
+
+
 def round_trip(cell, base, folder):
     """Train, save, resume, export and import. Every model on the way has to give the trained one's logits."""
     kind, tuning = KINDS[cell.kind], TUNINGS[cell.tuning]
@@ -247,19 +264,8 @@ def round_trip(cell, base, folder):
     def fresh():
         return tuning.wrap(from_base(kind, tuning, base), kind)
 
-    @torch.no_grad()
-    def check(what, other):
-        actual = outputs(other.eval(), kind, tuning)
-        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4, msg=lambda text: f"{what}: {text}")
-
     model = fresh()
-    with torch.no_grad():
-        untrained = outputs(model.eval(), kind, tuning)
-    optimizer = train(model, kind, tuning)
-    with torch.no_grad():
-        expected = outputs(model.eval(), kind, tuning)
-    assert not torch.allclose(untrained, expected, atol=1e-2)
-
+    optimizer, check = trained(model, kind, tuning)
     with Checkpointer(folder / "run", base=base if cell.trainable_only else None) as ckpt:
         ckpt.save(1, model, optimizer, trainable_only=cell.trainable_only)
         resumed = fresh()
