@@ -55,9 +55,9 @@ def _statistics(state: dict[str, Any]) -> Iterator[str]:
     return (name for name in state if name.endswith((".running_mean", ".running_var", ".num_batches_tracked")))
 
 
-def _resized(model: Any, state: dict[str, Any], frozen_in_file: set[str]) -> Iterator[str]:
+def _resized(model: Any, state: dict[str, Any], frozen_in_file: set[str]) -> list[str]:
     """Added tokens lengthen the head and its bias too. The only sign of them is that PEFT saves an embedding."""
     config: Any = getattr(model, "config", None)
     tokens = getattr(config.get_text_config(), "vocab_size", None) if hasattr(config, "get_text_config") else None
     per_token = [name for name, tensor in state.items() if tokens in getattr(tensor, "shape", ())]
-    return iter(() if frozen_in_file.isdisjoint(per_token) else per_token)
+    return [] if frozen_in_file.isdisjoint(per_token) else per_token

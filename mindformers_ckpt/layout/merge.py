@@ -43,6 +43,11 @@ class GlobalTensor(Struct, frozen=True, array_like=True, gc=False):
     unequal: bool = False  # its declared replicas were found to differ
 
     @property
+    def plain_shape(self) -> Shape:
+        """The shape without padding and repeated heads."""
+        return self.packing.plain_shape(self.shape) if self.packing else self.shape
+
+    @property
     def replicas_may_differ(self) -> bool:
         """Then each replica counts as a copy: it is compared by its checksums, and kept if it differs."""
         return self.scratch or self.unequal

@@ -29,3 +29,8 @@ class Shard(Struct, frozen=True, gc=False):
     # are known only once all are merged.
     flat_order: Sharding | None = None
     idle: bool = False  # optimizer state that has not changed here since its load, so that another rank may own it
+
+    @property
+    def plain_shape(self) -> Shape:
+        """The global shape without padding and repeated heads."""
+        return self.packing.plain_shape(self.global_shape) if self.packing else self.global_shape

@@ -60,7 +60,7 @@ class ModelRecorder:
                 prefix, model = "", None
             record = ModelRecord((), model and _architecture(model), prefix, adapters, active)
             shapes = _shapes_in_modules(modules) if is_excerpt else {}
-            shapes |= {shard.name: _plain_shape(shard) for shard in shards if shard.role == MODEL}
+            shapes |= {shard.name: shard.plain_shape for shard in shards if shard.role == MODEL}
             weights = _weights(record, modules, model, shapes)
             self._key, self._text = key, replace(record, weights=tuple(weights)).as_text()
         return self._text
@@ -112,10 +112,6 @@ def _architecture(model: Any) -> Architecture:
     name = type(model).__name__.removeprefix("FSDP") if name.endswith("PreTrainedModel") else name
     defaults = {key: value for key, value in whole.items() if key not in config and not key.startswith("_")}
     return Architecture(name, model.base_model_prefix, config, defaults)
-
-
-def _plain_shape(shard: Shard) -> Shape:
-    return shard.packing.plain_shape(shard.global_shape) if shard.packing else shard.global_shape
 
 
 def _shapes_in_modules(modules: list[Any]) -> dict[str, Shape]:

@@ -130,7 +130,7 @@ class _Matcher:
             return []
         hints = [] if self._shows_unused else [f"it has {some_of(unused)}"]
         stored = {name: (info.role, info.plain_shape) for name, info in self._source.tensors.items()}
-        job = {t.name: (t.role, t.packing.plain_shape(t.shape) if t.packing else t.shape) for t in self._job.tensors}
+        job = {t.name: (t.role, t.plain_shape) for t in self._job.tensors}
         advice = suggest_rename(stored, job, self._lacking, self._options.rename)
         return [*hints, advice] if advice else hints
 
@@ -218,7 +218,7 @@ class _Matcher:
         our_parts, their_parts = (
             f"{p.parts} on dim {p.dim}" if p and len(p.parts) > 1 else None for p in (ours, theirs)
         )
-        plain_shape = ours.plain_shape(tensor.shape) if ours else tensor.shape
+        plain_shape = tensor.plain_shape
         if their_parts and not our_parts:
             self._refuse(
                 tensor.name, f"{tensor.name!r} was saved fused per rank; declare that here too, with mark_fused"

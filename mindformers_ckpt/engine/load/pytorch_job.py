@@ -39,8 +39,7 @@ class _LoadingJob:
 
     @cached_property
     def weights(self) -> dict[str, Shape]:
-        weights = (tensor for tensor in self._layout.tensors if tensor.role == MODEL)
-        return {one.name: one.packing.plain_shape(one.shape) if one.packing else one.shape for one in weights}
+        return {tensor.name: tensor.plain_shape for tensor in self._layout.tensors if tensor.role == MODEL}
 
     @cached_property
     def buffers(self) -> set[str]:

@@ -108,7 +108,7 @@ class ValueTensors:
         return fits and self._state.transfer.storage_id(local) not in self._memory_in_use
 
     def _check(self, shard: Shard, info: TensorInfo, where: str) -> None:
-        shape = shard.packing.plain_shape(shard.global_shape) if shard.packing else shard.global_shape
+        shape = shard.plain_shape
         if shape != info.plain_shape:
             raise MismatchError(f"{where} has shape {shape} here but {info.plain_shape} there", tensor=shard.name)
         if _fused_parts(shard.packing) != _fused_parts(info.packing):

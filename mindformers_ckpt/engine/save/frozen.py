@@ -53,8 +53,7 @@ def _match(shard: Shard, base: Source) -> Match | None:
         return None
     if info.shape == shard.global_shape and (info.packing == packing or not (info.packing and packing)):
         return Match(shard.name)
-    plain_shape = packing.plain_shape(shard.global_shape) if packing else shard.global_shape
-    return Match(shard.name, repack=True) if info.plain_shape == plain_shape else None
+    return Match(shard.name, repack=True) if info.plain_shape == shard.plain_shape else None
 
 
 def _current_digests(state: LocalState) -> Iterator[tuple[Shard, bytes]]:
